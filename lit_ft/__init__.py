@@ -1,0 +1,39 @@
+"""Fine-tuning of causal and multimodal language models on PyTorch Lightning."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from lit_ft.callbacks.early_stop import EarlyStopWithRestart
+    from lit_ft.callbacks.predictions import PredictionWriter
+    from lit_ft.data.module import FineTuneData
+    from lit_ft.errors import UsageError
+    from lit_ft.models.causal import CausalLM
+    from lit_ft.record.checkpoints import Checkpoints
+
+# Imported on first use, so that `lit-ft --help` doesn't wait for torch.
+_HOMES = {
+    "CausalLM": "models.causal",
+    "Checkpoints": "record.checkpoints",
+    "EarlyStopWithRestart": "callbacks.early_stop",
+    "FineTuneData": "data.module",
+    "PredictionWriter": "callbacks.predictions",
+    "UsageError": "errors",
+}
+__all__ = ["CausalLM", "Checkpoints", "EarlyStopWithRestart", "FineTuneData", "PredictionWriter", "UsageError"]
+
+if "lightning" in sys.modules:  # a Trainer may be built with `strategy="fsdp"` before any of our names is used
+    importlib.import_module("lit_ft.strategies")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lit_ft' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lit_ft.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

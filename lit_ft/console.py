@@ -1,0 +1,67 @@
+"""What lit-ft prints, and what it keeps its dependencies from printing."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+from lightning.pytorch.utilities import rank_zero_only
+from tqdm.auto import tqdm
+
+log = logging.getLogger("lit_ft")
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(rank_zero_only, "rank", 0) == 0:
+            tqdm.write(self.format(record), file=sys.stderr)
+
+
+log.addHandler(_AboveProgressBar())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+# Warnings about how lit-ft uses its dependencies. Users can't act on them.
+_NOT_ACTIONABLE = (
+    r".*LeafSpec.*is deprecated",
+    r".*It is recommended to use `self.log\(.*sync_dist",
+    r".*is smaller than the logging interval",
+    r".*but have no logger configured",
+    r".*but there is no last checkpoint available",
+    r".*Checkpoint directory .* exists and is not empty",
+    r".*Found keys that are in the model state dict but not in the checkpoint",
+    r".*Detected call of `lr_scheduler.step\(\)` before `optimizer.step\(\)`",
+    r".*Seems like `optimizer.step\(\)` has been overridden",
+    r".*Since DeepSpeed handles gradient clipping internally",
+    r".*fan_in_fan_out is set to",
+    r".*The ``compute`` method of metric .* was called before",  # on a rank that was dealt no rows
+)
+
+
+def hide_unactionable_warnings() -> None:
+    for message in _NOT_ACTIONABLE:
+        warnings.filterwarnings("ignore", message=message)
+
+
+def quieten_dependencies() -> None:
+    """For the CLI, which owns its process: no banners, tips or loading bars."""
+    import transformers
+
+    hide_unactionable_warnings()
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it whenever it is installed
+    transformers.utils.logging.disable_progress_bar()
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns of text: the first aligned left, the others right."""
+    widths = [max(len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in (header, *rows)
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,56 @@
+"""Writing files so that a crash or a full disk leaves the old one or the new one, never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written first. The name is fixed, so the next attempt replaces what a kill left."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, which becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = draft_of(path)
+    remove(draft)
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        remove(draft)
+
+
+def publish(draft: Path, path: Path) -> None:
+    for file in draft.rglob("*") if draft.is_dir() else [draft]:
+        if file.is_file():
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+    replaced = path.with_name(f".{path.name}.replaced")
+    if path.is_dir():  # a rename can't replace a folder that holds files
+        remove(replaced)
+        path.rename(replaced)
+    draft.replace(path)
+    remove(replaced)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def file_name(name: str) -> str:
+    """A user's name for something, as one file name on any system."""
+    return "".join(c if c.isalnum() or c in " ._-+=,@()" else quote(c, safe="") for c in name)
