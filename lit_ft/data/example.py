@@ -1,0 +1,24 @@
+"""What every row becomes, whatever its format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_ft.chat import Message
+
+
+class RowError(ValueError):
+    """Why one row can't be used. Whoever knows the row's place turns this into a message for the user."""
+
+
+@dataclass
+class Example:
+    """A dialogue or a text."""
+
+    id: str | int = ""
+    messages: list[Message] = field(default_factory=list)
+    """In OpenAI's form. Every assistant message is trained, unless its `weight` is 0."""
+    tools: list[Any] | None = None
+    text: str | None = None
+    images: list[Any] = field(default_factory=list)
+    is_pair: bool = False
+    """A prompt and its completion, which need no template if the model has none."""

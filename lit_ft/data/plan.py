@@ -1,0 +1,77 @@
+"""Which examples make up each optimizer step, and who computes them.
+
+The steps follow from the seed and the epoch alone, so the result depends on the global batch size and not on how a
+step is divided, and the place to resume is one integer.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Plan:
+    """The order of examples in each epoch. Examples are numbered through the sets, one set after another."""
+
+    sizes: Sequence[int]
+    step_size: int
+    seed: int
+    shuffle: bool = True
+    weights: Sequence[float] | None = None
+    """Each set's share of an epoch. Without them, every example comes once."""
+    reshuffles: list[tuple[int, int]] = field(default_factory=list)
+    """The epoch and step of each restart, from which on the order is drawn anew."""
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(sum(self.sizes) / self.step_size)
+
+    def epoch(self, epoch: int) -> np.ndarray:
+        order = np.arange(sum(self.sizes)) if self.weights is None else self._mix(epoch, self.weights)
+        if self.shuffle:
+            self._random(0, epoch).shuffle(order)
+        for restart, (at_epoch, at_step) in enumerate(self.reshuffles):
+            if epoch >= at_epoch:
+                start = at_step * self.step_size if epoch == at_epoch else 0
+                self._random(1, epoch, restart).shuffle(order[start:])
+        return order
+
+    def step(self, order: np.ndarray, step: int) -> np.ndarray:
+        return order[step * self.step_size : (step + 1) * self.step_size]
+
+    def _mix(self, epoch: int, weights: Sequence[float]) -> np.ndarray:
+        bounds = np.rint(np.cumsum(weights) / sum(weights) * sum(self.sizes)).astype(int)
+        shares, starts = np.diff(bounds, prepend=0), np.cumsum([0, *self.sizes])
+        return np.concatenate(
+            [starts[index] + self.draw(index, size, epoch * shares[index], shares[index])
+             for index, size in enumerate(self.sizes)]
+        )  # fmt: skip
+
+    def draw(self, stream: int, size: int, start: int, count: int) -> np.ndarray:
+        """Part of an endless run of passes over a set, so that no example comes again before all have come."""
+        first, last = start // size, (start + count) // size
+        passes = [
+            self._random(2, stream, number).permutation(size) if self.shuffle else np.arange(size)
+            for number in range(first, last + 1)
+        ]
+        return np.concatenate(passes)[start - first * size :][:count]
+
+    def _random(self, *key: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, *map(int, key)])
+
+
+def deal(lengths: Sequence[int], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
+    """For each rank and micro-batch, the indices into `lengths` that it computes. Some may be empty.
+
+    The longest example goes to the rank with the fewest tokens, so that ranks finish together.
+    """
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        with_room = (rank for rank in range(ranks) if len(hands[rank]) < micro_batches * batch_size)
+        rank = min(with_room, key=loads.__getitem__)
+        hands[rank].append(index)
+        loads[rank] += lengths[index]
+    return [[hand[i * batch_size : (i + 1) * batch_size] for i in range(micro_batches)] for hand in hands]

@@ -1,0 +1,134 @@
+"""A source to an encoded set, through the cache."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+import lit_ft
+from lit_ft.data import store
+from lit_ft.data.encode import EncodedRow, Encoder, TooLong
+from lit_ft.data.example import Example, RowError
+from lit_ft.data.formats import Cells, to_example
+from lit_ft.data.readers import Row
+from lit_ft.data.sources import Source
+from lit_ft.data.store import EncodedSet, Summary
+from lit_ft.errors import UsageError
+from lit_ft.files import atomic
+
+_CHUNK = 1000
+
+
+def default_cache() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("LIT_FT_CACHE") or base / "lit_ft")
+
+
+@dataclass
+class Preparation:
+    """Everything besides the rows that decides a set's tokens."""
+
+    encoder: Encoder
+    columns: Mapping[str, str]
+    skip_bad_rows: bool
+    prompts_only: bool
+
+    def load(self, source: Source, cache: Path) -> EncodedSet:
+        folder = cache / self._key(source)
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            # The first process of a node or a shared folder encodes; the others wait here and then read.
+            with FileLock(f"{folder}.lock"):
+                if not folder.exists():
+                    summary = Summary()
+                    with atomic(folder) as draft:
+                        store.write(draft, self._encode(source, summary), summary)
+        except OSError as error:
+            raise UsageError(f"Can't write to the cache {cache}: {error}. Set data.cache_dir.") from None
+        return EncodedSet(source.name, folder)
+
+    def _key(self, source: Source) -> str:
+        encoder, tokenizer = self.encoder, self.encoder.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        parts = [
+            store.VERSION,
+            lit_ft.__version__,
+            source.fingerprint(),
+            [str(path) for path in source.files] or source.name,  # messages quote them
+            backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+            tokenizer.special_tokens_map,
+            encoder.chat.template,
+            [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
+            [self.columns, self.skip_bad_rows, self.prompts_only],
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+    def _encode(self, source: Source, summary: Summary) -> Iterator[pa.RecordBatch]:
+        rows = enumerate(tqdm(source.rows(self.columns), f"Encoding {source.name}", unit=" rows", delay=2, leave=False))
+        usable = 0
+        while chunk := list(itertools.islice(rows, _CHUNK)):
+            encoded = [(index, self._encode_row(row, summary)) for index, row in chunk]
+            batch = store.to_records((index, row) for index, row in encoded if row is not None)
+            summary.rows += len(chunk)
+            usable += len(batch)
+            yield batch
+        if not usable:
+            origin = source.files[0] if len(source.files) == 1 else source.name
+            why = "no row can be used. {1}: {2}".format(*summary.notes[0]) if summary.notes else "no rows"
+            raise UsageError(f"{origin}: {why}.")
+
+    def _encode_row(self, row: Row, summary: Summary) -> EncodedRow | None:
+        place = f"{row.origin} row {row.number}"
+        encode: Callable[[Example], EncodedRow] = (
+            self.encoder.for_generation if self.prompts_only else self.encoder.for_training
+        )
+        try:
+            encoded = encode(self._example(row, summary))
+        except RowError as error:
+            too_long = isinstance(error, TooLong)
+            if too_long and self.encoder.long_rows == "skip":
+                pass
+            elif not self.skip_bad_rows or (too_long and self.encoder.long_rows == "error"):
+                fix = (
+                    "Raise data.max_length, or set data.long_rows" if too_long else "Fix the row, or set data.bad_rows"
+                )
+                raise UsageError(f"{place}: {error}. {fix}=skip.") from None
+            summary.notes.append(("skipped", place, str(error)))
+            return None
+        if encoded.cut:
+            summary.notes.append(("cut", place, encoded.cut))
+        summary.used_template |= encoded.used_template
+        return encoded
+
+    def _example(self, row: Row, summary: Summary) -> Example:
+        if isinstance(row.cells, RowError):
+            raise row.cells
+        if not isinstance(row.cells, Mapping):
+            raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
+        cells = Cells(row.cells, self.columns)
+        example = to_example(cells)
+        if example is None:
+            found = ", ".join(f"{key} (null)" if value is None else str(key) for key, value in row.cells.items())
+            raise RowError(
+                f"no known format has the columns {found or '(none)'}. "
+                "Say which is which, as in data.columns='{prompt: YOURS, completion: YOURS}'"
+            )
+        _extend(summary.columns, [str(key).strip().lower() for key, value in row.cells.items() if value is not None])
+        _extend(summary.used_columns, cells.read)
+        _extend(summary.mapped_columns, cells.mapped)
+        if example.id == "":
+            example.id = f"{Path(row.origin).name}:{row.number}"
+        return example
+
+
+def _extend(names: list[str], more: Any) -> None:
+    if len(names) < 100:  # rows keyed by data, not by column, would grow the list without end
+        names.extend(name for name in more if name not in names)

@@ -1,0 +1,76 @@
+"""Sequences with their trained tokens marked, for a terminal or a notebook."""
+
+import html
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lit_ft.batch import IGNORE, Encoded
+from lit_ft.data.store import EncodedSet
+
+_LONGEST_STRETCH = 600
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(repr=False)
+class Preview:
+    sets: Mapping[str, list[EncodedSet]]
+    tokenizer: Any
+    examples: int
+
+    def text(self, color: bool = False) -> str:
+        return self._render(str, "\x1b[32m⟦{}⟧\x1b[0m".format if color else "⟦{}⟧".format)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        marked = self._render(html.escape, '<span style="background: #2a52; color: #292">⟦{}⟧</span>'.format)
+        return f'<pre style="white-space: pre-wrap">{marked}</pre>'
+
+    def _render(self, escape: Callable[[str], str], mark: Callable[[str], str]) -> str:
+        def safe(text: str) -> str:
+            return escape(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))  # data must not drive the terminal
+
+        parts = [f"Trained tokens are {mark('marked like this')}."]
+        for stage, sets in self.sets.items():
+            for data in sets:
+                parts.append(safe(f"══ {stage} set {data.name}" + _lengths(data)))
+                for index in range(min(self.examples if stage == "train" else 1, len(data))):
+                    sequence = data.sequence(index) if data.lengths[index] else data.query(index, 0)[1]
+                    trained = sum(label != IGNORE for label in sequence.labels)
+                    body = "".join(mark(safe(text)) if on else safe(text) for on, text in self._stretches(sequence))
+                    parts.append(
+                        safe(f"── {sequence.id}: {len(sequence.input_ids)} tokens, {trained} trained\n") + body
+                    )
+                if notes := data.summary.notes:
+                    parts.append(
+                        safe(
+                            "\n".join(
+                                f"{place}: {'skipped: ' * (kind == 'skipped')}{cause}" for kind, place, cause in notes
+                            )
+                        )
+                    )
+        return "\n\n".join(parts)
+
+    def _stretches(self, sequence: Encoded) -> list[tuple[bool, str]]:
+        stretches = []
+        pairs = zip(sequence.input_ids, sequence.labels, strict=True)
+        for trained, group in itertools.groupby(pairs, lambda pair: pair[1] != IGNORE):
+            text = self.tokenizer.decode([token for token, _ in group], clean_up_tokenization_spaces=False)
+            if len(text) > _LONGEST_STRETCH + 100:
+                half = _LONGEST_STRETCH // 2
+                text = f"{text[:half]} […{len(text) - 2 * half:,} characters not shown…] {text[-half:]}"
+            stretches.append((trained, text))
+        return stretches
+
+
+def _lengths(data: EncodedSet) -> str:
+    if not data.lengths.any():
+        return ""
+    shortest, median, high, longest = np.percentile(data.lengths, [0, 50, 95, 100], method="nearest")
+    return f": lengths from {shortest:,} to {longest:,}, median {median:,}, 95% up to {high:,}"

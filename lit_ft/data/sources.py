@@ -1,0 +1,140 @@
+"""What `data.train` and its siblings name: files, folders, Hub data sets and Python objects."""
+
+import glob
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lit_ft.data.readers import Row, file_kind, read_file, without_nulls
+from lit_ft.errors import UsageError, first_line
+
+_SPLIT_NAMES = {
+    "train": ("train",),
+    "val": ("validation", "val", "valid", "dev"),
+    "test": ("test",),
+    "predict": ("predict", "test"),
+}
+
+
+@dataclass
+class Source:
+    """The rows of one named set: in files, or in a list or a `datasets.Dataset`."""
+
+    name: str
+    files: list[Path] = field(default_factory=list)
+    objects: Any = ()
+
+    def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
+        for path in self.files:
+            yield from read_file(path, columns)
+        from_arrow = _is_dataset(self.objects)
+        for number, cells in enumerate(self.objects, 1):
+            yield Row(self.name, number, without_nulls(cells) if from_arrow else cells)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the rows do."""
+        digest = hashlib.sha256()
+        for path in self.files:
+            with path.open("rb") as stream:
+                digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+        if _is_dataset(self.objects):
+            digest.update(self.objects._fingerprint.encode())
+        else:
+            for cells in self.objects:
+                digest.update(ascii(cells).encode())
+        return digest.hexdigest()
+
+
+def find_sources(given: Any, stage: str) -> list[Source]:
+    """The sets that the option for `stage` names, each under a name of its own."""
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        sources = [_source(one, stage) for one in given.values()]
+        for source, name in zip(sources, given, strict=True):
+            source.name = str(name)
+        return sources
+    several = isinstance(given, list | tuple) and given and not isinstance(given[0], Mapping)
+    sources = [_source(one, stage) for one in (given if several else [given])]
+    uses = Counter(source.name for source in sources)
+    for source in sources:
+        if uses[source.name] > 1 and source.files:
+            source.name = f"{source.files[0].resolve().parent.name}_{source.name}"
+    name, most = Counter(source.name for source in sources).most_common(1)[0]
+    if most > 1:
+        raise UsageError(f"data.{stage} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
+    return sources
+
+
+def _source(given: Any, stage: str) -> Source:
+    if isinstance(given, list | tuple) or _is_dataset(given):
+        return Source(stage, objects=given)
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(
+            f"data.{stage} can't read a {type(given).__name__}. "
+            "Give a file, a folder, a Hub data set, a list of rows or a datasets.Dataset."
+        )
+    path = Path(given).expanduser()
+    if path.is_dir():
+        return Source(path.resolve().name, files_in(path, stage))
+    if path.exists():
+        return Source(stem(path), [path])
+    if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
+        return Source(stage, [Path(match) for match in matches if Path(match).is_file()])
+    in_a_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    if file_kind(path) or in_a_local_folder or path.is_absolute() or glob.has_magic(str(path)):
+        raise UsageError(f"data.{stage}: {given} does not exist (the working folder is {Path.cwd()}).")
+    return _from_hub(str(given), stage)
+
+
+def stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
+def files_in(folder: Path, stage: str) -> list[Path]:
+    """A folder's data files. One that is divided into splits gives only this stage's, so that no test row is trained."""
+    files = sorted(
+        path
+        for path in folder.iterdir()
+        if path.is_file()
+        and file_kind(path)
+        and not path.name.startswith((".", "~$"))
+        and stem(path).upper() not in ("README", "LICENSE")
+    )
+    splits = {path: stem(path).lower().replace("_", "-").split("-")[0] for path in files}
+    if any(split in names for split in splits.values() for names in _SPLIT_NAMES.values()):
+        own = next((name for name in _SPLIT_NAMES[stage] if name in splits.values()), None)
+        if own is None:
+            raise UsageError(f"data.{stage}: {folder} is divided into splits and has no {stage}.* file. Name the file.")
+        return [path for path in files if splits[path] == own]
+    if not files:
+        raise UsageError(f"data.{stage}: {folder} holds no JSONL, JSON, CSV, Parquet or text file.")
+    return files
+
+
+def _from_hub(spec: str, stage: str) -> Source:
+    """`name`, `name:split` or `name:config:split`."""
+    import datasets
+
+    name, *rest = spec.split(":", 2)
+    config = rest[0] if len(rest) == 2 else None
+    try:
+        loaded = datasets.load_dataset(name, config, split=rest[-1] if rest else None)
+    except Exception as error:  # the Hub client, fsspec and datasets each have their own
+        raise UsageError(
+            f"data.{stage}: {spec} is not a file or folder, and did not load as a Hub data set: {first_line(error)}."
+        ) from None
+    if not rest:
+        split = next((split for split in _SPLIT_NAMES[stage] if split in loaded), None)
+        if split is None:
+            raise UsageError(f"data.{stage}: {spec} has the splits {', '.join(loaded)}. Choose one: {spec}:SPLIT.")
+        loaded = loaded[split]
+    return Source(name.rpartition("/")[2], objects=loaded)
+
+
+def _is_dataset(value: object) -> bool:
+    return hasattr(value, "_fingerprint")  # spares the import of `datasets` for those who read files

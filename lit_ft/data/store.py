@@ -1,0 +1,145 @@
+"""Encoded sets on disk: written once, then memory-mapped by every rank and every later run."""
+
+import bisect
+import copy
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lit_ft.batch import IGNORE, Encoded, Query
+from lit_ft.data.encode import EncodedRow
+
+VERSION = 1
+"""Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
+
+_TOKENS = pa.list_(pa.int32())
+_SCHEMA = pa.schema(
+    {
+        "row": pa.int32(),
+        "length": pa.int32(),
+        "trained": pa.int32(),
+        "id": pa.string(),
+        "input_ids": _TOKENS,
+        "labels": _TOKENS,
+        # The rest is set on the last sequence of each row that generation can answer.
+        "prompt_ids": _TOKENS,
+        "prompt": pa.large_string(),
+        "target": pa.large_string(),
+    }
+)
+
+
+@dataclass
+class Summary:
+    """What became of a set's rows."""
+
+    rows: int = 0
+    notes: list[tuple[str, str, str]] = field(default_factory=list)
+    """For each row that is `cut` or `skipped`: that word, its place and the cause."""
+    columns: list[str] = field(default_factory=list)
+    used_columns: list[str] = field(default_factory=list)
+    mapped_columns: list[str] = field(default_factory=list)
+    used_template: bool = False
+
+
+def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
+    records: list[dict[str, Any]] = []
+    for number, row in rows:
+        for sequence in row.sequences or [Encoded(row.prompt.id if row.prompt else "", [], [])]:
+            records.append(
+                {
+                    "row": number,
+                    "length": len(sequence.input_ids),
+                    "trained": len(sequence.labels) - sequence.labels.count(IGNORE),
+                    "id": json.dumps(sequence.id),
+                    "input_ids": sequence.input_ids,
+                    "labels": sequence.labels,
+                }
+            )
+        if row.prompt is not None:
+            records[-1].update(prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target)
+    return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
+
+
+def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary) -> None:
+    """`summary` is read after `batches` is used up, so the two can be made together."""
+    folder.mkdir()
+    with pa.ipc.new_file(str(folder / "tokens.arrow"), _SCHEMA) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
+
+
+class EncodedSet:
+    """A named set of sequences. A row of the user's file gives one or, if it is split, several in a row."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+        self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+        self._open()
+        self.rows, self.lengths, self.trained = (
+            np.concatenate([batch[column].to_numpy() for batch in self._batches])
+            for column in ("row", "length", "trained")
+        )
+        valid = [batch["prompt_ids"].is_valid().to_numpy(zero_copy_only=False) for batch in self._batches]
+        self.has_query = np.concatenate(valid)
+        self._records = np.arange(len(self.rows), dtype=np.int32)
+
+    def _open(self) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(str(self.folder / "tokens.arrow")))
+        self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        self._starts = list(itertools.accumulate((len(batch) for batch in self._batches), initial=0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_batches": None}  # a worker maps the file again, rather than receive a copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._open()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.folder.name}:{len(self)}"
+
+    def _record(self, index: int, *columns: str) -> list[Any]:
+        record = int(self._records[index])
+        batch = bisect.bisect_right(self._starts, record) - 1
+        return [self._batches[batch][column][record - self._starts[batch]].as_py() for column in columns]
+
+    def sequence(self, index: int, epoch: int = 0) -> Encoded:
+        row_id, input_ids, labels = self._record(index, "id", "input_ids", "labels")
+        return Encoded(json.loads(row_id), input_ids, labels)
+
+    def query(self, index: int, place: int) -> tuple[Query, Encoded]:
+        row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
+        return Query(place, json.loads(row_id), text, target), Encoded(json.loads(row_id), ids, [IGNORE] * len(ids))
+
+    def split(self, rows: int, seed: int) -> tuple["EncodedSet", "EncodedSet"]:
+        """A seeded sample of whole rows, and the rest, both in the order of the file."""
+        chosen = np.isin(self.rows, np.random.default_rng(seed).permutation(np.unique(self.rows))[:rows])
+        return self._select(chosen), self._select(~chosen)
+
+    def first(self, queries: int) -> "EncodedSet":
+        """The first few sequences that generation can answer, or the very first if there is none."""
+        chosen = self.has_query & (np.cumsum(self.has_query) <= queries)
+        return self._select(chosen if chosen.any() else np.arange(len(self)) == 0)
+
+    def _select(self, mask: np.ndarray) -> "EncodedSet":
+        part = copy.copy(self)
+        for name in ("rows", "lengths", "trained", "has_query", "_records"):
+            setattr(part, name, getattr(self, name)[mask])
+        return part
+
+    @property
+    def row_count(self) -> int:
+        return int(np.count_nonzero(np.diff(self.rows))) + bool(len(self))
