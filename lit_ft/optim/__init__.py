@@ -1,0 +1,1 @@
+"""Parameter groups, the optimizer that steps them, and the schedule. Each is chosen apart from the others."""
