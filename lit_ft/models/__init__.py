@@ -1,0 +1,1 @@
+"""From a batch to a gradient, or to generated text."""

@@ -1,0 +1,141 @@
+"""Attention over a prefix tree, plugged in through transformers' interfaces so that no model code is copied.
+
+The model asks for its masks as always and is handed `TreeMask`s, which carry the tree and the model's own rule for
+that kind of layer (a sliding window, say) to the attention function.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lit_ft.models.packing import Tree
+
+_NAME = "lit_ft_tree"
+_SPAN = {"cpu": 128}
+_SPAN_ELSEWHERE = 2048
+_KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kernel, but keep their weights for backward
+
+_active: ContextVar[tuple[Tree, Any] | None] = ContextVar("tree", default=None)
+
+
+class NotPackable(Exception):
+    """The model's attention does something that the tree's does not."""
+
+
+@contextmanager
+def attending_over(tree: Tree, config: Any) -> Iterator[None]:
+    """The model is changed only for as long as this lasts."""
+    original, token = config._attn_implementation, _active.set((tree, config))
+    config._attn_implementation_internal = _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = original
+        _active.reset(token)
+
+
+def recompute_context() -> tuple[Any, Any]:
+    """For activation checkpointing, which repeats a block's forward pass after `attending_over` has ended."""
+    active = _active.get()
+    return nullcontext(), attending_over(*active) if active else nullcontext()
+
+
+class TreeMask:
+    def __init__(self, tree: Tree, rule: Callable[..., Tensor], device: torch.device) -> None:
+        spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
+        seen = [tree.seen_by(*span) for span in spans]
+        self.queries = [stop - start for start, stop in spans]
+        self.keys = [len(keys) for keys in seen]
+        self.key_index = torch.from_numpy(np.concatenate(seen)).to(device)
+        self._allowed = []
+        depth, end, zero = (
+            torch.from_numpy(tree.depth).to(device),
+            torch.from_numpy(tree.end).to(device),
+            self.key_index[0] * 0,
+        )
+        for (start, stop), keys in zip(spans, self.key_index.split(self.keys), strict=True):
+            queries = torch.arange(start, stop, device=device)[:, None]
+            is_ancestor = (keys <= queries) & (queries < end[keys])
+            self._allowed.append(is_ancestor & rule(zero, zero, depth[queries], depth[keys][None]))
+        self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+
+    def biases(self, group: int, dtype: torch.dtype) -> list[Tensor]:
+        """For each span, what to add to the scores when each query row is repeated for the heads of its group."""
+        if (group, dtype) not in self._biases:
+            self._biases[group, dtype] = [
+                torch.where(allowed, 0.0, -torch.inf).to(dtype).repeat_interleave(group, 0) for allowed in self._allowed
+            ]
+        return self._biases[group, dtype]
+
+
+def _make_mask(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> TreeMask:
+    active = _active.get()
+    assert active is not None
+    return TreeMask(active[0], mask_function, torch.device(device))
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as the interface demands."""
+    mask = attention_mask
+    if not isinstance(mask, TreeMask):
+        raise NotPackable("it builds its own attention mask")
+    if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name != "position_ids"]:
+        raise NotPackable(f"its attention takes {unknown[0]}")
+    _, heads, tokens, size = query.shape
+    key_heads = key.shape[1]
+    group, dtype = heads // key_heads, value.dtype
+    scale = size**-0.5 if scaling is None else scaling
+    # Heads that share a key head become rows of one matrix, so keys are never repeated.
+    queries = query[0].to(dtype).unflatten(0, (key_heads, group)).transpose(1, 2).reshape(key_heads, -1, size)
+    keys, values = (part[0].to(dtype).index_select(1, mask.key_index).split(mask.keys, 1) for part in (key, value))
+    spans = zip(
+        queries.split([n * group for n in mask.queries], 1), keys, values, mask.biases(group, dtype), strict=True
+    )
+    sinks = None if s_aux is None else s_aux.to(dtype).view(key_heads, group, 1)
+    output = torch.cat([_attend(*span, scale, dropout, softcap, sinks) for span in spans], 1)
+    return output.view(key_heads, tokens, -1).transpose(0, 1).reshape(1, tokens, heads, -1), None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
+        return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)[0]
+    if softcap is None:
+        scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
+    else:
+        scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = torch.cat([scores, sinks.repeat(1, len(bias) // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
+    return (F.dropout(weights, dropout) if dropout else weights).to(value.dtype) @ value
+
+
+AttentionInterface.register(_NAME, tree_attention)
+AttentionMaskInterface.register(_NAME, _make_mask)

@@ -1,0 +1,454 @@
+"""The Lightning module: one training step, for every model and strategy."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lit_ft import record
+from lit_ft.batch import Batch, Prediction, Tensors, run_seed
+from lit_ft.chat import Chat
+from lit_ft.console import log, table
+from lit_ft.errors import UsageError, check_choice
+from lit_ft.models import refusals, saving
+from lit_ft.models.assembly import Assembly, Built
+from lit_ft.models.evaluation import Evaluation
+from lit_ft.models.generation import generate, generation_settings
+from lit_ft.models.head import Term
+from lit_ft.models.loading import Origin
+from lit_ft.models.lora import LoRA
+from lit_ft.models.network import Network, Route, TermMaker
+from lit_ft.models.passes import default_budget, split_into_passes
+from lit_ft.models.routes import choose_route
+from lit_ft.optim.build import build_optimizer, find_recipe
+from lit_ft.optim.groups import build_groups
+from lit_ft.optim.in_backward import StepInBackward
+from lit_ft.optim.options import Optim
+from lit_ft.optim.schedule import Schedule, factor_by_step
+from lit_ft.options import from_dict, is_placeholder, plain
+from lit_ft.record import checkpoint_file
+from lit_ft.strategies import verbs_for
+
+_PREFIX = "network.model."
+
+
+class CausalLM(LightningModule):
+    """A causal language model, fine-tuned in full or with LoRA.
+
+    Args:
+        pretrained: A Hub id, a model folder, an adapter folder (whose adapter then trains on), or a model object.
+        lora: Adapters. Without them, every weight is trained.
+        quantize: Hold the frozen weights in 4 or 8 bits. Needs LoRA and bitsandbytes.
+        freeze_layers: Freeze the embeddings and this many blocks nearest the input.
+        freeze: Globs over the names of parameters to freeze.
+        packing: Compute no padding, and shared prefixes once. `auto` does so wherever it is exact.
+        optim: The optimizer, its groups and its schedule.
+        generation: Arguments of transformers' `GenerationConfig`. The default is greedy, for 256 tokens at most.
+        loss: A function from logits (tokens, vocabulary) and labels (tokens) to each token's loss.
+        label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
+        metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
+        pass_tokens: A micro-batch with more tokens than this is computed in several passes, with the same gradient.
+            The default is 768 on a CPU and 16,384 elsewhere.
+        activation_checkpointing: Repeat each block's forward pass in backward, to save memory.
+        tokenizer: A Hub id, a folder or an object. The default is the model's own.
+        special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
+            embeddings, which are trained and saved.
+        chat_template: A Jinja template, its file, or `builtin`, in place of the tokenizer's.
+        config: Changes to the model's transformers config, such as `{attention_dropout: 0.1}`.
+        revision: A branch, tag or commit on the Hub.
+        trust_remote_code: Run code that comes with the model.
+        allow_pickle: Read weights that are not in safetensors files.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | nn.Module | None = None,
+        *,
+        lora: LoRA | None = None,
+        quantize: Literal["nf4", "int8"] | None = None,
+        freeze_layers: int | None = None,
+        freeze: list[str] | None = None,
+        packing: Literal["auto"] | bool = "auto",
+        optim: Optim = Optim(),  # noqa: B008 (never changed; a default object lets the CLI show its fields)
+        generation: dict[str, Any] | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        label_smoothing: float = 0.0,
+        metrics: dict[str, Metric] | None = None,
+        pass_tokens: int | None = None,
+        activation_checkpointing: bool = False,
+        tokenizer: Any = None,
+        special_tokens: dict[str, str | list[str]] | None = None,
+        chat_template: str | None = None,
+        config: dict[str, Any] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if pretrained is None:
+            raise UsageError("Name a model with model.pretrained: a Hub id or a folder.")
+        if isinstance(pretrained, str | Path):  # exports and checkpoints must find a folder from anywhere
+            folder = Path(pretrained).expanduser()
+            pretrained = options["pretrained"] = str(folder.resolve() if folder.is_dir() else pretrained)
+        if not isinstance(packing, bool):
+            check_choice("model.packing", packing, ["auto"])
+        if quantize is not None:
+            check_choice("model.quantize", quantize, ["nf4", "int8"])
+        if not 0 <= label_smoothing < 1 or (label_smoothing and loss is not None):
+            raise UsageError("model.label_smoothing must be from 0 to below 1, and is for the built-in loss only.")
+        if pass_tokens is not None and pass_tokens < 1:
+            raise UsageError(f"model.pass_tokens must be at least 1, not {pass_tokens}.")
+        self.options = plain(options)
+        self.save_hyperparameters(self.options)
+        self.origin = Origin(pretrained, config or {}, revision, trust_remote_code, allow_pickle)
+        lora = None if lora is None else from_dict(LoRA, lora, "model.lora")
+        self.assembly = Assembly(self.origin, lora, quantize, freeze_layers, freeze or [], activation_checkpointing)
+        self.optim = from_dict(Optim, optim, "model.optim")
+        find_recipe(self.optim)
+        self.packing, self.pass_tokens = packing, pass_tokens
+        self.generation = generation_settings(generation)
+        self.evaluation = Evaluation(metrics or {})
+        self.loss_terms: dict[str, TermMaker] = {
+            "loss": partial(
+                _token_term, loss or partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
+            )
+        }
+        """What the training step sums over the trained positions. Callbacks may add to it."""
+        self.verbs = verbs_for(None)
+        self.strict_loading = False
+        self._read_tokenizer = partial(self.origin.tokenizer, tokenizer, special_tokens or {}, chat_template)
+        self._built: Built | None = None
+        self._trainable: dict[str, nn.Parameter] = {}
+        self._in_backward: StepInBackward | None = None
+        self._sums: dict[str, Any] = defaultdict(float)
+
+    # What the data module asks for, before any weights load
+
+    @cached_property
+    def _tokenizer_and_additions(self) -> tuple[Any, list[int]]:
+        return self._read_tokenizer()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer_and_additions[0]
+
+    @property
+    def context_length(self) -> int | None:
+        config = self.origin.config and self.origin.config.get_text_config()
+        length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return length if length and length > 0 else None
+
+    # Set-up
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        """The earliest moment in `fit` and its siblings at which the module meets its trainer."""
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None:
+            record.install(trainer)
+
+    def setup(self, stage: str) -> None:
+        self._trainable = {}
+        self.verbs, has_adapter = verbs_for(self.trainer), self.assembly.has_adapter
+        refusals.compute_dtype(self.trainer.precision)
+        refusals.check_quantization(self.assembly.quantize, has_adapter, self.verbs, stage == "fit")
+        if self.pass_tokens and (obstacle := refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs)):
+            raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
+        if stage == "fit":
+            refusals.check_optimizer(self.optim, has_adapter, self.trainer, self.verbs)
+            endless = self.trainer.max_epochs == -1 and self.trainer.max_steps == -1
+            factor_by_step(self.optim, self._lr, math.inf if endless else 1)
+
+    def configure_model(self) -> None:
+        dtype = refusals.compute_dtype(self._trainer.precision) if self._trainer else torch.float32
+        with _seeded(run_seed()):  # adapters and added tokens start the same under every strategy
+            self._built = self.assembly.build(*self._tokenizer_and_additions, dtype, self.verbs, self._built)
+        self.network: Network = self._built.network
+
+    @property
+    def built(self) -> Built:
+        if self._built is None:
+            self.configure_model()
+        assert self._built is not None
+        return self._built
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, or peft's around it. This loads the weights if nothing has yet."""
+        return self.built.adapter or self.built.network.model
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """By the model's own names. Fixed during a fit, since walking the modules would cost a small step dearly."""
+        return self._trainable or {n: p for n, p in self.built.network.model.named_parameters() if p.requires_grad}
+
+    @property
+    def _lr(self) -> float:
+        return self.optim.lr if self.optim.lr is not None else 5e-4 if self.assembly.has_adapter else 5e-5
+
+    def configure_optimizers(self) -> Any:
+        self._trainable = self.trainable()
+        if not self._trainable:
+            raise UsageError("Every parameter is frozen, so there is nothing to train.")
+        groups = build_groups(
+            self.assembly.describe(self.built, self.verbs), self.optim, self._lr, find_recipe(self.optim)[0].special
+        )
+        optimizer = build_optimizer(self.optim, groups, scales_loss=self.trainer.precision == "16-mixed")
+        schedule = Schedule(optimizer, factor_by_step(self.optim, self._lr, self.trainer.estimated_stepping_batches))
+        if self.optim.steps_in_backward:
+            self._in_backward = StepInBackward(optimizer)
+        trained, total = sum(group.size for group in groups), self.built.size
+        rows = [[g.name, f"{g.size:,}", f"{g.lr:.3g}", f"{g.weight_decay:g}"] for g in groups]
+        log.info(
+            f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}) with {self.optim.name}, "
+            f"in {self.trainer.precision} on {self.verbs.name}\n{table(['group', 'parameters', 'rate', 'decay'], rows)}"
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def choose_route(self) -> None:
+        """Settle how batches are computed. It needs the strategy to be set up, and happens once."""
+        if self.built.routed:
+            return
+        with self.evaluating(), self.trainer.precision_plugin.forward_context():
+            reason = self.network(
+                partial(choose_route, try_packing=self.packing is not False, device=self.device, dtype=self.built.dtype)
+            )
+        route = self.network.route = self.verbs.from_rank_zero(self.network.route)
+        if self.packing is True and route is not Route.PACKED:
+            raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
+        log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
+        self.built.routed = True
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.network.modules()}
+        self.network.eval()
+        with torch.no_grad(), self.verbs.outside_training(self.network):
+            yield
+        for module, mode in modes.items():
+            module.training = mode
+
+    def on_fit_start(self) -> None:
+        self.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
+        self.choose_route()
+        self._sums.clear()
+
+    def on_train_start(self) -> None:
+        record.of(self.trainer).between_steps()
+
+    def teardown(self, stage: str) -> None:
+        if self._in_backward is not None:
+            self._in_backward.remove()
+            self._in_backward = None
+
+    # Training
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if "step_tokens" not in batch:
+            raise UsageError(
+                "The loss needs each step's token count, which a plain DataLoader lacks. Use FineTuneData."
+            )
+        trainer, tokens = self.trainer, batch["tokens"]
+        self._sums.setdefault("started", time.perf_counter())
+        # Dropout depends on the place in the run alone, so a resume needs no stored random state.
+        _seed_step(self.device, run_seed(), trainer.global_step, batch_idx, self.verbs.rank)
+        self._sums["tokens"] += tokens["attention_mask"].sum()
+        share = 1 / max(1, batch["step_tokens"])
+        # The strategy averages over the ranks, and Lightning over the micro-batches. The step's count replaces both.
+        scale = share * self.verbs.ranks
+        *earlier, last = self._passes(tokens)
+        for part in earlier:
+            loss = self._loss(part, share) * scale
+            with torch.autocast(self.device.type, enabled=False):
+                loss.backward()
+        loss = self._loss(last, share)
+        if self._in_backward is not None:
+            self._in_backward.begin(loss)
+        return loss * (scale * trainer.accumulate_grad_batches)
+
+    def _passes(self, tokens: Tensors) -> list[Tensors]:
+        if refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs):
+            return [tokens]
+        budget = self.pass_tokens or default_budget(self.device)
+        return split_into_passes(tokens, budget, packed=self.network.route is Route.PACKED)
+
+    def _loss(self, tokens: Tensors, share: float) -> Tensor:
+        scores = self.network(partial(Network.scores, tokens=tokens, makers=list(self.loss_terms.values())))
+        for name, value in scores.terms.items():
+            self._sums[name] += value * share
+        return scores.loss
+
+    def optimizer_zero_grad(self, *args: Any) -> None:
+        """Lightning would do this after `training_step`, and lose the earlier passes. It is done after each step."""
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        if self._in_backward is None and self.verbs.is_step_boundary():
+            self.verbs.guard_step(self.trainable())
+        self._rates = {f"lr/{group['name']}": float(group["lr"]) for group in optimizer.param_groups}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """Lightning's own would measure the norm again, and refuses a fused optimizer under bf16."""
+        if gradient_clip_val:
+            self.verbs.clip(self.trainable(), gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if not self._sums:  # the step has ended
+            for parameter in self._trainable.values():
+                parameter.grad = None
+
+    def step_metrics(self) -> dict[str, float]:
+        """Close an optimizer step, and give its figures over all ranks."""
+        seconds = time.perf_counter() - self._sums.pop("started")
+        totals = self.verbs.sum(torch.stack([value.float() for value in self._sums.values()]))
+        sums = dict(zip(self._sums, totals.tolist(), strict=True))
+        self._sums.clear()
+        norm = self._in_backward.gradient_norm if self._in_backward else self.verbs.gradient_norm()
+        metrics = {"train/tokens_per_second": sums.pop("tokens") / seconds, "train/grad_norm": norm, **self._rates}
+        return {**{f"train/{name}": value for name, value in sums.items()}, **metrics}
+
+    def add_to_log(self, name: str, value: Tensor) -> None:
+        """For callbacks: report `train/<name>` for this step, as the sum of what the ranks give."""
+        self._sums[name] += value
+
+    # Evaluation
+
+    def _begin_evaluation(self) -> None:
+        self.choose_route()
+        self.evaluation.begin(self.device)
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+        self._score(batch)
+        return self._answer(batch) if self.evaluation.generates_in_validation else []
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+        self._score(batch)
+        return self._answer(batch)
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+        return self._answer(batch)
+
+    def _score(self, batch: Batch) -> None:
+        term = partial(_token_term, partial(F.cross_entropy, reduction="sum"))
+        for tokens in self._passes(batch["tokens"]):
+            with self.verbs.outside_training(self.network):
+                scores = self.network(partial(Network.scores, tokens=tokens, makers=[term]))
+            self.evaluation.add_scores(batch["set"], scores)
+
+    def _answer(self, batch: Batch) -> list[Prediction]:
+        if "prompts" not in batch:
+            return []
+        settings = {**self.generation, "synced_gpus": self.verbs.shards_weights and self.verbs.ranks > 1}
+        if "max_new_tokens" in batch:
+            settings["max_new_tokens"] = min(settings["max_new_tokens"], batch["max_new_tokens"])
+        if "stop_strings" in settings:
+            settings["tokenizer"] = self.tokenizer
+        with self.verbs.outside_training(self.network):
+            rows = self.network(
+                lambda network: generate(network.model, batch["prompts"], settings, self.stop_ids, self.context_length)
+            )
+        predictions = [
+            Prediction(batch["set"], query.place, query.id, query.prompt, self._text(ids), query.target, ids)
+            for query, ids in zip(batch["queries"], rows, strict=False)  # a filler has no query
+        ]
+        self.evaluation.add_predictions(batch["set"], predictions)
+        return predictions
+
+    def _text(self, ids: list[int]) -> str:
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text if self._chat.end_of_turn else text.removesuffix(self._chat.ending)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        own = getattr(getattr(self.built.network.model, "generation_config", None), "eos_token_id", None)
+        return list(dict.fromkeys([*self._chat.stop_ids, *([own] if isinstance(own, int) else own or [])]))
+
+    def on_validation_epoch_end(self) -> None:
+        record.of(self.trainer).add_scores(self.evaluation.results("val"))
+
+    def on_test_epoch_end(self) -> None:
+        record.of(self.trainer).add_scores(self.evaluation.results("test"))
+
+    # Checkpoints and the export. All ranks call these together.
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint's weights to mean the same, under the names that a user knows."""
+        lora = self.assembly.lora
+        return {
+            "model.pretrained": self.origin.fingerprint(),
+            "model.quantize": self.assembly.quantize,
+            "model.lora": lora and {name: lora.peft_arguments()[name] for name in ("r", "lora_alpha", "use_rslora")},
+        }
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds: the trained weights and the buffers, on the CPU of rank 0."""
+        buffers = {name: buffer.cpu() for name, buffer in saving.persistent_buffers(self.built.network.model).items()}
+        return {_PREFIX + name: tensor for name, tensor in {**self.verbs.gather(self.trainable()), **buffers}.items()}
+
+    def load_weights(self, state_dict: dict[str, Tensor], origin: object) -> None:
+        weights = {name.removeprefix(_PREFIX): tensor for name, tensor in state_dict.items()}
+        trainable, buffers = self.trainable(), saving.persistent_buffers(self.network.model)
+        shapes = {**{n: self.verbs.shape(p) for n, p in trainable.items()}, **{n: b.shape for n, b in buffers.items()}}
+        checkpoint_file.check_fits(origin, weights, shapes)
+        self.verbs.load_weights(trainable, weights)
+        for name, buffer in buffers.items():
+            buffer.copy_(weights[name])
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.built  # noqa: B018 (after a forked fit, Lightning hands the weights to a module that never loaded any)
+        return super().load_state_dict(*args, **kwargs)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "optimizer_states" in checkpoint and self.trainer.optimizers:
+            state = self.verbs.gather_optimizer_state(self.trainer.optimizers[0], self.trainable())
+            checkpoint["optimizer_states"] = [state]
+        options = {name: value for name, value in self.options.items() if not is_placeholder(value)}
+        checkpoint["hyper_parameters"] = {"pretrained": self.origin.name or None, **options}
+        checkpoint[checkpoint_file.KEY] = record.of(self.trainer).describe(self)
+
+    def model_writer(self, chat_template: str | None) -> Callable[[Path], None]:
+        """Gather the weights, and return what writes them as a Hugging Face folder on rank 0."""
+        model, adapter = self.built.network.model, self.built.adapter
+        weights = self.verbs.gather(saving.exported_parameters(model, adapter))
+
+        def write(folder: Path) -> None:
+            saving.write_model(folder, model, adapter, weights, self.stop_ids)
+            saving.write_tokenizer(folder, self.tokenizer, chat_template)
+
+        return write
+
+
+def _token_term(loss: Callable[[Tensor, Tensor], Tensor], network: Network, tokens: Tensors, labels: Tensor) -> Term:
+    return Term("loss", loss, labels.__getitem__)
+
+
+def _seed_step(device: torch.device, *key: int) -> None:
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,144 @@
+"""Hidden states to loss, a chunk at a time, so that a tokens × vocabulary matrix never exists whole."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_ft.batch import TokenScores
+
+_CHUNK_LOGITS = {"cpu": 2**24}
+_CHUNK_LOGITS_ELSEWHERE = 2**27
+_CPU_CACHE_LOGITS = 2**20
+
+
+@dataclass
+class Term:
+    """One part of the loss over the trained positions."""
+
+    name: str
+    loss: Callable[[Tensor, Tensor], Tensor]
+    """From fp32 logits and their targets to each token's loss, or to the sum."""
+    targets: Callable[[slice], Tensor]
+    """The targets of some of the positions."""
+    weight: float = 1.0
+
+
+class Head:
+    """Whatever a model does after its backbone: projection, bias, scaling, soft-capping, the router's loss.
+
+    It runs the model's own `forward` on a copy whose backbone only hands back given hidden states. The copy shares the
+    weights but not the hooks, so ranks may call it different numbers of times under any sharding.
+    """
+
+    def __init__(self, model: nn.Module, backbone: nn.Module, output: Any) -> None:
+        self._replay = _Replay(backbone, output)
+        self._model = _without_hooks(model, {backbone: self._replay})
+        self.parameters = [p for child in model.children() if child is not backbone for p in child.parameters()]
+        self.parameters = [p for p in {*self.parameters, *model.parameters(recurse=False)} if p.requires_grad]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.run(hidden, router_logits=None).logits[0]
+
+    def run(self, hidden: Tensor, **replaced: Any) -> Any:
+        self._replay.replace(last_hidden_state=hidden[None], **replaced)
+        ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+        return self._model(input_ids=ids, output_router_logits=replaced["router_logits"] is not None)
+
+
+class NoHead:
+    """For a model whose backbone can't be told from its head: the hidden states are the logits."""
+
+    parameters: Sequence[Tensor] = ()
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden.clone()
+
+
+class _Replay:
+    def __init__(self, backbone: nn.Module, output: Any) -> None:
+        self._backbone, self._original = backbone, output
+
+    def replace(self, **fields: Any) -> None:
+        known = {name: value for name, value in fields.items() if hasattr(self._original, name)}
+        self._output = type(self._original)(**{**self._original, **known})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._output
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._backbone, name)
+        is_decoder = isinstance(value, nn.Module) and value is self._backbone.get_decoder()  # type: ignore[operator]
+        return self if is_decoder else value  # some heads call the decoder inside their backbone
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _without_hooks(module: Any, stand_ins: dict[nn.Module, Any]) -> Any:
+    if module is None or module in stand_ins:
+        return stand_ins.get(module)
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    twin.__dict__["_modules"] = {name: _without_hooks(child, stand_ins) for name, child in module._modules.items()}
+    return twin
+
+
+def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[Term], vocabulary: int) -> TokenScores:
+    """Sum the terms over the rows of `hidden`. The gradient is taken here and now, so that no logits are kept."""
+    differentiate = torch.is_grad_enabled()
+    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // vocabulary)
+    sums, correct = hidden.new_zeros(len(terms), dtype=torch.float32), labels.new_zeros(())
+    inputs = [hidden, *head.parameters] if differentiate else []
+    gradients = [torch.zeros_like(hidden), *(torch.zeros_like(p, dtype=torch.float32) for p in inputs[1:])]
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        states = hidden[chunk].detach().requires_grad_(differentiate)
+        logits = head(states)
+        targets = [term.targets(chunk) for term in terms]
+        if not differentiate:
+            correct += (logits.argmax(-1) == labels[chunk]).sum()
+        slope = _score_chunk(logits.detach(), terms, targets, sums, differentiate)
+        if slope is not None:
+            found = torch.autograd.grad(logits, [states, *inputs[1:]], slope, allow_unused=True)
+            for total, part in zip([gradients[0][chunk], *gradients[1:]], found, strict=True):
+                if part is not None:
+                    total += part
+    loss = sum((term.weight * part for term, part in zip(terms, sums, strict=True)), sums.new_zeros(()))
+    if differentiate:
+        loss = _WithGradients.apply(loss, gradients, *inputs)
+    return TokenScores(loss, {term.name: part for term, part in zip(terms, sums, strict=True)}, correct, len(labels))
+
+
+def _score_chunk(
+    logits: Tensor, terms: Sequence[Term], targets: list[Tensor], sums: Tensor, differentiate: bool
+) -> Tensor | None:
+    """Add to `sums`, and return the gradient of the logits. A CPU works through rows that fit its cache."""
+    rows = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(logits)
+    slope = torch.empty_like(logits) if differentiate else None
+    for start in range(0, len(logits), rows):
+        block = slice(start, start + rows)
+        precise = logits[block].float().requires_grad_(differentiate)
+        losses = [term.loss(precise, target[block]).sum() for term, target in zip(terms, targets, strict=True)]
+        sums += torch.stack(losses).detach()
+        if slope is not None:
+            weights = [torch.full_like(loss, term.weight) for term, loss in zip(terms, losses, strict=True)]
+            slope[block] = torch.autograd.grad(losses, precise, weights)[0]
+    return slope
+
+
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients with respect to `inputs` are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(gradient.mul_(outer) for gradient in gradients)

@@ -1,0 +1,203 @@
+"""Where a model comes from: a Hub id, a model folder, an adapter folder or an object."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from peft import PeftModel
+from torch import nn
+
+from lit_ft.chat import builtin_template
+from lit_ft.errors import UsageError, check_choice, first_line
+
+_TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
+
+
+@dataclass
+class Origin:
+    """Reads the config and the tokenizer on first use, and the weights only when asked."""
+
+    pretrained: str | nn.Module
+    overrides: Mapping[str, Any]
+    revision: str | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+    auto_class: Any = transformers.AutoModelForCausalLM
+
+    @cached_property
+    def adapter(self) -> Path | None:
+        """The folder of the adapter that `pretrained` names, if it names one."""
+        if not isinstance(self.pretrained, str):
+            return None
+        path = Path(self.pretrained)
+        if not path.is_dir() and (path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2):
+            raise UsageError(f"model.pretrained: the folder {path} does not exist.")
+        with _explained(f"model.pretrained: can't read {path}"):
+            found = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
+            if found is not None and not path.is_dir():
+                transformers.utils.cached_file(self.pretrained, "adapter_model.safetensors", revision=self.revision)
+        if found is None:
+            return None
+        if not (Path(found).with_name("adapter_model.safetensors").exists() or self.allow_pickle):
+            raise UsageError(f"{path} has no adapter_model.safetensors. To read a pickled one, set model.allow_pickle.")
+        return Path(found).parent
+
+    @cached_property
+    def base(self) -> tuple[str, str | None]:
+        """The name and revision of the whole model."""
+        if self.adapter is None:
+            return self.name, self.revision
+        with _explained(f"model.pretrained: can't read {self.adapter / 'adapter_config.json'}"):
+            config = json.loads((self.adapter / "adapter_config.json").read_text(encoding="utf-8"))
+        if not config.get("base_model_name_or_path"):
+            raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
+        return config["base_model_name_or_path"], config.get("revision")
+
+    @property
+    def name(self) -> str:
+        return self.pretrained if isinstance(self.pretrained, str) else getattr(self.pretrained, "name_or_path", "")
+
+    @cached_property
+    def config(self) -> Any:
+        if not isinstance(self.pretrained, str):
+            config = getattr(self.pretrained, "config", None)
+            if self.overrides:
+                raise UsageError("model.config can't change a model that is already built. Set it on the object.")
+            return config if isinstance(config, transformers.PreTrainedConfig) else None
+        name, revision = self.base
+        with _explained(f"model.pretrained: can't load {name}"):
+            config, unknown = transformers.AutoConfig.from_pretrained(
+                name,
+                revision=revision,
+                trust_remote_code=self.trust_remote_code,
+                return_unused_kwargs=True,
+                **self.overrides,
+            )
+        for key in self.overrides.keys() & unknown.keys():
+            check_choice("model.config", key, config.to_dict())
+        return config
+
+    def tokenizer(
+        self, given: Any, special_tokens: Mapping[str, Any], chat_template: str | None
+    ) -> tuple[Any, list[int]]:
+        """The tokenizer, and the ids of the tokens that were added to it."""
+        tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
+        size = len(tokenizer)
+        for role, token in special_tokens.items():
+            check_choice("model.special_tokens", role, _TOKEN_ROLES)
+            if role == "extra":
+                tokenizer.add_tokens([token] if isinstance(token, str) else token, special_tokens=True)
+            else:
+                tokenizer.add_special_tokens({role: token})
+        if tokenizer.eos_token_id is None:
+            raise UsageError(
+                "The tokenizer declares no end token, so the model could not learn to stop. "
+                "Name one, as in model.special_tokens='{eos_token: </s>}'."
+            )
+        if chat_template == "builtin":
+            tokenizer.chat_template = builtin_template(tokenizer)
+        elif chat_template is not None:
+            with _explained("model.chat_template must be `builtin`, a template or its file"):
+                is_text = "{{" in chat_template or "{%" in chat_template
+                tokenizer.chat_template = chat_template if is_text else Path(chat_template).read_text(encoding="utf-8")
+        return tokenizer, list(range(size, len(tokenizer)))
+
+    def _read_tokenizer(self, name: str | None) -> Any:
+        revision = None
+        if name is None and self.adapter is not None and not (self.adapter / "tokenizer_config.json").exists():
+            is_local = Path(self.name).is_dir()
+            has_own = not is_local and transformers.utils.has_file(self.name, "tokenizer_config.json", self.revision)
+            name, revision = (self.name, self.revision) if has_own else self.base
+        elif name is None:
+            name, revision = self.name, self.revision
+        if not name:
+            raise UsageError("The model object doesn't say where its tokenizer is. Pass one as `tokenizer`.")
+        self.config  # noqa: B018 (a wrong name is explained best by the config's error)
+        with _explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=self.trust_remote_code
+            )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder without one
+            raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
+        return tokenizer
+
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+        """The base model. Without values it takes no memory, and rank 0 will send them."""
+        if not isinstance(self.pretrained, str):
+            return self.pretrained
+        name, revision = self.base
+        with _explained(f"model.pretrained: can't load {name}"):
+            if not with_values:
+                with init_empty_weights(include_buffers=False):
+                    model = self.auto_class.from_config(
+                        self.config, dtype=dtype, trust_remote_code=self.trust_remote_code
+                    )
+                _give_storage(model)
+                model.tie_weights()
+                return model
+            return self.auto_class.from_pretrained(
+                name,
+                config=self.config,
+                revision=revision,
+                dtype=dtype,
+                trust_remote_code=self.trust_remote_code,
+                use_safetensors=None if self.allow_pickle else True,
+                use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
+                **options,
+            )
+
+    def fingerprint(self) -> str:
+        """Tells base models apart. A folder is known by samples of its weights, so it may be moved."""
+        name = self.base[0]
+        files = sorted(Path(name).glob("*.safetensors")) if name else []
+        digest = hashlib.sha256()
+        for path in files:
+            with path.open("rb") as stream:
+                for part in range(16):
+                    stream.seek(path.stat().st_size * part // 16)
+                    digest.update(stream.read(4096))
+        return f"the weights {digest.hexdigest()[:12]}" if files else name
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter is not None or isinstance(self.pretrained, PeftModel)
+
+
+def _give_storage(model: nn.Module) -> None:
+    """Memory that is never written is never taken, and unlike meta tensors it suits all of peft's set-up code."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            empty = torch.empty_like(parameter, device="cpu")
+            module.register_parameter(name, nn.Parameter(empty, parameter.requires_grad))
+
+
+def fit_vocabulary(model: Any, size: int, has_values: bool) -> None:
+    """Give added tokens rows, near the mean of the others."""
+    if hasattr(model, "resize_token_embeddings") and size > model.get_input_embeddings().weight.shape[0]:
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        model.resize_token_embeddings(size, mean_resizing=has_values)
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # the Hub client, safetensors, tokenizers and transformers each have their own
+        hints = {
+            "trust_remote_code": "If you trust its code, set model.trust_remote_code.",
+            "model.safetensors": "If it has pickled weights that you trust, set model.allow_pickle.",
+        }
+        hint = next((f" {hint}" for sign, hint in hints.items() if sign in str(error)), "")
+        raise UsageError(f"{what}: {first_line(error)}.{hint}") from error

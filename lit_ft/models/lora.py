@@ -1,0 +1,137 @@
+"""`model.lora`: peft's adapters."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.models.structure import blocks_of
+
+
+@dataclass
+class LoRA:
+    """Low-rank adapters.
+
+    Args:
+        r: The rank.
+        alpha: The update is scaled by alpha / r. The default is twice the rank.
+        dropout: Dropout on the adapters' input.
+        target_modules: Names of layers, or a regular expression, as in peft. The default is every linear layer of
+            the blocks.
+        use_rslora: Scale by alpha / sqrt(r).
+        use_dora: Train each row's magnitude apart from its direction.
+        modules_to_save: Modules that are trained in full beside the adapters.
+        options: Any other argument of peft's `LoraConfig`.
+    """
+
+    r: int = 16
+    alpha: float | None = None
+    dropout: float = 0.0
+    target_modules: list[str] | str | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: list[str] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.r, int) and self.r >= 1):
+            raise UsageError(f"model.lora.r must be a whole number of at least 1, not {self.r!r}.")
+        if not 0 <= self.dropout < 1:
+            raise UsageError(f"model.lora.dropout must be at least 0 and below 1, not {self.dropout}.")
+        ours = self.peft_arguments(options=False)
+        for name in self.options:
+            check_choice(
+                "model.lora.options", name, [f.name for f in dataclasses.fields(LoraConfig) if f.name not in ours]
+            )
+        start = self.options.get("init_lora_weights")
+        if isinstance(start, str) and start not in ("gaussian", "orthogonal"):
+            raise UsageError(
+                f"model.lora.options.init_lora_weights={start} changes the base weights or needs data, so the exported "
+                "adapter would not fit the base model. Make that start with peft, save it, and give it as model.pretrained."
+            )
+
+    def peft_arguments(self, options: bool = True) -> dict[str, Any]:
+        alpha = 2 * self.r if self.alpha is None else self.alpha
+        return {
+            "r": self.r,
+            "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+            "lora_dropout": self.dropout,
+            "target_modules": self.target_modules,
+            "use_rslora": self.use_rslora,
+            "use_dora": self.use_dora,
+            "modules_to_save": self.modules_to_save,
+            **(self.options if options else {}),
+        }
+
+
+def add_adapter(model: Any, lora: LoRA, default_targets: list[str], new_tokens: list[int], **more: Any) -> PeftModel:
+    arguments = {**more, **lora.peft_arguments()}
+    if arguments["target_modules"] in (None, "all-linear"):
+        arguments["target_modules"] = default_targets
+    elif isinstance(lora.target_modules, list):
+        names = [name for name, _ in model.named_modules()]
+        for target in lora.target_modules:  # peft passes over a misspelt name if another one matches
+            if not any(name == target or name.endswith(f".{target}") for name in names):
+                raise UsageError(
+                    f"model.lora.target_modules: no layer is called {target!r}. There are {', '.join(default_targets)}."
+                )
+    if new_tokens:
+        arguments.setdefault("trainable_token_indices", _token_rows(model, new_tokens, arguments) or None)
+    try:
+        task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
+        return get_peft_model(model, LoraConfig(**{"task_type": task, **arguments}))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"model.lora: {first_line(error)}.") from None
+
+
+def _token_rows(model: Any, new_tokens: list[int], arguments: dict[str, Any]) -> dict[str, list[int]]:
+    """The rows of added tokens are trained, in the embeddings and in a head that isn't tied to them."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    whole = arguments["modules_to_save"] or []
+    names = [name for name, module in model.named_modules() if module in tables]
+    return {name: new_tokens for name in names if not any(name.endswith(saved) for saved in whole)}
+
+
+def linear_layers(model: nn.Module, within: list[nn.Module] | None = None) -> list[str]:
+    """Names that select every linear layer of the blocks and nothing else, as short as they can be."""
+    inside = {module for block in within or blocks_of(model) or [model] for module in block.modules()}
+    modules = dict(model.named_modules())
+    chosen = {
+        name
+        for name, m in modules.items()
+        if m in inside and isinstance(m, nn.Linear | Conv1D) and _is_called(name, modules)
+    }
+    others = {name.rpartition(".")[2] for name in modules if name not in chosen}
+    short = {name.rpartition(".")[2] for name in chosen}
+    return sorted(chosen if short & others else short)
+
+
+def _is_called(name: str, modules: dict[str, nn.Module]) -> bool:
+    """State-space mixers and torch's attention read some layers' weights directly, which would bypass an adapter."""
+    parent_name, _, own = name.rpartition(".")
+    parent = modules[parent_name]
+    reads_weights = hasattr(parent, "A_log") and own in ("out_proj", "dt_proj")
+    return not reads_weights and not isinstance(parent, nn.MultiheadAttention)
+
+
+def resume_adapter(model: Any, folder: Path, lora: LoRA | None) -> PeftModel:
+    """An exported adapter, to be trained on. `lora` may be given too, but can't reshape it."""
+    config = LoraConfig.from_pretrained(str(folder))
+    if lora is not None:
+        wanted = lora.peft_arguments()
+        for name in ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules"):
+            own, given = (set(v) if isinstance(v, list) else v for v in (getattr(config, name), wanted[name]))
+            if given not in (None, "all-linear") and given != own:
+                raise UsageError(
+                    f"{folder} is an adapter with {name}={own}, but model.lora asks for {given}. Leave model.lora out "
+                    "to train it on, or merge it first with `lit-ft export --merge` to start a new one."
+                )
+        config.lora_dropout = lora.dropout
+    config.inference_mode = False
+    return PeftModel.from_pretrained(model, str(folder), is_trainable=True, config=config, torch_device="cpu")

@@ -1,0 +1,88 @@
+"""A padded batch as one flat row, with no padding and every shared prefix once.
+
+The examples form a prefix tree. Laid out depth first, a token's descendants directly follow it, so a token sees
+exactly the earlier tokens whose subtree has not ended yet.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Tree:
+    source: np.ndarray
+    """For each token of the row, its index in the flattened padded batch."""
+    place: np.ndarray
+    """For each cell of the padded batch, its token in the row, or -1 if it isn't computed."""
+    depth: np.ndarray
+    """For each token of the row, its position in its example."""
+    end: np.ndarray
+    """For each token of the row, where its subtree ends."""
+    starts: list[int]
+    """Where each example's own tokens begin."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def flatten(self, padded: Tensor) -> Tensor:
+        """(examples, width, ...) to (1, tokens, ...)."""
+        return padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)][None]
+
+    def spans(self, size: int) -> Iterator[tuple[int, int]]:
+        """The row in spans of at most `size` tokens. Short examples share a span, and long ones are cut evenly."""
+        begin = 0
+        for start, stop in zip(self.starts, [*self.starts[1:], len(self)], strict=True):
+            if stop - begin > size and start > begin:
+                yield begin, start
+                begin = start
+            if stop - begin > size:
+                cuts = np.linspace(begin, stop, -(-(stop - begin) // size) + 1).astype(int).tolist()
+                yield from zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
+                begin = stop
+        if begin < len(self):
+            yield begin, len(self)
+
+    def seen_by(self, start: int, stop: int) -> np.ndarray:
+        """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
+        return np.flatnonzero(self.end[:stop] > start)
+
+
+def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The examples in an order in which each shares the most with the one before it, and how many tokens that is."""
+    previous = keys[0, :0]
+    for example in sorted(np.flatnonzero(lengths), key=lambda example: keys[example, : lengths[example]].tobytes()):
+        own = keys[example, : lengths[example]]
+        both = min(len(own), len(previous))
+        differs = (own[:both] != previous[:both]).any(-1)
+        yield int(example), int(differs.argmax()) if differs.any() else both
+        previous = own
+
+
+def build_tree(keys: np.ndarray, lengths: np.ndarray) -> Tree:
+    """Merge the first `lengths` tokens of each example. Two tokens are the same if all their `keys` are.
+
+    Args:
+        keys: (examples, width, any number of inputs).
+        lengths: How many tokens of each example the loss needs.
+    """
+    width = keys.shape[1]
+    place = np.full(keys.shape[:2], -1)
+    sources, starts, total, previous = [], [], 0, 0
+    for example, shared in sorted_with_overlaps(keys, lengths):
+        length = lengths[example]
+        place[example, :shared] = place[previous, :shared]
+        if shared < length:
+            place[example, shared:length] = np.arange(total, total + length - shared)
+            sources.append(example * width + np.arange(shared, length))
+            starts.append(total)
+            total += int(length - shared)
+        previous = example
+    source, end = np.concatenate(sources), np.zeros(total, dtype=np.int64)
+    for example in np.flatnonzero(lengths):
+        path = place[example, : lengths[example]]
+        end[path] = np.maximum(end[path], path[-1] + 1)
+    return Tree(source, place, source % width, end, starts)

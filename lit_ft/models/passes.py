@@ -1,0 +1,46 @@
+"""A micro-batch of long examples as several forward passes. The loss is a sum, so the gradient is the same."""
+
+import math
+
+import numpy as np
+import torch
+
+from lit_ft.batch import Tensors
+from lit_ft.models.packing import sorted_with_overlaps
+
+
+def default_budget(device: torch.device) -> int:
+    """A CPU gains nothing from passes whose activations outgrow its cache."""
+    return 768 if device.type == "cpu" else 16384
+
+
+def split_into_passes(tokens: Tensors, budget: int, packed: bool) -> list[Tensors]:
+    """Passes of about equal size. An example is never divided, and a prefix that a pass shares is not counted."""
+    ids = tokens["input_ids"]
+    if ids.numel() <= budget or len(ids) == 1:
+        return [tokens]
+    lengths = tokens["attention_mask"].sum(1).cpu().numpy()
+    if packed:
+        order, overlaps = map(np.array, zip(*sorted_with_overlaps(ids.cpu().numpy()[..., None], lengths), strict=True))
+        costs = lengths[order] - np.maximum(overlaps, [*overlaps[1:], 0])
+    else:
+        order = np.argsort(-lengths, kind="stable")
+        costs = lengths[order]
+    passes = max(1, math.ceil(costs.sum() / budget))
+    assigned = (np.cumsum(costs) - costs / 2) * passes // (costs.sum() + 1)  # by where each example's middle falls
+    groups = [order[assigned == number] for number in np.unique(assigned)]
+    return [select(tokens, group.tolist(), int(lengths[group].max())) for group in groups]
+
+
+def select(tokens: Tensors, examples: list[int], width: int) -> Tensors:
+    """Some examples of a right-padded batch."""
+    shape = tokens["input_ids"].shape
+
+    def part(value: object) -> object:
+        if isinstance(value, list):
+            return [value[example] for example in examples]
+        if isinstance(value, torch.Tensor):
+            return value[examples, :width] if value.shape[:2] == shape else value[examples]
+        return value
+
+    return {name: part(value) for name, value in tokens.items()}

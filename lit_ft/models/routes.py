@@ -1,0 +1,73 @@
+"""The fastest route that is exact for a model: ruled out from its structure, then checked against its own forward."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_ft.batch import IGNORE, Tensors
+from lit_ft.errors import first_line
+from lit_ft.models.attention import NotPackable
+from lit_ft.models.network import Network, Route, accepted
+from lit_ft.models.structure import blocks_of
+
+_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def choose_route(network: Network, try_packing: bool, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Set `network.route`. If it is not the packed one, return why. All ranks call this together."""
+    network.route = Route.WHOLE
+    model = network.model
+    if not isinstance(model, PreTrainedModel) or model.base_model is model:
+        return "its backbone can't be told from its head"
+    tokens = _probe(network.config.vocab_size, device)
+    expected = network.states(tokens).hidden.float()
+    reason = _structural_reason(network) if try_packing else "model.packing is false"
+    for route in (Route.PADDED,) if reason else (Route.PACKED, Route.PADDED):
+        network.route = route
+        fault = _fault(network, tokens, expected, dtype)
+        if fault is None:
+            return reason
+        reason = reason or fault
+    network.route = Route.WHOLE
+    return reason
+
+
+def _structural_reason(network: Network) -> str | None:
+    model = network.model
+    in_blocks = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in in_blocks):
+        return "its convolution or recurrent layers mix neighbouring tokens outside attention"
+    if other := set(getattr(network.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
+        return f"it has {min(other)} layers"
+    if getattr(network.config, "alibi", False) or not accepted(model.base_model, {"position_ids": None}):
+        return "it takes positions from a token's place in the row, as ALiBi does"
+    if not model._can_set_attn_implementation():
+        return "its attention can't be replaced"
+    return None
+
+
+def _probe(vocabulary: int, device: torch.device) -> Tensors:
+    """Four examples of unequal length, three of which share a prefix."""
+    ids = torch.randint(
+        min(5, vocabulary - 1), min(1000, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0)
+    )
+    ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
+    mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
+    tokens = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, IGNORE)}
+    return {name: value.to(device) for name, value in tokens.items()}
+
+
+def _fault(network: Network, tokens: Tensors, expected: Tensor, dtype: torch.dtype) -> str | None:
+    try:
+        hidden, head, _ = network.states(tokens)
+        logits = head(hidden).float()
+    except NotPackable as error:
+        return str(error)
+    except Exception as error:  # any model code may run here; the next route is the answer to all its errors
+        return f"it failed on a trial batch ({first_line(error)})"
+    if logits.shape == expected.shape:
+        errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # In 16 bits, rounding now and then sends a token to another expert.
+        if errors.max() < 1e-4 if dtype == torch.float32 else errors.quantile(0.7) < 0.08:
+            return None
+    return "it gave other logits than its own forward on a trial batch"

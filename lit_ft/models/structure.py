@@ -1,0 +1,36 @@
+"""The parts of a model, found from its structure and never from its name."""
+
+from typing import Any
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, from the input on."""
+    marked = _outermost(model, GradientCheckpointingLayer)
+    if marked:
+        return marked
+    stacks = [
+        stack
+        for stack in _outermost(model, nn.ModuleList | nn.Sequential)
+        if isinstance(stack, nn.ModuleList) or len({type(layer) for layer in stack.children()}) == 1
+    ]
+    deepest = max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
+    return list(deepest.children())
+
+
+def embeddings_of(model: nn.Module) -> list[nn.Module]:
+    """Token and position tables outside the blocks."""
+    inside = {module for block in blocks_of(model) for module in block.modules()}
+    return [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def _outermost(module: nn.Module, kind: Any) -> list[nn.Module]:
+    if isinstance(module, kind):
+        return [module]
+    return [found for child in module.children() for found in _outermost(child, kind)]

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from lit_ft import CausalLM, FineTuneData
+from lit_ft.models.quantize import keep_differentiable, loading_options
+from tests import reference, tiny
+
+pytest.importorskip("bitsandbytes")
+ROWS = tiny.rows(8)
+SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant"}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Wide enough for bitsandbytes' blocks of 64."""
+    return tiny.save("llama", tmp_path_factory.mktemp("wide"), hidden_size=64, intermediate_size=128)
+
+
+def fit(folder, quantize, trainer, val=None, **fit_options):
+    module = CausalLM(folder, quantize=quantize, lora={"r": 4}, optim=SGD, generation={"max_new_tokens": 3})
+    trainer.fit(module, FineTuneData(ROWS, val, batch_size=4, shuffle=False), **fit_options)
+    return module
+
+
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_validation_does_not_change_later_gradients(wide, quantize):
+    without = fit(wide, quantize, tiny.trainer(max_epochs=2))
+    validated = fit(wide, quantize, tiny.trainer("run", max_epochs=2), val=ROWS)
+    assert tiny.largest_difference(tiny.weights(without), tiny.weights(validated)) == 0
+    assert {p.dtype for p in validated.parameters()} & {torch.uint8, torch.int8}
+
+
+def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(wide, **loading_options("nf4", torch.float32, "cpu"))
+    keep_differentiable(rounded)
+    plain = reference.load(wide)
+    plain.load_state_dict(rounded.dequantize().state_dict())
+    torch.manual_seed(0)
+    plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
+    module = CausalLM(wide, quantize="nf4", lora={"r": 4}, optim=SGD)
+    module.load_weights(reference.trained(plain), "peft's start")
+    tiny.trainer().fit(module, FineTuneData(ROWS, batch_size=4, shuffle=False))
+    reference.train(plain, tiny.tokenizer(), ROWS, 4, [torch.optim.SGD(plain.parameters(), 0.05)])
+    assert tiny.largest_difference(tiny.weights(module), reference.trained(plain)) < 1e-5
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])  # int8 rounds activations too
+def test_resume_and_merge(wide, quantize, tolerance, cli):
+    unbroken = fit(wide, quantize, tiny.trainer(max_epochs=2))
+    fit(wide, quantize, tiny.trainer("run"))
+    resumed = fit(wide, quantize, tiny.trainer("run", max_epochs=2), ckpt_path="last")
+    assert tiny.largest_difference(tiny.weights(unbroken), tiny.weights(resumed)) == 0
+    assert cli("export", "run", "merged", "--merge")[0] == 0
+    assert "quantization_config" not in Path("merged/config.json").read_text()
+    assert (reference.logits(reference.load("merged")) - reference.logits(resumed.model)).abs().max() < tolerance
