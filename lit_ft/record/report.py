@@ -1,0 +1,64 @@
+"""`report.html` and `loss.png`, made from the run's folder alone, so a live or killed run has them too."""
+
+import base64
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from lit_ft.errors import UsageError
+from lit_ft.files import atomic, write_text
+from lit_ft.record import plots, summary
+from lit_ft.record.folder import read_run
+from lit_ft.record.history import History
+
+_SAMPLES_PER_DUMP = 6
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters["number"] = summary.number
+
+
+def write_report(folder: Path) -> Path:
+    if not any((folder / name).is_file() for name in ("run.json", "metrics.csv")):
+        raise UsageError(f"{folder} holds no run: it has no metrics.csv.")
+    run, history = read_run(folder), History.of_run(folder)
+    steps = [row for row in history.rows if "epoch" in row]  # the others are from `validate` and `test`
+    loss = plots.loss_figure(steps)
+    with atomic(folder / "loss.png") as draft:
+        draft.write_bytes(plots.render(loss, "png"))
+    config = folder / "config.yaml"
+    page = _TEMPLATES.get_template("report.html.jinja").render(
+        name=folder.resolve().name,
+        run=run,
+        last_step=int(steps[-1]["step"]) if steps else 0,
+        skipped=[int(row["step"]) for row in steps if row.get("train/skipped")],
+        scores=summary.before_and_after(history, run.get("exported_step")),
+        tests={
+            name[5:]: value
+            for row in history.rows
+            for name, value in row.items()
+            if name.startswith("test/") and name != "test/loss"
+        },
+        figures=[_data_uri(loss), _data_uri(plots.detail_figure(steps))],
+        samples=[*run.get("samples", []), *_dumped(folder)],
+        config=config.read_text(encoding="utf-8") if config.exists() else None,
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _dumped(folder: Path) -> list[dict[str, Any]]:
+    samples = []
+    for path in sorted((folder / "predictions").glob("*.jsonl")):
+        with path.open(encoding="utf-8") as lines:
+            samples += [{"set": path.stem, **json.loads(line)} for line in itertools.islice(lines, _SAMPLES_PER_DUMP)]
+    return samples
+
+
+def _data_uri(figure: Figure) -> str:
+    """As an image, the SVG can run nothing."""
+    return "data:image/svg+xml;base64," + base64.b64encode(plots.render(figure, "svg")).decode()
