@@ -1,0 +1,53 @@
+"""What the benchmarks share: the data, the machine's name, and contenders in processes of their own."""
+
+import itertools
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+DATA = Path(os.environ.get("LIT_FT_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+
+def rows(path, count):
+    if not (DATA / path).exists():
+        sys.exit(f"{DATA / path} does not exist. Set LIT_FT_DATA to the folder that docs/benchmarks.md describes.")
+    with (DATA / path).open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in itertools.islice(lines, count)]
+
+
+def machine():
+    import torch
+
+    from lit_ft.runs.parser import default_precision
+
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
+    return f"{name}, {os.cpu_count()} cores, {default_precision('cpu')}, torch {torch.__version__}"
+
+
+def peak_gib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def report(**figures):
+    """From a contender's process to `in_own_process`."""
+    print("RESULT", json.dumps({"peak_gib": peak_gib(), **figures}), flush=True)
+
+
+def in_own_process(script, *arguments):
+    """The figures that each rank of the script reports."""
+    done = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True)
+    results = [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RESULT ")]
+    if done.returncode or not results:
+        sys.exit(f"{arguments} failed:\n{done.stderr[-3000:]}")
+    print(*arguments, results, file=sys.stderr, flush=True)
+    return results
+
+
+def print_table(header, lines):
+    for cells in (header, ["---"] * len(header), *lines):
+        print("|", " | ".join(map(str, cells)), "|")
