@@ -26,7 +26,6 @@ class Built:
     adapter: PeftModel | None
     """peft's wrapper, kept outside the network so that parameters have the model's own names."""
     size: int
-    dtype: torch.dtype
     sharded_by: str | None = None
     routed: bool = False
 
@@ -56,12 +55,12 @@ class Assembly:
             built = self._load(len(tokenizer), new_tokens, dtype, verbs)
         if built.sharded_by is None:
             self._cast(built.network.model, dtype)
-            built.dtype = dtype
+            built.network.compute_dtype = dtype
             verbs.shard(built.network, blocks_of(built.network), dtype)
             built.sharded_by = verbs.name if verbs.shards_weights else None
-        elif (built.sharded_by, built.dtype) != (verbs.name, dtype):
+        elif (built.sharded_by, built.network.compute_dtype) != (verbs.name, dtype):
             raise UsageError(
-                f"This model is sharded by {built.sharded_by}, in {built.dtype}. "
+                f"This model is sharded by {built.sharded_by}, in {built.network.compute_dtype}. "
                 "For another strategy or precision, load the run's model/ folder into a new one."
             )
         return built
@@ -84,7 +83,7 @@ class Assembly:
         quantize.keep_differentiable(model)
         fuse(model)
         size = adapter.get_nb_trainable_parameters()[1] if adapter else sum(p.numel() for p in model.parameters())
-        return Built(Network(model), adapter, size, dtype)
+        return Built(Network(model), adapter, size)
 
     def _adapt(self, model: Any, new_tokens: list[int]) -> PeftModel | None:
         if self.origin.has_adapter and new_tokens:

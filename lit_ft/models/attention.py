@@ -51,6 +51,8 @@ class TreeMask:
     def __init__(self, tree: Tree, rule: Callable[..., Tensor], device: torch.device) -> None:
         spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
         seen = [tree.seen_by(*span) for span in spans]
+        real = [len(keys) for keys in seen]
+        seen = [np.pad(keys, (0, -len(keys) % tree.multiple)) for keys in seen]
         self.queries = [stop - start for start, stop in spans]
         self.keys = [len(keys) for keys in seen]
         self.key_index = torch.from_numpy(np.concatenate(seen)).to(device)
@@ -60,9 +62,10 @@ class TreeMask:
             torch.from_numpy(tree.end).to(device),
             self.key_index[0] * 0,
         )
-        for (start, stop), keys in zip(spans, self.key_index.split(self.keys), strict=True):
+        for (start, stop), keys, count in zip(spans, self.key_index.split(self.keys), real, strict=True):
             queries = torch.arange(start, stop, device=device)[:, None]
             is_ancestor = (keys <= queries) & (queries < end[keys])
+            is_ancestor[:, count:] = False
             self._allowed.append(is_ancestor & rule(zero, zero, depth[queries], depth[keys][None]))
         self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
 

@@ -25,7 +25,7 @@ from lit_ft.models import refusals, saving
 from lit_ft.models.assembly import Assembly, Built
 from lit_ft.models.evaluation import Evaluation
 from lit_ft.models.generation import generate, generation_settings
-from lit_ft.models.head import Term
+from lit_ft.models.head import Term, cross_entropy
 from lit_ft.models.loading import Origin
 from lit_ft.models.lora import LoRA
 from lit_ft.models.network import Network, Route, TermMaker
@@ -120,11 +120,9 @@ class CausalLM(LightningModule):
         self.packing, self.pass_tokens = packing, pass_tokens
         self.generation = generation_settings(generation)
         self.evaluation = Evaluation(metrics or {})
-        self.loss_terms: dict[str, TermMaker] = {
-            "loss": partial(
-                _token_term, loss or partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
-            )
-        }
+        if label_smoothing:
+            loss = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
+        self.loss_terms: dict[str, TermMaker] = {"loss": partial(_token_term, loss or cross_entropy)}
         """What the training step sums over the trained positions. Callbacks may add to it."""
         self.verbs = verbs_for(None)
         self.strict_loading = False
@@ -221,9 +219,7 @@ class CausalLM(LightningModule):
         if self.built.routed:
             return
         with self.evaluating(), self.trainer.precision_plugin.forward_context():
-            reason = self.network(
-                partial(choose_route, try_packing=self.packing is not False, device=self.device, dtype=self.built.dtype)
-            )
+            reason = self.network(partial(choose_route, try_packing=self.packing is not False, device=self.device))
         route = self.network.route = self.verbs.from_rank_zero(self.network.route)
         if self.packing is True and route is not Route.PACKED:
             raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
@@ -343,7 +339,7 @@ class CausalLM(LightningModule):
         return self._answer(batch)
 
     def _score(self, batch: Batch) -> None:
-        term = partial(_token_term, partial(F.cross_entropy, reduction="sum"))
+        term = partial(_token_term, cross_entropy)
         for tokens in self._passes(batch["tokens"]):
             with self.verbs.outside_training(self.network):
                 scores = self.network(partial(Network.scores, tokens=tokens, makers=[term]))

@@ -68,9 +68,10 @@ class _LoRAProduct(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
     ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        low = rows @ down.to(x.dtype).T
+        down, up = down.to(x.dtype), up.to(x.dtype)
+        low = rows @ down.T
         output = x.new_empty(*x.shape[:-1], len(weight))
-        flat = torch.mm(rows, weight.T, out=output.view(len(rows), -1)).addmm_(low, up.to(x.dtype).T, alpha=scale)
+        flat = torch.mm(rows, weight.T, out=output.view(len(rows), -1)).addmm_(low, up.T, alpha=scale)
         if bias is not None:
             flat += bias
         ctx.save_for_backward(rows, low, weight, down, up)
@@ -81,9 +82,9 @@ class _LoRAProduct(torch.autograd.Function):
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         rows, low, weight, down, up = ctx.saved_tensors
         flat = slope.reshape(len(rows), -1)
-        low_slope = (flat @ up.to(flat.dtype)).mul_(ctx.scale)
-        up_slope = (low.T @ flat).T.to(up.dtype, memory_format=torch.contiguous_format).mul_(ctx.scale)
+        low_slope = (flat @ up).mul_(ctx.scale)
+        up_slope = (low.T @ flat).mul_(ctx.scale).T  # several times faster than flat.T @ low
         x_slope = None
         if ctx.needs_input_grad[0]:
-            x_slope = (flat @ weight).addmm_(low_slope, down.to(flat.dtype)).view(*slope.shape[:-1], -1)
+            x_slope = (flat @ weight).addmm_(low_slope, down).view(*slope.shape[:-1], -1)
         return x_slope, None, None, low_slope.T @ rows, up_slope, None

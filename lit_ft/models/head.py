@@ -121,6 +121,9 @@ def _score_chunk(
     slope = torch.empty_like(logits) if differentiate else None
     for start in range(0, len(logits), rows):
         block = slice(start, start + rows)
+        if slope is not None and len(terms) == 1 and terms[0].loss is cross_entropy:
+            sums += _cross_entropy_with_slope(logits[block], targets[0][block], slope[block])
+            continue
         precise = logits[block].float().requires_grad_(differentiate)
         losses = [term.loss(precise, target[block]).sum() for term, target in zip(terms, targets, strict=True)]
         sums += torch.stack(losses).detach()
@@ -128,6 +131,18 @@ def _score_chunk(
             weights = [torch.full_like(loss, term.weight) for term, loss in zip(terms, losses, strict=True)]
             slope[block] = torch.autograd.grad(losses, precise, weights)[0]
     return slope
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+
+
+def _cross_entropy_with_slope(logits: Tensor, labels: Tensor, slope: Tensor) -> Tensor:
+    """The usual loss has a gradient in closed form, which takes half the passes over the logits that autograd does."""
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    own = log_probabilities.gather(1, labels[:, None])
+    slope.copy_(log_probabilities.exp_().scatter_(1, labels[:, None], own.expm1()))
+    return -own.sum()
 
 
 class _WithGradients(torch.autograd.Function):

@@ -41,6 +41,7 @@ class Network(nn.Module):
         super().__init__()
         self.model: Any = model
         self.route = Route.WHOLE
+        self.compute_dtype = torch.float32
 
     @property
     def config(self) -> Any:
@@ -90,7 +91,9 @@ class Network(nn.Module):
         inputs = accepted(self.model.base_model, {n: v for n, v in inputs.items() if n != "attention_mask"})
         lengths = (needed.cpu().numpy() * np.arange(1, needed.shape[1] + 1)).max(1)
         lengths[0] = max(1, lengths[0])  # even a filler runs every layer, in step with the other ranks
-        tree = build_tree(torch.stack(list(inputs.values()), -1).cpu().numpy(), lengths)
+        # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
+        multiple = 16 if trained.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
+        tree = build_tree(torch.stack(list(inputs.values()), -1).cpu().numpy(), lengths, multiple)
         row = {name: tree.flatten(value) for name, value in inputs.items()}
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(trained.device))
         # With a mask, transformers doesn't take a drop in the positions for the start of an example.

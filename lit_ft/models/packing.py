@@ -4,6 +4,7 @@ The examples form a prefix tree. Laid out depth first, a token's descendants dir
 exactly the earlier tokens whose subtree has not ended yet.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class Tree:
     """For each token of the row, where its subtree ends."""
     starts: list[int]
     """Where each example's own tokens begin."""
+    multiple: int = 1
+    """What the row's length and all spans are multiples of."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -32,19 +35,14 @@ class Tree:
         """(examples, width, ...) to (1, tokens, ...)."""
         return padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)][None]
 
-    def spans(self, size: int) -> Iterator[tuple[int, int]]:
-        """The row in spans of at most `size` tokens. Short examples share a span, and long ones are cut evenly."""
-        begin = 0
-        for start, stop in zip(self.starts, [*self.starts[1:], len(self)], strict=True):
-            if stop - begin > size and start > begin:
-                yield begin, start
-                begin = start
-            if stop - begin > size:
-                cuts = np.linspace(begin, stop, -(-(stop - begin) // size) + 1).astype(int).tolist()
-                yield from zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
-                begin = stop
-        if begin < len(self):
-            yield begin, len(self)
+    def spans(self, size: int) -> list[tuple[int, int]]:
+        """The row in spans of about `size` tokens at most. Short examples share a span, and long ones are cut evenly."""
+        cuts = [0]
+        for start, stop in itertools.pairwise([*self.starts, len(self)]):
+            if stop - cuts[-1] > size:
+                cuts += np.linspace(start, stop, -(-(stop - start) // size), endpoint=False).tolist()
+        rounded = {round(cut / self.multiple) * self.multiple for cut in cuts}
+        return list(itertools.pairwise(sorted({*rounded, len(self)})))
 
     def seen_by(self, start: int, stop: int) -> np.ndarray:
         """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
@@ -62,12 +60,13 @@ def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tupl
         previous = own
 
 
-def build_tree(keys: np.ndarray, lengths: np.ndarray) -> Tree:
+def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree:
     """Merge the first `lengths` tokens of each example. Two tokens are the same if all their `keys` are.
 
     Args:
         keys: (examples, width, any number of inputs).
         lengths: How many tokens of each example the loss needs.
+        multiple: Round the row's length up to this, with tokens that nothing sees.
     """
     width = keys.shape[1]
     place = np.full(keys.shape[:2], -1)
@@ -81,8 +80,9 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray) -> Tree:
             starts.append(total)
             total += int(length - shared)
         previous = example
-    source, end = np.concatenate(sources), np.zeros(total, dtype=np.int64)
+    source = np.concatenate([*sources, np.full(-total % multiple, sources[0][0])])
+    end = np.arange(len(source)) + 1
     for example in np.flatnonzero(lengths):
         path = place[example, : lengths[example]]
         end[path] = np.maximum(end[path], path[-1] + 1)
-    return Tree(source, place, source % width, end, starts)
+    return Tree(source, place, source % width, end, starts, multiple)

@@ -13,7 +13,7 @@ from lit_ft.models.structure import blocks_of
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def choose_route(network: Network, try_packing: bool, device: torch.device, dtype: torch.dtype) -> str | None:
+def choose_route(network: Network, try_packing: bool, device: torch.device) -> str | None:
     """Set `network.route`. If it is not the packed one, return why. All ranks call this together."""
     network.route = Route.WHOLE
     model = network.model
@@ -24,7 +24,7 @@ def choose_route(network: Network, try_packing: bool, device: torch.device, dtyp
     reason = _structural_reason(network) if try_packing else "model.packing is false"
     for route in (Route.PADDED,) if reason else (Route.PACKED, Route.PADDED):
         network.route = route
-        fault = _fault(network, tokens, expected, dtype)
+        fault = _fault(network, tokens, expected)
         if fault is None:
             return reason
         reason = reason or fault
@@ -57,7 +57,7 @@ def _probe(vocabulary: int, device: torch.device) -> Tensors:
     return {name: value.to(device) for name, value in tokens.items()}
 
 
-def _fault(network: Network, tokens: Tensors, expected: Tensor, dtype: torch.dtype) -> str | None:
+def _fault(network: Network, tokens: Tensors, expected: Tensor) -> str | None:
     try:
         hidden, head, _ = network.states(tokens)
         logits = head(hidden).float()
@@ -68,6 +68,6 @@ def _fault(network: Network, tokens: Tensors, expected: Tensor, dtype: torch.dty
     if logits.shape == expected.shape:
         errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
         # In 16 bits, rounding now and then sends a token to another expert.
-        if errors.max() < 1e-4 if dtype == torch.float32 else errors.quantile(0.7) < 0.08:
+        if errors.max() < 1e-4 if network.compute_dtype == torch.float32 else errors.quantile(0.7) < 0.08:
             return None
     return "it gave other logits than its own forward on a trial batch"

@@ -9,9 +9,9 @@ def test_each_prefix_is_one_token_that_sees_exactly_its_own_past(seed):
     rng = np.random.default_rng(seed)
     keys, lengths = rng.integers(0, 2, (7, 9, 1 + seed % 2)), rng.integers(0, 10, 7)
     lengths[0] = 9
-    tree = build_tree(keys, lengths)
+    tree = build_tree(keys, lengths, multiple := 1 + seed % 3)
     prefixes = {keys[e, : n + 1].tobytes() for e in range(7) for n in range(lengths[e])}
-    assert len(tree) == len(prefixes)
+    assert len(tree) == len(prefixes) + -len(prefixes) % multiple
     spans = list(tree.spans(4))
     assert [token for start, stop in spans for token in range(start, stop)] == list(range(len(tree)))
     for example in range(7):
