@@ -1,5 +1,6 @@
 """A tokenizer's chat template, and what can be learnt about it by rendering a probe."""
 
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ Message = dict[str, Any]
 
 BUILTIN = Path(__file__).with_suffix(".jinja").read_text(encoding="utf-8")
 _BUILTIN_MARK = "lit-ft's built-in template"
+TODAY = datetime(2024, 7, 26)
+"""For templates that print the date. With the real one, a run could not be resumed the next day."""
 PROBE = "Zq7probe7qZ"
 
 
@@ -27,7 +30,12 @@ class Chat:
     def _apply(self, messages: list[Message], tools: list[Any] | None, to_reply: bool) -> str:
         template = None if self.tokenizer.chat_template else self.template
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=template, add_generation_prompt=to_reply, tokenize=False
+            messages,
+            tools=tools,
+            chat_template=template,
+            add_generation_prompt=to_reply,
+            tokenize=False,
+            strftime_now=TODAY.strftime,
         )
 
     @cached_property

@@ -9,7 +9,8 @@ from lit_ft import record
 from lit_ft.console import count, log
 from lit_ft.errors import UsageError, check_choice
 from lit_ft.record import checkpoint_file
-from lit_ft.record.recorder import MAX_SKIPPED_IN_A_ROW, Recorder
+from lit_ft.record.recorder import Recorder
+from lit_ft.record.resume import Saved
 from lit_ft.strategies import verbs_for
 
 
@@ -81,6 +82,7 @@ class EarlyStopWithRestart(Callback):
         if recorder.checkpoints.monitor is None:
             recorder.checkpoints.monitor, recorder.checkpoints.mode = self.monitor, self.mode
         self._good, self._strikes = [], 0
+        self._protect(recorder)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._protect(record.of(trainer))
@@ -104,7 +106,7 @@ class EarlyStopWithRestart(Callback):
 
     def between_steps(self, trainer: Trainer) -> None:
         recorder = record.of(trainer)
-        if recorder.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        if recorder.is_stuck:
             cause = f"{recorder.skipped_in_a_row} steps in a row were not finite"
         elif self._strikes >= self.patience:
             best = f"its best, {self._best[1] * (1 if self.mode == 'min' else -1):.4g}," if self._good else "any number"
@@ -116,14 +118,13 @@ class EarlyStopWithRestart(Callback):
         else:
             recorder.export_from = self._checkpoint(recorder, self._best[0])
             recorder.status = (
-                f"stopped early at step {trainer.global_step}: {cause}. Its model is {recorder.export_from.stem}"
+                f"stopped early at step {trainer.global_step}: {cause}. Its model is {recorder.export_from.path.stem}"
             )
             trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, None, None
 
     def _restart(self, trainer: Trainer, recorder: Recorder, cause: str) -> None:
-        path = self._checkpoint(recorder, self._last_good_step)
-        checkpoint = checkpoint_file.read(path)
-        step = checkpoint["global_step"]
+        saved = self._checkpoint(recorder, self._last_good_step)
+        path, step = saved.path, saved.step
         restart = {"at_step": trainer.global_step, "to_step": step, "cause": cause, "checkpoint": path.name}
         recorder.restarts = [*recorder.restarts, {**restart, "lr_factor": self.lr_factor}]
         log.info(
@@ -133,11 +134,11 @@ class EarlyStopWithRestart(Callback):
         self._good, self._strikes = [good for good in self._good if good[0] <= step], 0
         recorder.skipped_in_a_row = 0
         self._protect(recorder)
-        recorder.roll_back(path, checkpoint)
+        recorder.roll_back(saved)
 
     @staticmethod
-    def _checkpoint(recorder: Recorder, step: int) -> Any:
-        path = recorder.on_rank_zero(checkpoint_file.newest_whole, recorder.folder, step)
+    def _checkpoint(recorder: Recorder, step: int) -> Saved:
+        path = recorder.module.verbs.on_rank_zero(checkpoint_file.newest_whole, recorder.folder, step)
         if path is None:
             raise UsageError(f"{recorder.folder} has no whole checkpoint from step {step} or before to go back to.")
-        return path
+        return Saved.open(path)

@@ -154,7 +154,7 @@ class Encoder:
             text = whole[len(prompt) :]
         else:  # the generation prompt has something that the history lacks, such as an opening <think>
             probed = self._render([*before, {"role": "assistant", "content": PROBE}], tools)
-            text = whole[len(os.path.commonprefix([whole, probed.partition(PROBE)[0]])) :]
+            text = whole[len(os.path.commonprefix([whole, probed.partition(PROBE)[0]])) :]  # noqa: RUF071
         if calls := reply.get("tool_calls"):
             if not all(call["function"]["name"] in text for call in calls):
                 raise _dropped("tool calls")

@@ -1,6 +1,9 @@
 """One rank's batches. These are not `DataLoader`s, so Lightning adds no sampler that would repeat examples."""
 
 import math
+import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +34,9 @@ class Seat:
             return (source[index] for index in indices)
         # Its own generator, because DataLoader would otherwise draw from the model's random numbers.
         options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator(), "batch_size": None}
-        return iter(DataLoader(source, sampler=indices, num_workers=self.workers, **options))
+        return iter(
+            DataLoader(source, sampler=indices, num_workers=self.workers, worker_init_fn=_outlive_sigterm, **options)
+        )
 
 
 class TrainLoader:
@@ -118,3 +123,16 @@ def filler(like: Encoded) -> Encoded:
 
 def _unchanged(item: Any) -> Any:
     return item
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """A scheduler signals every process. Workers are needed until the run has saved, so they obey only it."""
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_parent, daemon=True).start()

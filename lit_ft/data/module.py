@@ -122,8 +122,8 @@ class FineTuneData(LightningDataModule):
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self._read(model, stage) for stage in stages}
-        self._check_columns([data for sets in loaded.values() for data in sets])
-        if "train" in loaded:
+        if loaded.get("train"):
+            self._check_columns([data for sets in loaded.values() for data in sets])
             self._check_weights(loaded["train"])
             if self.val_split:
                 self._hold_out(loaded["train"], loaded.setdefault("val", []))
@@ -154,10 +154,9 @@ class FineTuneData(LightningDataModule):
 
     def _check_columns(self, sets: list[EncodedSet]) -> None:
         mapped = {ours for data in sets for ours in data.summary.mapped_columns}
-        if missing := [f"{theirs!r}" for ours, theirs in self.columns.items() if ours not in mapped]:
+        if missing := [repr(theirs) for ours, theirs in self.columns.items() if ours not in mapped]:
             found = dict.fromkeys(name for data in sets for name in data.summary.columns)
-            if sets and any(data.trained.any() for data in sets):  # rows to predict may lack the target's column
-                raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(found)}.")
+            raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(found)}.")
 
     def _check_weights(self, sets: list[EncodedSet]) -> None:
         names = [data.name for data in sets]
@@ -229,9 +228,15 @@ class FineTuneData(LightningDataModule):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be resumed, under the names that a user knows."""
         sets = self.sets["train"]
-        tokens = hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()
+        hashes = {
+            f"the hash of the {kind} data's tokens": hashlib.sha256(
+                " ".join(d.fingerprint for d in own).encode()
+            ).hexdigest()[:16]
+            for kind, own in (("training", sets), ("validation", self.sets["val"]))
+            if own
+        }
         return {
-            "the training data or its tokens": tokens,
+            **hashes,
             "data.seed": self.seed,
             "data.shuffle": self.shuffle,
             "data.weights": self.weights and [self.weights[data.name] for data in sets],

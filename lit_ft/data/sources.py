@@ -3,12 +3,14 @@
 import glob
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lit_ft.console import log
 from lit_ft.data.readers import Row, file_kind, read_file, without_nulls
 from lit_ft.errors import UsageError, first_line
 
@@ -53,7 +55,7 @@ def find_sources(given: Any, stage: str) -> list[Source]:
     """The sets that the option for `stage` names, each under a name of its own."""
     if given is None:
         return []
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and not _is_splits(given):
         sources = [_source(one, stage) for one in given.values()]
         for source, name in zip(sources, given, strict=True):
             source.name = str(name)
@@ -71,6 +73,8 @@ def find_sources(given: Any, stage: str) -> list[Source]:
 
 
 def _source(given: Any, stage: str) -> Source:
+    if _is_splits(given):
+        given = _own_split(given, stage, "the DatasetDict", "given['SPLIT']")
     if isinstance(given, list | tuple) or _is_dataset(given):
         return Source(stage, objects=given)
     if not isinstance(given, str | os.PathLike):
@@ -96,7 +100,7 @@ def stem(path: Path) -> str:
 
 
 def files_in(folder: Path, stage: str) -> list[Path]:
-    """A folder's data files. One that is divided into splits gives only this stage's, so that no test row is trained."""
+    """A folder's data files. If it is divided into splits, only this stage's, so that no test row is trained."""
     files = sorted(
         path
         for path in folder.iterdir()
@@ -105,12 +109,17 @@ def files_in(folder: Path, stage: str) -> list[Path]:
         and not path.name.startswith((".", "~$"))
         and stem(path).upper() not in ("README", "LICENSE")
     )
-    splits = {path: stem(path).lower().replace("_", "-").split("-")[0] for path in files}
-    if any(split in names for split in splits.values() for names in _SPLIT_NAMES.values()):
-        own = next((name for name in _SPLIT_NAMES[stage] if name in splits.values()), None)
+    words = {path: set(re.split(r"[\W_\d]+", stem(path).lower())) for path in files}
+    labelled = [path for path in files if any(words[path].intersection(names) for names in _SPLIT_NAMES.values())]
+    if labelled:
+        own = next(
+            filter(None, ([path for path in files if name in words[path]] for name in _SPLIT_NAMES[stage])), None
+        )
         if own is None:
-            raise UsageError(f"data.{stage}: {folder} is divided into splits and has no {stage}.* file. Name the file.")
-        return [path for path in files if splits[path] == own]
+            raise UsageError(f"data.{stage}: {folder} is divided into splits and has no {stage} file. Name the files.")
+        if others := [path.name for path in files if path not in labelled]:
+            log.warning(f"{folder} is divided into splits, so these files are not read: {', '.join(others)}.")
+        return own
     if not files:
         raise UsageError(f"data.{stage}: {folder} holds no JSONL, JSON, CSV, Parquet or text file.")
     return files
@@ -128,12 +137,18 @@ def _from_hub(spec: str, stage: str) -> Source:
         raise UsageError(
             f"data.{stage}: {spec} is not a file or folder, and did not load as a Hub data set: {first_line(error)}."
         ) from None
-    if not rest:
-        split = next((split for split in _SPLIT_NAMES[stage] if split in loaded), None)
-        if split is None:
-            raise UsageError(f"data.{stage}: {spec} has the splits {', '.join(loaded)}. Choose one: {spec}:SPLIT.")
-        loaded = loaded[split]
-    return Source(name.rpartition("/")[2], objects=loaded)
+    return Source(name.rpartition("/")[2], objects=loaded if rest else _own_split(loaded, stage, spec, f"{spec}:SPLIT"))
+
+
+def _own_split(splits: Mapping[str, Any], stage: str, what: str, how_to_choose: str) -> Any:
+    split = next((split for split in _SPLIT_NAMES[stage] if split in splits), None)
+    if split is None:
+        raise UsageError(f"data.{stage}: {what} has the splits {', '.join(splits)}. Choose one: {how_to_choose}.")
+    return splits[split]
+
+
+def _is_splits(value: object) -> bool:
+    return type(value).__name__ == "DatasetDict"
 
 
 def _is_dataset(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import hashlib
 import itertools
 import json
 from collections.abc import Iterable
@@ -46,6 +47,8 @@ class Summary:
     used_columns: list[str] = field(default_factory=list)
     mapped_columns: list[str] = field(default_factory=list)
     used_template: bool = False
+    digest: str = ""
+    """Of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
 
 def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
@@ -71,8 +74,13 @@ def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary) -> 
     """`summary` is read after `batches` is used up, so the two can be made together."""
     folder.mkdir()
     with pa.ipc.new_file(str(folder / "tokens.arrow"), _SCHEMA) as writer:
+        digests = [hashlib.sha256() for _ in range(3)]
         for batch in batches:
             writer.write_batch(batch)
+            columns = batch["length"], batch["input_ids"].flatten(), batch["labels"].flatten()
+            for digest, column in zip(digests, columns, strict=True):
+                digest.update(column.to_numpy().tobytes())
+    summary.digest = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
     (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
 
 
@@ -109,7 +117,7 @@ class EncodedSet:
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.folder.name}:{len(self)}"
+        return hashlib.sha256(self.summary.digest.encode() + self._records.tobytes()).hexdigest()
 
     def _record(self, index: int, *columns: str) -> list[Any]:
         record = int(self._records[index])

@@ -7,10 +7,11 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from lit_ft.batch import run_seed
 from lit_ft.errors import UsageError
 from lit_ft.models import quantize
 from lit_ft.models.attention import recompute_context
-from lit_ft.models.freezing import freeze_globs, freeze_layers
+from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
 from lit_ft.models.fused import fuse
 from lit_ft.models.loading import Origin, fit_vocabulary
 from lit_ft.models.lora import LoRA, add_adapter, linear_layers, resume_adapter
@@ -52,7 +53,9 @@ class Assembly:
     ) -> Built:
         """Build the network, or make the one that is `built` ready for another trainer."""
         if built is None:
-            built = self._load(len(tokenizer), new_tokens, dtype, verbs)
+            with torch.random.fork_rng(devices=[]):  # adapters and added tokens start the same under every strategy
+                torch.default_generator.manual_seed(run_seed())
+                built = self._load(len(tokenizer), new_tokens, dtype, verbs)
         if built.sharded_by is None:
             self._cast(built.network.model, dtype)
             built.network.compute_dtype = dtype
@@ -76,8 +79,9 @@ class Assembly:
         adapter = self._adapt(model, new_tokens)
         model = model if adapter is None else adapter.get_base_model()
         if self.freeze_layers is not None:
-            freeze_layers(model, model.get_decoder() if hasattr(model, "get_decoder") else model, self.freeze_layers)
+            freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
+        freeze_other_towers(model)
         if self.activation_checkpointing or getattr(model, "is_activation_checkpointing", False):
             _checkpoint_activations(model)
         quantize.keep_differentiable(model)
@@ -100,10 +104,12 @@ class Assembly:
 
     def _cast(self, model: nn.Module, dtype: torch.dtype) -> None:
         """Trained weights are fp32 masters. Under an adapter the rest is held in the dtype that it is computed in."""
+        precise = ["lora_", *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
         for name, parameter in model.named_parameters():
             if type(parameter) is nn.Parameter and parameter.is_floating_point():  # not bitsandbytes' kinds
-                is_master = parameter.requires_grad or ".lora_" in name or not (self.has_adapter or self.quantize)
-                parameter.data = parameter.data.to(torch.float32 if is_master else dtype)
+                is_base = (self.has_adapter or self.quantize) and not parameter.requires_grad
+                rounds = is_base and not any(part in name for part in precise)
+                parameter.data = parameter.data.to(dtype if rounds else torch.float32)
 
     def describe(self, built: Built, verbs: Verbs) -> dict[str, Trainable]:
         model = built.network.model

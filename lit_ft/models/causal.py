@@ -1,15 +1,12 @@
-"""The Lightning module: one training step, for every model and strategy."""
+"""The Lightning module. It holds the options, and hands each of Lightning's hooks to the part that does the work."""
 
 import math
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
@@ -17,22 +14,23 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_ft import record
-from lit_ft.batch import Batch, Prediction, Tensors, run_seed
-from lit_ft.chat import Chat
-from lit_ft.console import log, table
+from lit_ft.batch import Batch, Prediction, Tensors
+from lit_ft.console import log
 from lit_ft.errors import UsageError, check_choice
 from lit_ft.models import refusals, saving
+from lit_ft.models.answers import Answerer
 from lit_ft.models.assembly import Assembly, Built
 from lit_ft.models.evaluation import Evaluation
-from lit_ft.models.generation import generate, generation_settings
-from lit_ft.models.head import Term, cross_entropy
+from lit_ft.models.generation import generation_settings
+from lit_ft.models.head import cross_entropy
 from lit_ft.models.loading import Origin
 from lit_ft.models.lora import LoRA
 from lit_ft.models.network import Network, Route, TermMaker
 from lit_ft.models.passes import default_budget, split_into_passes
 from lit_ft.models.routes import choose_route
+from lit_ft.models.step import Step, token_term
 from lit_ft.optim.build import build_optimizer, find_recipe
-from lit_ft.optim.groups import build_groups
+from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import Schedule, factor_by_step
@@ -122,15 +120,11 @@ class CausalLM(LightningModule):
         self.evaluation = Evaluation(metrics or {})
         if label_smoothing:
             loss = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
-        self.loss_terms: dict[str, TermMaker] = {"loss": partial(_token_term, loss or cross_entropy)}
-        """What the training step sums over the trained positions. Callbacks may add to it."""
+        self.loss_terms: dict[str, TermMaker] = {"loss": partial(token_term, loss or cross_entropy)}
         self.verbs = verbs_for(None)
         self.strict_loading = False
         self._read_tokenizer = partial(self.origin.tokenizer, tokenizer, special_tokens or {}, chat_template)
         self._built: Built | None = None
-        self._trainable: dict[str, nn.Parameter] = {}
-        self._in_backward: StepInBackward | None = None
-        self._sums: dict[str, Any] = defaultdict(float)
 
     # What the data module asks for, before any weights load
 
@@ -158,10 +152,11 @@ class CausalLM(LightningModule):
             record.install(trainer)
 
     def setup(self, stage: str) -> None:
-        self._trainable = {}
         self.verbs, has_adapter = verbs_for(self.trainer), self.assembly.has_adapter
         refusals.compute_dtype(self.trainer.precision)
-        refusals.check_quantization(self.assembly.quantize, has_adapter, self.verbs, stage == "fit")
+        refusals.check_quantization(
+            self.assembly.quantize, self.origin.quantized_by, has_adapter, self.verbs, stage == "fit"
+        )
         if self.pass_tokens and (obstacle := refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs)):
             raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
         if stage == "fit":
@@ -171,9 +166,9 @@ class CausalLM(LightningModule):
 
     def configure_model(self) -> None:
         dtype = refusals.compute_dtype(self._trainer.precision) if self._trainer else torch.float32
-        with _seeded(run_seed()):  # adapters and added tokens start the same under every strategy
-            self._built = self.assembly.build(*self._tokenizer_and_additions, dtype, self.verbs, self._built)
+        self._built = self.assembly.build(*self._tokenizer_and_additions, dtype, self.verbs, self._built)
         self.network: Network = self._built.network
+        self.answerer = Answerer(self.network, self.tokenizer, self.generation, self.context_length)
 
     @property
     def built(self) -> Built:
@@ -188,30 +183,23 @@ class CausalLM(LightningModule):
         return self.built.adapter or self.built.network.model
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """By the model's own names. Fixed during a fit, since walking the modules would cost a small step dearly."""
-        return self._trainable or {n: p for n, p in self.built.network.model.named_parameters() if p.requires_grad}
+        """By the model's own names."""
+        return {name: p for name, p in self.built.network.model.named_parameters() if p.requires_grad}
 
     @property
     def _lr(self) -> float:
         return self.optim.lr if self.optim.lr is not None else 5e-4 if self.assembly.has_adapter else 5e-5
 
     def configure_optimizers(self) -> Any:
-        self._trainable = self.trainable()
-        if not self._trainable:
-            raise UsageError("Every parameter is frozen, so there is nothing to train.")
+        optim, trainer = self.optim, self.trainer
         groups = build_groups(
-            self.assembly.describe(self.built, self.verbs), self.optim, self._lr, find_recipe(self.optim)[0].special
+            self.assembly.describe(self.built, self.verbs), optim, self._lr, find_recipe(optim)[0].special
         )
-        optimizer = build_optimizer(self.optim, groups, scales_loss=self.trainer.precision == "16-mixed")
-        schedule = Schedule(optimizer, factor_by_step(self.optim, self._lr, self.trainer.estimated_stepping_batches))
-        if self.optim.steps_in_backward:
-            self._in_backward = StepInBackward(optimizer)
-        trained, total = sum(group.size for group in groups), self.built.size
-        rows = [[g.name, f"{g.size:,}", f"{g.lr:.3g}", f"{g.weight_decay:g}"] for g in groups]
-        log.info(
-            f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}) with {self.optim.name}, "
-            f"in {self.trainer.precision} on {self.verbs.name}\n{table(['group', 'parameters', 'rate', 'decay'], rows)}"
-        )
+        optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
+        schedule = Schedule(optimizer, factor_by_step(optim, self._lr, trainer.estimated_stepping_batches))
+        in_backward = StepInBackward(optimizer) if optim.steps_in_backward else None
+        self.step = Step(self.network, self.verbs, self.trainable(), in_backward)
+        log.info(describe_groups(groups, self.built.size, f"{optim.name}, in {trainer.precision} on {self.verbs.name}"))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def choose_route(self) -> None:
@@ -238,40 +226,18 @@ class CausalLM(LightningModule):
     def on_fit_start(self) -> None:
         self.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
         self.choose_route()
-        self._sums.clear()
 
     def on_train_start(self) -> None:
         record.of(self.trainer).between_steps()
 
-    def teardown(self, stage: str) -> None:
-        if self._in_backward is not None:
-            self._in_backward.remove()
-            self._in_backward = None
-
     # Training
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if "step_tokens" not in batch:
-            raise UsageError(
-                "The loss needs each step's token count, which a plain DataLoader lacks. Use FineTuneData."
-            )
-        trainer, tokens = self.trainer, batch["tokens"]
-        self._sums.setdefault("started", time.perf_counter())
-        # Dropout depends on the place in the run alone, so a resume needs no stored random state.
-        _seed_step(self.device, run_seed(), trainer.global_step, batch_idx, self.verbs.rank)
-        self._sums["tokens"] += tokens["attention_mask"].sum()
-        share = 1 / max(1, batch["step_tokens"])
-        # The strategy averages over the ranks, and Lightning over the micro-batches. The step's count replaces both.
-        scale = share * self.verbs.ranks
-        *earlier, last = self._passes(tokens)
-        for part in earlier:
-            loss = self._loss(part, share) * scale
-            with torch.autocast(self.device.type, enabled=False):
-                loss.backward()
-        loss = self._loss(last, share)
-        if self._in_backward is not None:
-            self._in_backward.begin(loss)
-        return loss * (scale * trainer.accumulate_grad_batches)
+        self.step.seed(self.trainer.global_step, batch_idx)
+        loss = self.step.loss(self._passes(batch["tokens"]), batch["step_tokens"], list(self.loss_terms.values()))
+        return (
+            loss * self.trainer.accumulate_grad_batches
+        )  # Lightning divides by it; the step's token count has already
 
     def _passes(self, tokens: Tensors) -> list[Tensors]:
         if refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs):
@@ -279,45 +245,22 @@ class CausalLM(LightningModule):
         budget = self.pass_tokens or default_budget(self.device)
         return split_into_passes(tokens, budget, packed=self.network.route is Route.PACKED)
 
-    def _loss(self, tokens: Tensors, share: float) -> Tensor:
-        scores = self.network(partial(Network.scores, tokens=tokens, makers=list(self.loss_terms.values())))
-        for name, value in scores.terms.items():
-            self._sums[name] += value * share
-        return scores.loss
-
-    def optimizer_zero_grad(self, *args: Any) -> None:
-        """Lightning would do this after `training_step`, and lose the earlier passes. It is done after each step."""
-
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        if self._in_backward is None and self.verbs.is_step_boundary():
-            self.verbs.guard_step(self.trainable())
-        self._rates = {f"lr/{group['name']}": float(group["lr"]) for group in optimizer.param_groups}
+        self.step.before_update(optimizer)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
         """Lightning's own would measure the norm again, and refuses a fused optimizer under bf16."""
         if gradient_clip_val:
-            self.verbs.clip(self.trainable(), gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+            self.verbs.clip(self.step.trainable, gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+
+    def optimizer_zero_grad(self, *args: Any) -> None:
+        """Lightning would do this after `training_step`, and lose the earlier passes."""
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        if not self._sums:  # the step has ended
-            for parameter in self._trainable.values():
-                parameter.grad = None
-
-    def step_metrics(self) -> dict[str, float]:
-        """Close an optimizer step, and give its figures over all ranks."""
-        seconds = time.perf_counter() - self._sums.pop("started")
-        totals = self.verbs.sum(torch.stack([value.float() for value in self._sums.values()]))
-        sums = dict(zip(self._sums, totals.tolist(), strict=True))
-        self._sums.clear()
-        norm = self._in_backward.gradient_norm if self._in_backward else self.verbs.gradient_norm()
-        metrics = {"train/tokens_per_second": sums.pop("tokens") / seconds, "train/grad_norm": norm, **self._rates}
-        return {**{f"train/{name}": value for name, value in sums.items()}, **metrics}
-
-    def add_to_log(self, name: str, value: Tensor) -> None:
-        """For callbacks: report `train/<name>` for this step, as the sum of what the ranks give."""
-        self._sums[name] += value
+        if record.loop_of(self.trainer).is_between_steps:
+            self.step.free_gradients()
 
     # Evaluation
 
@@ -339,7 +282,7 @@ class CausalLM(LightningModule):
         return self._answer(batch)
 
     def _score(self, batch: Batch) -> None:
-        term = partial(_token_term, cross_entropy)
+        term = partial(token_term, cross_entropy)
         for tokens in self._passes(batch["tokens"]):
             with self.verbs.outside_training(self.network):
                 scores = self.network(partial(Network.scores, tokens=tokens, makers=[term]))
@@ -348,34 +291,9 @@ class CausalLM(LightningModule):
     def _answer(self, batch: Batch) -> list[Prediction]:
         if "prompts" not in batch:
             return []
-        settings = {**self.generation, "synced_gpus": self.verbs.shards_weights and self.verbs.ranks > 1}
-        if "max_new_tokens" in batch:
-            settings["max_new_tokens"] = min(settings["max_new_tokens"], batch["max_new_tokens"])
-        if "stop_strings" in settings:
-            settings["tokenizer"] = self.tokenizer
-        with self.verbs.outside_training(self.network):
-            rows = self.network(
-                lambda network: generate(network.model, batch["prompts"], settings, self.stop_ids, self.context_length)
-            )
-        predictions = [
-            Prediction(batch["set"], query.place, query.id, query.prompt, self._text(ids), query.target, ids)
-            for query, ids in zip(batch["queries"], rows, strict=False)  # a filler has no query
-        ]
+        predictions = self.answerer.answer(batch, self.verbs)
         self.evaluation.add_predictions(batch["set"], predictions)
         return predictions
-
-    def _text(self, ids: list[int]) -> str:
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return text if self._chat.end_of_turn else text.removesuffix(self._chat.ending)
-
-    @cached_property
-    def _chat(self) -> Chat:
-        return Chat(self.tokenizer)
-
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        own = getattr(getattr(self.built.network.model, "generation_config", None), "eos_token_id", None)
-        return list(dict.fromkeys([*self._chat.stop_ids, *([own] if isinstance(own, int) else own or [])]))
 
     def on_validation_epoch_end(self) -> None:
         record.of(self.trainer).add_scores(self.evaluation.results("val"))
@@ -388,8 +306,10 @@ class CausalLM(LightningModule):
     def identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint's weights to mean the same, under the names that a user knows."""
         lora = self.assembly.lora
+        base = self.origin.fingerprint()  # an object that was made on the spot has none
         return {
-            "model.pretrained": self.origin.fingerprint(),
+            **({"model.pretrained": base} if base else {}),
+            "model.revision": self.origin.base[1],
             "model.quantize": self.assembly.quantize,
             "model.lora": lora and {name: lora.peft_arguments()[name] for name in ("r", "lora_alpha", "use_rslora")},
         }
@@ -417,7 +337,10 @@ class CausalLM(LightningModule):
             state = self.verbs.gather_optimizer_state(self.trainer.optimizers[0], self.trainable())
             checkpoint["optimizer_states"] = [state]
         options = {name: value for name, value in self.options.items() if not is_placeholder(value)}
-        checkpoint["hyper_parameters"] = {"pretrained": self.origin.name or None, **options}
+        if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
+            options["chat_template"] = self.tokenizer.chat_template
+        names = {"pretrained": self.origin.name or None, "tokenizer": self.tokenizer.name_or_path or None}
+        checkpoint["hyper_parameters"] = {**names, **options}  # objects are known by where they came from
         checkpoint[checkpoint_file.KEY] = record.of(self.trainer).describe(self)
 
     def model_writer(self, chat_template: str | None) -> Callable[[Path], None]:
@@ -426,25 +349,7 @@ class CausalLM(LightningModule):
         weights = self.verbs.gather(saving.exported_parameters(model, adapter))
 
         def write(folder: Path) -> None:
-            saving.write_model(folder, model, adapter, weights, self.stop_ids)
+            saving.write_model(folder, model, adapter, weights, self.answerer.stop_ids)
             saving.write_tokenizer(folder, self.tokenizer, chat_template)
 
         return write
-
-
-def _token_term(loss: Callable[[Tensor, Tensor], Tensor], network: Network, tokens: Tensors, labels: Tensor) -> Term:
-    return Term("loss", loss, labels.__getitem__)
-
-
-def _seed_step(device: torch.device, *key: int) -> None:
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

@@ -42,7 +42,7 @@ def generate(
     width = prompts["input_ids"].shape[1]
     room = torch.full_like(prompts["input_ids"][:, 0], settings["max_new_tokens"])
     if context is not None:
-        room = room.minimum(context - prompts["attention_mask"].sum(1))
+        room = room.minimum(context - prompts["attention_mask"].sum(1)).clamp(min=0)
     settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache

@@ -37,16 +37,20 @@ class Head:
     def __init__(self, model: nn.Module, backbone: nn.Module, output: Any) -> None:
         self._replay = _Replay(backbone, output)
         self._model = _without_hooks(model, {backbone: self._replay})
-        self.parameters = [p for child in model.children() if child is not backbone for p in child.parameters()]
-        self.parameters = [p for p in {*self.parameters, *model.parameters(recurse=False)} if p.requires_grad]
+        outside = [p for child in model.children() if child is not backbone for p in child.parameters()]
+        # In a fixed order, because ranks must finish their gradients in the same one.
+        self.parameters = [p for p in dict.fromkeys([*outside, *model.parameters(recurse=False)]) if p.requires_grad]
+        self._routes = hasattr(output, "router_logits")
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.run(hidden, router_logits=None).logits[0]
+        return self.run(hidden).logits[0]
 
-    def run(self, hidden: Tensor, **replaced: Any) -> Any:
-        self._replay.replace(last_hidden_state=hidden[None], **replaced)
+    def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> Any:
+        self._replay.replace(last_hidden_state=hidden[None], router_logits=router_logits)
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
-        return self._model(input_ids=ids, output_router_logits=replaced["router_logits"] is not None)
+        return self._model(
+            input_ids=ids, **({"output_router_logits": router_logits is not None} if self._routes else {})
+        )
 
 
 class NoHead:

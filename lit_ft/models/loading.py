@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -142,6 +142,8 @@ class Origin:
                     )
                 _give_storage(model)
                 model.tie_weights()
+                with suppress(OSError):  # not every model has the file
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
                 return model
             return self.auto_class.from_pretrained(
                 name,
@@ -165,6 +167,12 @@ class Origin:
                     stream.seek(path.stat().st_size * part // 16)
                     digest.update(stream.read(4096))
         return f"the weights {digest.hexdigest()[:12]}" if files else name
+
+    @property
+    def quantized_by(self) -> str | None:
+        """The method, if the model comes quantized."""
+        stored = getattr(self.config, "quantization_config", None)
+        return stored and (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
 
     @property
     def has_adapter(self) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft.errors import UsageError, check_choice, first_line
-from lit_ft.models.structure import blocks_of
+from lit_ft.models.structure import blocks_of, decoder_of
 
 
 @dataclass
@@ -52,7 +53,7 @@ class LoRA:
         if isinstance(start, str) and start not in ("gaussian", "orthogonal"):
             raise UsageError(
                 f"model.lora.options.init_lora_weights={start} changes the base weights or needs data, so the exported "
-                "adapter would not fit the base model. Make that start with peft, save it, and give it as model.pretrained."
+                "adapter would not fit the base model. Make that start with peft, and give it as model.pretrained."
             )
 
     def peft_arguments(self, options: bool = True) -> dict[str, Any]:
@@ -98,9 +99,9 @@ def _token_rows(model: Any, new_tokens: list[int], arguments: dict[str, Any]) ->
     return {name: new_tokens for name in names if not any(name.endswith(saved) for saved in whole)}
 
 
-def linear_layers(model: nn.Module, within: list[nn.Module] | None = None) -> list[str]:
+def linear_layers(model: nn.Module) -> list[str]:
     """Names that select every linear layer of the blocks and nothing else, as short as they can be."""
-    inside = {module for block in within or blocks_of(model) or [model] for module in block.modules()}
+    inside = {module for block in blocks_of(decoder_of(model)) or [model] for module in block.modules()}
     modules = dict(model.named_modules())
     chosen = {
         name
@@ -134,4 +135,9 @@ def resume_adapter(model: Any, folder: Path, lora: LoRA | None) -> PeftModel:
                 )
         config.lora_dropout = lora.dropout
     config.inference_mode = False
-    return PeftModel.from_pretrained(model, str(folder), is_trainable=True, config=config, torch_device="cpu")
+    adapter = PeftModel.from_pretrained(model, str(folder), is_trainable=True, config=config, torch_device="cpu")
+    if rounded := [p for p in adapter.parameters() if p.requires_grad and p.dtype != torch.float32]:
+        for parameter in rounded:  # peft gives `modules_to_save` the base's dtype
+            parameter.data = parameter.data.float()
+        adapter.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
+    return adapter

@@ -36,7 +36,7 @@ class Tree:
         return padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)][None]
 
     def spans(self, size: int) -> list[tuple[int, int]]:
-        """The row in spans of about `size` tokens at most. Short examples share a span, and long ones are cut evenly."""
+        """The row in spans of up to about `size` tokens. Short examples share a span; long ones are cut evenly."""
         cuts = [0]
         for start, stop in itertools.pairwise([*self.starts, len(self)]):
             if stop - cuts[-1] > size:

@@ -22,15 +22,24 @@ def compute_dtype(precision: str) -> torch.dtype:
     return _DTYPES[precision]
 
 
-def check_quantization(quantize: str | None, has_adapter: bool, verbs: Verbs, fitting: bool) -> None:
-    if quantize is None:
+def check_quantization(
+    quantize: str | None, stored: str | None, has_adapter: bool, verbs: Verbs, fitting: bool
+) -> None:
+    """`stored` is the method by which the model comes quantized, if it does."""
+    if stored and quantize:
+        raise UsageError("The model is quantized already. Remove model.quantize.")
+    if stored not in (None, "bitsandbytes"):
+        raise UsageError(
+            f"A model that is quantized by {stored} is not supported. Use its original, with model.quantize."
+        )
+    if not (quantize or stored):
         return
     require_extra("bitsandbytes", "model.quantize")
     if fitting and not has_adapter:
-        raise UsageError("Quantized weights can't be trained. Add model.lora, or remove model.quantize.")
+        raise UsageError("Quantized weights can't be trained. Add model.lora, or do without quantization.")
     if verbs.shards_weights or verbs.flattens_parameters:
         raise UsageError(
-            f"{verbs.name} can't shard or cast quantized weights. Use strategy ddp, or remove model.quantize."
+            f"{verbs.name} can't shard or cast quantized weights. Use strategy ddp, or do without quantization."
         )
 
 

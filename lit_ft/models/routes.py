@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_ft.batch import IGNORE, Tensors
-from lit_ft.errors import first_line
+from lit_ft.errors import UsageError, first_line
 from lit_ft.models.attention import NotPackable
 from lit_ft.models.network import Network, Route, accepted
 from lit_ft.models.structure import blocks_of
@@ -29,6 +29,11 @@ def choose_route(network: Network, try_packing: bool, device: torch.device) -> s
             return reason
         reason = reason or fault
     network.route = Route.WHOLE
+    if getattr(network.config, "output_router_logits", False):
+        raise UsageError(
+            f"This model's router loss can't be computed, because {fault}. "
+            "To train without it, set model.config='{output_router_logits: false}'."
+        )
     return reason
 
 

@@ -62,7 +62,8 @@ def write_model(
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
         generation.eos_token_id = stop_ids
-        generation.save_pretrained(folder)
+        # `save_pretrained` would refuse settings that the base model came with, such as a temperature without sampling.
+        generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def write_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:

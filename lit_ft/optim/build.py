@@ -1,5 +1,6 @@
 """Optimizers by name."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -50,7 +51,7 @@ def sgd(params: Groups, momentum: float = 0.0, dampening: float = 0.0, nesterov:
 def adafactor(
     params: Groups, beta1: float | None = None, decay_rate: float = -0.8, clip_threshold: float = 1.0
 ) -> Optimizer:
-    """transformers' version, whose `lr` is an absolute rate. torch's scales it by each weight's size, and a LoRA B starts at 0."""
+    """transformers', whose `lr` is absolute. torch's scales it by a weight's size, and LoRA's B starts at 0."""
     from transformers.optimization import Adafactor
 
     options = {"beta1": beta1, "decay_rate": decay_rate, "clip_threshold": clip_threshold}
@@ -129,6 +130,8 @@ def build_optimizer(optim: Optim, groups: list[ParameterGroup], scales_loss: boo
     recipe, arguments = find_recipe(optim)
     if recipe.make is adamw and scales_loss:
         arguments["fused"] = False  # the fused one unscales inside its step, too late for clipping
+    if "lr" in inspect.signature(recipe.make).parameters:
+        arguments["lr"] = groups[0].lr  # some classes demand it, although each group has its own
     params = [
         {
             "params": [member.parameter for member in group.members.values()],

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from lit_ft.console import table
 from lit_ft.errors import UsageError
 from lit_ft.optim.options import Optim
 
@@ -47,7 +48,7 @@ def matches(name: str, glob: str) -> bool:
 
 
 def check_globs(option: str, globs: Iterable[str], names: Iterable[str]) -> None:
-    names = list(names)
+    names = list(names) or ["none"]
     for glob in globs:
         if not any(matches(name, glob) for name in names):
             raise UsageError(
@@ -62,6 +63,8 @@ def build_groups(
     special: tuple[str, Callable[[Trainable], bool]] | None,
 ) -> list[ParameterGroup]:
     """Every parameter lands in exactly one group, and no group is empty."""
+    if not trainables:
+        raise UsageError("Every parameter is frozen, so there is nothing to train.")
     check_globs("model.optim.groups", (rule.match for rule in optim.groups), trainables)
     groups: dict[str, ParameterGroup] = {}
     unused = list(optim.groups)
@@ -88,3 +91,10 @@ def build_groups(
     if unused:
         raise UsageError(f"model.optim.groups: earlier globs take all that {unused[0].match!r} matches. Put it first.")
     return list(groups.values())
+
+
+def describe_groups(groups: list[ParameterGroup], total: int, how: str) -> str:
+    trained = sum(group.size for group in groups)
+    rows = [[group.name, f"{group.size:,}", f"{group.lr:.3g}", f"{group.weight_decay:g}"] for group in groups]
+    headline = f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}) with {how}"
+    return f"{headline}\n{table(['group', 'parameters', 'rate', 'decay'], rows)}"

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 
 class StepInBackward:
@@ -14,13 +15,15 @@ class StepInBackward:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._squared_norm = 0.0
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._step, index))
-            for index, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-        ]
+        self._hooks: list[RemovableHandle] = []
 
     def begin(self, loss: Tensor) -> None:
+        """Covers one backward pass, so that the model has no hooks between steps or afterwards."""
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._step, index))
+            for index, group in enumerate(self._optimizer.param_groups)
+            for parameter in group["params"]
+        ]
         self._squared_norm = 0.0 if loss.isfinite() else math.nan
 
     @property
@@ -38,6 +41,6 @@ class StepInBackward:
                 self._optimizer.param_groups = groups
         parameter.grad = None
 
-    def remove(self) -> None:
+    def end(self) -> None:
         for hook in self._hooks:
             hook.remove()

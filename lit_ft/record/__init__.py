@@ -17,9 +17,11 @@ from lightning.pytorch.callbacks import (
 from lit_ft import strategies
 from lit_ft.console import hide_unactionable_warnings
 from lit_ft.record.checkpoints import Checkpoints
-from lit_ft.record.loop import Connector, StepLoop
+from lit_ft.record.loop import Connector, StepLoop, loop_of
 from lit_ft.record.progress import Progress
 from lit_ft.record.recorder import Recorder
+
+__all__ = ["install", "loop_of", "of"]
 
 _DEFAULT_SANITY_STEPS = 2
 

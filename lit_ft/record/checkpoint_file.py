@@ -86,13 +86,6 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def check_same(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], way_out: str) -> None:
-    for name, value in now.items():
-        if name in stored and stored[name] != value:
-            change = "" if "data or" in name else f" ({stored[name]} then, {value} now)"
-            raise UsageError(f"{path} does not fit this run: {name} has changed{change}. {way_out}")
-
-
 def check_fits(origin: object, tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
     faults = [f"it lacks {name}" for name in shapes if name not in tensors]
     faults += [f"it has {name}, which is not trained here" for name in tensors if name not in shapes]

@@ -1,6 +1,7 @@
 """When checkpoints are written, and which are kept."""
 
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_ft.console import log
 from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.files import atomic
 from lit_ft.record import checkpoint_file
 from lit_ft.record.loop import connector_of, loop_of
 from lit_ft.strategies import verbs_for
@@ -39,20 +41,27 @@ class Checkpoints(Checkpoint):
             raise UsageError("Checkpoints: keep and every_steps must be at least 1, and every_minutes at least 0.")
         self.every_minutes, self.every_steps, self.keep = every_minutes, every_steps, keep
         self.monitor, self.mode = monitor, mode
+        self.best_step: int | None = None
+        self._best = math.inf
+        self._folder = Path()
         self.needed: set[int] = set()
         """Steps for which the newest checkpoint at or before them must stay."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.best_step: int | None = None
-            self._best = math.inf
+            self.best_step, self._best, self._folder = None, math.inf, Path(trainer.default_root_dir)
             self._saved_step, self._saved_at = -1, time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": getattr(self, "best_step", None), "best": getattr(self, "_best", math.inf)}
+        return {"best_step": self.best_step, "best": self._best}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_step, self._best = state_dict["best_step"], state_dict["best"]
+
+    @property
+    def best_model_path(self) -> str:
+        """As on Lightning's `ModelCheckpoint`."""
+        return "" if self.best_step is None else str(checkpoint_file.path_for(self._folder, self.best_step))
 
     @property
     def is_overdue(self) -> bool:
@@ -63,21 +72,38 @@ class Checkpoints(Checkpoint):
         if scores and self.monitor is not None and self.monitor not in scores:
             check_choice("The monitored score", self.monitor, scores)
         value = scores.get(self.monitor or "val/loss", math.nan) * (1 if self.mode == "min" else -1)
+        before = self.state_dict()
         if value < self._best and math.isfinite(value):
             self.best_step, self._best = step, value
         periods = (loop_of(trainer).steps_per_epoch, self.every_steps)
         periodic = any(period and step % period == 0 for period in periods) and step > 0
-        if urgent or scores or periodic or step in self.needed:
-            self.save_if_new(trainer)
+        if (urgent or scores or periodic or step in self.needed) and not self.save_if_new(trainer):
+            self.load_state_dict(before)  # the best checkpoint is one that exists
 
-    def save_if_new(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step:
-            self.save(trainer)
+    def save_if_new(self, trainer: Trainer) -> bool:
+        return trainer.global_step == self._saved_step or self.save(trainer)
+
+    def prepare_resume(self, trainer: Trainer, start: Path, step: int) -> None:
+        """Make sure of what the run may go back to. The model still has its starting weights."""
+        if not verbs_for(trainer).on_rank_zero(self._take_over, start.parent.parent, step) and 0 in self.needed:
+            self.save(trainer, rotate=False)
+
+    def _take_over(self, other: Path, step: int) -> bool:
+        """Link the checkpoints of another run's folder up to `step`. Says whether the starting weights are here."""
+        for saved in checkpoint_file.saved_steps(other):
+            source, target = (checkpoint_file.path_for(folder, saved) for folder in (other, self._folder))
+            if saved <= step and not target.exists():
+                with atomic(target) as draft:
+                    try:
+                        draft.hardlink_to(source)
+                    except OSError:
+                        shutil.copyfile(source, draft)
+        return 0 in checkpoint_file.saved_steps(self._folder)
 
     def moved_to(self, step: int) -> None:
         self._saved_step = step
 
-    def save(self, trainer: Trainer) -> bool:
+    def save(self, trainer: Trainer, rotate: bool = True) -> bool:
         """All ranks call this together. A save that fails costs the run nothing but its checkpoint."""
         folder, step = Path(trainer.default_root_dir), trainer.global_step
         checkpoint, path = (
@@ -88,7 +114,8 @@ class Checkpoints(Checkpoint):
         if trainer.is_global_zero:
             try:
                 checkpoint_file.write(path, checkpoint)
-                self._rotate(folder, step)
+                if rotate:
+                    self._rotate(folder, step)
             except (OSError, RuntimeError) as error:  # torch reports a full disk as either
                 cause = error.__context__ if isinstance(error.__context__, OSError) else error
                 log.warning(f"Could not write {path}: {first_line(cause)}. Earlier checkpoints are untouched.")

@@ -1,7 +1,9 @@
 """Which folder a run writes to, and the files that describe it."""
 
+import inspect
 import itertools
 import json
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,57 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 
+import lit_ft
 from lit_ft.errors import UsageError
 from lit_ft.files import write_text
 from lit_ft.options import plain
+from lit_ft.record import checkpoint_file
+from lit_ft.record.history import History
 
 RUN_VERSION = 1
-_TRAINER_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "num_nodes")
+_TRAINER_OPTIONS = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches", "precision", "num_nodes"),
+    *("gradient_clip_val", "val_check_interval", "check_val_every_n_epoch", "limit_train_batches", "limit_val_batches"),
+)
+
+
+def choose(trainer: Trainer, ckpt_path: str | None, writes: bool) -> tuple[Path, Path | None]:
+    """The folder of this call, and the checkpoint that it starts from."""
+    if "://" in trainer.default_root_dir:
+        raise UsageError("trainer.default_root_dir must be a local or mounted folder, where files can be renamed.")
+    folder, fitting = Path(trainer.default_root_dir), trainer.state.fn == "fit"
+    unnamed = is_unnamed(trainer)
+    if unnamed and ckpt_path in ("last", "best"):
+        raise UsageError(f"ckpt_path={ckpt_path} needs the run's folder. Set trainer.default_root_dir.")
+    start = None if ckpt_path is None else checkpoint_file.locate(ckpt_path, folder)
+    if ckpt_path == "last" and start is None:
+        if not fitting:
+            raise UsageError(f"{folder} has no checkpoint.")
+        if checkpoint_file.saved_steps(folder) or (folder / "model").exists():
+            raise UsageError(f"{folder} holds a run, but no whole checkpoint. Set another trainer.default_root_dir.")
+    if not writes:
+        return folder, start
+    continues = ckpt_path == "last" or (
+        start is not None and start.resolve().parent == folder.resolve() / "checkpoints"
+    )
+    if fitting and not (unnamed or continues) and _holds_a_run(folder):
+        raise UsageError(
+            f"{folder} already holds a run. Resume it with ckpt_path=last, or set another trainer.default_root_dir."
+        )
+    try:
+        folder = _new_folder() if unnamed else folder
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"Can't write to {folder}: {error.strerror}. Set trainer.default_root_dir.") from None
+    return folder, start
 
 
 def is_unnamed(trainer: Trainer) -> bool:
     return trainer._default_root_dir == str(Path.cwd())  # what Lightning makes of no `default_root_dir`
 
 
-def new_folder() -> Path:
+def _new_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
@@ -34,23 +74,25 @@ def new_folder() -> Path:
     raise AssertionError
 
 
-def holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("run.json", "metrics.csv", "checkpoints", "model"))
-
-
-def check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".writable").touch()
-        (folder / ".writable").unlink()
-    except OSError as error:
-        raise UsageError(f"Can't write to {folder}: {error.strerror}. Set trainer.default_root_dir.") from None
+def _holds_a_run(folder: Path) -> bool:
+    """Scores of `validate` and `test` are not one, so a baseline may be taken in the folder first."""
+    has_files = any((folder / name).exists() for name in ("run.json", "checkpoints", "model"))
+    return has_files or bool(History.of_run(folder).steps)
 
 
 def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
-    """For a run that the CLI did not start. Objects can only be named."""
+    """For a run that the CLI did not start. Objects can only be named, and others' callbacks are left out."""
     settings = {name: getattr(trainer, name) for name in _TRAINER_OPTIONS}
     settings.update(devices=trainer.num_devices, strategy="auto" if strategy == "one device" else strategy)
+    settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm and trainer.gradient_clip_algorithm.value
+    settings["callbacks"] = [
+        {
+            "class_path": class_path(c),
+            "init_args": {name: getattr(c, name) for name in inspect.signature(type(c)).parameters},
+        }
+        for c in trainer.callbacks  # type: ignore[attr-defined]
+        if class_path(c).removeprefix("lit_ft.") in lit_ft.__all__
+    ]
     config: dict[str, Any] = {"seed_everything": seed, "trainer": plain(settings)}
     for key, part in (("model", trainer.lightning_module), ("data", trainer.datamodule)):  # type: ignore[attr-defined]
         config[key] = {"class_path": class_path(part), "init_args": getattr(part, "options", {})}

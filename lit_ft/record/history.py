@@ -4,6 +4,7 @@ import csv
 import io
 from pathlib import Path
 
+from lit_ft.errors import UsageError
 from lit_ft.files import write_text
 
 Row = dict[str, float]
@@ -20,7 +21,15 @@ class History:
     @classmethod
     def of_run(cls, folder: Path) -> "History":
         path = folder / "metrics.csv"
-        return cls(path.read_text(encoding="utf-8") if path.exists() else "")
+        try:
+            return cls(path.read_text(encoding="utf-8") if path.exists() else "")
+        except (ValueError, TypeError, csv.Error) as error:
+            raise UsageError(f"{path} is damaged, or is not lit-ft's ({error}).") from None
+
+    @property
+    def steps(self) -> list[Row]:
+        """The rows of the fit, without those that `validate` and `test` added."""
+        return [row for row in self.rows if "epoch" in row]
 
     def text(self) -> str:
         columns = self.columns()

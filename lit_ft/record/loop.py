@@ -8,10 +8,11 @@ from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from lit_ft.errors import UsageError
+from lit_ft.strategies import verbs_for
 
 
 class StepLoop(_TrainingEpochLoop):
-    """Lightning's loop, with a place between optimizer steps at which the run can be saved, or moved to another step."""
+    """Lightning's loop, with a place between optimizer steps at which the run can be saved or moved."""
 
     def __init__(self, original: _TrainingEpochLoop, between_steps: Callable[[], None]) -> None:
         super().__init__(original.trainer, original.min_steps, original.max_steps)
@@ -56,6 +57,8 @@ class StepLoop(_TrainingEpochLoop):
         planned = self.trainer.train_dataloader.seat.micro_batches  # type: ignore[union-attr]
         if planned != self.trainer.accumulate_grad_batches:
             raise UsageError("Steps are planned ahead, so trainer.accumulate_grad_batches can't change during a run.")
+        if isinstance(self.trainer.val_check_interval, float):  # the same steps, however they are divided
+            self.trainer.val_check_batch = max(1, int(self.steps_per_epoch * self.trainer.val_check_interval)) * planned
         self._running = True
         try:
             super().run(data_fetcher)
@@ -78,6 +81,8 @@ class StepLoop(_TrainingEpochLoop):
         if not self.is_between_steps:
             return False
         due, self._validation_due = self._validation_due, False
+        if self.trainer._val_check_time_interval is not None:  # each rank has read its own clock
+            due = verbs_for(self.trainer).from_rank_zero(due)
         return due or (self.is_last_step and self.trainer.enable_validation)
 
     def _broadcast_sigterm_tensor(self) -> None:
@@ -85,7 +90,7 @@ class StepLoop(_TrainingEpochLoop):
 
 
 def check_epoch(trainer: Trainer, batches: int) -> None:
-    """Refuse limits that don't fit an epoch of this many micro-batches. Lightning would only once the weights are in."""
+    """Refuse limits that don't fit an epoch of this many micro-batches, before any weights load."""
     limit, interval = trainer.limit_train_batches, trainer.val_check_interval
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     if trainer.overfit_batches:

@@ -1,15 +1,13 @@
-"""The callback that keeps a run's folder, and that puts a run back at one of its checkpoints."""
+"""The callback that follows a run from its folder to its report, and keeps the run's own state."""
 
+import errno
 import math
 import os
-import signal
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ft.batch import run_seed
@@ -20,11 +18,10 @@ from lit_ft.record import checkpoint_file, folder, summary
 from lit_ft.record.checkpoints import Checkpoints
 from lit_ft.record.history import History
 from lit_ft.record.loop import check_epoch, connector_of, loop_of
+from lit_ft.record.resume import Saved, run_identity
+from lit_ft.record.sigterm import Sigterm
 from lit_ft.strategies import verbs_for
 from lit_ft.strategies.failure import FailureWatch
-
-MAX_SKIPPED_IN_A_ROW = 10
-_START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
 
 
 class Recorder(Callback):
@@ -38,12 +35,13 @@ class Recorder(Callback):
         """Of the validation or test that has just ended."""
         self.skipped_in_a_row = 0
         self.status = ""
-        self.export_from: Path | None = None
+        self.export_from: Saved | None = None
         """A checkpoint whose weights are to be exported in place of the last ones."""
-        self._resumed: tuple[Path, dict[str, Any]] | None = None
-        self._made: Path | None = None
+        self._start: Saved | None = None
+        self._samples: list[dict[str, Any]] = []
         self._watch: FailureWatch | None = None
-        self._signalled = self._write_failed = False
+        self._sigterm = Sigterm()
+        self._made_folder = self._write_failed = False
 
     @property
     def folder(self) -> Path:
@@ -58,83 +56,37 @@ class Recorder(Callback):
         return next((c for c in self.trainer.callbacks if isinstance(c, Checkpoints)), None)
 
     @property
+    def is_stuck(self) -> bool:
+        """Whether too many steps in a row were not finite. An fp16 loss scale skips some while it finds its level."""
+        return self.skipped_in_a_row >= (30 if self.trainer.precision == "16-mixed" else 10)
+
+    @property
     def _keeps_files(self) -> bool:
         return not (self.trainer.barebones or self.trainer.fast_dev_run)
+
+    @property
+    def _writes(self) -> bool:
+        return self._keeps_files and self.trainer.is_global_zero
 
     # Before the weights load
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watch = FailureWatch()
         self._watch.start()
-        if stage == "fit" and not hasattr(self.trainer.datamodule, "identity"):
-            raise UsageError("The loss needs planned steps, which a plain DataLoader lacks. Pass a FineTuneData.")
+        if not hasattr(self.trainer.datamodule, "identity"):
+            raise UsageError("Batches must be planned, which a plain DataLoader's are not. Pass a FineTuneData.")
         if stage == "fit":
             check_epoch(trainer, len(self.trainer.datamodule.train_dataloader()))
-        place, path = self.on_rank_zero(self._find_place, stage == "fit")
-        trainer._default_root_dir, self._resumed, self.scores = str(place), None, {}
-        if stage == "fit":
             self.history, self.restarts, self.skipped_in_a_row, self.export_from = History(), [], 0, None
-        if path is not None:
-            self._resumed = path, checkpoint_file.read(path)
-            stored = self._resumed[1][checkpoint_file.KEY]
-            checkpoint_file.check_same(
-                path, stored["model"], self.module.identity(), "Use the model options that made it."
-            )
+            self._sigterm, self._samples = Sigterm(), []
+        requested, self._made_folder = connector_of(trainer).requested, folder.is_unnamed(trainer) and self._writes
+        place, path = verbs_for(trainer).on_rank_zero(folder.choose, trainer, requested, self._keeps_files)
+        trainer._default_root_dir, self.scores = str(place), {}
+        self._start = None if path is None else Saved.open(path)
+        if self._start is not None:
+            self._start.check_model(pl_module)
             if stage == "fit":
-                checkpoint_file.check_same(path, stored["run"], self._identity(), _START_ANEW)
-                if "optimizer_states" not in self._resumed[1]:
-                    raise UsageError(f"{path} holds weights only, so it can't be resumed. {_START_ANEW}")
-
-    def _find_place(self, fitting: bool) -> tuple[Path, Path | None]:
-        requested, place = connector_of(self.trainer).requested, self.folder
-        if "://" in self.trainer.default_root_dir:
-            raise UsageError("trainer.default_root_dir must be a local or mounted folder, where files can be renamed.")
-        if folder.is_unnamed(self.trainer) and requested in ("last", "best"):
-            raise UsageError(f"ckpt_path={requested} needs the run's folder. Set trainer.default_root_dir.")
-        path = None if requested is None else checkpoint_file.locate(requested, place)
-        if folder.is_unnamed(self.trainer) and self._keeps_files:
-            place = self._made = folder.new_folder()
-        if requested == "last" and path is None:
-            if not fitting:
-                raise UsageError(f"{place} has no checkpoint.")
-            if checkpoint_file.saved_steps(place) or (place / "model").exists():
-                raise UsageError(
-                    f"{place} holds a run, but no whole checkpoint. Choose a new trainer.default_root_dir."
-                )
-        continues = requested == "last" or (path is not None and place.resolve() in path.resolve().parents)
-        if self._keeps_files:
-            if fitting and not continues and folder.holds_a_run(place):
-                raise UsageError(
-                    f"{place} already holds a run. Resume it with ckpt_path=last, or set another trainer.default_root_dir."
-                )
-            folder.check_writable(place)
-        return place, path
-
-    def on_rank_zero(self, action: Any, *arguments: Any) -> Any:
-        """Do something with the folder on rank 0, and give every rank its result or its error."""
-        result = None
-        if self.trainer.is_global_zero:
-            try:
-                result = action(*arguments)
-            except UsageError as error:
-                result = error
-        result = verbs_for(self.trainer).from_rank_zero(result)
-        if isinstance(result, UsageError):
-            raise result
-        return result
-
-    def _identity(self) -> dict[str, Any]:
-        trainer, data = self.trainer, self.trainer.datamodule
-        step_size = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
-        limit = trainer.limit_train_batches
-        return {
-            **data.identity(),
-            "the global batch size (data.batch_size × accumulation × ranks)": step_size,
-            "trainer.limit_train_batches, in steps": limit // trainer.accumulate_grad_batches
-            if type(limit) is int
-            else limit,
-            "model.optim.name": self.module.optim.name,
-        }
+                self._start.check_run(trainer)
 
     def describe(self, module: Any) -> dict[str, Any]:
         """Our part of a checkpoint."""
@@ -144,7 +96,7 @@ class Recorder(Callback):
             "class": folder.class_path(module),
             "seed": run_seed(),
             "model": module.identity(),
-            "run": self._identity() if fitting else {},
+            "run": run_identity(self.trainer) if fitting else {},
             "chat_template": getattr(data, "chat_template", None),
             "history": self.history.text(),
             "restarts": self.restarts,
@@ -155,68 +107,62 @@ class Recorder(Callback):
     # The start
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumed is None:
-            self.history.rows.append({"step": 0, "epoch": 0})
+        if self._start is None:
+            baseline = History.of_run(self.folder).rows if self._writes else []
+            self.history.rows = [*(row for row in baseline if "epoch" not in row), {"step": 0, "epoch": 0}]
             return
-        stored = self._resumed[1][checkpoint_file.KEY]
+        if self.checkpoints is not None and self._keeps_files:
+            self.checkpoints.prepare_resume(trainer, self._start.path, self._start.step)
+        stored = self._start.ours
         self.history, self.restarts = History(stored["history"]), stored["restarts"]
         self.skipped_in_a_row = stored["skipped_in_a_row"]
-        connector_of(trainer).restore_others(self._resumed[1])
+        connector_of(trainer).restore_others(self._start.contents)
         trainer.num_sanity_val_steps = 0
 
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._sigterm.listen()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumed is not None:
-            (path, checkpoint), self._resumed = self._resumed, None
-            self.move_to(path, checkpoint)
-            connector_of(trainer)._ckpt_path = path
-            log.info(f"Resuming from {path}, after step {trainer.global_step}.")
-        self._signalled = False
-        if threading.current_thread() is threading.main_thread():  # Lightning restores the old handler at the end
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-        self.status = "running"
-        if self._keeps_files and trainer.is_global_zero:
+        self._sigterm.listen()
+        start, self._start, self.status = self._start, None, "running"
+        if start is not None:
+            self._move_to(start)
+            connector_of(trainer)._ckpt_path = start.path
+            log.info(f"Resuming from {start.path}, after step {start.step}.")
+        if self._writes:
             config = self.config or folder.config_from_python(trainer, run_seed(), self.module.verbs.name)
             write_text(self.folder / "config.yaml", config)
-            self.write_run()
+            self._write_run()
 
     def _restore_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumed is not None and trainer.state.fn != "fit":
-            (path, checkpoint), self._resumed = self._resumed, None
-            self.module.load_weights(checkpoint["state_dict"], path)
+        if self._start is not None and trainer.state.fn != "fit":
+            self._start.load_weights(pl_module)
+            self._start = None
 
     on_validation_start = on_test_start = on_predict_start = _restore_weights
 
-    def move_to(self, path: Path, checkpoint: dict[str, Any]) -> None:
-        """Put the weights, the optimizer, the schedule and the data where they were at a checkpoint."""
-        module, step = self.module, checkpoint["global_step"]
-        module.load_weights(checkpoint["state_dict"], path)
-        module.verbs.load_optimizer_state(
-            self.trainer.optimizers[0], module.trainable(), checkpoint["optimizer_states"][0]
-        )
-        loop = loop_of(self.trainer)
-        loop.seek(step, [divmod(restart["to_step"], loop.steps_per_epoch) for restart in self.restarts])
-        scale = math.prod(restart["lr_factor"] for restart in self.restarts)
-        self.trainer.lr_scheduler_configs[0].scheduler.seek(step, scale)
+    def _move_to(self, saved: Saved) -> None:
+        saved.move_run_here(self.trainer, self.restarts)
         if self.checkpoints is not None:
-            self.checkpoints.moved_to(step)
+            self.checkpoints.moved_to(saved.step)
 
-    def roll_back(self, path: Path, checkpoint: dict[str, Any]) -> None:
+    def roll_back(self, saved: Saved) -> None:
         """Go back for good: the saved step replaces the later ones, so that a resume stays on the new course."""
         assert self.checkpoints is not None
-        self.move_to(path, checkpoint)
-        if (self.checkpoints.best_step or 0) > checkpoint["global_step"]:
-            self.checkpoints.load_state_dict(checkpoint["callbacks"][self.checkpoints.state_key])
+        self._move_to(saved)
+        if (self.checkpoints.best_step or 0) > saved.step:
+            self.checkpoints.load_state_dict(saved.contents["callbacks"][self.checkpoints.state_key])
         self.checkpoints.save(self.trainer)
-        if self.trainer.is_global_zero:
+        if self._writes:
             with suppress(OSError):
-                self.write_run()
+                self._write_run()
 
     # Each step
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not loop_of(trainer).is_between_steps:
             return
-        metrics = self.module.step_metrics()
+        metrics = self.module.step.figures()
         skipped = not math.isfinite(metrics["train/grad_norm"])
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         marks = {"train/skipped": int(skipped), "restarts": len(self.restarts)}
@@ -250,19 +196,19 @@ class Recorder(Callback):
             callback for callback in trainer.callbacks if hasattr(callback, "between_steps") and callback is not self
         ]
         self._write_history()
-        flags = torch.tensor([self._signalled, checkpoints is not None and checkpoints.is_overdue], dtype=torch.float32)
+        flags = torch.tensor(
+            [self._sigterm.received, bool(checkpoints and checkpoints.is_overdue)], dtype=torch.float32
+        )
         signalled, overdue = self.module.verbs.sum(flags).bool().tolist()
         if checkpoints is not None and self._keeps_files:
             checkpoints.after_step(trainer, scores, urgent=signalled or overdue)
         if signalled:
-            self._exit_on_signal()
+            self.status = f"stopped by SIGTERM after step {trainer.global_step}"
+            log.info(f"Run {self.status}." + (" ckpt_path=last resumes it." if checkpoints else ""))
+            self._sigterm.exit(trainer)
         for watcher in watchers:
             watcher.between_steps(trainer)
-        if (
-            self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW
-            and not trainer.should_stop
-            and trainer.precision != "16-mixed"
-        ):
+        if self.is_stuck and not trainer.should_stop:
             raise UsageError(
                 f"The loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up to step "
                 f"{trainer.global_step}. None of them reached the weights. Lower model.optim.lr, or add the "
@@ -270,7 +216,7 @@ class Recorder(Callback):
             )
 
     def _write_history(self) -> None:
-        if self._keeps_files and self.trainer.is_global_zero:
+        if self._writes:
             try:
                 self.history.write(self.folder / "metrics.csv")
                 self._write_failed = False
@@ -279,54 +225,45 @@ class Recorder(Callback):
                     log.warning(f"Could not write metrics.csv: {error.strerror}. The rows are kept for the next try.")
                 self._write_failed = True
 
-    def _exit_on_signal(self) -> None:
-        self.status = f"stopped by SIGTERM after step {self.trainer.global_step}"
-        log.info(f"Run {self.status}." + (" ckpt_path=last resumes it." if self.checkpoints else ""))
-        # Lightning's launcher kills rank 0 as soon as a process that it started exits with an error.
-        started_by_rank_zero = isinstance(
-            getattr(self.trainer.strategy, "cluster_environment", None), LightningEnvironment
-        )
-        raise SystemExit(0 if started_by_rank_zero and self.trainer.local_rank else 128 + signal.SIGTERM)
-
     # The end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.checkpoints is not None and self._keeps_files:
             self.checkpoints.save_if_new(trainer)
         if self.export_from is not None:
-            self.module.load_weights(checkpoint_file.read(self.export_from)["state_dict"], self.export_from)
+            self.export_from.load_weights(pl_module)
         if self.status == "running":
             self.status = f"finished after {count(trainer.global_step, 'step')}"
-        if not self._keeps_files:
-            return
-        write = self.module.model_writer(self.trainer.datamodule.chat_template)
-        self.on_rank_zero(self._export, write)
-        del write
-        self._samples = summary.sample_predictions(trainer)
+        if self._keeps_files:
+            write = self.module.model_writer(self.trainer.datamodule.chat_template)
+            self.module.verbs.on_rank_zero(self._export, write)
+            self._samples = summary.sample_predictions(trainer)
 
     def _export(self, write: Any) -> None:
         try:
             with atomic(self.folder / "model") as draft:
                 write(draft)
         except Exception as error:
-            if not isinstance(error, OSError) and os.strerror(28) not in str(error):  # safetensors has its own type
+            if not isinstance(error, OSError) and os.strerror(errno.ENOSPC) not in str(
+                error
+            ):  # safetensors has its own type
                 raise
             raise UsageError(
                 f"Could not write {self.folder / 'model'}: {first_line(error)}. Make room, then use ckpt_path=last."
             ) from None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._keeps_files and trainer.is_global_zero:
-            self.write_run(samples=getattr(self, "_samples", []))
+        if self._writes:
+            self._write_run()
             summary.draw(self.folder)
             log.info(summary.of_fit(self.folder))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage in ("validate", "test") and self._keeps_files and trainer.is_global_zero:
+        if stage in ("validate", "test") and self._writes:
             history = History.of_run(self.folder)
             history.rows.append({"step": history.rows[-1]["step"] if history.rows else 0, **self.scores})
             history.write(self.folder / "metrics.csv")
-        if stage != "fit" and self._keeps_files and trainer.is_global_zero and (self.folder / "run.json").exists():
+        if stage != "fit" and self._writes and (self.folder / "run.json").exists():
             summary.draw(self.folder)
         trainer.strategy.barrier()  # the next call may read what rank 0 has just written
         if self._watch is not None:
@@ -334,26 +271,22 @@ class Recorder(Callback):
             self._watch = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self.status.startswith(("running", "stopped by")) and trainer.state.fn == "fit" and self._keeps_files:
-            if self.status == "running":
-                self.status = f"failed: {first_line(exception)}"
-            if trainer.is_global_zero:
-                with suppress(OSError):
-                    self.write_run()
-                    summary.draw(self.folder)
-        if self._made is not None:
-            with suppress(OSError):
-                self._made.rmdir()  # only if nothing was written
         (self._watch or FailureWatch()).report(exception)  # the data module's `setup` runs before ours
+        with suppress(OSError):
+            if self.status.startswith(("running", "stopped by")) and self._writes:
+                self.status = self.status.replace("running", f"failed: {first_line(exception)}")
+                self._write_run()
+                summary.draw(self.folder)
+            elif self._made_folder and not folder.is_unnamed(trainer):
+                self.folder.rmdir()  # only if nothing was written
         self._watch, self.status = None, ""
 
-    def write_run(self, **more: Any) -> None:
+    def _write_run(self) -> None:
         sets = self.trainer.datamodule.sets
         data = [
             {"stage": stage, "name": one.name, "rows": one.row_count, "notes": one.summary.notes}
             for stage in ("train", "val")
             for one in sets.get(stage, [])
         ]
-        exported = self.export_from and checkpoint_file.read(self.export_from)["global_step"]
-        run = {"status": self.status, "exported_step": exported, "restarts": self.restarts, "data": data, **more}
-        folder.write_run(self.folder, run)
+        run = {"status": self.status, "exported_step": self.export_from and self.export_from.step}
+        folder.write_run(self.folder, {**run, "restarts": self.restarts, "data": data, "samples": self._samples})

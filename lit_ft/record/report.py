@@ -26,7 +26,7 @@ def write_report(folder: Path) -> Path:
     if not any((folder / name).is_file() for name in ("run.json", "metrics.csv")):
         raise UsageError(f"{folder} holds no run: it has no metrics.csv.")
     run, history = read_run(folder), History.of_run(folder)
-    steps = [row for row in history.rows if "epoch" in row]  # the others are from `validate` and `test`
+    steps = history.steps
     loss = plots.loss_figure(steps)
     with atomic(folder / "loss.png") as draft:
         draft.write_bytes(plots.render(loss, "png"))

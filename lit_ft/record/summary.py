@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lit_ft.batch import Prediction
 from lit_ft.console import count, table
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History, Row
@@ -19,7 +20,9 @@ def sample_predictions(trainer: Any) -> list[dict[str, Any]]:
     assert isinstance(trainer, Trainer)
     module: Any = trainer.lightning_module
     data = trainer.datamodule  # type: ignore[attr-defined]
-    samples = []
+    samples: list[Prediction] = []
+    if not module.answerer.can_generate:
+        return []
     for one in (data.sets["val"] or data.sets["train"])[:_SAMPLE_SETS]:
         batch = {**data.eval_loader(one.first(_SAMPLES_PER_SET))[0], "max_new_tokens": _SAMPLE_TOKENS}
         with module.evaluating():
@@ -36,7 +39,7 @@ def draw(folder: Path) -> None:
 
 def before_and_after(history: History, exported_step: int | None) -> list[tuple[str, str, float | None, float]]:
     """For each validation set and score: the starting model's value, if it was measured, and the exported model's."""
-    rows: list[Row] = [row for row in history.rows if "val/loss" in row and "epoch" in row]
+    rows: list[Row] = [row for row in history.steps if "val/loss" in row]
     if not rows:
         return []
     start = rows[0] if rows[0]["step"] == 0 else {}

@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_ft import record
 from lit_ft.callbacks.predictions import PredictionWriter
 from lit_ft.record import checkpoint_file, summary
+from lit_ft.record.resume import Saved
 from lit_ft.runs.parser import Command
 
 
@@ -26,7 +27,7 @@ class TrainerCommand(Command):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)
         model = self.config.model.get("init_args") or {}
-        if self.config.ckpt_path and not (model.get("pretrained") or model.get("config")):
+        if self.config.ckpt_path and not model.get("pretrained"):
             super().parse_arguments(parser, [*self._stored_options(), *args])  # first, so that every flag wins
 
     def _stored_options(self) -> list[str]:
@@ -41,9 +42,7 @@ class TrainerCommand(Command):
             if self.config.trainer.callbacks:  # they would be added to the stored ones
                 stored["trainer"].pop("callbacks", None)
             return [f"--config={json.dumps(stored)}"]
-        checkpoint = checkpoint_file.read(path)
-        model = {"class_path": checkpoint[checkpoint_file.KEY]["class"], "init_args": checkpoint["hyper_parameters"]}
-        return [f"--model={json.dumps(model)}"]
+        return [f"--model={json.dumps({'init_args': Saved.open(path).model_options()})}"]
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]

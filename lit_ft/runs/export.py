@@ -1,7 +1,6 @@
 """`lit-ft export`: any strategy's checkpoint to a Hugging Face folder, in one process."""
 
 import argparse
-import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,9 @@ from lit_ft.models import saving
 from lit_ft.models.causal import CausalLM
 from lit_ft.models.merging import merged
 from lit_ft.record import checkpoint_file, summary
+from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
+from lit_ft.record.resume import Saved
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
@@ -28,7 +29,7 @@ _DTYPES = {
 
 def main(command: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lit-ft export", description="Turn a checkpoint into a Hugging Face folder.")
-    parser.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its last one.")
+    parser.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its result.")
     parser.add_argument("folder", type=Path, help="The folder to write. It must be new or empty.")
     parser.add_argument("--merge", action="store_true", help="Add the adapter into the base model.")
     parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="Of the written weights.")
@@ -42,70 +43,72 @@ def main(command: str, options: list[str]) -> None:
         raise UsageError(f"{given.folder} exists and is not an empty folder. Choose another.")
     if given.public and not given.push:
         raise UsageError("--public is about the repository that --push names.")
-    is_run = given.checkpoint.is_dir()
-    path = checkpoint_file.locate("last" if is_run else str(given.checkpoint), given.checkpoint)
-    if path is None:
-        raise UsageError(f"{given.checkpoint} has no checkpoint.")
-    # What may run code is for the person at the keyboard to allow, never for the file.
+    path = _find(given.checkpoint)
     overrides = {"trust_remote_code": given.trust_remote_code, "allow_pickle": given.allow_pickle}
     overrides |= {"pretrained": given.pretrained} if given.pretrained else {}
     try:
         with atomic(given.folder) as draft:
-            _write(path, draft, given.merge, _DTYPES[given.dtype], overrides)
+            _write(Saved.open(path), draft, given.merge, _DTYPES[given.dtype], overrides)
     except OSError as error:
         raise UsageError(f"Could not write {given.folder}: {first_line(error)}.") from None
-    log.info(f"Model: {given.folder}")
+    log.info(f"Exported {path} to {given.folder}")
     if given.push:
         _push(given.folder, given.push, private=not given.public)
 
 
-def _write(path: Path, folder: Path, merge: bool, dtype: torch.dtype, overrides: dict[str, Any]) -> None:
-    checkpoint = checkpoint_file.read(path)
-    stored = checkpoint[checkpoint_file.KEY]
-    seed_everything(stored["seed"], verbose=False)  # frozen adapters and added tokens start as they did
-    module = _restore(path, checkpoint, overrides)
+def _find(given: Path) -> Path:
+    """A run's folder means the weights of its `model/`: the last, or the best if it was stopped early."""
+    if not given.is_dir():
+        path = checkpoint_file.locate(str(given), given)
+    else:
+        path = checkpoint_file.newest_whole(given, up_to=read_run(given).get("exported_step"))
+    if path is None:
+        raise UsageError(f"{given} has no checkpoint.")
+    return path
+
+
+def _write(saved: Saved, folder: Path, merge: bool, dtype: torch.dtype, overrides: dict[str, Any]) -> None:
+    seed_everything(saved.ours["seed"], verbose=False)  # frozen adapters and added tokens start as they did
+    options = {**saved.model_options(), **overrides}
+    if "pretrained" not in options:
+        raise UsageError(
+            f"{saved.path} was trained from a model object. Save that model, and name it with --pretrained."
+        )
+    module = CausalLM(**options)
+    saved.check_model(module, "Name the right one with --pretrained.")
+    if merge and not module.assembly.has_adapter:
+        raise UsageError(f"{saved.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
+    if merge and module.origin.quantized_by:
+        raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
+    saved.load_weights(module)
     model, adapter = module.network.model, module.built.adapter
     if merge:
-        if adapter is None:
-            raise UsageError(f"{path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
-        plain = _restore(path, checkpoint, overrides, quantize=None).built.adapter if module.assembly.quantize else None
-        model, adapter = merged(adapter, plain), None
+        plain = None
+        if module.assembly.quantize:
+            plain = CausalLM(**{**options, "quantize": None})
+            saved.load_weights(plain)
+        model, adapter = merged(adapter, plain and plain.built.adapter), None
     weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}
-    saving.write_model(folder, model, adapter, weights, module.stop_ids)
-    saving.write_tokenizer(folder, module.tokenizer, stored["chat_template"])
-    _model_card(module, checkpoint, is_adapter=adapter is not None).save(folder / "README.md")
+    saving.write_model(folder, model, adapter, weights, module.answerer.stop_ids)
+    saving.write_tokenizer(folder, module.tokenizer, saved.ours["chat_template"])
+    _model_card(module, saved, is_adapter=adapter is not None).save(folder / "README.md")
 
 
-def _restore(path: Path, checkpoint: dict[str, Any], overrides: dict[str, Any], **changes: Any) -> CausalLM:
-    stored = checkpoint[checkpoint_file.KEY]
-    kind = pkgutil.resolve_name(stored["class"]) if stored["class"].startswith("lit_ft.") else CausalLM
-    options = {**checkpoint["hyper_parameters"], **overrides, "optim": {}, **changes}
-    if not options["pretrained"] and not options.get("config"):
-        raise UsageError(f"{path} was trained from a model object. Save that model, and name it with --pretrained.")
-    module = kind(**options)
-    if not changes:
-        checkpoint_file.check_same(path, stored["model"], module.identity(), "Name the right one with --pretrained.")
-    module.load_weights(checkpoint["state_dict"], path)
-    return module
-
-
-def _model_card(module: CausalLM, checkpoint: dict[str, Any], is_adapter: bool) -> ModelCard:
+def _model_card(module: CausalLM, saved: Saved, is_adapter: bool) -> ModelCard:
     base = module.origin.base[0]
     on_hub = bool(base) and not Path(base).exists()  # a local path means nothing to others, and may be private
     data = ModelCardData(
         base_model=base if on_hub else None, library_name="peft" if is_adapter else "transformers", tags=["lit-ft"]
     )
     kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
-    lines = [
-        f"{kind} {f'`{base}`' if on_hub else 'a local model'}, after {checkpoint['global_step']:,} steps with lit-ft."
-    ]
-    history = History(checkpoint[checkpoint_file.KEY]["history"])
-    if scores := summary.before_and_after(history, checkpoint["global_step"]):
+    lines = [f"{kind} {f'`{base}`' if on_hub else 'a local model'}, after {saved.step:,} steps with lit-ft."]
+    history = History(saved.ours["history"])
+    if scores := summary.before_and_after(history, saved.step):
         lines += ["", "| validation set | score | start | final |", "|---|---|---|---|"]
         for name, score, start, final in scores:
             cell = "".join(c if c.isalnum() or c in " _-." else f"&#{ord(c)};" for c in name)
             lines.append(f"| {cell} | {score} | {summary.number(start)} | {summary.number(final)} |")
-    settings = {name: checkpoint["hyper_parameters"].get(name) for name in ("lora", "quantize", "optim")}
+    settings = {name: saved.contents["hyper_parameters"].get(name) for name in ("lora", "quantize", "optim")}
     lines += ["", "```yaml", yaml.safe_dump(settings, sort_keys=False).rstrip(), "```"]
     return ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n".join(lines) + "\n")
 

@@ -45,7 +45,10 @@ class Parser(LightningArgumentParser):
 def _one_line(message: str) -> str:
     """The option and the cause, in place of the usage text and a tree of types that were tried."""
     keys = [key for key in dict.fromkeys(re.findall(r'Parser key "([^"]+)"', message)) if key != "value"]
-    unknown = r"(?:option|key) '([\w.]+)' is not (?:accepted|expected)|not accept option '([\w.]+)'|unrecognized arguments: (\S+)"
+    unknown = (
+        r"(?:option|key) '([\w.]+)' is not (?:accepted|expected)"
+        r"|not accept option '([\w.]+)'|unrecognized arguments: (\S+)"
+    )
     if found := re.search(unknown, message, re.IGNORECASE):
         name = found[found.lastindex or 0].lstrip("-").partition("=")[0]
         close = difflib.get_close_matches(name.rpartition(".")[2], _option_names(), n=1)

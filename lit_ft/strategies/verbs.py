@@ -4,7 +4,7 @@ A rank holds a *part* of each parameter: all of it here, some rows under FSDP, a
 exports and EWC are written once, in terms of `master`, `part_of` and `whole_of`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from lit_ft.errors import UsageError
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
@@ -38,7 +40,7 @@ class Verbs:
 
     @property
     def allows_extra_backward(self) -> bool:
-        """Whether a rank may add to its gradients by itself, before the backward pass that the strategy takes part in."""
+        """Whether a rank may add to its gradients alone, before the backward pass that the strategy takes part in."""
         is_static = getattr(self.strategy, "_ddp_kwargs", {}).get("static_graph")
         return not (self.shards_weights or self.flattens_parameters or is_static)
 
@@ -150,6 +152,19 @@ class Verbs:
 
     def from_rank_zero(self, value: T) -> T:
         return self.strategy.broadcast(value) if self.ranks > 1 else value
+
+    def on_rank_zero(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Run something on rank 0 alone, and give every rank its result or its `UsageError`."""
+        result: Any = None
+        if self.rank == 0:
+            try:
+                result = action(*arguments)
+            except UsageError as error:
+                result = error
+        result = self.from_rank_zero(result)
+        if isinstance(result, UsageError):
+            raise result
+        return result
 
     def from_all_ranks(self, value: T) -> list[T]:
         values = [value] * self.ranks

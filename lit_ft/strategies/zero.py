@@ -114,7 +114,7 @@ class ZeROStrategy(DeepSpeedStrategy):
         if previous is not None:
             previous.destroy()  # its hooks are still on the modules
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-        self.engine = None
+        self.engine, self.optimizers = None, []  # Lightning keeps an earlier fit's
         if self.lightning_module.trainer.training or self.zero_stage_3:
             super().init_deepspeed()
             self.engine = self.lightning_module.__dict__["_zero_engine"] = self.model

@@ -196,3 +196,31 @@ def test_a_run_of_such_steps_ends_in_an_error_or_a_restart(llama):
     module = fit(llama, "run", [Poison(range(1, 99)), EarlyStopWithRestart()])
     assert restarts() == [(11, 8)]
     assert all(weights.isfinite().all() for weights in tiny.weights(module).values())
+
+
+def test_added_on_a_resume_it_can_go_back_to_the_starting_weights(llama):
+    with pytest.raises(UsageError, match="not finite"):
+        fit(llama, "run", [Poison(range(5, 99))], max_epochs=4)
+    assert 0 not in saved_steps("run")
+    fit(
+        llama,
+        "run",
+        [Poison(range(5, 99)), EarlyStopWithRestart(), script := Scripted([math.nan])],
+        max_epochs=4,
+        ckpt_path="last",
+    )
+    assert restarts() == [(15, 0)]
+    assert not any(weights.any() for name, weights in script.weights[1, 0].items() if "lora_B" in name)
+
+
+def test_a_run_that_is_continued_in_another_folder_can_go_back_before_its_start(llama):
+    with pytest.raises(Killed):
+        run(llama, Scripted([5, 4, 3, 9]), KillAt(3), folder="old")
+    run(llama, Scripted([5, 4, 3, 9], [1]), trainer={"ckpt_path": "old/checkpoints/step-00000003.ckpt"})
+    assert restarts() == [(4, 2)] and restarts("old") == []
+
+
+def test_exporting_a_stopped_run_gives_its_best_weights(llama, cli):
+    run(llama, Scripted([5, 4, 3, 9]), max_restarts=0)
+    assert "Exported run/checkpoints/step-00000002.ckpt" in cli("export", "run", "out")[2]
+    assert "max_restarts: 0" in Path("run/config.yaml").read_text()

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from lit_ft import UsageError
+from lit_ft.chat import TODAY
 from tests import tiny
 from tests.conftest import SHARED, SMOLLM
 from tests.data.helpers import load, marked, sequences
@@ -73,7 +74,8 @@ def test_each_reply_is_trained_once_after_the_tokens_that_generation_is_given(na
         else MESSAGES
     )
     assert prompts == [
-        tokenizer.apply_chat_template(given[:n], add_generation_prompt=True)["input_ids"] for n in (2, 4)
+        tokenizer.apply_chat_template(given[:n], add_generation_prompt=True, strftime_now=TODAY.strftime)["input_ids"]
+        for n in (2, 4)
     ]
     assert all(prompt.count(tokenizer.bos_token_id) <= 1 for prompt in prompts)
 
@@ -153,8 +155,16 @@ def test_a_cut_that_would_leave_nothing_to_train_is_refused():
 @pytest.mark.download
 @pytest.mark.parametrize(
     "name",
-    ["chat/drone_training.jsonl", "chat/dummy_conversation.json", "chat/glaive_toolcall_en_demo.json", "chat/glaive_toolcall_zh_demo.json", "chat/toy_chat_fine_tuning.jsonl", "chat/mllm_demo.json", "instructions/alpaca_en_demo.json"],
-)  # fmt: skip
+    [
+        "chat/drone_training.jsonl",
+        "chat/dummy_conversation.json",
+        "chat/glaive_toolcall_en_demo.json",
+        "chat/glaive_toolcall_zh_demo.json",
+        "chat/toy_chat_fine_tuning.jsonl",
+        "chat/mllm_demo.json",
+        "instructions/alpaca_en_demo.json",
+    ],
+)
 def test_public_files_train_exactly_their_replies(name):
     text = (SHARED / name).read_text(encoding="utf-8")
     rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.splitlines()]

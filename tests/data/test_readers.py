@@ -71,6 +71,11 @@ def test_parquet_and_datasets_objects():
     assert marked("rows.parquet") == marked(datasets.Dataset.from_list(ROWS)) == marked(ROWS)
 
 
+def test_a_dataset_dict_gives_only_the_stages_split():
+    splits = datasets.DatasetDict({name: datasets.Dataset.from_list([{"text": name}]) for name in ("train", "test")})
+    assert marked(splits) == ["<s>⟦train</s>⟧"]
+
+
 def test_each_line_of_a_text_file_is_a_document():
     Path("a.txt").write_text("the cat\n\n  \nsat\n")
     assert marked("a.txt") == ["<s>⟦the cat</s>⟧", "<s>⟦sat</s>⟧"]
@@ -113,6 +118,14 @@ def test_a_folder_gives_all_its_files_but_never_another_split():
             tiny.write_jsonl(f"{folder}/{name}.jsonl", [{"text": name}])
     assert marked("parts") == marked("parts/*.jsonl") == ["<s>⟦a</s>⟧", "<s>⟦b</s>⟧"]
     assert marked("task") == ["<s>⟦train</s>⟧"]
+
+
+def test_a_split_is_known_by_any_word_of_a_name_and_files_left_out_are_named(capsys):
+    Path("task").mkdir()
+    for name in ("orders_train", "train.v2", "orders_test", "latest"):
+        tiny.write_jsonl(f"task/{name}.jsonl", [{"text": name}])
+    assert marked("task") == ["<s>⟦orders_train</s>⟧", "<s>⟦train.v2</s>⟧"]
+    assert "not read: latest.jsonl." in capsys.readouterr().err
 
 
 def test_sets_are_named_by_stem_then_by_folder_or_by_the_user():

@@ -165,6 +165,22 @@ def test_bf16_keeps_fp32_masters_and_follows_the_fp32_run(llama, lora):
     assert 0 < (moves[0] - moves[1]).norm() < 0.05 * moves[0].norm()
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "size"), [("norm", torch.linalg.vector_norm), ("value", lambda move: move.abs().max())]
+)
+def test_clipping_works_in_bf16(llama, algorithm, size):
+    trainer = {
+        "precision": "bf16-mixed",
+        "gradient_clip_val": 0.01,
+        "gradient_clip_algorithm": algorithm,
+        "max_steps": 1,
+    }
+    start, end = reference.trained(reference.load(llama)), tiny.weights(fit(llama, trainer=trainer))
+    assert size(torch.cat([(end[name] - start[name]).flatten() for name in start])) == pytest.approx(
+        0.1 * 0.01, rel=1e-2
+    )
+
+
 def test_32_true_computes_in_fp32_whatever_the_checkpoint(tmp_path):
     tiny.model().bfloat16().save_pretrained(tmp_path)
     assert {p.dtype for p in fit(tmp_path, lora={}).parameters()} == {torch.float32}

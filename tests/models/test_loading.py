@@ -60,6 +60,12 @@ def test_an_exported_adapter_trains_on(llama):
         fit("run/model", folder="refused", lora={"r": 8})
 
 
+def test_an_adapter_keeps_its_fp32_weights_on_a_bf16_base(llama):
+    first, second = fit(llama, lora={"modules_to_save": ["lm_head"]}), CausalLM("run/model")
+    tiny.trainer(precision="bf16-mixed").validate(second, FineTuneData(val=tiny.rows(1)), verbose=False)
+    assert tiny.largest_difference(tiny.weights(second), tiny.weights(first)) == 0
+
+
 def test_a_peft_object_trains_its_own_adapter(llama):
     given = get_peft_model(reference.load(llama), LoraConfig(r=2, target_modules=["v_proj"]))
     fit(given)
@@ -99,6 +105,31 @@ def test_the_builtin_template_is_exported_if_it_was_used(llama):
     sequence = module.trainer.datamodule.sets["train"][0].sequence(0)
     assert sequence.input_ids[: len(prompt)] == prompt
     assert sequence.labels.count(-100) == len(prompt)
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_generation_settings_that_came_with_the_base_are_exported(llama, lora):
+    shutil.copytree(llama, "base")
+    Path("base/generation_config.json").write_text('{"temperature": 0.9, "eos_token_id": 7}')
+    fit("base", lora=lora)
+    exported = json.loads(Path("run/model/generation_config.json").read_text())
+    assert (exported["temperature"], exported["eos_token_id"]) == (0.9, [1, 7])
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_a_vision_tower_that_comes_with_the_model_is_left_alone(lora):
+    text = {**tiny.FAMILIES["llama"], "head_dim": 8, "vocab_size": len(tiny.tokenizer())}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    module = fit(transformers.AutoModelForCausalLM.from_config(config), tokenizer=tiny.tokenizer(), lora=lora)
+    assert module.trainable() and all("language_model" in name for name in module.trainable())
 
 
 def test_pickled_weights_are_read_only_when_asked(llama):

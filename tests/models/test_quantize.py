@@ -5,7 +5,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from lit_ft import CausalLM, FineTuneData
+from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.models.quantize import keep_differentiable, loading_options
 from tests import reference, tiny
 
@@ -57,3 +57,16 @@ def test_resume_and_merge(wide, quantize, tolerance, cli):
     assert cli("export", "run", "merged", "--merge")[0] == 0
     assert "quantization_config" not in Path("merged/config.json").read_text()
     assert (reference.logits(reference.load("merged")) - reference.logits(resumed.model)).abs().max() < tolerance
+
+
+def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
+    CausalLM(wide, quantize="nf4").model.save_pretrained("stored")
+    tiny.tokenizer().save_pretrained("stored")
+    with pytest.raises(UsageError, match="Quantized weights can't be trained"):
+        tiny.trainer().fit(CausalLM("stored"), FineTuneData(ROWS))
+    trained = [
+        tiny.weights(fit(*arguments))
+        for arguments in (("stored", None, tiny.trainer("run")), (wide, "nf4", tiny.trainer()))
+    ]
+    assert tiny.largest_difference(*trained) < 1e-6
+    assert "stored quantized" in cli("export", "run", "merged", "--merge")[2]

@@ -78,9 +78,15 @@ def test_galore_equals_its_authors_package(llama, name):
     assert difference(module, plain, optimizer) < 1e-4
 
 
+class DemandsRate(torch.optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr, momentum=0.5)
+
+
 @pytest.mark.parametrize(
     ("optim", "make"),
     [
+        ({"name": f"{__name__}.DemandsRate"}, lambda p: DemandsRate(p, 1e-2)),
         (
             {"name": "sgd", "args": {"momentum": 0.9, "nesterov": True}},
             lambda p: torch.optim.SGD(p, 1e-2, 0.9, nesterov=True),

@@ -1,6 +1,8 @@
-import os
+import multiprocessing
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,14 @@ def test_another_split_of_the_same_global_batch_resumes_the_same_run(llama):
     interrupt(llama, 5, model=model)
     resumed = fit(llama, "run", model=model, ckpt_path="last", data={"batch_size": 4}, accumulate_grad_batches=1)
     assert tiny.largest_difference(tiny.weights(resumed), tiny.weights(fit(llama, "unbroken", model=model))) < 1e-5
+
+
+def test_the_data_may_move_and_a_share_of_an_epoch_validates_at_the_same_steps_for_any_split(llama):
+    options = {"model": {"lora": {"r": 2}}, "val_check_interval": 0.7}
+    interrupt(llama, 5, data={"train": tiny.write_jsonl("here.jsonl", ROWS)}, **options)
+    moved = {"train": Path("here.jsonl").rename("there.jsonl"), "batch_size": 4}
+    fit(llama, "run", ckpt_path="last", data=moved, accumulate_grad_batches=1, **options)
+    assert [row["step"] for row in history("run") if "val/loss" in row] == [0, 2, 4, 6, 8, 10, 12]
 
 
 def test_callbacks_get_their_state_back(llama):
@@ -97,7 +107,8 @@ def test_flags_win_over_the_checkpoint(cli, llama):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"data": {"train": [*ROWS[:-1], {"text": "new"}]}}, "the training data or its tokens has changed"),
+        ({"data": {"train": [*ROWS[:-1], {"text": "new"}]}}, "training data's tokens has changed"),
+        ({"data": {"eval_size": 1}}, "validation data's tokens has changed"),
         ({"data": {"seed": 5}}, r"data.seed has changed \(0 then, 5 now\)"),
         ({"data": {"batch_size": 3}}, r"global batch size .* \(4 then, 6 now\)"),
         ({"model": {"lora": {"r": 2, "alpha": 1}}}, "model.lora has changed"),
@@ -155,14 +166,15 @@ def test_the_best_and_the_last_few_are_kept(llama):
     assert best < 30 and saved_steps("run") == [best, 30, 31, 32]
 
 
-def test_sigterm_saves_and_exits(llama):
+def test_sigterm_to_the_run_and_its_workers_saves_and_exits(llama):
     class Preempt(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if (trainer.global_step, index % 2) == (5, 0):
-                os.kill(os.getpid(), signal.SIGTERM)
+                for process in (*multiprocessing.active_children(), multiprocessing.current_process()):
+                    subprocess.run([sys.executable, "-c", f"import os; os.kill({process.pid}, 15)"], check=True)
 
     with pytest.raises(SystemExit, match="143"):
-        fit(llama, "run", [Preempt()])
+        fit(llama, "run", [Preempt()], data={"num_workers": 1})
     assert saved_steps("run")[-1] == 6
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     fit(llama, "run", ckpt_path="last")
@@ -184,11 +196,11 @@ def test_a_full_disk_during_a_save_costs_only_that_checkpoint(llama, capsys):
 
     try:
         with pytest.raises(Killed):
-            fit(llama, "run", [FullDisk(), KillAt(9)])
+            fit(llama, "run", [FullDisk(), KillAt(9), checkpoints := Checkpoints()])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Could not write run/checkpoints/step-00000008.ckpt" in capsys.readouterr().err
-    assert saved_steps("run") == [0, 4]
+    assert saved_steps("run") == [0, 4] and checkpoints.best_step == 4
     assert (
         tiny.largest_difference(tiny.weights(fit(llama, "run", ckpt_path="last")), tiny.weights(fit(llama, "unbroken")))
         == 0
@@ -203,3 +215,14 @@ def test_fit_never_overwrites_a_run(llama):
     Path("run/checkpoints/step-00000000.ckpt").unlink()
     with pytest.raises(UsageError, match="no whole checkpoint"):
         fit(llama, "run", ckpt_path="last")
+
+
+def test_a_baseline_may_be_taken_before_the_fit(llama):
+    trainer, module, data = (
+        tiny.trainer("run"),
+        CausalLM(llama, generation={"max_new_tokens": 1}),
+        FineTuneData(ROWS, test=ROWS),
+    )
+    trainer.test(module, data, verbose=False)
+    trainer.fit(module, data)
+    assert ["test/loss" in row for row in history("run")] == [True, False, False, False]

@@ -163,7 +163,8 @@ def test_help_lists_the_options_of_the_default_classes(cli):
 
 
 def test_import_and_help_load_no_heavy_package():
-    code = "import sys, lit_ft.cli; lit_ft.cli.main(['--help']); assert not {'torch', 'deepspeed', 'bitsandbytes'} & set(sys.modules)"
+    code = "import sys, lit_ft.cli; lit_ft.cli.main(['--help']); "
+    code += "assert not {'torch', 'deepspeed', 'bitsandbytes'} & set(sys.modules)"
     assert "preview" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 

@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, FineTuneData
+from lit_ft.record.resume import Saved
 from tests import hub, reference, tiny
 
 
@@ -57,6 +58,16 @@ def test_a_moved_base_is_named_and_another_one_is_refused(cli, llama, saved):
     assert cli("export", "run", "out", "--pretrained=moved", "--merge")[0] == 0
     assert torch.allclose(reference.logits(reference.load("out")), trained, atol=1e-4)
     assert "is not an empty folder" in cli("export", "run", "out")[2]
+
+
+def test_a_checkpoint_cannot_ask_for_code_to_be_run(cli, llama):
+    fit(llama)
+    path = "run/checkpoints/step-00000003.ckpt"
+    checkpoint = torch.load(path)
+    checkpoint["hyper_parameters"].update(optim={"name": "planted.X"}, loss="planted.x", trust_remote_code=True)
+    torch.save(checkpoint, path)
+    assert not {"optim", "loss", "trust_remote_code"} & Saved.open(Path(path)).model_options().keys()
+    assert cli("export", path, "out")[0] == 0
 
 
 def test_load_from_checkpoint(llama):

@@ -57,7 +57,7 @@ def fit(case, setting):
 
 def fit_test_and_predict(case, setting):
     trainer, module, data = fit(case, setting)
-    trainer.test(module, data, verbose=False)
+    trainer.test(module, data, verbose=False, ckpt_path=setting.folder / "checkpoints/step-00000003.ckpt")
     trainer, module, data = setting.parts(case)  # a new model, from the checkpoint
     trainer.predict(module, data, ckpt_path="last")
 
@@ -81,6 +81,14 @@ class HoldsOnlyItsShard(Callback):
     def on_train_start(self, trainer, module):
         held = sum(module.verbs.master(parameter).numel() for parameter in module.parameters())
         assert not module.verbs.shards_weights or held < 0.55 * module.built.size
+
+
+class FastClock(Callback):
+    """An hour passes in the second step, on rank 0 alone."""
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == 1 and trainer.is_global_zero:
+            trainer._last_val_time -= 3600
 
 
 def own_object(name):
@@ -125,6 +133,9 @@ CASES = {
     "resume_full": Case(FULL, resume),
     "resume_lora": Case(LORA, resume),
     "resume_from_one_process": Case(FULL, resume_from_one_process),
+    "validation_by_the_clock": Case(
+        LORA, trainer={"val_check_interval": {"hours": 1}}, callbacks=lambda ranks: [FastClock()]
+    ),
     "skipped_step": Case(FULL, callbacks=lambda ranks: [Poison({2}, rank=ranks - 1)]),
     "restart": Case(
         FULL,

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Submit from the repository's root: sbatch examples/slurm.sh MODEL TRAIN_FILE
+# The same command starts the run and, after a pre-emption, resumes it.
+#SBATCH --job-name=lit-ft
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gres=gpu:8
+#SBATCH --cpus-per-task=8
+#SBATCH --requeue
+#SBATCH --signal=TERM@300
+
+srun lit-ft fit -c configs/recipe/full.yaml -c configs/strategy/fsdp.yaml \
+    --model.pretrained "$1" --data.train "$2" --data.val_split 500 \
+    --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
+    --trainer.default_root_dir "runs/$SLURM_JOB_ID" --ckpt_path last
