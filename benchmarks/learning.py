@@ -25,7 +25,8 @@ with tempfile.TemporaryDirectory() as folder:
             f"--data.val={TASK}",
         ]
     )
-    cli(["test", *shared, f"--model.pretrained={folder}/model", f"--data.test={TASK}"])
+    for precision in ([], ["--trainer.precision=32-true"]):  # the default, then the one that peft is given below
+        cli(["test", *shared, *precision, f"--model.pretrained={folder}/model", f"--data.test={TASK}"])
     ours = [json.loads(line) for line in Path(folder, "predictions/banking77.jsonl").read_text().splitlines()]
     tokenizer = AutoTokenizer.from_pretrained(f"{folder}/model", padding_side="left", pad_token="<|endoftext|>")
     model = AutoPeftModelForCausalLM.from_pretrained(f"{folder}/model", dtype=torch.float32)
@@ -34,4 +35,4 @@ with tempfile.TemporaryDirectory() as folder:
     theirs = tokenizer.batch_decode(output[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
 
 same = sum(row["prediction"] == text for row, text in zip(ours, theirs, strict=True))
-print(f"{machine()}\nPlain peft, in fp32, gives {same} of the {len(ours)} predictions.")
+print(f"{machine()}\nIn fp32, plain peft gives {same} of the {len(ours)} predictions.")

@@ -9,8 +9,9 @@ Message = dict[str, Any]
 
 BUILTIN = Path(__file__).with_suffix(".jinja").read_text(encoding="utf-8")
 _BUILTIN_MARK = "lit-ft's built-in template"
-TODAY = datetime(2024, 7, 26)
-"""For templates that print the date. With the real one, a run could not be resumed the next day."""
+# For templates that print the date. With the real one, a run could not be resumed the next day.
+_DATE = "".join(f" | replace('%{code}', '{datetime(2024, 7, 26):%{code}}')" for code in "YymdbBaAHMS")
+_FIXED_DATE = "{%- macro strftime_now(format) -%}{{ format | replace('%-', '%')" + _DATE + " }}{%- endmacro %}"
 PROBE = "Zq7probe7qZ"
 
 
@@ -28,14 +29,14 @@ class Chat:
         return self._apply(messages, tools, to_reply)
 
     def _apply(self, messages: list[Message], tools: list[Any] | None, to_reply: bool) -> str:
-        template = None if self.tokenizer.chat_template else self.template
+        template = self.template if isinstance(self.template, str) else self.tokenizer.get_chat_template(tools=tools)
+        template = _FIXED_DATE + template if "strftime_now" in template else template
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools,
             chat_template=template,
             add_generation_prompt=to_reply,
             tokenize=False,
-            strftime_now=TODAY.strftime,
         )
 
     @cached_property

@@ -118,7 +118,7 @@ class Encoder:
         """The prompt for the message at `index`, and that message as its reply if it exists."""
         before, reply = example.messages[:index], next(iter(example.messages[index:]), None)
         if example.is_pair and self.raw_pairs:
-            return self._raw_turn(before[0]["content"] if before else "", reply and reply["content"])
+            return self._raw_turn(before[0]["content"] if before else "", reply["content"] if reply else None)
         prompt_text = self._render_prompt(before, example.tools)
         turn = _Turn(prompt_text, self._ids(prompt_text))
         if reply is not None:

@@ -236,4 +236,4 @@ def _name(key: Any) -> str:
 
 
 def _kind(value: Any) -> str:
-    return {dict: "an object", list: "a list", str: "text"}.get(type(value), repr(value)[:40])
+    return {"dict": "an object", "list": "a list", "str": "text"}.get(type(value).__name__, repr(value)[:40])

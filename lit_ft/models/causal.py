@@ -270,11 +270,11 @@ class CausalLM(LightningModule):
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Any:
         self._score(batch)
         return self._answer(batch) if self.evaluation.generates_in_validation else []
 
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Any:
         self._score(batch)
         return self._answer(batch)
 

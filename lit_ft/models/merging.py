@@ -35,6 +35,6 @@ def merged(adapter: PeftModel, plain: Any | None = None) -> Any:
 def _copy_dequantized(quantized: nn.Module, plain: nn.Module) -> None:
     for name, module in quantized.named_modules():
         if type(module).__module__.startswith("bitsandbytes") and hasattr(module, "weight"):
-            target = plain.get_submodule(name)
+            target: Any = plain.get_submodule(name)
             weight = dequantize_module_weight(module)
             target.weight.copy_(weight if isinstance(target, nn.Linear) else weight.T)  # GPT-2 stores it transposed

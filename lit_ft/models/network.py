@@ -45,7 +45,7 @@ class Network(nn.Module):
 
     @property
     def config(self) -> Any:
-        config = getattr(self.model, "config", None)
+        config: Any = getattr(self.model, "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
     def forward(self, work: Callable[["Network"], Any]) -> Any:
@@ -120,10 +120,10 @@ class Network(nn.Module):
 
 def accepted(module: nn.Module, inputs: Tensors) -> Tensors:
     """The inputs that the module's `forward` names."""
-    names = _parameter_names(type(module))
+    names = _parameter_names(type(module).forward)
     return {name: value for name, value in inputs.items() if name in names}
 
 
 @cache
-def _parameter_names(kind: type[nn.Module]) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameter_names(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

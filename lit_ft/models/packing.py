@@ -72,17 +72,17 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
     place = np.full(keys.shape[:2], -1)
     sources, starts, total, previous = [], [], 0, 0
     for example, shared in sorted_with_overlaps(keys, lengths):
-        length = lengths[example]
+        length = int(lengths[example])
         place[example, :shared] = place[previous, :shared]
         if shared < length:
             place[example, shared:length] = np.arange(total, total + length - shared)
             sources.append(example * width + np.arange(shared, length))
             starts.append(total)
-            total += int(length - shared)
+            total += length - shared
         previous = example
     source = np.concatenate([*sources, np.full(-total % multiple, sources[0][0])])
     end = np.arange(len(source)) + 1
-    for example in np.flatnonzero(lengths):
-        path = place[example, : lengths[example]]
+    for row in np.flatnonzero(lengths):
+        path = place[row, : lengths[row]]
         end[path] = np.maximum(end[path], path[-1] + 1)
     return Tree(source, place, source % width, end, starts, multiple)

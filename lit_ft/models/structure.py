@@ -28,13 +28,13 @@ def embeddings_of(model: nn.Module) -> list[nn.Module]:
 
 def decoder_of(model: Any) -> nn.Module:
     """The language model, if the model has other towers too. Otherwise all of it."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     return (
         model.get_decoder() if hasattr(config, "get_text_config") and config.get_text_config() is not config else model
     )
 
 
-def head_of(model: nn.Module) -> nn.Module | None:
+def head_of(model: Any) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

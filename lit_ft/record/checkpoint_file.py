@@ -59,7 +59,7 @@ def locate(requested: str, folder: Path) -> Path | None:
         last = newest_whole(folder)
         if requested == "last":
             return last
-        best = last and read(last)[KEY]["best_step"]
+        best = read(last)[KEY]["best_step"] if last else None
         if best is None:
             raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
         requested = str(path_for(folder, best))

@@ -57,7 +57,7 @@ def choose(trainer: Trainer, ckpt_path: str | None, writes: bool) -> tuple[Path,
     return folder, start
 
 
-def is_unnamed(trainer: Trainer) -> bool:
+def is_unnamed(trainer: Any) -> bool:
     return trainer._default_root_dir == str(Path.cwd())  # what Lightning makes of no `default_root_dir`
 
 

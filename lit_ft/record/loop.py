@@ -81,15 +81,15 @@ class StepLoop(_TrainingEpochLoop):
         if not self.is_between_steps:
             return False
         due, self._validation_due = self._validation_due, False
-        if self.trainer._val_check_time_interval is not None:  # each rank has read its own clock
-            due = verbs_for(self.trainer).from_rank_zero(due)
+        if self.trainer._val_check_time_interval:  # type: ignore[attr-defined]
+            due = verbs_for(self.trainer).from_rank_zero(due)  # each rank has read its own clock
         return due or (self.is_last_step and self.trainer.enable_validation)
 
     def _broadcast_sigterm_tensor(self) -> None:
         """The ranks agree on a signal between steps, where they can save first."""
 
 
-def check_epoch(trainer: Trainer, batches: int) -> None:
+def check_epoch(trainer: Any, batches: int) -> None:
     """Refuse limits that don't fit an epoch of this many micro-batches, before any weights load."""
     limit, interval = trainer.limit_train_batches, trainer.val_check_interval
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)

@@ -92,7 +92,7 @@ class Progress(ProgressBar):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin("Generating", trainer.num_predict_batches)
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance
     on_validation_end = on_test_end = on_predict_end = _end  # type: ignore[assignment]
 
     def print(self, *args: Any, **kwargs: Any) -> None:

@@ -81,7 +81,7 @@ class Recorder(Callback):
             self._sigterm, self._samples = Sigterm(), []
         requested, self._made_folder = connector_of(trainer).requested, folder.is_unnamed(trainer) and self._writes
         place, path = verbs_for(trainer).on_rank_zero(folder.choose, trainer, requested, self._keeps_files)
-        trainer._default_root_dir, self.scores = str(place), {}
+        self.trainer._default_root_dir, self.scores = str(place), {}
         self._start = None if path is None else Saved.open(path)
         if self._start is not None:
             self._start.check_model(pl_module)

@@ -85,7 +85,8 @@ def _write(saved: Saved, folder: Path, merge: bool, dtype: torch.dtype, override
     if merge:
         plain = None
         if module.assembly.quantize:
-            plain = CausalLM(**{**options, "quantize": None})
+            del options["quantize"]
+            plain = CausalLM(**options)
             saved.load_weights(plain)
         model, adapter = merged(adapter, plain and plain.built.adapter), None
     weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}

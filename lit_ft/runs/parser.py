@@ -31,9 +31,9 @@ class Parser(LightningArgumentParser):
             super().error(message, ex)
         raise UsageError(_one_line(message.replace("init_args.", "")))
 
-    def format_help(self) -> str:
+    def format_help(self, *args: Any) -> str:
         """The options of the default classes too, which the parser otherwise shows only when asked for by class."""
-        text = super().format_help()
+        text = super().format_help(*args)
         for key, kind in (("model", lit_ft.CausalLM), ("data", lit_ft.FineTuneData)):
             if any(action.dest == key for action in self._actions):
                 part = LightningArgumentParser(add_help=False, usage="")
@@ -55,7 +55,6 @@ def _one_line(message: str) -> str:
         hint = f"Did you mean {close[0]}?" if close else "See `lit-ft fit --help`."
         return f"Unknown option {'.'.join([*keys[:1], name])}. {hint}"
     noise = (
-        "Parser key",
         "Does not validate",
         "Subtypes:",
         "Errors:",
@@ -63,7 +62,7 @@ def _one_line(message: str) -> str:
         "Expected a <class 'NoneType'>",
         "Problem with given",
     )
-    lines = (line.strip().removeprefix("- ") for line in message.splitlines())
+    lines = (re.sub(r'^(- )?(Parser key "[^"]+":)?', "", line.strip()).strip() for line in message.splitlines())
     causes = "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
     causes = re.sub(r"<class '([\w.]+)'>", r"\1", causes)
     return f"{'.'.join(keys)}: {causes}" if keys else causes

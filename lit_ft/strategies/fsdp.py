@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
@@ -74,8 +74,7 @@ class FSDPVerbs(Verbs):
                 module.reshard()
 
     def _local(self, tensor: Tensor) -> Tensor:
-        assert isinstance(tensor, DTensor)
-        return tensor.detach().to_local()
+        return cast(DTensor, tensor.detach()).to_local()
 
     def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         return rows_of(parameter, whole)

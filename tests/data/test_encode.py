@@ -9,7 +9,6 @@ import pytest
 import transformers
 
 from lit_ft import UsageError
-from lit_ft.chat import TODAY
 from tests import tiny
 from tests.conftest import SHARED, SMOLLM
 from tests.data.helpers import load, marked, sequences
@@ -57,6 +56,7 @@ def trained_parts(texts):
 @pytest.mark.parametrize("name", ENDINGS)
 def test_each_reply_is_trained_once_after_the_tokens_that_generation_is_given(name):
     tokenizer = with_template(name)
+    tokenizer.chat_template = tokenizer.chat_template.replace('strftime_now("%Y-%m-%d")', '"today"')
     parts = trained_parts(marked([{"messages": MESSAGES}], tokenizer))
     assert len(parts) == 2
     for part, answer in zip(parts, ("ANSWER1", "ANSWER2"), strict=True):
@@ -74,8 +74,7 @@ def test_each_reply_is_trained_once_after_the_tokens_that_generation_is_given(na
         else MESSAGES
     )
     assert prompts == [
-        tokenizer.apply_chat_template(given[:n], add_generation_prompt=True, strftime_now=TODAY.strftime)["input_ids"]
-        for n in (2, 4)
+        tokenizer.apply_chat_template(given[:n], add_generation_prompt=True)["input_ids"] for n in (2, 4)
     ]
     assert all(prompt.count(tokenizer.bos_token_id) <= 1 for prompt in prompts)
 
@@ -104,6 +103,11 @@ def test_tool_calls_are_trained_and_tool_results_are_not(name):
     call, answer = trained_parts(texts)
     assert "lookup" in call and "ARGUMENT" in call and "ANSWER" in answer
     assert all(word in texts[-1] and word not in call + answer for word in ("DESCRIPTION", "QUESTION", "RESULT"))
+
+
+@pytest.mark.parametrize(("name", "date"), [("llama3_2", "Today Date: 26 Jul 2024"), ("gptoss", "date: 2024-07-26")])
+def test_tokens_do_not_depend_on_the_day(name, date):
+    assert date in marked([{"messages": MESSAGES}], with_template(name))[0]
 
 
 def test_a_template_that_would_drop_tools_is_refused():

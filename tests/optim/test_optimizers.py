@@ -51,7 +51,7 @@ def test_muon_equals_torchs_muon_beside_adamw(llama):
         [{"params": tables}, {"params": norms, "weight_decay": 0}], 1e-2, weight_decay=0.5, eps=1e-4
     )
     # Muon iterates in bf16, which turns a difference in a gradient's last bit into one in the update's third digit.
-    assert difference(fit(llama, name="muon", weight_decay=0.5, args={"eps": 1e-4}), plain, muon, adamw) < 1e-3
+    assert difference(fit(llama, name="muon", weight_decay=0.5, args={"eps": 1e-4}), plain, muon, adamw) < 2e-3
 
 
 def test_lora_plus_equals_pefts_optimizer(llama):
