@@ -48,7 +48,7 @@ def main():
                 (folder / f"{stage}.json").write_text(json.dumps(found), encoding="utf-8")
             shared = [
                 *("--trainer.accelerator=cpu", "--trainer.devices=2", f"--trainer.strategy={strategy}"),
-                *("--trainer.precision=32-true", f"--trainer.default_root_dir={folder}/run", "--data.batch_size=2"),
+                *(f"--trainer.default_root_dir={folder}/run", "--data.batch_size=2"),
                 *("--model.generation.max_new_tokens=3", "--trainer.callbacks=strategies.Peak"),
             ]
             train = [f"--model.pretrained={MODEL}", f"--data.train={folder}/train.json", "--model.optim.args.eps=1e-5"]
@@ -81,7 +81,7 @@ def main():
                 ]
             )
             print(lines[-1], file=sys.stderr, flush=True)
-    print(f"{machine()}; these runs are in fp32\n")
+    print(f"{machine()}\n")
     print_table(
         [
             "strategy",

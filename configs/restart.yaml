@@ -3,4 +3,4 @@ trainer:
   val_check_interval: 0.1
   callbacks+:
     - class_path: EarlyStopWithRestart
-      init_args: {patience: 3, factor: 1.05, lr_factor: 0.3}
+      init_args: {patience: 3, factor: 1.05, lr_factor: 0.1}

@@ -31,7 +31,7 @@ class Answerer:
             raise UsageError(f"{type(self._network.model).__name__} has no `generate`. Use `validate` to score it.")
         settings = {**self._settings, "synced_gpus": verbs.shards_weights and verbs.ranks > 1}
         if "max_new_tokens" in batch:
-            settings["max_new_tokens"] = min(settings["max_new_tokens"], batch["max_new_tokens"])
+            settings["max_new_tokens"] = batch["max_new_tokens"]
         if "stop_strings" in settings:
             settings["tokenizer"] = self._tokenizer
         with verbs.outside_training(self._network):

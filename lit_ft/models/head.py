@@ -96,8 +96,8 @@ def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[T
     differentiate = torch.is_grad_enabled()
     rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // vocabulary)
     sums, correct = hidden.new_zeros(len(terms), dtype=torch.float32), labels.new_zeros(())
-    inputs = [hidden, *head.parameters] if differentiate else []
-    gradients = [torch.zeros_like(hidden), *(torch.zeros_like(p, dtype=torch.float32) for p in inputs[1:])]
+    hidden_gradient = torch.empty_like(hidden)
+    totals: dict[Tensor, Tensor] = {}  # made when first needed: a head's gradient is large
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         states = hidden[chunk].detach().requires_grad_(differentiate)
@@ -107,13 +107,16 @@ def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[T
             correct += (logits.argmax(-1) == labels[chunk]).sum()
         slope = _score_chunk(logits.detach(), terms, targets, sums, differentiate)
         if slope is not None:
-            found = torch.autograd.grad(logits, [states, *inputs[1:]], slope, allow_unused=True)
-            for total, part in zip([gradients[0][chunk], *gradients[1:]], found, strict=True):
+            hidden_gradient[chunk], *parts = torch.autograd.grad(
+                logits, [states, *head.parameters], slope, allow_unused=True
+            )
+            for parameter, part in zip(head.parameters, parts, strict=True):
                 if part is not None:
-                    total += part
+                    totals[parameter] = totals[parameter].float().add_(part) if parameter in totals else part
     loss = sum((term.weight * part for term, part in zip(terms, sums, strict=True)), sums.new_zeros(()))
     if differentiate:
-        loss = _WithGradients.apply(loss, gradients, *inputs)
+        gradients = [totals[p] if p in totals else torch.zeros_like(p) for p in head.parameters]
+        loss = _WithGradients.apply(loss, [hidden_gradient, *gradients], hidden, *head.parameters)
     return TokenScores(loss, {term.name: part for term, part in zip(terms, sums, strict=True)}, correct, len(labels))
 
 

@@ -82,7 +82,9 @@ def _holds_a_run(folder: Path) -> bool:
 
 def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
     """For a run that the CLI did not start. Objects can only be named, and others' callbacks are left out."""
-    settings = {name: getattr(trainer, name) for name in _TRAINER_OPTIONS}
+    settings = {name: getattr(trainer, name, None) for name in _TRAINER_OPTIONS}
+    if seconds := getattr(trainer, "_val_check_time_interval", None):
+        settings["val_check_interval"] = {"seconds": int(seconds)}
     settings.update(devices=trainer.num_devices, strategy="auto" if strategy == "one device" else strategy)
     settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm and trainer.gradient_clip_algorithm.value
     settings["callbacks"] = [

@@ -57,8 +57,8 @@ class StepLoop(_TrainingEpochLoop):
         planned = self.trainer.train_dataloader.seat.micro_batches  # type: ignore[union-attr]
         if planned != self.trainer.accumulate_grad_batches:
             raise UsageError("Steps are planned ahead, so trainer.accumulate_grad_batches can't change during a run.")
-        if isinstance(self.trainer.val_check_interval, float):  # the same steps, however they are divided
-            self.trainer.val_check_batch = max(1, int(self.steps_per_epoch * self.trainer.val_check_interval)) * planned
+        if isinstance(share := _interval(self.trainer), float):  # the same steps, however they are divided
+            self.trainer.val_check_batch = max(1, int(self.steps_per_epoch * share)) * planned
         self._running = True
         try:
             super().run(data_fetcher)
@@ -81,7 +81,7 @@ class StepLoop(_TrainingEpochLoop):
         if not self.is_between_steps:
             return False
         due, self._validation_due = self._validation_due, False
-        if self.trainer._val_check_time_interval:  # type: ignore[attr-defined]
+        if _interval(self.trainer) is None:
             due = verbs_for(self.trainer).from_rank_zero(due)  # each rank has read its own clock
         return due or (self.is_last_step and self.trainer.enable_validation)
 
@@ -91,7 +91,7 @@ class StepLoop(_TrainingEpochLoop):
 
 def check_epoch(trainer: Any, batches: int) -> None:
     """Refuse limits that don't fit an epoch of this many micro-batches, before any weights load."""
-    limit, interval = trainer.limit_train_batches, trainer.val_check_interval
+    limit, interval = trainer.limit_train_batches, _interval(trainer)
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     if trainer.overfit_batches:
         raise UsageError("trainer.overfit_batches is not supported. Give a few rows as both data.train and data.val.")
@@ -110,6 +110,11 @@ def check_epoch(trainer: Any, batches: int) -> None:
             f"trainer.val_check_interval is {interval}, and an epoch has {batches} micro-batches. "
             "To count across epochs, set trainer.check_val_every_n_epoch=null."
         )
+
+
+def _interval(trainer: Trainer) -> int | float | None:
+    """Of validation, in micro-batches or as a share of an epoch. None if it goes by the clock."""
+    return getattr(trainer, "val_check_interval", None)
 
 
 def _set(tracker: Any, value: int) -> None:

@@ -23,12 +23,13 @@ def sample_predictions(trainer: Any) -> list[dict[str, Any]]:
     samples: list[Prediction] = []
     if not module.answerer.can_generate:
         return []
+    limit = min(_SAMPLE_TOKENS, module.generation["max_new_tokens"])
     for one in (data.sets["val"] or data.sets["train"])[:_SAMPLE_SETS]:
-        batch = {**data.eval_loader(one.first(_SAMPLES_PER_SET))[0], "max_new_tokens": _SAMPLE_TOKENS}
+        batch = {**data.eval_loader(one.first(_SAMPLES_PER_SET))[0], "max_new_tokens": limit}
         with module.evaluating():
             predictions = trainer.strategy.predict_step(trainer.strategy.batch_to_device(batch), 0)
         samples += sorted(row for rows in module.verbs.from_all_ranks(predictions) for row in rows)
-    return [{**row._asdict(), "token_ids": None, "cut": len(row.token_ids) >= _SAMPLE_TOKENS} for row in samples]
+    return [{**row._asdict(), "token_ids": None, "cut": len(row.token_ids) >= limit} for row in samples]
 
 
 def draw(folder: Path) -> None:

@@ -48,6 +48,11 @@ class ZeROStrategy(DeepSpeedStrategy):
             raise UsageError(f"The DeepSpeed config sets {lossy!r}, which changes the result. Remove it.")
         if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
             raise UsageError("Checkpoints can't read state that is offloaded to NVMe. Offload to 'cpu'.")
+        sums_in_fp32 = (self.config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+        if sums_in_fp32 and (zero["stage"], trainer.precision) == (1, "bf16-mixed"):
+            raise UsageError(
+                "Checkpoints can't read ZeRO 1 with a grad_accum_dtype of fp32. Use stage 2, or remove that."
+            )
         if trainer.precision == "16-mixed":
             raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
         for key in ("fp16", "bf16", "torch_autocast"):
@@ -92,7 +97,9 @@ class ZeROStrategy(DeepSpeedStrategy):
             raise UsageError(f"The DeepSpeed config can't be used: {first_line(error)}.") from None
         if "bf16" in self.config:
             self.config["bf16"]["check_grad_overflow"] = True
-            self.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+            # At stage 1, fp32 would select another of DeepSpeed's optimizers, with other partitions.
+            summed_in = "bf16" if self.config["zero_optimization"]["stage"] == 1 else "fp32"
+            self.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", summed_in)
         if self.root_device.type == "cpu":
             self._shrink_buffers(self.config["zero_optimization"])
 

@@ -178,6 +178,8 @@ def main(models, out, strategy, *names):
         except Exception:
             outcome = traceback.format_exc()
         print("CASE", json.dumps([name, outcome]), flush=True)
+        if outcome.startswith("Traceback"):  # the ranks are no longer in step
+            break
 
 
 if __name__ == "__main__":

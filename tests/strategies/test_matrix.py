@@ -77,7 +77,7 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     selected = [item.callspec.params for item in request.session.items if item.function is request.function]
     case = CASES[name]
     for outcomes, messages in launch(root, strategy, tuple(p["name"] for p in selected if p["strategy"] == strategy)):
-        assert name in outcomes, messages[-4000:]
+        assert name in outcomes, f"an earlier case ended the launch: {list(outcomes)[-1:]}\n{messages[-2000:]}"
         assert outcomes[name].startswith("refused" if strategy in case.refused_by else "ran"), outcomes[name]
     folder = root / strategy / name
     if strategy in case.refused_by:
