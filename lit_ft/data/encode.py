@@ -112,6 +112,8 @@ class Encoder:
             raise RowError(f"no {'completion' if example.is_pair else 'assistant turn'}, so nothing to train on")
         if not any(example.messages[i]["content"].strip() or example.messages[i].get("tool_calls") for i in replies):
             raise RowError(f"the {'completion' if example.is_pair else 'reply'} is empty, so nothing to train on")
+        if example.is_pair and not example.messages[0]["content"].strip():
+            raise RowError("the prompt is empty (text without one goes in a `text` column)")
         return [self._turn(example, index) for index in replies]
 
     def _turn(self, example: Example, index: int) -> _Turn:

@@ -183,9 +183,17 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[Any]:
 def _csv_rows(path: Path, columns: Mapping[str, str]) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, newline="") as stream:
-        above, delimiter = _find_header(list(itertools.islice(_lines(stream, path), 20)), columns)
+        top = list(itertools.islice(_lines(stream, path), 20))
+        above, delimiter = _find_header(top, columns)
+        # Only if the header shows that spaces are layout. Otherwise they are the start of a completion.
+        spaced = bool(top) and top[above].count(delimiter) == top[above].count(f"{delimiter} ") > 0
         stream.seek(0)
-        reader = csv.reader(itertools.islice(_lines(stream, path), above, None), delimiter=delimiter, strict=True)
+        reader = csv.reader(
+            itertools.islice(_lines(stream, path), above, None),
+            delimiter=delimiter,
+            skipinitialspace=spaced,
+            strict=True,
+        )
 
         def numbered() -> Iterator[tuple[int, list[str]]]:
             number = above + 1

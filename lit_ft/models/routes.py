@@ -15,6 +15,16 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 def choose_route(network: Network, try_packing: bool, device: torch.device) -> str | None:
     """Set `network.route`. If it is not the packed one, return why. All ranks call this together."""
+    reason = _try_routes(network, try_packing, device)
+    if network.route is Route.WHOLE and getattr(network.config, "output_router_logits", False):
+        raise UsageError(
+            f"This model's router loss can't be computed, because {reason}. "
+            "To train without it, set model.config='{output_router_logits: false}'."
+        )
+    return reason
+
+
+def _try_routes(network: Network, try_packing: bool, device: torch.device) -> str | None:
     network.route = Route.WHOLE
     model = network.model
     if not isinstance(model, PreTrainedModel) or model.base_model is model:
@@ -29,12 +39,7 @@ def choose_route(network: Network, try_packing: bool, device: torch.device) -> s
             return reason
         reason = reason or fault
     network.route = Route.WHOLE
-    if getattr(network.config, "output_router_logits", False):
-        raise UsageError(
-            f"This model's router loss can't be computed, because {fault}. "
-            "To train without it, set model.config='{output_router_logits: false}'."
-        )
-    return reason
+    return fault
 
 
 def _structural_reason(network: Network) -> str | None:

@@ -102,6 +102,7 @@ def test_ids_are_kept_or_made_from_the_place():
         ({"messages": []}, "no assistant turn"),
         ({"prompt": "a"}, "no completion"),
         ({"prompt": "a", "completion": " "}, "the completion is empty"),
+        ({"prompt": "", "completion": "a"}, "the prompt is empty"),
         ({"text": ""}, "the text is empty"),
         ({"mr": "a", "ref": "b"}, "no known format has the columns mr, ref"),
         ({"prompt": "a", "completion": ["b"]}, "completion must be text"),

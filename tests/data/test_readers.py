@@ -66,6 +66,12 @@ def test_any_text_survives_every_reader(seed, monkeypatch):
         assert [row.cells for row in readers.read_file(Path(name), {})] == rows
 
 
+@pytest.mark.parametrize(("header", "expected"), [("prompt, completion", "⟦b"), ("prompt,completion", "⟦ b")])
+def test_a_space_after_a_comma_is_layout_only_if_the_header_has_it(header, expected):
+    Path("a.csv").write_text(f"{header}\na, b\n")
+    assert expected in marked("a.csv")[0]
+
+
 def test_parquet_and_datasets_objects():
     datasets.Dataset.from_list(ROWS).to_parquet("rows.parquet")
     assert marked("rows.parquet") == marked(datasets.Dataset.from_list(ROWS)) == marked(ROWS)

@@ -28,10 +28,16 @@ def fit(folder, quantize, trainer, val=None, **fit_options):
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_validation_does_not_change_later_gradients(wide, quantize):
-    without = fit(wide, quantize, tiny.trainer(max_epochs=2))
-    validated = fit(wide, quantize, tiny.trainer("run", max_epochs=2), val=ROWS)
-    assert tiny.largest_difference(tiny.weights(without), tiny.weights(validated)) == 0
-    assert {p.dtype for p in validated.parameters()} & {torch.uint8, torch.int8}
+    module = CausalLM(wide, quantize=quantize, lora={"r": 4})
+
+    def gradients():
+        loss = reference.own_loss(module.model.train(), *reference.encode(tiny.tokenizer(), ROWS[0]))
+        return dict(zip(module.trainable(), torch.autograd.grad(loss, list(module.trainable().values())), strict=True))
+
+    before = gradients()
+    tiny.trainer().validate(module, FineTuneData(val=ROWS), verbose=False)
+    assert tiny.largest_difference(gradients(), before) == 0
+    assert {p.dtype for p in module.parameters()} & {torch.uint8, torch.int8}
 
 
 def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
