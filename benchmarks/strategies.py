@@ -13,6 +13,9 @@ from pathlib import Path
 from common import MODEL, in_own_process, machine, peak_gib, print_table, report, rows
 from lightning import Callback
 
+from lit_ft.cli import main as cli
+from lit_ft.strategies.host_memory import return_freed_memory
+
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
 
 
@@ -35,8 +38,6 @@ def logits(folder):
 
 
 def main():
-    from lit_ft.cli import main as cli
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strategies", nargs="+", default=STRATEGIES[1:], help="They are compared with ddp.")
     lines, first = [], {}
@@ -98,8 +99,7 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:2] in (["fit"], ["predict"]):
-        from lit_ft.cli import main as cli
-
+        return_freed_memory()  # the sharding strategies do this by themselves; DDP gets it too, to be fair
         cli()
     else:
         main()

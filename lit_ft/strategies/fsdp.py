@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from lit_ft.strategies.host_memory import return_freed_memory
 from lit_ft.strategies.verbs import Verbs, receive
 
 
@@ -30,6 +31,8 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.world_size
+        if self.root_device.type == "cpu":
+            return_freed_memory()
         super().setup_environment()
 
     def _get_process_group_backend(self) -> str:

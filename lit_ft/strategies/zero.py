@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_ft.errors import UsageError, first_line
+from lit_ft.strategies.host_memory import return_freed_memory
 from lit_ft.strategies.verbs import Named, OptimizerState, Verbs, receive
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
@@ -82,6 +83,7 @@ class ZeROStrategy(DeepSpeedStrategy):
             return
         import deepspeed
 
+        return_freed_memory()
         DDPStrategy.setup_distributed(self)
         self._set_node_environment_variables()
         deepspeed.init_distributed("gloo")

@@ -5,6 +5,7 @@ row, add an entry to `CASES`. As a script, this runs every case under one strate
 """
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -93,8 +94,9 @@ class FastClock(Callback):
 
 def own_object(name):
     if name in ZERO:
-        Path("zero.json").write_text(json.dumps({"zero_optimization": {"stage": int(name[-1])}}))
-        return DeepSpeedStrategy(config="zero.json")
+        path = Path(f"zero-{os.getpid()}.json")
+        path.write_text(json.dumps({"zero_optimization": {"stage": int(name[-1])}}))
+        return DeepSpeedStrategy(config=path)
     return DDPStrategy(find_unused_parameters=True) if name == "ddp" else ModelParallelStrategy(2, 1)
 
 
