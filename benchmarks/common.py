@@ -35,7 +35,8 @@ def peak_gib():
 
 def report(**figures):
     """From a contender's process to `in_own_process`."""
-    print("RESULT", json.dumps({"peak_gib": peak_gib(), **figures}), flush=True)
+    line = json.dumps({"peak_gib": peak_gib(), **figures})
+    print(f"RESULT {line}\n", end="", flush=True)  # one write, so that two ranks' lines can't mix
 
 
 def in_own_process(script, *arguments):
