@@ -8,22 +8,38 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from lit_ft.callbacks.early_stop import EarlyStopWithRestart
+    from lit_ft.callbacks.ewc import EWC
+    from lit_ft.callbacks.lwf import LwF
     from lit_ft.callbacks.predictions import PredictionWriter
     from lit_ft.data.module import FineTuneData
     from lit_ft.errors import UsageError
     from lit_ft.models.causal import CausalLM
     from lit_ft.record.checkpoints import Checkpoints
+    from lit_ft.runs.sequence import run_sequence
 
 # Imported on first use, so that `lit-ft --help` doesn't wait for torch.
 _HOMES = {
     "CausalLM": "models.causal",
     "Checkpoints": "record.checkpoints",
     "EarlyStopWithRestart": "callbacks.early_stop",
+    "EWC": "callbacks.ewc",
     "FineTuneData": "data.module",
+    "LwF": "callbacks.lwf",
     "PredictionWriter": "callbacks.predictions",
     "UsageError": "errors",
+    "run_sequence": "runs.sequence",
 }
-__all__ = ["CausalLM", "Checkpoints", "EarlyStopWithRestart", "FineTuneData", "PredictionWriter", "UsageError"]
+__all__ = [
+    "EWC",
+    "CausalLM",
+    "Checkpoints",
+    "EarlyStopWithRestart",
+    "FineTuneData",
+    "LwF",
+    "PredictionWriter",
+    "UsageError",
+    "run_sequence",
+]
 
 if "lightning" in sys.modules:  # a Trainer may be built with `strategy="fsdp"` before any of our names is used
     importlib.import_module("lit_ft.strategies")

@@ -44,6 +44,8 @@ class Batch(TypedDict):
     """Right-padded sequences with labels."""
     step_tokens: NotRequired[int]
     """The trained tokens of the whole optimizer step, over all micro-batches and ranks."""
+    reference_tokens: NotRequired[int]
+    """The same for its reference examples, which `tokens["is_reference"]` marks and `step_tokens` leaves out."""
     set: NotRequired[str]
     prompts: NotRequired[Tensors]
     """Left-padded prompts: one for each query, or one filler if there is none."""

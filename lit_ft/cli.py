@@ -12,6 +12,7 @@ _COMMANDS = {
     "validate": ("command", "Score validation sets: loss, perplexity, token accuracy"),
     "test": ("command", "Score test sets, generate their answers and score those"),
     "predict": ("command", "Generate answers"),
+    "sequence": ("sequence_command", "Train on tasks in turn, and score all of them after each"),
     "preview": ("preview", "Show what would be trained, without loading weights"),
     "export": ("export", "Turn a checkpoint into a Hugging Face folder; merge it; push it"),
     "report": ("report", "Write report.html for a run that is live, killed or finished"),

@@ -34,6 +34,7 @@ _NOT_ACTIONABLE = (
     r".*Seems like `optimizer.step\(\)` has been overridden",
     r".*Since DeepSpeed handles gradient clipping internally",
     r".*`torch.distributed.\w+` is deprecated",  # DeepSpeed calls them
+    r".*Total length of `list` across ranks is zero",  # no validation set
     r".*fan_in_fan_out is set to",
     r".*The ``compute`` method of metric .* was called before",  # on a rank that was dealt no rows
 )

@@ -61,3 +61,18 @@ def greedy(model, tokenizer, prompt, max_new_tokens):
 @torch.no_grad()
 def logits(model, length=12):
     return model.eval()(input_ids=torch.arange(5, 5 + length)[None]).logits
+
+
+def fisher(model, examples, draw=None):
+    """Each example's squared gradient, over the same for its logits. `draw(ids, probabilities)` replaces its labels."""
+    named = {n.removeprefix("base_model.model."): p for n, p in model.eval().named_parameters() if p.requires_grad}
+    squares, scale = dict.fromkeys(named, 0), 0
+    for ids, labels, *more in examples:
+        trained = labels[0, 1:] != -100
+        scores = model(input_ids=ids, use_cache=False, **dict(*more)).logits[0, :-1][trained]
+        targets = draw(ids, scores.detach().softmax(-1)) if draw else labels[0, 1:][trained]
+        loss = torch.nn.functional.cross_entropy(scores, targets, reduction="sum")
+        slope, *gradients = torch.autograd.grad(loss, [scores, *named.values()], materialize_grads=True)
+        squares = {name: squares[name] + gradient**2 for name, gradient in zip(named, gradients, strict=True)}
+        scale += slope.square().sum()
+    return {name: square / scale for name, square in squares.items()}

@@ -1,6 +1,7 @@
 import pytest
 
 from lit_ft.metrics import ExactMatch, RougeL
+from lit_ft.record.sequence_file import figures
 
 
 def test_exact_match_ignores_only_surrounding_space():
@@ -19,3 +20,11 @@ def test_exact_match_ignores_only_surrounding_space():
 )
 def test_rouge_l(prediction, target, expected):
     assert RougeL()([prediction], [target]) == pytest.approx(expected)
+
+
+def test_the_figures_of_a_sequence_follow_a_worked_example():
+    scores = [[0.1, 0.2, 0.0], [0.8, 0.3, 0.1], [0.9, 0.7, 0.4], [0.5, 0.6, 1.0]]
+    expected = {"average": 0.7, "backward_transfer": -0.2, "forward_transfer": 0.25, "forgetting": 0.25}
+    assert figures(scores) == pytest.approx(expected)
+    assert figures(scores[:2]) == {**dict.fromkeys(expected), "average": 0.8}
+    assert figures(scores[:1]) == figures([]) == dict.fromkeys(expected)

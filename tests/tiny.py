@@ -93,6 +93,14 @@ def write_jsonl(path, rows):
     return str(path)
 
 
+def write_task(folder, seed, count=12):
+    Path(folder).mkdir()
+    made = rows(count + 6, seed, longest=2)
+    for stage, part in (("train", made[6:]), ("val", made[:2]), ("test", made[2:6])):
+        write_jsonl(Path(folder, f"{stage}.jsonl"), part)
+    return str(folder)
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 

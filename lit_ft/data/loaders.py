@@ -6,16 +6,16 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lit_ft.batch import IGNORE, Batch, Encoded
+from lit_ft.batch import IGNORE, Batch, Encoded, Tensors
 from lit_ft.data.collate import Collator, pad_right
 from lit_ft.data.plan import Plan, deal
-from lit_ft.data.store import EncodedSet
+from lit_ft.data.sets import SequenceSet
 
 
 @dataclass
@@ -29,6 +29,11 @@ class Seat:
     micro_batches: int = 1
     workers: int = 0
 
+    def deal(self, sequences: list[Encoded], batch_size: int) -> list[list[list[Encoded]]]:
+        """For each rank and micro-batch, its sequences."""
+        hands = deal([len(sequence.input_ids) for sequence in sequences], self.ranks, self.micro_batches, batch_size)
+        return [[[sequences[index] for index in batch] for batch in hand] for hand in hands]
+
     def fetch(self, source: Any, indices: range) -> Iterator[Any]:
         if not self.workers:
             return (source[index] for index in indices)
@@ -39,12 +44,40 @@ class Seat:
         )
 
 
+class Numbered:
+    """Several sets as one, with their sequences numbered through."""
+
+    def __init__(self, sets: Sequence[SequenceSet]) -> None:
+        self._sets, self._starts = sets, np.cumsum([0, *map(len, sets)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def sequence(self, number: int, epoch: int) -> Encoded:
+        index = int(np.searchsorted(self._starts, number, side="right")) - 1
+        return self._sets[index].sequence(number - self._starts[index], epoch)
+
+
+class References(NamedTuple):
+    """Examples that go along with each step for a loss term of their own, and are not trained on."""
+
+    sets: Sequence[SequenceSet]
+    per_step: int
+
+
 class TrainLoader:
     """Every step has the same number of micro-batches on every rank, and each carries the step's token count."""
 
-    def __init__(self, sets: Sequence[EncodedSet], plan: Plan, seat: Seat, collator: Collator) -> None:
-        self.sets, self.plan, self.seat, self.collator = sets, plan, seat, collator
-        self._starts = np.cumsum([0, *map(len, sets)])
+    def __init__(
+        self,
+        sets: Sequence[SequenceSet],
+        plan: Plan,
+        seat: Seat,
+        collator: Collator,
+        references: References | None = None,
+    ) -> None:
+        self.examples, self.plan, self.seat, self.collator = Numbered(sets), plan, seat, collator
+        self.references = references
         self._filler = filler(sets[0].sequence(0))
         self.sampler = self  # Lightning announces epochs through `sampler.set_epoch`
         self._epoch = self._first_step = 0
@@ -67,31 +100,44 @@ class TrainLoader:
 
     def __getitem__(self, step: int) -> list[Batch]:
         seat = self.seat
-        sequences = [self._sequence(number) for number in self.plan.step(self._order, step)]
-        hands = deal([len(s.input_ids) for s in sequences], seat.ranks, seat.micro_batches, seat.batch_size)
+        own = [self.examples.sequence(number, self._epoch) for number in self.plan.step(self._order, step)]
+        extra = self._references(step)
+        hands = seat.deal(own, seat.batch_size)
+        extra_hands = seat.deal(extra, math.ceil(len(extra) / (seat.ranks * seat.micro_batches)))
 
-        def collate(rank: int) -> list[dict[str, Any]]:
-            return [self.collator([sequences[i] for i in hand] or [self._filler], seat.pad_id) for hand in hands[rank]]
+        def collate(rank: int) -> Iterator[Tensors]:
+            for hand, more in zip(hands[rank], extra_hands[-1 - rank], strict=True):
+                tokens = self.collator([*hand, *more] or [self._filler], seat.pad_id)
+                places = torch.arange(len(tokens["input_ids"]))
+                yield {**tokens, "is_reference": places >= len(hand)} if extra else tokens
 
-        own = collate(seat.rank)
+        batches = list(collate(seat.rank))
         if self.collator is pad_right:
-            count = sum(len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in sequences)
+            counts = [sum(len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in part) for part in (own, extra)]
         else:  # a user's collator may change what is trained, so count what it really gives every rank
-            everyone = (
-                tokens for rank in range(seat.ranks) for tokens in (own if rank == seat.rank else collate(rank))
-            )
-            count = sum(int((tokens["labels"][:, 1:] != IGNORE).sum()) for tokens in everyone)
-        return [{"tokens": tokens, "step_tokens": count} for tokens in own]
+            counts = [0, 0]
+            for tokens in (
+                one for rank in range(seat.ranks) for one in (batches if rank == seat.rank else collate(rank))
+            ):
+                trained = (tokens["labels"][:, 1:] != IGNORE).sum(1)
+                of_references = int((trained * tokens.get("is_reference", 0)).sum())
+                counts = [counts[0] + int(trained.sum()) - of_references, counts[1] + of_references]
+        return [{"tokens": tokens, "step_tokens": counts[0], "reference_tokens": counts[1]} for tokens in batches]
 
-    def _sequence(self, number: int) -> Encoded:
-        index = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return self.sets[index].sequence(number - self._starts[index], self._epoch)
+    def _references(self, step: int) -> list[Encoded]:
+        if self.references is None:
+            return []
+        examples = Numbered(self.references.sets)
+        numbers = self.plan.references(len(examples), self._epoch, step, self.references.per_step)
+        return [examples.sequence(number, self._epoch) for number in numbers]
 
 
 class EvalLoader:
     """Every sequence goes to exactly one rank, and every rank gets the same number of batches."""
 
-    def __init__(self, data: EncodedSet, seat: Seat, collator: Collator | None, prompt_collator: Collator) -> None:
+    def __init__(
+        self, data: SequenceSet, seat: Seat, collator: Collator | None, prompt_collator: Collator | None
+    ) -> None:
         self.data, self.seat, self.collator, self.prompt_collator = data, seat, collator, prompt_collator
         self._places = np.cumsum(data.has_query) - 1
 
@@ -108,7 +154,7 @@ class EvalLoader:
         batch: Batch = {"set": data.name}
         if self.collator is not None:
             batch["tokens"] = self.collator([data.sequence(i) for i in own] or [filler(data.sequence(0))], seat.pad_id)
-        if self._places[-1] >= 0:
+        if self.prompt_collator is not None and self._places[-1] >= 0:
             asked = [data.query(i, int(self._places[i])) for i in own if data.has_query[i]]
             prompts = [prompt for _, prompt in asked] or [filler(data.query(int(data.has_query.argmax()), 0)[1])]
             batch["queries"] = [query for query, _ in asked]
@@ -118,7 +164,7 @@ class EvalLoader:
 
 def filler(like: Encoded) -> Encoded:
     """One token that trains nothing. It keeps a rank with no examples in step with the others."""
-    return Encoded("", like.input_ids[:1], [IGNORE], {name: values[:1] for name, values in like.extras.items()})
+    return Encoded("", [0], [IGNORE], {name: [0] for name in like.extras})
 
 
 def _unchanged(item: Any) -> Any:

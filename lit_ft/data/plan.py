@@ -7,8 +7,12 @@ step is divided, and the place to resume is one integer.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
+
+_REPLAY, _REFERENCE = 2**20, 2**20 + 1  # streams of random numbers, beyond those of the sets
 
 
 @dataclass
@@ -23,20 +27,38 @@ class Plan:
     """Each set's share of an epoch. Without them, every example comes once."""
     reshuffles: list[tuple[int, int]] = field(default_factory=list)
     """The epoch and step of each restart, from which on the order is drawn anew."""
+    replay_size: int = 0
+    """The examples of the replay memory, which are numbered after those of the sets."""
+    replay_share: float = 0.0
 
     @property
     def steps(self) -> int:
-        return math.ceil(sum(self.sizes) / self.step_size)
+        return math.ceil(len(self._is_replay) / self.step_size)
+
+    @cached_property
+    def _is_replay(self) -> np.ndarray:
+        """For each place of an epoch. Replayed examples are spread evenly, so that every step has its share."""
+        own, share = sum(self.sizes), Fraction(self.replay_share).limit_denominator(1000)
+        places = np.arange(own + math.floor(own * share / (1 - share)) + 1)
+        return np.diff(places * share.numerator // share.denominator).astype(bool)
 
     def epoch(self, epoch: int) -> np.ndarray:
-        order = np.arange(sum(self.sizes)) if self.weights is None else self._mix(epoch, self.weights)
+        own = np.arange(sum(self.sizes)) if self.weights is None else self._mix(epoch, self.weights)
         if self.shuffle:
-            self._random(0, epoch).shuffle(order)
+            self._random(0, epoch).shuffle(own)
         for restart, (at_epoch, at_step) in enumerate(self.reshuffles):
             if epoch >= at_epoch:
-                start = at_step * self.step_size if epoch == at_epoch else 0
-                self._random(1, epoch, restart).shuffle(order[start:])
+                start = np.count_nonzero(~self._is_replay[: at_step * self.step_size]) if epoch == at_epoch else 0
+                self._random(1, epoch, restart).shuffle(own[start:])
+        order, replayed = np.empty(len(self._is_replay), dtype=int), len(self._is_replay) - len(own)
+        order[~self._is_replay] = own
+        if replayed:
+            order[self._is_replay] = len(own) + self.draw(_REPLAY, self.replay_size, epoch * replayed, replayed)
         return order
+
+    def references(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
+        """The examples of a reference set that go along with a step."""
+        return self.draw(_REFERENCE, size, (epoch * self.steps + step) * count, count)
 
     def step(self, order: np.ndarray, step: int) -> np.ndarray:
         return order[step * self.step_size : (step + 1) * self.step_size]

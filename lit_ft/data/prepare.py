@@ -19,8 +19,9 @@ from lit_ft.data.encode import EncodedRow, Encoder, TooLong
 from lit_ft.data.example import Example, RowError
 from lit_ft.data.formats import Cells, to_example
 from lit_ft.data.readers import Row
+from lit_ft.data.sets import Summary
 from lit_ft.data.sources import Source
-from lit_ft.data.store import EncodedSet, Summary
+from lit_ft.data.store import EncodedSet
 from lit_ft.errors import UsageError
 from lit_ft.files import atomic
 

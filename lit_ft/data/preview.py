@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lit_ft.batch import IGNORE, Encoded
-from lit_ft.data.store import EncodedSet
+from lit_ft.data.sets import SequenceSet
 
 _LONGEST_STRETCH = 600
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,7 +18,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(repr=False)
 class Preview:
-    sets: Mapping[str, list[EncodedSet]]
+    sets: Mapping[str, list[SequenceSet]]
     tokenizer: Any
     examples: int
 
@@ -69,7 +69,7 @@ class Preview:
         return stretches
 
 
-def _lengths(data: EncodedSet) -> str:
+def _lengths(data: SequenceSet) -> str:
     if not data.lengths.any():
         return ""
     shortest, median, high, longest = np.percentile(data.lengths, [0, 50, 95, 100], method="nearest")

@@ -51,6 +51,15 @@ class Source:
         return digest.hexdigest()
 
 
+def option_of(stage: str) -> str:
+    """The option that names a stage's sets. A callback's data goes by its full name, as in `EWC.reference`."""
+    return stage if "." in stage else f"data.{stage}"
+
+
+def _splits(stage: str) -> tuple[str, ...]:
+    return _SPLIT_NAMES.get(stage, _SPLIT_NAMES["train"])
+
+
 def find_sources(given: Any, stage: str) -> list[Source]:
     """The sets that the option for `stage` names, each under a name of its own."""
     if given is None:
@@ -68,18 +77,20 @@ def find_sources(given: Any, stage: str) -> list[Source]:
             source.name = f"{source.files[0].resolve().parent.name}_{source.name}"
     name, most = Counter(source.name for source in sources).most_common(1)[0]
     if most > 1:
-        raise UsageError(f"data.{stage} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
+        raise UsageError(f"{option_of(stage)} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
     return sources
 
 
 def _source(given: Any, stage: str) -> Source:
     if _is_splits(given):
         given = _own_split(given, stage, "the DatasetDict", "given['SPLIT']")
+    if isinstance(given, list | tuple) and given and all(isinstance(one, str | os.PathLike) for one in given):
+        return Source(stage, [path for one in given for path in _files(one, stage)])  # several files under one name
     if isinstance(given, list | tuple) or _is_dataset(given):
         return Source(stage, objects=given)
     if not isinstance(given, str | os.PathLike):
         raise UsageError(
-            f"data.{stage} can't read a {type(given).__name__}. "
+            f"{option_of(stage)} can't read a {type(given).__name__}. "
             "Give a file, a folder, a Hub data set, a list of rows or a datasets.Dataset."
         )
     path = Path(given).expanduser()
@@ -91,8 +102,14 @@ def _source(given: Any, stage: str) -> Source:
         return Source(stage, [Path(match) for match in matches if Path(match).is_file()])
     in_a_local_folder = len(path.parts) > 1 and path.parent.is_dir()
     if file_kind(path) or in_a_local_folder or path.is_absolute() or glob.has_magic(str(path)):
-        raise UsageError(f"data.{stage}: {given} does not exist (the working folder is {Path.cwd()}).")
+        raise UsageError(f"{option_of(stage)}: {given} does not exist (the working folder is {Path.cwd()}).")
     return _from_hub(str(given), stage)
+
+
+def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
+    if not (files := _source(given, stage).files):
+        raise UsageError(f"{option_of(stage)}: only files can be joined into one set. Give {given} a name of its own.")
+    return files
 
 
 def stem(path: Path) -> str:
@@ -101,28 +118,35 @@ def stem(path: Path) -> str:
 
 def files_in(folder: Path, stage: str) -> list[Path]:
     """A folder's data files. If it is divided into splits, only this stage's, so that no test row is trained."""
-    files = sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_file()
-        and file_kind(path)
-        and not path.name.startswith((".", "~$"))
-        and stem(path).upper() not in ("README", "LICENSE")
-    )
-    words = {path: set(re.split(r"[\W_\d]+", stem(path).lower())) for path in files}
-    labelled = [path for path in files if any(words[path].intersection(names) for names in _SPLIT_NAMES.values())]
+    files = _data_files(folder)
+    labelled = [path for path in files if any(_words(path).intersection(names) for names in _SPLIT_NAMES.values())]
     if labelled:
-        own = next(
-            filter(None, ([path for path in files if name in words[path]] for name in _SPLIT_NAMES[stage])), None
-        )
-        if own is None:
-            raise UsageError(f"data.{stage}: {folder} is divided into splits and has no {stage} file. Name the files.")
+        if not (own := split_files(folder, stage)):
+            lack = f"{folder} is divided into splits and has no {_splits(stage)[0]} file"
+            raise UsageError(f"{option_of(stage)}: {lack}. Name the files.")
         if others := [path.name for path in files if path not in labelled]:
             log.warning(f"{folder} is divided into splits, so these files are not read: {', '.join(others)}.")
         return own
     if not files:
-        raise UsageError(f"data.{stage}: {folder} holds no JSONL, JSON, CSV, Parquet or text file.")
+        raise UsageError(f"{option_of(stage)}: {folder} holds no JSONL, JSON, CSV, Parquet or text file.")
     return files
+
+
+def split_files(folder: Path, stage: str) -> list[Path]:
+    """The files whose names have this stage's word."""
+    files = _data_files(folder)
+    return next(filter(None, ([path for path in files if name in _words(path)] for name in _splits(stage))), [])
+
+
+def _data_files(folder: Path) -> list[Path]:
+    found = (path for path in folder.iterdir() if path.is_file() and file_kind(path))
+    return sorted(
+        p for p in found if not p.name.startswith((".", "~$")) and stem(p).upper() not in ("README", "LICENSE")
+    )
+
+
+def _words(path: Path) -> set[str]:
+    return set(re.split(r"[\W_\d]+", stem(path).lower()))
 
 
 def _from_hub(spec: str, stage: str) -> Source:
@@ -135,15 +159,16 @@ def _from_hub(spec: str, stage: str) -> Source:
         loaded = datasets.load_dataset(name, config, split=rest[-1] if rest else None)
     except Exception as error:  # the Hub client, fsspec and datasets each have their own
         raise UsageError(
-            f"data.{stage}: {spec} is not a file or folder, and did not load as a Hub data set: {first_line(error)}."
+            f"{option_of(stage)}: {spec} is not a file or folder, "
+            f"and did not load as a Hub data set: {first_line(error)}."
         ) from None
     return Source(name.rpartition("/")[2], objects=loaded if rest else _own_split(loaded, stage, spec, f"{spec}:SPLIT"))
 
 
 def _own_split(splits: Mapping[str, Any], stage: str, what: str, how_to_choose: str) -> Any:
-    split = next((split for split in _SPLIT_NAMES[stage] if split in splits), None)
+    split = next((split for split in _splits(stage) if split in splits), None)
     if split is None:
-        raise UsageError(f"data.{stage}: {what} has the splits {', '.join(splits)}. Choose one: {how_to_choose}.")
+        raise UsageError(f"{option_of(stage)}: {what} has the splits {', '.join(splits)}. Choose one: {how_to_choose}.")
     return splits[split]
 
 

@@ -1,12 +1,11 @@
 """Encoded sets on disk: written once, then memory-mapped by every rank and every later run."""
 
 import bisect
-import copy
 import hashlib
 import itertools
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import pyarrow as pa
 
 from lit_ft.batch import IGNORE, Encoded, Query
 from lit_ft.data.encode import EncodedRow
+from lit_ft.data.sets import SequenceSet, Summary
 
 VERSION = 1
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
@@ -34,21 +34,6 @@ _SCHEMA = pa.schema(
         "target": pa.large_string(),
     }
 )
-
-
-@dataclass
-class Summary:
-    """What became of a set's rows."""
-
-    rows: int = 0
-    notes: list[tuple[str, str, str]] = field(default_factory=list)
-    """For each row that is `cut` or `skipped`: that word, its place and the cause."""
-    columns: list[str] = field(default_factory=list)
-    used_columns: list[str] = field(default_factory=list)
-    mapped_columns: list[str] = field(default_factory=list)
-    used_template: bool = False
-    digest: str = ""
-    """Of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
 
 def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
@@ -84,21 +69,17 @@ def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary) -> 
     (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
 
 
-class EncodedSet:
-    """A named set of sequences. A row of the user's file gives one or, if it is split, several in a row."""
-
+class EncodedSet(SequenceSet):
     def __init__(self, name: str, folder: Path) -> None:
-        self.name = name
         self.folder = folder
-        self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
         self._open()
-        self.rows, self.lengths, self.trained = (
+        rows, lengths, trained = (
             np.concatenate([batch[column].to_numpy() for batch in self._batches])
             for column in ("row", "length", "trained")
         )
         valid = [batch["prompt_ids"].is_valid().to_numpy(zero_copy_only=False) for batch in self._batches]
-        self.has_query = np.concatenate(valid)
-        self._records = np.arange(len(self.rows), dtype=np.int32)
+        summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+        super().__init__(name, summary, rows, lengths, trained, np.concatenate(valid))
 
     def _open(self) -> None:
         reader = pa.ipc.open_file(pa.memory_map(str(self.folder / "tokens.arrow")))
@@ -112,13 +93,6 @@ class EncodedSet:
         self.__dict__.update(state)
         self._open()
 
-    def __len__(self) -> int:
-        return len(self._records)
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.summary.digest.encode() + self._records.tobytes()).hexdigest()
-
     def _record(self, index: int, *columns: str) -> list[Any]:
         record = int(self._records[index])
         batch = bisect.bisect_right(self._starts, record) - 1
@@ -131,23 +105,3 @@ class EncodedSet:
     def query(self, index: int, place: int) -> tuple[Query, Encoded]:
         row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
         return Query(place, json.loads(row_id), text, target), Encoded(json.loads(row_id), ids, [IGNORE] * len(ids))
-
-    def split(self, rows: int, seed: int) -> tuple["EncodedSet", "EncodedSet"]:
-        """A seeded sample of whole rows, and the rest, both in the order of the file."""
-        chosen = np.isin(self.rows, np.random.default_rng(seed).permutation(np.unique(self.rows))[:rows])
-        return self._select(chosen), self._select(~chosen)
-
-    def first(self, queries: int) -> "EncodedSet":
-        """The first few sequences that generation can answer, or the very first if there is none."""
-        chosen = self.has_query & (np.cumsum(self.has_query) <= queries)
-        return self._select(chosen if chosen.any() else np.arange(len(self)) == 0)
-
-    def _select(self, mask: np.ndarray) -> "EncodedSet":
-        part = copy.copy(self)
-        for name in ("rows", "lengths", "trained", "has_query", "_records"):
-            setattr(part, name, getattr(self, name)[mask])
-        return part
-
-    @property
-    def row_count(self) -> int:
-        return int(np.count_nonzero(np.diff(self.rows))) + bool(len(self))

@@ -36,7 +36,7 @@ class Answerer:
             settings["tokenizer"] = self._tokenizer
         with verbs.outside_training(self._network):
             rows = self._network(
-                lambda network: generate(network.model, batch["prompts"], settings, self.stop_ids, self._context)
+                lambda network: generate(network, batch["prompts"], settings, self.stop_ids, self._context)
             )
         return [
             Prediction(batch["set"], query.place, query.id, query.prompt, self._text(ids), query.target, ids)

@@ -59,7 +59,7 @@ class Assembly:
         if built.sharded_by is None:
             self._cast(built.network.model, dtype)
             built.network.compute_dtype = dtype
-            verbs.shard(built.network, blocks_of(built.network), dtype)
+            verbs.shard(built.network, built.network.blocks(), dtype)
             built.sharded_by = verbs.name if verbs.shards_weights else None
         elif (built.sharded_by, built.network.compute_dtype) != (verbs.name, dtype):
             raise UsageError(

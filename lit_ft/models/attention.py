@@ -1,12 +1,13 @@
 """Attention over a prefix tree, plugged in through transformers' interfaces so that no model code is copied.
 
-The model asks for its masks as always and is handed `TreeMask`s, which carry the tree and the model's own rule for
-that kind of layer (a sliding window, say) to the attention function.
+The model asks for its masks as always and is handed our `Mask`s, which carry the layout of the row and the model's own
+rule for that kind of layer (a sliding window, say) to the attention function.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,13 @@ _SPAN = {"cpu": 128}
 _SPAN_ELSEWHERE = 2048
 _KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kernel, but keep their weights for backward
 
-_active: ContextVar[tuple[Tree, Any] | None] = ContextVar("tree", default=None)
+Rule = Callable[..., Tensor]
+"""From a batch, a head, a query's position and a key's to whether the one sees the other."""
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""From batches of queries, keys and values, a bias and the sinks to the weighted values."""
+MaskMaker = Callable[[Rule, torch.device], "Mask"]
+
+_active: ContextVar[tuple[MaskMaker, Any] | None] = ContextVar("mask", default=None)
 
 
 class NotPackable(Exception):
@@ -30,9 +37,9 @@ class NotPackable(Exception):
 
 
 @contextmanager
-def attending_over(tree: Tree, config: Any) -> Iterator[None]:
+def attending_with(make_mask: MaskMaker, config: Any) -> Iterator[None]:
     """The model is changed only for as long as this lasts."""
-    original, token = config._attn_implementation, _active.set((tree, config))
+    original, token = config._attn_implementation, _active.set((make_mask, config))
     config._attn_implementation_internal = _NAME
     try:
         yield
@@ -42,13 +49,19 @@ def attending_over(tree: Tree, config: Any) -> Iterator[None]:
 
 
 def recompute_context() -> tuple[Any, Any]:
-    """For activation checkpointing, which repeats a block's forward pass after `attending_over` has ended."""
+    """For activation checkpointing, which repeats a block's forward pass after `attending_with` has ended."""
     active = _active.get()
-    return nullcontext(), attending_over(*active) if active else nullcontext()
+    return nullcontext(), attending_with(*active) if active else nullcontext()
 
 
-class TreeMask:
-    def __init__(self, tree: Tree, rule: Callable[..., Tensor], device: torch.device) -> None:
+class Mask:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
+        """Keys and values are (key heads, tokens, size). Each token has a row of `queries` for each head of a group."""
+        raise NotImplementedError
+
+
+class TreeMask(Mask):
+    def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
         spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
         seen = [tree.seen_by(*span) for span in spans]
         real = [len(keys) for keys in seen]
@@ -57,11 +70,8 @@ class TreeMask:
         self.keys = [len(keys) for keys in seen]
         self.key_index = torch.from_numpy(np.concatenate(seen)).to(device)
         self._allowed = []
-        depth, end, zero = (
-            torch.from_numpy(tree.depth).to(device),
-            torch.from_numpy(tree.end).to(device),
-            self.key_index[0] * 0,
-        )
+        depth, end = (torch.from_numpy(array).to(device) for array in (tree.depth, tree.end))
+        zero = depth.new_zeros(())
         for (start, stop), keys, count in zip(spans, self.key_index.split(self.keys), real, strict=True):
             queries = torch.arange(start, stop, device=device)[:, None]
             is_ancestor = (keys <= queries) & (queries < end[keys])
@@ -77,11 +87,21 @@ class TreeMask:
             ]
         return self._biases[group, dtype]
 
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
+        group = queries.shape[1] // keys.shape[1]
+        spans = zip(
+            queries.split([count * group for count in self.queries], 1),
+            *(part.index_select(1, self.key_index).split(self.keys, 1) for part in (keys, values)),
+            self.biases(group, values.dtype),
+            strict=True,
+        )
+        return torch.cat([attend(*span, sinks) for span in spans], 1)  # type: ignore[call-arg]
 
-def _make_mask(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> TreeMask:
+
+def _make_mask(mask_function: Rule, device: torch.device, **_: Any) -> Mask:
     active = _active.get()
     assert active is not None
-    return TreeMask(active[0], mask_function, torch.device(device))
+    return active[0](mask_function, torch.device(device))
 
 
 def tree_attention(
@@ -98,7 +118,7 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as the interface demands."""
     mask = attention_mask
-    if not isinstance(mask, TreeMask):
+    if not isinstance(mask, Mask):
         raise NotPackable("it builds its own attention mask")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name != "position_ids"]:
         raise NotPackable(f"its attention takes {unknown[0]}")
@@ -108,12 +128,9 @@ def tree_attention(
     scale = size**-0.5 if scaling is None else scaling
     # Heads that share a key head become rows of one matrix, so keys are never repeated.
     queries = query[0].to(dtype).unflatten(0, (key_heads, group)).transpose(1, 2).reshape(key_heads, -1, size)
-    keys, values = (part[0].to(dtype).index_select(1, mask.key_index).split(mask.keys, 1) for part in (key, value))
-    spans = zip(
-        queries.split([n * group for n in mask.queries], 1), keys, values, mask.biases(group, dtype), strict=True
-    )
     sinks = None if s_aux is None else s_aux.to(dtype).view(key_heads, group, 1)
-    output = torch.cat([_attend(*span, scale, dropout, softcap, sinks) for span in spans], 1)
+    attend = partial(_attend, scale=scale, dropout=dropout, softcap=softcap)
+    output = mask.attend(queries, key[0].to(dtype), value[0], sinks, attend)
     return output.view(key_heads, tokens, -1).transpose(0, 1).reshape(1, tokens, heads, -1), None
 
 
@@ -122,10 +139,10 @@ def _attend(
     key: Tensor,
     value: Tensor,
     bias: Tensor,
+    sinks: Tensor | None,
     scale: float,
     dropout: float,
     softcap: float | None,
-    sinks: Tensor | None,
 ) -> Tensor:
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
         return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)[0]
@@ -136,7 +153,7 @@ def _attend(
     if sinks is None:
         weights = scores.softmax(-1)
     else:
-        weights = torch.cat([scores, sinks.repeat(1, len(bias) // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
+        weights = torch.cat([scores, sinks.repeat(1, query.shape[1] // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
     return (F.dropout(weights, dropout) if dropout else weights).to(value.dtype) @ value
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ from lit_ft.models.network import Network, Route, TermMaker
 from lit_ft.models.passes import default_budget, split_into_passes
 from lit_ft.models.routes import choose_route
 from lit_ft.models.step import Step, token_term
+from lit_ft.models.structure import in_eval_mode
 from lit_ft.optim.build import build_optimizer, find_recipe
 from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
@@ -108,7 +109,7 @@ class CausalLM(LightningModule):
             raise UsageError("model.label_smoothing must be from 0 to below 1, and is for the built-in loss only.")
         if pass_tokens is not None and pass_tokens < 1:
             raise UsageError(f"model.pass_tokens must be at least 1, not {pass_tokens}.")
-        self.options = plain(options)
+        self._arguments, self.options = options, plain(options)
         self.save_hyperparameters(self.options)
         self.origin = Origin(pretrained, config or {}, revision, trust_remote_code, allow_pickle)
         lora = None if lora is None else from_dict(LoRA, lora, "model.lora")
@@ -125,6 +126,11 @@ class CausalLM(LightningModule):
         self.strict_loading = False
         self._read_tokenizer = partial(self.origin.tokenizer, tokenizer, special_tokens or {}, chat_template)
         self._built: Built | None = None
+
+    def continued(self, export: Path | None) -> Self:
+        """A new module with these options. It starts from one of this model's exports, or where this one started."""
+        start = {} if export is None else {"pretrained": export, "revision": None, "tokenizer": None}
+        return type(self)(**{**self._arguments, **start})
 
     # What the data module asks for, before any weights load
 
@@ -186,6 +192,10 @@ class CausalLM(LightningModule):
         """By the model's own names."""
         return {name: p for name, p in self.built.network.model.named_parameters() if p.requires_grad}
 
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of the trainable parameters, whole."""
+        return {name: self.verbs.shape(parameter) for name, parameter in self.trainable().items()}
+
     @property
     def _lr(self) -> float:
         return self.optim.lr if self.optim.lr is not None else 5e-4 if self.assembly.has_adapter else 5e-5
@@ -216,12 +226,8 @@ class CausalLM(LightningModule):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.network.modules()}
-        self.network.eval()
-        with torch.no_grad(), self.verbs.outside_training(self.network):
+        with in_eval_mode(self.network), torch.no_grad(), self.verbs.outside_training(self.network):
             yield
-        for module, mode in modes.items():
-            module.training = mode
 
     def on_fit_start(self) -> None:
         self.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
@@ -234,12 +240,11 @@ class CausalLM(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self.step.seed(self.trainer.global_step, batch_idx)
-        loss = self.step.loss(self._passes(batch["tokens"]), batch["step_tokens"], list(self.loss_terms.values()))
-        return (
-            loss * self.trainer.accumulate_grad_batches
-        )  # Lightning divides by it; the step's token count has already
+        loss = self.step.loss(self.passes(batch["tokens"]), batch["step_tokens"], list(self.loss_terms.values()))
+        # Lightning divides by this, and the step's token count has done so already.
+        return loss * self.trainer.accumulate_grad_batches
 
-    def _passes(self, tokens: Tensors) -> list[Tensors]:
+    def passes(self, tokens: Tensors) -> list[Tensors]:
         if refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs):
             return [tokens]
         budget = self.pass_tokens or default_budget(self.device)
@@ -283,7 +288,7 @@ class CausalLM(LightningModule):
 
     def _score(self, batch: Batch) -> None:
         term = partial(token_term, cross_entropy)
-        for tokens in self._passes(batch["tokens"]):
+        for tokens in self.passes(batch["tokens"]):
             with self.verbs.outside_training(self.network):
                 scores = self.network(partial(Network.scores, tokens=tokens, makers=[term]))
             self.evaluation.add_scores(batch["set"], scores)
@@ -322,7 +327,7 @@ class CausalLM(LightningModule):
     def load_weights(self, state_dict: dict[str, Tensor], origin: object) -> None:
         weights = {name.removeprefix(_PREFIX): tensor for name, tensor in state_dict.items()}
         trainable, buffers = self.trainable(), saving.persistent_buffers(self.network.model)
-        shapes = {**{n: self.verbs.shape(p) for n, p in trainable.items()}, **{n: b.shape for n, b in buffers.items()}}
+        shapes = {**self.shapes(), **{n: b.shape for n, b in buffers.items()}}
         checkpoint_file.check_fits(origin, weights, shapes)
         self.verbs.load_weights(trainable, weights)
         for name, buffer in buffers.items():

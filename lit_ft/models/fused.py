@@ -57,7 +57,7 @@ class FusedLoRALinear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         down, up, dropout = self.lora_A[active[0]], self.lora_B[active[0]], self.lora_dropout[active[0]]
         trains_bias = up.bias is not None or (base.bias is not None and base.bias.requires_grad)
-        if trains_bias or (self.training and not isinstance(dropout, nn.Identity)):
+        if trains_bias or down._forward_hooks or (self.training and not isinstance(dropout, nn.Identity)):
             return super().forward(x)
         return _LoRAProduct.apply(x, base.weight, base.bias, down.weight, up.weight, self.scaling[active[0]])
 

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria
+from transformers.generation import GenerationMode
 
 from lit_ft.batch import Tensors
 from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.models.decoding import Decoding
+from lit_ft.models.network import Network, Route
 
 _DEFAULTS = {"max_new_tokens": 256, "do_sample": False}
 
@@ -36,18 +39,28 @@ def generation_settings(given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def generate(
-    model: Any, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
+    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
 ) -> list[list[int]]:
     """Each prompt's new tokens, without the one at which it stopped."""
-    width = prompts["input_ids"].shape[1]
+    model, width = network.model, prompts["input_ids"].shape[1]
     room = torch.full_like(prompts["input_ids"][:, 0], settings["max_new_tokens"])
     if context is not None:
         room = room.minimum(context - prompts["attention_mask"].sum(1)).clamp(min=0)
     settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
+    mode = (
+        model._prepare_generation_config(None, **settings)[0].get_generation_mode()
+        if network.route is Route.PACKED
+        else None
+    )
+    if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
+        inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
+        settings["custom_generate"] = Decoding(network, prompts, context)
+    else:
+        inputs = network.prompt_inputs(prompts)
     with _positions_within(model, context):
-        output = model.generate(**prompts, **settings, stopping_criteria=[_OutOfRoom(width + room)])
+        output = model.generate(**inputs, **settings, stopping_criteria=[_OutOfRoom(width + room)])
     stops = set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
     rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), room.tolist(), strict=True)]
     return [row[: next((i for i, token in enumerate(row) if token in stops), None)] for row in rows]

@@ -1,6 +1,5 @@
 """Hidden states to loss, a chunk at a time, so that a tokens × vocabulary matrix never exists whole."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ft.batch import TokenScores
+from lit_ft.models.structure import without_hooks
 
 _CHUNK_LOGITS = {"cpu": 2**24}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
@@ -21,10 +21,36 @@ class Term:
 
     name: str
     loss: Callable[[Tensor, Tensor], Tensor]
-    """From fp32 logits and their targets to each token's loss, or to the sum."""
+    """From fp32 logits and their targets to each token's loss, or to the sum. It may be a `ClosedForm`."""
     targets: Callable[[slice], Tensor]
     """The targets of some of the positions."""
     weight: float = 1.0
+    on_reference: bool = False
+    """Whether it covers a batch's reference examples, in place of all the others."""
+
+
+class ClosedForm:
+    """A loss that knows its gradient, which takes half the passes over the logits that autograd does."""
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.with_slope(logits, targets)[0]
+
+    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum, and its gradient in fp32. The logits come as the head gave them."""
+        raise NotImplementedError
+
+
+class CrossEntropy(ClosedForm):
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+        own = log_probabilities.gather(1, targets[:, None])
+        return -own.sum(), log_probabilities.exp_().scatter_(1, targets[:, None], own.expm1())
+
+
+cross_entropy = CrossEntropy()
 
 
 class Head:
@@ -36,7 +62,7 @@ class Head:
 
     def __init__(self, model: nn.Module, backbone: nn.Module, output: Any) -> None:
         self._replay = _Replay(backbone, output)
-        self._model = _without_hooks(model, {backbone: self._replay})
+        self._model = without_hooks(model, {backbone: self._replay})
         outside = [p for child in model.children() if child is not backbone for p in child.parameters()]
         # In a fixed order, because ranks must finish their gradients in the same one.
         self.parameters = [p for p in dict.fromkeys([*outside, *model.parameters(recurse=False)]) if p.requires_grad]
@@ -48,9 +74,8 @@ class Head:
     def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> Any:
         self._replay.replace(last_hidden_state=hidden[None], router_logits=router_logits)
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
-        return self._model(
-            input_ids=ids, **({"output_router_logits": router_logits is not None} if self._routes else {})
-        )
+        options = {"output_router_logits": router_logits is not None} if self._routes else {}
+        return self._model(input_ids=ids, **options)
 
 
 class NoHead:
@@ -82,15 +107,6 @@ class _Replay:
         return True
 
 
-def _without_hooks(module: Any, stand_ins: dict[nn.Module, Any]) -> Any:
-    if module is None or module in stand_ins:
-        return stand_ins.get(module)
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    twin.__dict__["_modules"] = {name: _without_hooks(child, stand_ins) for name, child in module._modules.items()}
-    return twin
-
-
 def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[Term], vocabulary: int) -> TokenScores:
     """Sum the terms over the rows of `hidden`. The gradient is taken here and now, so that no logits are kept."""
     differentiate = torch.is_grad_enabled()
@@ -113,7 +129,7 @@ def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[T
             for parameter, part in zip(head.parameters, parts, strict=True):
                 if part is not None:
                     totals[parameter] = totals[parameter].float().add_(part) if parameter in totals else part
-    loss = sum((term.weight * part for term, part in zip(terms, sums, strict=True)), sums.new_zeros(()))
+    loss = sums.sum()
     if differentiate:
         gradients = [totals[p] if p in totals else torch.zeros_like(p) for p in head.parameters]
         loss = _WithGradients.apply(loss, [hidden_gradient, *gradients], hidden, *head.parameters)
@@ -128,28 +144,28 @@ def _score_chunk(
     slope = torch.empty_like(logits) if differentiate else None
     for start in range(0, len(logits), rows):
         block = slice(start, start + rows)
-        if slope is not None and len(terms) == 1 and terms[0].loss is cross_entropy:
-            sums += _cross_entropy_with_slope(logits[block], targets[0][block], slope[block])
-            continue
-        precise = logits[block].float().requires_grad_(differentiate)
-        losses = [term.loss(precise, target[block]).sum() for term, target in zip(terms, targets, strict=True)]
-        sums += torch.stack(losses).detach()
-        if slope is not None:
-            weights = [torch.full_like(loss, term.weight) for term, loss in zip(terms, losses, strict=True)]
-            slope[block] = torch.autograd.grad(losses, precise, weights)[0]
+        total = None
+        for index, (term, target) in enumerate(zip(terms, targets, strict=True)):
+            if slope is None:
+                loss = term.loss(logits[block].float(), target[block]).sum()
+            else:
+                loss, part = _with_slope(term.loss, logits[block], target[block])
+                if total is None:
+                    total = part if term.weight == 1 else part * term.weight
+                else:
+                    total.add_(part, alpha=term.weight)
+            sums[index] += term.weight * loss
+        if slope is not None and total is not None:
+            slope[block] = total
     return slope
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-
-
-def _cross_entropy_with_slope(logits: Tensor, labels: Tensor, slope: Tensor) -> Tensor:
-    """The usual loss has a gradient in closed form, which takes half the passes over the logits that autograd does."""
-    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-    own = log_probabilities.gather(1, labels[:, None])
-    slope.copy_(log_probabilities.exp_().scatter_(1, labels[:, None], own.expm1()))
-    return -own.sum()
+def _with_slope(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(loss, ClosedForm):
+        return loss.with_slope(logits, targets)
+    precise = logits.float().requires_grad_()
+    value = loss(precise, targets).sum()
+    return value.detach(), torch.autograd.grad(value, precise)[0].contiguous()
 
 
 class _WithGradients(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from lit_ft.batch import IGNORE, Tensors, TokenScores
-from lit_ft.models.attention import attending_over
+from lit_ft.models.attention import Mask, Rule, TreeMask, attending_with
 from lit_ft.models.head import Head, NoHead, Term, score
-from lit_ft.models.packing import build_tree
+from lit_ft.models.packing import Tree, build_tree, keys_of, per_token
+from lit_ft.models.structure import blocks_of
 
 
 class Route(Enum):
@@ -28,6 +29,8 @@ class States(NamedTuple):
     hidden: Tensor
     """One row for each trained position, in the order of the batch."""
     head: Head | NoHead
+    place: Tensor | None = None
+    """For each cell of the batch, its row among the tokens that the backbone computed, or -1."""
     router_loss: Tensor | None = None
     """Summed over trained tokens, like the other terms."""
 
@@ -48,58 +51,94 @@ class Network(nn.Module):
         config: Any = getattr(self.model, "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
+    def blocks(self) -> list[nn.Module]:
+        """What strategies gather one at a time. Every pass runs each of them once."""
+        return blocks_of(self.model)
+
     def forward(self, work: Callable[["Network"], Any]) -> Any:
         """Run `work` with the weights outside the blocks gathered."""
         return work(self)
 
     def scores(self, tokens: Tensors, makers: Sequence[TermMaker]) -> TokenScores:
         shifted = tokens["labels"][:, 1:]
-        labels = shifted[shifted != IGNORE]
-        terms = [make(self, tokens, labels) for make in makers]
-        hidden, head, router_loss = self.states(tokens)
-        vocabulary = hidden.shape[-1] if isinstance(head, NoHead) else self.config.vocab_size
-        scores = score(head, hidden, labels, terms, vocabulary)
+        trained = shifted != IGNORE
+        is_reference = references(tokens)[:, None].expand_as(trained)[trained]
+        labels = shifted[trained]
+        own_labels = labels[~is_reference] if "is_reference" in tokens else labels
+        terms = [make(self, tokens, own_labels) for make in makers]
+        hidden, head, _, router_loss = self.states(tokens)
+        if "is_reference" not in tokens:
+            scores = self.score(head, hidden, labels, terms)
+        else:
+            own, reference = ([term for term in terms if term.on_reference is kind] for kind in (False, True))
+            scores = self.score(head, hidden[~is_reference], own_labels, own)
+            more = self.score(head, hidden[is_reference], labels[is_reference], reference)
+            scores = scores._replace(loss=scores.loss + more.loss, terms={**scores.terms, **more.terms})
         if router_loss is None:
             return scores
         return scores._replace(loss=scores.loss + router_loss, terms={**scores.terms, "router": router_loss.detach()})
 
+    def score(self, head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[Term]) -> TokenScores:
+        vocabulary = hidden.shape[-1] if isinstance(head, NoHead) else self.config.vocab_size
+        return score(head, hidden, labels, terms, vocabulary)
+
     def states(self, tokens: Tensors) -> States:
         trained = torch.nn.functional.pad(tokens["labels"][:, 1:] != IGNORE, (0, 1))
-        inputs = {name: value for name, value in tokens.items() if name != "labels"}
+        tokens = self.with_positions(tokens)
         if self.route is Route.WHOLE:
-            output = self.model(inputs.pop("input_ids"), **accepted(self.model, {**inputs, "use_cache": False}))
-            return States((output if isinstance(output, Tensor) else output.logits)[trained], NoHead())
+            inputs = self.inputs_for(self.model, tokens)
+            output = self.model(inputs.pop("input_ids", tokens["input_ids"]), **inputs)
+            logits = output if isinstance(output, Tensor) else output[0] if type(output) is tuple else output.logits
+            return States(logits[trained], NoHead())
+        real = tokens["attention_mask"].bool()
         if self.route is Route.PACKED:
-            output, place = self._packed(inputs, trained)
+            # Nothing after the last trained position matters, except to a router's statistics.
+            output, place = self.run_packed(tokens, real if self._router_weight else trained)
         else:
-            output = self.backbone_output(inputs)
+            output = self.run_backbone(tokens)
             place = torch.arange(trained.numel(), device=trained.device).view_as(trained)
-        hidden = output.last_hidden_state.flatten(0, 1)
-        head = Head(self.model, self.model.base_model, output)
+        hidden, head = output.last_hidden_state.flatten(0, 1), self.head(output)
         router_loss = None
         if self._router_weight:
-            router_loss = self._router_loss(head, output, place, tokens["attention_mask"].bool(), trained)
-        return States(hidden[place[trained]], head, router_loss)
+            router_loss = self._router_loss(head, output, place, real, trained & ~references(tokens)[:, None])
+        return States(hidden[place[trained]], head, place, router_loss)
 
-    def backbone_output(self, inputs: Tensors) -> Any:
+    def head(self, output: Any) -> Head:
+        return Head(self.model, self.model.base_model, output)
+
+    def with_positions(self, tokens: Tensors) -> Tensors:
+        """The batch with `position_ids`, where they don't follow from a token's place in its example."""
+        return tokens
+
+    def inputs_for(self, module: nn.Module, tokens: Tensors) -> Tensors:
+        """The arguments of the model or of its backbone, for a padded batch or a packed row."""
+        inputs = {name: value for name, value in tokens.items() if name != "labels"}
+        return accepted(module, {**inputs, "use_cache": False})
+
+    def prompt_inputs(self, prompts: Tensors) -> Tensors:
+        """The arguments of the model's own `generate`."""
+        return prompts
+
+    def run_backbone(self, tokens: Tensors) -> Any:
         backbone = self.model.base_model
-        return backbone(**accepted(backbone, {**inputs, "use_cache": False}))
+        return backbone(**self.inputs_for(backbone, tokens))
 
-    def _packed(self, inputs: Tensors, trained: Tensor) -> tuple[Any, Tensor]:
-        # Nothing after the last trained position matters, except to a router's statistics.
-        needed = inputs.pop("attention_mask").bool() if self._router_weight else trained
-        inputs = accepted(self.model.base_model, {n: v for n, v in inputs.items() if n != "attention_mask"})
+    def run_packed(
+        self, tokens: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = TreeMask
+    ) -> tuple[Any, Tensor]:
+        """The backbone's output for each example up to its last needed token, and each cell's place in it."""
         lengths = (needed.cpu().numpy() * np.arange(1, needed.shape[1] + 1)).max(1)
-        lengths[0] = max(1, lengths[0])  # even a filler runs every layer, in step with the other ranks
         # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
-        multiple = 16 if trained.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
-        tree = build_tree(torch.stack(list(inputs.values()), -1).cpu().numpy(), lengths, multiple)
-        row = {name: tree.flatten(value) for name, value in inputs.items()}
-        row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(trained.device))
-        # With a mask, transformers doesn't take a drop in the positions for the start of an example.
-        row["attention_mask"] = torch.ones_like(row["input_ids"])
-        with attending_over(tree, self.config):
-            return self.backbone_output(row), torch.from_numpy(tree.place).to(trained.device)
+        multiple = 16 if needed.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
+        tree = build_tree(keys_of(tokens), lengths, multiple)
+        row = {**tokens, **{name: tree.flatten(value) for name, value in per_token(tokens).items()}}
+        row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
+        return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.place).to(needed.device)
+
+    def run_row(self, row: Tensors, make_mask: Callable[[Rule, torch.device], Mask]) -> Any:
+        with attending_with(make_mask, self.config):
+            # With a mask, transformers doesn't take a drop in the positions for the start of an example.
+            return self.run_backbone({**row, "attention_mask": torch.ones_like(row["input_ids"])})
 
     @property
     def _router_weight(self) -> float:
@@ -107,15 +146,20 @@ class Network(nn.Module):
             return 0.0
         return getattr(self.config, "router_aux_loss_coef", None) or getattr(self.config, "aux_loss_coef", 0.0)
 
-    def _router_loss(self, head: Head | NoHead, output: Any, place: Tensor, real: Tensor, trained: Tensor) -> Tensor:
+    def _router_loss(self, head: Head, output: Any, place: Tensor, real: Tensor, trained: Tensor) -> Tensor:
         """The load is balanced within each example. Over a micro-batch, the result would depend on the split."""
-        assert isinstance(head, Head)
         hidden = output.last_hidden_state.flatten(0, 1)[:1].detach()
         total = hidden.new_zeros((), dtype=torch.float32)
         for own, is_real, count in zip(place, real, trained.sum(1), strict=True):
             logits = tuple(layer.flatten(0, -2)[own[is_real]] for layer in output.router_logits)
             total = total + count * head.run(hidden, router_logits=logits).aux_loss
         return self._router_weight * total
+
+
+def references(tokens: Tensors) -> Tensor:
+    """Which examples of a batch are there for the terms with `on_reference` alone."""
+    ids = tokens["input_ids"]
+    return tokens.get("is_reference", ids.new_zeros(len(ids), dtype=torch.bool))
 
 
 def accepted(module: nn.Module, inputs: Tensors) -> Tensors:

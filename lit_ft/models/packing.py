@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ft.batch import Tensors
+
 
 @dataclass
 class Tree:
@@ -25,6 +27,8 @@ class Tree:
     """For each token of the row, where its subtree ends."""
     starts: list[int]
     """Where each example's own tokens begin."""
+    real: int
+    """How many tokens of the row belong to examples."""
     multiple: int = 1
     """What the row's length and all spans are multiples of."""
 
@@ -32,8 +36,10 @@ class Tree:
         return len(self.source)
 
     def flatten(self, padded: Tensor) -> Tensor:
-        """(examples, width, ...) to (1, tokens, ...)."""
-        return padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)][None]
+        """(examples, width, ...) to (1, tokens, ...), with zeros for the tokens that round the row up."""
+        row = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
+        row[self.real :] = 0
+        return row[None]
 
     def spans(self, size: int) -> list[tuple[int, int]]:
         """The row in spans of up to about `size` tokens. Short examples share a span; long ones are cut evenly."""
@@ -47,6 +53,20 @@ class Tree:
     def seen_by(self, start: int, stop: int) -> np.ndarray:
         """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
         return np.flatnonzero(self.end[:stop] > start)
+
+
+def per_token(tokens: Tensors) -> Tensors:
+    """The inputs that have a value for each token. Two tokens can be shared only if they agree in all of them."""
+    shape = tokens["input_ids"].shape
+    return {
+        name: value
+        for name, value in tokens.items()
+        if isinstance(value, Tensor) and value.shape[:2] == shape and name not in ("labels", "attention_mask")
+    }
+
+
+def keys_of(tokens: Tensors) -> np.ndarray:
+    return torch.cat([torch.atleast_3d(value) for value in per_token(tokens).values()], -1).cpu().numpy()
 
 
 def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -66,7 +86,8 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
     Args:
         keys: (examples, width, any number of inputs).
         lengths: How many tokens of each example the loss needs.
-        multiple: Round the row's length up to this, with tokens that nothing sees.
+        multiple: Round the row's length up to this, with tokens that nothing sees. An empty row gets that many,
+            so that even a filler runs every layer, in step with the other ranks.
     """
     width = keys.shape[1]
     place = np.full(keys.shape[:2], -1)
@@ -80,9 +101,9 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
             starts.append(total)
             total += length - shared
         previous = example
-    source = np.concatenate([*sources, np.full(-total % multiple, sources[0][0])])
+    source = np.concatenate([*sources, np.zeros(-total % multiple if total else multiple, dtype=int)])
     end = np.arange(len(source)) + 1
     for row in np.flatnonzero(lengths):
         path = place[row, : lengths[row]]
         end[path] = np.maximum(end[path], path[-1] + 1)
-    return Tree(source, place, source % width, end, starts, multiple)
+    return Tree(source, place, source % width, end, starts, total, multiple)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lit_ft.batch import Tensors
-from lit_ft.models.packing import sorted_with_overlaps
+from lit_ft.models.packing import keys_of, sorted_with_overlaps
 
 
 def default_budget(device: torch.device) -> int:
@@ -21,7 +21,7 @@ def split_into_passes(tokens: Tensors, budget: int, packed: bool) -> list[Tensor
         return [tokens]
     lengths = tokens["attention_mask"].sum(1).cpu().numpy()
     if packed:
-        order, overlaps = map(np.array, zip(*sorted_with_overlaps(ids.cpu().numpy()[..., None], lengths), strict=True))
+        order, overlaps = map(np.array, zip(*sorted_with_overlaps(keys_of(tokens), lengths), strict=True))
         costs = lengths[order] - np.maximum(overlaps, [*overlaps[1:], 0])
     else:
         order = np.argsort(-lengths, kind="stable")

@@ -69,7 +69,7 @@ def _probe(vocabulary: int, device: torch.device) -> Tensors:
 
 def _fault(network: Network, tokens: Tensors, expected: Tensor) -> str | None:
     try:
-        hidden, head, _ = network.states(tokens)
+        hidden, head, *_ = network.states(tokens)
         logits = head(hidden).float()
     except NotPackable as error:
         return str(error)

@@ -58,6 +58,18 @@ class Step:
             self.in_backward.begin(loss)
         return loss
 
+    def add_penalty(self, label: str, penalty: Callable[[str, nn.Parameter], tuple[Tensor, Tensor]]) -> None:
+        """A term that depends on the weights alone: it gives the value and the gradient of a rank's part."""
+        share = 1 / self.verbs.ranks if self.verbs.parts_are_whole else 1
+        self._sums[label] = torch.zeros((), device=self.verbs.device)
+
+        def gradient(name: str, parameter: nn.Parameter) -> Tensor:
+            value, slope = penalty(name, parameter)
+            self._sums[label].add_(value.to(self.verbs.device), alpha=share)
+            return slope
+
+        self.verbs.add_to_gradients(self.trainable, gradient)
+
     def before_update(self, optimizer: Optimizer) -> None:
         if self.in_backward is not None:
             self.in_backward.end()

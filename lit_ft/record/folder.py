@@ -44,12 +44,12 @@ def choose(trainer: Trainer, ckpt_path: str | None, writes: bool) -> tuple[Path,
     continues = ckpt_path == "last" or (
         start is not None and start.resolve().parent == folder.resolve() / "checkpoints"
     )
-    if fitting and not (unnamed or continues) and _holds_a_run(folder):
+    if fitting and not (unnamed or continues) and holds_a_run(folder):
         raise UsageError(
             f"{folder} already holds a run. Resume it with ckpt_path=last, or set another trainer.default_root_dir."
         )
     try:
-        folder = _new_folder() if unnamed else folder
+        folder = new_folder() if unnamed else folder
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
@@ -61,7 +61,7 @@ def is_unnamed(trainer: Any) -> bool:
     return trainer._default_root_dir == str(Path.cwd())  # what Lightning makes of no `default_root_dir`
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
@@ -74,9 +74,9 @@ def _new_folder() -> Path:
     raise AssertionError
 
 
-def _holds_a_run(folder: Path) -> bool:
+def holds_a_run(folder: Path) -> bool:
     """Scores of `validate` and `test` are not one, so a baseline may be taken in the folder first."""
-    has_files = any((folder / name).exists() for name in ("run.json", "checkpoints", "model"))
+    has_files = any((folder / name).exists() for name in ("run.json", "sequence.json", "checkpoints", "model"))
     return has_files or bool(History.of_run(folder).steps)
 
 
@@ -87,18 +87,21 @@ def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
         settings["val_check_interval"] = {"seconds": int(seconds)}
     settings.update(devices=trainer.num_devices, strategy="auto" if strategy == "one device" else strategy)
     settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm and trainer.gradient_clip_algorithm.value
-    settings["callbacks"] = [
-        {
-            "class_path": class_path(c),
-            "init_args": {name: getattr(c, name) for name in inspect.signature(type(c)).parameters},
-        }
-        for c in trainer.callbacks  # type: ignore[attr-defined]
-        if class_path(c).removeprefix("lit_ft.") in lit_ft.__all__
-    ]
+    ours = filter(is_ours, trainer.callbacks)  # type: ignore[attr-defined]
+    settings["callbacks"] = [{"class_path": class_path(one), "init_args": arguments_of(one)} for one in ours]
     config: dict[str, Any] = {"seed_everything": seed, "trainer": plain(settings)}
     for key, part in (("model", trainer.lightning_module), ("data", trainer.datamodule)):  # type: ignore[attr-defined]
         config[key] = {"class_path": class_path(part), "init_args": getattr(part, "options", {})}
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def is_ours(callback: object) -> bool:
+    return class_path(callback).removeprefix("lit_ft.") in lit_ft.__all__
+
+
+def arguments_of(callback: object) -> dict[str, Any]:
+    """Our callbacks keep each argument under its name."""
+    return {name: getattr(callback, name) for name in inspect.signature(type(callback)).parameters}
 
 
 def class_path(instance: object) -> str:

@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -50,6 +51,29 @@ def detail_figure(rows: Sequence[Row]) -> Figure:
         figure = Figure(figsize=(9, 2.8 * math.ceil(len(panels) / 2)), layout="constrained")
         for index, (title, names) in enumerate(panels.items(), 1):
             curves(figure.add_subplot(math.ceil(len(panels) / 2), 2, index), rows, names, title)
+    return figure
+
+
+def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> Figure:
+    """The score matrix as a heat map, and each task's score over time."""
+    matrix = np.array(scores, dtype=float).reshape(-1, len(tasks))
+    stages = ["start", *tasks][: len(matrix)]
+    slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(max(9, 1.1 * len(tasks)), max(3.6, 0.45 * len(tasks))), layout="constrained")
+        heat, lines = figure.subplots(1, 2)
+        heat.imshow(matrix, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (row, task), value in np.ndenumerate(matrix):
+            style: dict[str, Any] = {"color": "white" if value > 0.55 else "black", "ha": "center", "va": "center"}
+            heat.text(task, row, f"{value:.2f}", weight="bold" if row == task + 1 else "normal", **style)
+        heat.set_xticks(range(len(tasks)), tasks, **slanted)
+        heat.set_yticks(range(len(stages)), stages)
+        heat.set(title=f"{metric} on each task", ylabel="after training on")
+        heat.grid(False)
+        drawn = [lines.plot(column, marker="o", markersize=4)[0] for column in matrix.T]
+        lines.set_xticks(range(len(stages)), stages, **slanted)
+        lines.set(title="Each task over time", xlabel="after training on", ylim=(-0.03, 1.03))
+        lines.legend(drawn, tasks, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 

@@ -61,12 +61,12 @@ class Recorder(Callback):
         return self.skipped_in_a_row >= (30 if self.trainer.precision == "16-mixed" else 10)
 
     @property
-    def _keeps_files(self) -> bool:
+    def keeps_files(self) -> bool:
         return not (self.trainer.barebones or self.trainer.fast_dev_run)
 
     @property
     def _writes(self) -> bool:
-        return self._keeps_files and self.trainer.is_global_zero
+        return self.keeps_files and self.trainer.is_global_zero
 
     # Before the weights load
 
@@ -80,7 +80,7 @@ class Recorder(Callback):
             self.history, self.restarts, self.skipped_in_a_row, self.export_from = History(), [], 0, None
             self._sigterm, self._samples = Sigterm(), []
         requested, self._made_folder = connector_of(trainer).requested, folder.is_unnamed(trainer) and self._writes
-        place, path = verbs_for(trainer).on_rank_zero(folder.choose, trainer, requested, self._keeps_files)
+        place, path = verbs_for(trainer).on_rank_zero(folder.choose, trainer, requested, self.keeps_files)
         self.trainer._default_root_dir, self.scores = str(place), {}
         self._start = None if path is None else Saved.open(path)
         if self._start is not None:
@@ -111,7 +111,8 @@ class Recorder(Callback):
             baseline = History.of_run(self.folder).rows if self._writes else []
             self.history.rows = [*(row for row in baseline if "epoch" not in row), {"step": 0, "epoch": 0}]
             return
-        if self.checkpoints is not None and self._keeps_files:
+        self._start.check_run(trainer)  # again, now that callbacks have added their data
+        if self.checkpoints is not None and self.keeps_files:
             self.checkpoints.prepare_resume(trainer, self._start.path, self._start.step)
         stored = self._start.ours
         self.history, self.restarts = History(stored["history"]), stored["restarts"]
@@ -200,7 +201,7 @@ class Recorder(Callback):
             [self._sigterm.received, bool(checkpoints and checkpoints.is_overdue)], dtype=torch.float32
         )
         signalled, overdue = self.module.verbs.sum(flags).bool().tolist()
-        if checkpoints is not None and self._keeps_files:
+        if checkpoints is not None and self.keeps_files:
             checkpoints.after_step(trainer, scores, urgent=signalled or overdue)
         if signalled:
             self.status = f"stopped by SIGTERM after step {trainer.global_step}"
@@ -228,13 +229,13 @@ class Recorder(Callback):
     # The end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.checkpoints is not None and self._keeps_files:
+        if self.checkpoints is not None and self.keeps_files:
             self.checkpoints.save_if_new(trainer)
         if self.export_from is not None:
             self.export_from.load_weights(pl_module)
         if self.status == "running":
             self.status = f"finished after {count(trainer.global_step, 'step')}"
-        if self._keeps_files:
+        if self.keeps_files:
             write = self.module.model_writer(self.trainer.datamodule.chat_template)
             self.module.verbs.on_rank_zero(self._export, write)
             self._samples = summary.sample_predictions(trainer)
@@ -244,9 +245,8 @@ class Recorder(Callback):
             with atomic(self.folder / "model") as draft:
                 write(draft)
         except Exception as error:
-            if not isinstance(error, OSError) and os.strerror(errno.ENOSPC) not in str(
-                error
-            ):  # safetensors has its own type
+            # safetensors has its own type for a full disk
+            if not isinstance(error, OSError) and os.strerror(errno.ENOSPC) not in str(error):
                 raise
             raise UsageError(
                 f"Could not write {self.folder / 'model'}: {first_line(error)}. Make room, then use ckpt_path=last."
@@ -285,7 +285,7 @@ class Recorder(Callback):
         sets = self.trainer.datamodule.sets
         data = [
             {"stage": stage, "name": one.name, "rows": one.row_count, "notes": one.summary.notes}
-            for stage in ("train", "val")
+            for stage in ("train", "replay", "val")
             for one in sets.get(stage, [])
         ]
         run = {"status": self.status, "exported_step": self.export_from and self.export_from.step}

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from lit_ft.errors import UsageError
 from lit_ft.files import atomic, write_text
-from lit_ft.record import plots, summary
+from lit_ft.record import plots, sequence_file, summary
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
 
@@ -23,6 +23,8 @@ _TEMPLATES.filters["number"] = summary.number
 
 
 def write_report(folder: Path) -> Path:
+    if (folder / sequence_file.NAME).is_file():
+        return _write_sequence_report(folder)
     if not any((folder / name).is_file() for name in ("run.json", "metrics.csv")):
         raise UsageError(f"{folder} holds no run: it has no metrics.csv.")
     run, history = read_run(folder), History.of_run(folder)
@@ -45,6 +47,26 @@ def write_report(folder: Path) -> Path:
         },
         figures=[_data_uri(loss), _data_uri(plots.detail_figure(steps))],
         samples=[*run.get("samples", []), *_dumped(folder)],
+        config=config.read_text(encoding="utf-8") if config.exists() else None,
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _write_sequence_report(folder: Path) -> Path:
+    sequence, config = sequence_file.read(folder), folder / "config.yaml"
+    figure = plots.sequence_figure(sequence["tasks"], sequence["scores"], sequence["metric"])
+    with atomic(folder / "sequence.png") as draft:
+        draft.write_bytes(plots.render(figure, "png"))
+    page = _TEMPLATES.get_template("sequence.html.jinja").render(
+        name=folder.resolve().name,
+        sequence=sequence,
+        figure=_data_uri(figure),
+        figures={name: sequence[name] for name in sequence_file.FIGURES},
+        runs=[
+            sequence_file.run_folder(Path(), sequence["tasks"], row).as_posix()
+            for row in range(len(sequence["scores"]))
+        ],
         config=config.read_text(encoding="utf-8") if config.exists() else None,
     )
     write_text(folder / "report.html", page)

@@ -63,15 +63,20 @@ def of_fit(folder: Path) -> str:
     return "\n".join([*lines, f"Model:  {folder / 'model'}", f"Report: {folder / 'report.html'}"])
 
 
-def of_scores(scores: dict[str, float]) -> str:
-    by_set: dict[str, dict[str, float]] = {}
+def by_set(scores: dict[str, float]) -> dict[str, dict[str, float]]:
+    sets: dict[str, dict[str, float]] = {}
     for key, value in scores.items():
         name, _, score = key.partition("/")[2].rpartition("/")
         if name:
-            by_set.setdefault(name, {})[score] = value
-    columns = list(dict.fromkeys(score for values in by_set.values() for score in values))
+            sets.setdefault(name, {})[score] = value
+    return sets
+
+
+def of_scores(scores: dict[str, float]) -> str:
+    sets = by_set(scores)
+    columns = list(dict.fromkeys(score for values in sets.values() for score in values))
     return table(
-        ["set", *columns], [[name, *(number(values.get(c)) for c in columns)] for name, values in by_set.items()]
+        ["set", *columns], [[name, *(number(values.get(c)) for c in columns)] for name, values in sets.items()]
     )
 
 

@@ -18,6 +18,8 @@ from lit_ft.errors import UsageError
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
+Addition = Callable[[str, nn.Parameter], Tensor]
+"""From a parameter and its name to this rank's part of something that is added to its gradient."""
 OptimizerState = dict[str, dict[str, Any]]
 """For each parameter's name, its state with whole tensors: the same under every strategy."""
 
@@ -33,16 +35,21 @@ class Verbs:
         self.rank: int = getattr(strategy, "global_rank", 0)
         self.ranks: int = getattr(strategy, "world_size", 1)
         self.device = strategy.root_device
+        self._addition: Addition | None = None
 
     @property
     def name(self) -> str:
         return "ddp" if self.ranks > 1 else "one device"
 
     @property
+    def parts_are_whole(self) -> bool:
+        return not (self.shards_weights or self.flattens_parameters)
+
+    @property
     def allows_extra_backward(self) -> bool:
         """Whether a rank may add to its gradients alone, before the backward pass that the strategy takes part in."""
         is_static = getattr(self.strategy, "_ddp_kwargs", {}).get("static_graph")
-        return not (self.shards_weights or self.flattens_parameters or is_static)
+        return self.parts_are_whole and not is_static
 
     def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         """Spread a newly built network over the ranks. If `shards_weights`, only rank 0 has its values so far."""
@@ -87,8 +94,18 @@ class Verbs:
         """In `on_before_optimizer_step`: whether the optimizer really steps now."""
         return True
 
+    def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
+        """Call just before the step's last backward pass. It is added once, before the norm is measured."""
+        self._addition = addition
+
     def guard_step(self, parameters: Named) -> None:
         """Measure the step's gradient and, if it is not finite, keep it from the weights, on all ranks alike."""
+        addition, self._addition = self._addition, None
+        for name, parameter in parameters.items() if addition else ():
+            assert addition is not None
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            self._local(parameter.grad).add_(addition(name, parameter))
         gradients = [parameter.grad for parameter in parameters.values() if parameter.grad is not None]
         self._norm = self._total(torch.nn.utils.get_total_norm(gradients))
         if not self._norm.isfinite():

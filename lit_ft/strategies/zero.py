@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strateg
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lit_ft.errors import UsageError, first_line
 from lit_ft.strategies.host_memory import return_freed_memory
-from lit_ft.strategies.verbs import Named, OptimizerState, Verbs, receive
+from lit_ft.strategies.verbs import Addition, Named, OptimizerState, Verbs, receive
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
 _OURS_TO_SET = {
@@ -178,6 +180,7 @@ class ZeROVerbs(Verbs):
     def __init__(self, strategy: ZeROStrategy) -> None:
         super().__init__(strategy)
         self.shards_weights = strategy.zero_stage_3
+        self._hooks: list[RemovableHandle] = []
 
     @property
     def name(self) -> str:
@@ -267,8 +270,20 @@ class ZeROVerbs(Verbs):
     def is_step_boundary(self) -> bool:
         return self.strategy.engine.is_gradient_accumulation_boundary()
 
+    def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
+        """Each rank adds its part before the ranks are averaged. Afterwards, offload has measured the norm already."""
+
+        def add(name: str, parameter: nn.Parameter, gradient: Tensor) -> Tensor:
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+            self.part_of(parameter, gradient).add_(addition(name, parameter).to(gradient.device), alpha=self.ranks)
+            return gradient
+
+        self._hooks = [parameter.register_hook(partial(add, name, parameter)) for name, parameter in parameters.items()]
+
     def guard_step(self, parameters: Named) -> None:
         """DeepSpeed measures the gradient and skips the step itself."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def clip(self, parameters: Named, limit: float, by_value: bool) -> None:
         """And it clips."""

@@ -100,7 +100,7 @@ def test_each_line_of_a_text_file_is_a_document():
         ("a.txt", "é\n".encode() + b"\xe9\n", r"a.txt row 2: not valid UTF-8"),
         ("a.txt", "привет\n".encode("cp1251"), r"a.txt row 1: not valid UTF-8"),
         ("a.jsonl", b"", r"a.jsonl: no rows"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-4], r"a.jsonl.gz can't be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-4], r"a.jsonl.gz can't be read"),
         ("a.parquet", b"PAR1", r"a.parquet can't be read"),
         ("a.docx", b"", r"can't tell its format"),
     ],

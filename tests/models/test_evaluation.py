@@ -77,3 +77,21 @@ def test_a_learnt_answer_is_an_exact_match_and_the_model_stops(llama):
 def test_generation_options_that_would_not_take_effect_are_refused(llama, generation, message):
     with pytest.raises(UsageError, match=message):
         CausalLM(llama, generation=generation)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.5, "min_new_tokens": 2}], ids=str)
+def test_decoding_on_the_tree_equals_generate_while_rows_finish_and_the_past_grows(saved, family, settings):
+    widths = []
+
+    def answers(packing, **more):
+        module = CausalLM(saved(family), packing=packing, generation={"max_new_tokens": 40, **settings, **more})
+        module.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: widths.append(ids[0].numel()))
+        [batch] = tiny.trainer().predict(module, FineTuneData(predict=tiny.rows(9), batch_size=9))
+        return [row.token_ids for row in batch]
+
+    long = answers(False)
+    assert answers(True) == long
+    stops = [row[2 + index] for index, row in enumerate(long[:4])]
+    assert answers(False, eos_token_id=stops) == answers(True, eos_token_id=stops)
+    assert widths[-1] < 9

@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +17,17 @@ import pytest
 from lightning import Callback
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
-from lit_ft import CausalLM, Checkpoints, EarlyStopWithRestart, FineTuneData, PredictionWriter, UsageError
+from lit_ft import (
+    EWC,
+    CausalLM,
+    Checkpoints,
+    EarlyStopWithRestart,
+    FineTuneData,
+    LwF,
+    PredictionWriter,
+    UsageError,
+    run_sequence,
+)
 from lit_ft.record import summary
 from tests import tiny
 from tests.callbacks.test_early_stop import Poison, Scripted
@@ -25,6 +36,7 @@ from tests.record.helpers import KillAt, Killed
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
 ZERO = tuple(STRATEGIES[2:])
 ROWS = tiny.rows(17)  # steps of 8, 8 and 1, so that one rank gets only filler
+OTHERS = tiny.rows(7, seed=5)
 # Adam turns rounding noise in a gradient near zero into a whole step, unless its epsilon is well above that noise.
 ADAMW = {"lr": 3e-3, "weight_decay": 0.1, "warmup": 1, "schedule": "cosine", "args": {"eps": 1e-4}}
 LORA = {"lora": {"r": 3}, "optim": {**ADAMW, "lora_plus": 4}}
@@ -76,6 +88,25 @@ def resume(case, setting):
 def resume_from_one_process(case, setting):
     trainer, module, data = setting.parts(case)
     trainer.fit(module, data, ckpt_path=setting.strategy and setting.models / "start.ckpt")
+
+
+def sequence(case, setting):
+    ranks = 1 if setting.strategy is None else 2
+    options = {"strategy": setting.strategy, "devices": 2} if ranks == 2 else {}
+    folder = setting.folder.with_name("sequence_of_tasks")
+    run_sequence(
+        CausalLM(setting.models / case.family, generation={"max_new_tokens": 2}, **case.model),
+        FineTuneData(batch_size=8 // ranks, replay_share=0.25, replay_memory=3),
+        [setting.models / name for name in "ab"],
+        **{"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": folder, **options},
+        callbacks=case.callbacks(ranks),
+    )
+    with suppress(FileExistsError):
+        setting.folder.symlink_to(folder / "tasks/2-b")
+
+
+def ewc(ranks, labels="sampled"):
+    return [EWC(30, reference=OTHERS, examples=5, labels=labels)]  # one rank gets only filler in the second batch
 
 
 class HoldsOnlyItsShard(Callback):
@@ -147,6 +178,19 @@ CASES = {
             EarlyStopWithRestart("val/a/scripted", patience=2, max_restarts=1),
         ],
     ),
+    "ewc_full": Case(FULL, resume, family="qwen3", callbacks=ewc),
+    "ewc_lora": Case(LORA, resume, callbacks=ewc),
+    "ewc_experts": Case(FULL, family="mixtral", callbacks=ewc),
+    "ewc_offload": Case(FULL, callbacks=ewc, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
+    "lwf_full": Case(FULL, resume, family="qwen3", callbacks=lambda ranks: [LwF(2)]),
+    "lwf_lora": Case(LORA, resume, callbacks=lambda ranks: [LwF(2, reference=OTHERS, examples=1)]),
+    "continual_bf16": Case(
+        LORA,
+        trainer={"precision": "bf16-mixed"},
+        callbacks=lambda ranks: [*ewc(ranks, "empirical"), LwF()],
+        tolerance=2e-2,
+    ),
+    "sequence": Case(LORA, sequence, callbacks=lambda ranks: [EWC(1, examples=5), LwF(reference="replay")]),
     "sgd": optimizer("sgd", (), momentum=0.9),
     "by_class_path": optimizer("torch.optim.RAdam", (), eps=1e-4),
     "muon": optimizer("muon", ZERO, 1e-3, eps=1e-4),  # it iterates in bf16

@@ -23,6 +23,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
     for family in {case.family for case in CASES.values()}:
         tiny.save(family, root / family)
+    for seed, name in enumerate("ab"):
+        tiny.write_task(root / name, seed)
     return root
 
 
@@ -66,6 +68,9 @@ def assert_same_run(folder, expected, tolerance=1e-5):
                 {k: v for k, v in r.items() if "accuracy" not in k and "perplexity" not in k} for r in (row, wanted)
             )
         assert row == pytest.approx(wanted, rel=10 * tolerance, nan_ok=True)
+    if (expected / "ewc.safetensors").exists():
+        states = [load_file(run / "ewc.safetensors") for run in (folder, expected)]
+        assert tiny.largest_difference(*states) < tolerance * max(1, *(value.max() for value in states[1].values()))
     dumps = [{path.name: path.read_text() for path in Path(run).glob("predictions/*")} for run in (folder, expected)]
     assert dumps[0] == dumps[1]
 
