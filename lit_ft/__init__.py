@@ -12,31 +12,40 @@ if TYPE_CHECKING:
     from lit_ft.callbacks.lwf import LwF
     from lit_ft.callbacks.predictions import PredictionWriter
     from lit_ft.data.module import FineTuneData
+    from lit_ft.data.protein import ProteinData
     from lit_ft.errors import UsageError
+    from lit_ft.metrics import BoxAccuracy
     from lit_ft.models.causal import CausalLM
+    from lit_ft.models.multimodal import MultimodalLM
     from lit_ft.record.checkpoints import Checkpoints
     from lit_ft.runs.sequence import run_sequence
 
 # Imported on first use, so that `lit-ft --help` doesn't wait for torch.
 _HOMES = {
+    "BoxAccuracy": "metrics",
     "CausalLM": "models.causal",
     "Checkpoints": "record.checkpoints",
     "EarlyStopWithRestart": "callbacks.early_stop",
     "EWC": "callbacks.ewc",
     "FineTuneData": "data.module",
     "LwF": "callbacks.lwf",
+    "MultimodalLM": "models.multimodal",
     "PredictionWriter": "callbacks.predictions",
+    "ProteinData": "data.protein",
     "UsageError": "errors",
     "run_sequence": "runs.sequence",
 }
 __all__ = [
     "EWC",
+    "BoxAccuracy",
     "CausalLM",
     "Checkpoints",
     "EarlyStopWithRestart",
     "FineTuneData",
     "LwF",
+    "MultimodalLM",
     "PredictionWriter",
+    "ProteinData",
     "UsageError",
     "run_sequence",
 ]

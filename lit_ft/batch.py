@@ -8,6 +8,8 @@ from torch import Tensor
 
 IGNORE = -100
 """The label of a token that is not trained."""
+BLANK = "?"
+"""In the text of a query that is to be filled in, it stands for one token."""
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Encoded:
     extras: dict[str, list[int]] = field(default_factory=dict)
     """Further inputs with one value for each token, such as `position_ids`."""
     images: list[Any] = field(default_factory=list)
+    """Its pictures. The extra `image_keys` has a picture's key at each of its tokens, and 0 elsewhere."""
 
 
 Tensors = dict[str, Any]
@@ -48,7 +51,8 @@ class Batch(TypedDict):
     """The same for its reference examples, which `tokens["is_reference"]` marks and `step_tokens` leaves out."""
     set: NotRequired[str]
     prompts: NotRequired[Tensors]
-    """Left-padded prompts: one for each query, or one filler if there is none."""
+    """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
+    right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
     queries: NotRequired[list[Query]]
     max_new_tokens: NotRequired[int]
     """A tighter limit than the model's own, for the report's samples."""
@@ -62,6 +66,8 @@ class Prediction(NamedTuple):
     prediction: str
     target: str | None
     token_ids: list[int]
+    images: tuple[str, ...] = ()
+    """The paths of those that are files."""
 
 
 class TokenScores(NamedTuple):

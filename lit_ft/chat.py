@@ -1,9 +1,12 @@
 """A tokenizer's chat template, and what can be learnt about it by rendering a probe."""
 
+import re
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from lit_ft.images import MARKER
 
 Message = dict[str, Any]
 
@@ -18,15 +21,22 @@ PROBE = "Zq7probe7qZ"
 class Chat:
     """Renders dialogues under the tokenizer's template, or under the built-in one if it has none."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, takes_images: bool = False) -> None:
+        self.tokenizer, self.takes_images = tokenizer, takes_images
         self.template = tokenizer.chat_template or builtin_template(tokenizer)
         self.is_builtin = _BUILTIN_MARK in self.template
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, to_reply: bool = False) -> str:
-        if self._needs_parts:
-            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
+        if self._needs_parts or self.takes_images:
+            messages = [{**message, "content": self._as_parts(message["content"])} for message in messages]
         return self._apply(messages, tools, to_reply)
+
+    def _as_parts(self, content: str) -> str | list[Any]:
+        if not (self.takes_images and MARKER in content):
+            return [{"type": "text", "text": content}] if self._needs_parts else content
+        # LLaVA's files set a marker off with a newline, and templates write their own.
+        parts = re.split(f"({MARKER})", re.sub(f"{MARKER}\n|\n{MARKER}$", MARKER, content))
+        return [{"type": "image"} if part == MARKER else {"type": "text", "text": part} for part in parts if part]
 
     def _apply(self, messages: list[Message], tools: list[Any] | None, to_reply: bool) -> str:
         template = self.template if isinstance(self.template, str) else self.tokenizer.get_chat_template(tools=tools)
@@ -54,6 +64,21 @@ class Chat:
         after = text.rpartition(PROBE)[2]
         ends = [after.index(token) + len(token) for token in self.special_tokens if token in after]
         return after[: min(ends)] if ends else after.rstrip()
+
+    def without_opening(self, prompt: str, reply: str) -> str:
+        """A generated reply, less the space that some templates write between their cue and its content."""
+        cue, opening = self._opening
+        return reply.removeprefix(opening) if prompt.endswith(cue) else reply
+
+    @cached_property
+    def _opening(self) -> tuple[str, str]:
+        question = [{"role": "user", "content": "?"}]
+        prompt, whole = (
+            self.render(question, to_reply=True),
+            self.render([*question, {"role": "assistant", "content": PROBE}]),
+        )
+        opening = whole.partition(PROBE)[0].removeprefix(prompt)
+        return prompt.rpartition("?")[2], opening if opening.isspace() else ""
 
     @cached_property
     def end_of_turn(self) -> str | None:
@@ -83,7 +108,3 @@ def start_ids(tokenizer: Any) -> list[int]:
     plain, dressed = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = next((i for i in range(len(dressed)) if dressed[i : i + len(plain)] == plain), 0)
     return dressed[:start]
-
-
-def _as_parts(content: str | list[Any]) -> list[Any]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -22,7 +22,8 @@ def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
     if value not in choices:
         close = difflib.get_close_matches(str(value), choices, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UsageError(f"{option}: {value!r} is not one of {', '.join(choices)}.{hint}")
+        known = f"one of {', '.join(choices)}" if len(choices) <= 100 else "known"
+        raise UsageError(f"{option}: {value!r} is not {known}.{hint}")
 
 
 def first_line(error: BaseException) -> str:

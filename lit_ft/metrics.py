@@ -72,6 +72,32 @@ class RougeL(TextMetric):
         return float(scores["rougeL_fmeasure"])
 
 
+class BoxAccuracy(TextMetric):
+    """The share of predictions whose first box, `[x1,y1,x2,y2]`, overlaps the target's first by more than an IoU."""
+
+    _NUMBER = r"\s*([-+]?(?:\d+(?:\.\d*)?|\.\d+))\s*"
+    _BOX = re.compile(rf"\[{','.join([_NUMBER] * 4)}\]")
+
+    def __init__(self, iou: float = 0.5) -> None:
+        super().__init__()
+        self.iou = iou
+
+    def update(self, predictions: Sequence[str], targets: Sequence[str]) -> None:
+        """A row whose target has no box is of another task, and doesn't count."""
+        referring = [index for index, target in enumerate(targets) if self._BOX.search(target)]
+        super().update([predictions[index] for index in referring], [targets[index] for index in referring])
+
+    def score(self, prediction: str, target: str) -> float:
+        found = [self._BOX.search(text) for text in (prediction, target)]
+        ours, theirs = ([float(number) for number in box.groups()] if box else [0.0] * 4 for box in found)
+        shared = _area([*map(max, ours[:2], theirs[:2]), *map(min, ours[2:], theirs[2:])])
+        return float(shared > self.iou * (_area(ours) + _area(theirs) - shared))
+
+
+def _area(box: Sequence[float]) -> float:
+    return max(0, box[2] - box[0]) * max(0, box[3] - box[1])
+
+
 class SequenceMetric(Metric):
     """A figure of the matrix whose row `i` has every task's score after `i` tasks. Update it with one row at a time."""
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lit_ft.metrics import ExactMatch, RougeL
+from lit_ft.metrics import BoxAccuracy, ExactMatch, RougeL
 from lit_ft.record.sequence_file import figures
 
 
@@ -28,3 +28,10 @@ def test_the_figures_of_a_sequence_follow_a_worked_example():
     assert figures(scores) == pytest.approx(expected)
     assert figures(scores[:2]) == {**dict.fromkeys(expected), "average": 0.8}
     assert figures(scores[:1]) == figures([]) == dict.fromkeys(expected)
+
+
+def test_a_box_is_a_hit_above_half_overlap():
+    metric, target = BoxAccuracy(), "It is at [0.0,0.0,0.5,1.0]."
+    answers = ["[0, 0, .5, .51]", "[0,0,0.5,0.5]", "[0.5,1,0,0]", "no box", "[0,0,1,1]"]
+    metric.update(answers, [target] * 4 + ["another task"])
+    assert metric.compute() == 0.25

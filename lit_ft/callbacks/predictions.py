@@ -80,7 +80,8 @@ class _Dump:
             self._write(self._waiting.pop(self._written))
 
     def _write(self, row: Prediction) -> None:
-        fields = {"id": row.id, "prompt": row.prompt, "prediction": row.prediction}
+        fields: dict[str, Any] = {"id": row.id, "prompt": row.prompt, "prediction": row.prediction}
+        fields |= {"images": row.images} if row.images else {}
         line = json.dumps(fields if row.target is None else {**fields, "target": row.target}, ensure_ascii=False)
         for separator in "\x85\u2028\u2029":  # legal in JSON, but some readers end a line there
             line = line.replace(separator, f"\\u{ord(separator):04x}")

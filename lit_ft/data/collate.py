@@ -26,6 +26,7 @@ def _inputs(sequences: list[Encoded], pad_id: int, left: bool) -> Tensors:
         "input_ids": _pad([s.input_ids for s in sequences], pad_id, left),
         "attention_mask": _pad([[1] * len(s.input_ids) for s in sequences], 0, left),
         **{name: _pad([s.extras[name] for s in sequences], 0, left) for name in sequences[0].extras},
+        **({"images": [s.images for s in sequences]} if any(s.images for s in sequences) else {}),
     }
 
 

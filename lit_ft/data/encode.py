@@ -5,14 +5,16 @@ the dialogue up to it, and no template needs markers. Replies share a sequence f
 tokens so far; where a template rewrites earlier turns, the next reply starts a sequence of its own.
 """
 
+import dataclasses
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from lit_ft.batch import IGNORE, Encoded
 from lit_ft.chat import PROBE, Chat, Message, start_ids
 from lit_ft.data.example import Example, RowError
 from lit_ft.errors import first_line
+from lit_ft.images import MARKER, Vision
 
 
 class TooLong(RowError):
@@ -29,6 +31,7 @@ class EncodedRow:
     cut: str | None = None
     """What was cut, for the user."""
     used_template: bool = False
+    images: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -45,15 +48,17 @@ class Encoder:
         tokenizer: Any,
         max_length: int,
         window: int,
-        long_rows: Literal["cut", "skip", "error"],
+        long_rows: str,
         raw_prompts: bool,
+        vision: Vision | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.window = window
         self.long_rows = long_rows
-        self.chat = Chat(tokenizer)
-        self.raw_pairs = raw_prompts or self.chat.is_builtin
+        self.vision = vision
+        self.chat = Chat(tokenizer, takes_images=vision is not None)
+        self.raw_pairs = raw_prompts or (self.chat.is_builtin and vision is None)
         self._start = start_ids(tokenizer)
 
     def for_training(self, example: Example) -> EncodedRow:
@@ -92,7 +97,7 @@ class Encoder:
     def _query(self, example: Example, turn: _Turn) -> EncodedRow:
         prompt = Encoded(example.id, turn.prompt, [IGNORE] * len(turn.prompt)) if turn.prompt else None
         templated = example.text is None and not (example.is_pair and self.raw_pairs)
-        return EncodedRow([], prompt, turn.prompt_text, turn.target, used_template=templated)
+        return EncodedRow([], prompt, turn.prompt_text, turn.target, used_template=templated, images=example.images)
 
     def _windows(self, example: Example) -> list[Encoded]:
         """A long text becomes several sequences. They overlap by one token, so each token is trained once."""
@@ -120,18 +125,31 @@ class Encoder:
         """The prompt for the message at `index`, and that message as its reply if it exists."""
         before, reply = example.messages[:index], next(iter(example.messages[index:]), None)
         if example.is_pair and self.raw_pairs:
-            return self._raw_turn(before[0]["content"] if before else "", reply["content"] if reply else None)
+            text = before[0]["content"] if before else ""
+            text = text.replace(MARKER, self.vision.marker) if self.vision else text
+            turn = self._raw_turn(self._with_images(text, before, example), reply["content"] if reply else None)
+            return dataclasses.replace(turn, prompt_text=text)
         prompt_text = self._render_prompt(before, example.tools)
-        turn = _Turn(prompt_text, self._ids(prompt_text))
+        expanded = self._with_images(prompt_text, before, example)
+        turn = _Turn(prompt_text, self._ids(expanded))
         if reply is not None:
             text = self._render_reply(before, reply, example.tools, prompt_text)
-            turn.reply = self._continuation(prompt_text, turn.prompt, text)
+            turn.reply = self._continuation(expanded, turn.prompt, text)
             turn.target = text.removesuffix(self.chat.ending) if reply.get("tool_calls") else reply["content"]
             # Generation stops at special tokens only, so a template that writes none needs one added.
             is_last = index == len(example.messages) - 1
             if self.chat.end_of_turn is None and (is_last or not self.chat.ending):
                 turn.reply = self._with_end(turn.reply)
         return turn
+
+    def _with_images(self, text: str, messages: list[Message], example: Example) -> str:
+        """The text as the processor would give it to the tokenizer."""
+        if self.vision is None:
+            return text
+        first, *rest = text.split(self.vision.marker)
+        if len(rest) != sum(message["content"].count(MARKER) for message in messages):
+            raise _dropped("an image")
+        return first + "".join(image + part for image, part in zip(example.image_texts, rest, strict=False))
 
     def _raw_turn(self, prompt_text: str, completion: str | None) -> _Turn:
         ids = self._ids(prompt_text)
@@ -197,6 +215,8 @@ class Encoder:
             return sequences, None
         if self.long_rows != "cut":
             raise TooLong(f"{longest:,} tokens, and data.max_length is {limit:,}")
+        if self.vision and any(self.vision.placeholder in sequence.input_ids[limit:] for sequence in sequences):
+            raise TooLong(f"{longest:,} tokens, and a cut to data.max_length ({limit:,}) would cut an image")
         for sequence in sequences:
             del sequence.input_ids[limit:], sequence.labels[limit:]
         kept = [sequence for sequence in sequences if any(label != IGNORE for label in sequence.labels)]

@@ -20,5 +20,8 @@ class Example:
     tools: list[Any] | None = None
     text: str | None = None
     images: list[Any] = field(default_factory=list)
+    """One for each marker in the messages: as the row gave them, and then as pictures."""
+    image_texts: list[str] = field(default_factory=list)
+    """What the model's processor writes for each."""
     is_pair: bool = False
     """A prompt and its completion, which need no template if the model has none."""

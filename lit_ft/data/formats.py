@@ -7,9 +7,11 @@ from typing import Any
 
 from lit_ft.chat import Message
 from lit_ft.data.example import Example, RowError
+from lit_ft.images import MARKER
 
 _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("completion", "answer", "output", "response")
+_IMAGE_PARTS = ("image", "image_url")
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -66,7 +68,8 @@ class Cells:
 
 def dialogue(cells: Cells) -> Example:
     """OpenAI's `messages` and ShareGPT's `conversations`."""
-    return Example(messages=_messages(cells.nested("messages", "conversations")))
+    images: list[Any] = []
+    return Example(messages=_messages(cells.nested("messages", "conversations"), images), images=images)
 
 
 def alpaca(cells: Cells) -> Example:
@@ -83,9 +86,10 @@ def pair(cells: Cells) -> Example:
     prompt, answer = cells.get(*_PROMPTS), cells.get(*_ANSWERS)
     if not isinstance(prompt, list):
         return Example(messages=_exchange(cells.text(*_PROMPTS), cells.text(*_ANSWERS)), is_pair=True)
-    context = [{**message, "weight": 0} for message in _messages(prompt)]
-    replies = _messages(answer) if isinstance(answer, list) else _exchange(None, cells.text(*_ANSWERS))
-    return Example(messages=context + replies)
+    images: list[Any] = []
+    context = [{**message, "weight": 0} for message in _messages(prompt, images)]
+    replies = _messages(answer, images) if isinstance(answer, list) else _exchange(None, cells.text(*_ANSWERS))
+    return Example(messages=context + replies, images=images)
 
 
 def plain_text(cells: Cells) -> Example:
@@ -112,6 +116,7 @@ def to_example(cells: Cells) -> Example | None:
     example = FORMATS[name](cells)
     if example.text is None:
         _add_context(example, cells)
+    _add_images(example, cells)
     row_id = cells.get("id")
     example.id = row_id if type(row_id) is int else "" if row_id is None else str(row_id)
     return example
@@ -134,17 +139,32 @@ def _add_context(example: Example, cells: Cells) -> None:
     example.is_pair = example.is_pair and not system and not tools
 
 
+def _add_images(example: Example, cells: Cells) -> None:
+    """A column's images go to the parts that have none of their own, or else to the markers, or else to the front."""
+    given = cells.get("images", "image")
+    given = _parse(given, "images") if isinstance(given, str) and given.startswith("[") else given
+    images = list(given) if isinstance(given, list | tuple) else [given] if given else []
+    if example.images:
+        example.images = [images.pop(0) if image is None and images else image for image in example.images]
+    example.images = [image for image in (*example.images, *images) if image is not None]
+    first = next((message for message in example.messages if message["role"] == "user"), None)
+    if example.images and first is None:
+        raise RowError("an image goes with a prompt or a user's turn, and this row has neither")
+    if first and not any(MARKER in message["content"] for message in example.messages):
+        first["content"] = MARKER * len(example.images) + first["content"]
+
+
 def _exchange(request: str | None, reply: str | None) -> list[Message]:
     turns = (("user", request), ("assistant", reply))
     return [{"role": role, "content": content} for role, content in turns if content is not None]
 
 
-def _messages(turns: list[Any]) -> list[Message]:
+def _messages(turns: list[Any], images: list[Any]) -> list[Message]:
     messages: list[Message] = []
     unanswered: list[str] = []
     for number, turn in enumerate(turns, 1):
         try:
-            message = _message(turn)
+            message = _message(turn, images)
         except RowError as error:
             raise RowError(f"turn {number}: {error}") from None
         # Some templates insist on ids of nine letters and digits, which ShareGPT doesn't have.
@@ -156,7 +176,7 @@ def _messages(turns: list[Any]) -> list[Message]:
     return messages
 
 
-def _message(turn: Any) -> Message:
+def _message(turn: Any, images: list[Any]) -> Message:
     if not isinstance(turn, Mapping):
         raise RowError(f"must be an object with a role and content, not {_kind(turn)}")
     fields = {_name(key): value for key, value in turn.items() if value is not None}
@@ -170,18 +190,20 @@ def _message(turn: Any) -> Message:
     if content is None and not calls:
         raise RowError("has no content")
     message = {**fields, "role": _ROLES[_name(speaker)]}
-    message["content"] = _content(content, is_tool_result=message["role"] == "tool")
+    message["content"] = _content(content, images, is_tool_result=message["role"] == "tool")
     if calls:
         calls = _parse(calls, "the tool call") if isinstance(calls, str) else calls
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message
 
 
-def _content(content: Any, is_tool_result: bool) -> str:
+def _content(content: Any, images: list[Any], is_tool_result: bool) -> str:
     if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
-        if other := next((part["type"] for part in content if part["type"] != "text"), None):
-            raise RowError(f"has a part of type {other!r}, which a text model can't read")
-        return "".join(_text(part.get("text"), "text") or "" for part in content)
+        if other := next((part["type"] for part in content if part["type"] not in ("text", *_IMAGE_PARTS)), None):
+            raise RowError(f"has a part of type {other!r}, and only text and images can be read")
+        for part in (part for part in content if part["type"] != "text"):
+            images.append(next((part[key] for key in (*_IMAGE_PARTS, "url", "path") if part.get(key)), None))
+        return "".join(_text(part.get("text"), "text") or "" if part["type"] == "text" else MARKER for part in content)
     if is_tool_result and isinstance(content, Mapping | list):
         return json.dumps(content, ensure_ascii=False)
     return _text(content, "content") or ""

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from lit_ft.batch import IGNORE, Batch, Encoded, Tensors
 from lit_ft.data.collate import Collator, pad_right
 from lit_ft.data.plan import Plan, deal
 from lit_ft.data.sets import SequenceSet
+from lit_ft.errors import UsageError
+from lit_ft.images import Vision
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Seat:
     ranks: int = 1
     micro_batches: int = 1
     workers: int = 0
+    vision: Vision | None = None
 
     def deal(self, sequences: list[Encoded], batch_size: int) -> list[list[list[Encoded]]]:
         """For each rank and micro-batch, its sequences."""
@@ -38,10 +42,23 @@ class Seat:
         if not self.workers:
             return (source[index] for index in indices)
         # Its own generator, because DataLoader would otherwise draw from the model's random numbers.
-        options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator(), "batch_size": None}
+        options: dict[str, Any] = {
+            "collate_fn": self._decode_images,
+            "generator": torch.Generator(),
+            "batch_size": None,
+        }
         return iter(
             DataLoader(source, sampler=indices, num_workers=self.workers, worker_init_fn=_outlive_sigterm, **options)
         )
+
+    def _decode_images(self, item: Batch | list[Batch]) -> Batch | list[Batch]:
+        """In a worker. Without workers the model decodes an image itself, and only if it hasn't seen it."""
+        for batch in (item if isinstance(item, list) else [item]) if self.vision else ():
+            parts: list[Any] = [batch.get("tokens", {}), batch.get("prompts", {})]
+            for picture in (picture for part in parts for own in part.get("images", ()) for picture in own):
+                with suppress(UsageError):  # the model will meet it too, and raise it without a worker's traceback
+                    picture.inputs = self.vision.inputs(picture)  # type: ignore[union-attr]
+        return item
 
 
 class Numbered:
@@ -165,10 +182,6 @@ class EvalLoader:
 def filler(like: Encoded) -> Encoded:
     """One token that trains nothing. It keeps a rank with no examples in step with the others."""
     return Encoded("", [0], [IGNORE], {name: [0] for name in like.extras})
-
-
-def _unchanged(item: Any) -> Any:
-    return item
 
 
 def _outlive_sigterm(worker: int) -> None:

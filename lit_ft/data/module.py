@@ -77,21 +77,17 @@ class FineTuneData(PlannedData):
         test_collator: Collator | None = None,
     ) -> None:
         super().__init__(locals())
-        check_choice("data.long_rows", long_rows, ("cut", "skip", "error"))
-        check_choice("data.bad_rows", bad_rows, ("error", "skip"))
         for ours in columns or {}:
             check_choice("data.columns maps our names to yours", ours, COLUMNS)
         self.columns, self.max_length = dict(columns or {}), max_length
-        self.long_rows, self.bad_rows, self.raw_prompts = long_rows, bad_rows, raw_prompts
+        self.raw_prompts = raw_prompts
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
     def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
-        context = model.context_length
-        if self.max_length and context and self.max_length > context:
-            raise UsageError(f"data.max_length is {self.max_length:,}, but the model takes {context:,} tokens at most.")
-        max_length = self.max_length or context or 2**31 - 1
+        self.check_max_length(model, self.max_length)
+        max_length = self.max_length or model.context_length or 2**31 - 1
         window = self.max_length or min(max_length, _TEXT_WINDOW)
-        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts)
+        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts, model.vision)
         preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", prompts_only=stage == "predict")
         return [preparation.load(source, self.cache_dir) for source in find_sources(given, stage)]
 

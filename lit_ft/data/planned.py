@@ -14,7 +14,7 @@ from lit_ft.data.loaders import EvalLoader, References, Seat, TrainLoader
 from lit_ft.data.plan import Plan
 from lit_ft.data.preview import Preview
 from lit_ft.data.sets import SequenceSet, Summary
-from lit_ft.errors import UsageError
+from lit_ft.errors import UsageError, check_choice
 from lit_ft.options import plain
 
 _STAGES = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -33,6 +33,8 @@ class PlannedData(LightningDataModule):
     eval_size: int | None = None
     replay_share: float | None = None
     replay_memory: float = 1000
+    long_rows: str = "cut"
+    bad_rows: str = "error"
     num_workers: int = 0
     train_collator: Collator | None = None
     eval_collator: Collator | None = None
@@ -44,6 +46,8 @@ class PlannedData(LightningDataModule):
         self.options = plain(self._arguments)
         self.sources = {stage: arguments.get(stage) for stage in ("train", "val", "test", "predict", "replay")}
         vars(self).update({name: arguments[name] for name in PlannedData.__annotations__ if name in arguments})
+        check_choice("data.long_rows", self.long_rows, ("cut", "skip", "error"))
+        check_choice("data.bad_rows", self.bad_rows, ("error", "skip"))
         for name, least in _LEAST.items():
             if arguments.get(name) is not None and arguments[name] < least:
                 raise UsageError(f"data.{name} must be at least {least}, not {arguments[name]}.")
@@ -59,6 +63,11 @@ class PlannedData(LightningDataModule):
     def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
         """Check and encode the sets that an option names. Of the model it needs the tokenizer, not the weights."""
         raise NotImplementedError
+
+    @staticmethod
+    def check_max_length(model: Any, max_length: int | None) -> None:
+        if max_length and (context := model.context_length) and max_length > context:
+            raise UsageError(f"data.max_length is {max_length:,}, but the model takes {context:,} tokens at most.")
 
     def changed(self, **arguments: Any) -> Self:
         """A new module with some other options."""
@@ -81,7 +90,7 @@ class PlannedData(LightningDataModule):
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
 
     def load(self, model: Any, stages: tuple[str, ...]) -> None:
-        self.tokenizer = model.tokenizer
+        self.tokenizer, self._vision = model.tokenizer, model.vision
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self.read(model, self.sources[stage], stage) for stage in stages}
@@ -113,24 +122,32 @@ class PlannedData(LightningDataModule):
         if self.weights is not None and (min(self.weights.values()) < 0 or not sum(self.weights.values()) > 0):
             raise UsageError("data.weights can't be negative, and one must be above 0.")
 
-    def _held_out_rows(self, data: SequenceSet) -> int:
-        return int(split) if (split := self.val_split or 0) >= 1 or not split else max(1, round(split * data.row_count))
+    def held_out_count(self, total: int, what: str | None) -> int:
+        """How many of `total` things `val_split` takes. If it says `what` they are, taking all is an error."""
+        split = self.val_split or 0
+        taken = int(split) if split >= 1 or not split else max(1, round(split * total))
+        if what and taken >= total:
+            raise UsageError(f"data.val_split would take all {total:,} {what}.")
+        return taken
+
+    def split(self, data: SequenceSet) -> tuple[SequenceSet, list[SequenceSet]]:
+        """What is left of a training set, and the validation sets that are held out of it."""
+        rows = self.held_out_count(data.row_count, f"rows of {data.name}")
+        held_out, train = data.split(rows, self.seed)
+        held_out.summary = Summary(rows, placeholder=data.summary.placeholder)  # cuts are reported with the rest
+        return train, [held_out]
 
     def _hold_out(self, train: list[SequenceSet], val: list[SequenceSet]) -> None:
         for index, data in enumerate(train):
-            rows = self._held_out_rows(data)
-            if rows >= data.row_count:
-                raise UsageError(f"data.val_split would take all {count(data.row_count, 'row')} of {data.name}.")
-            if any(other.name == data.name for other in val):
-                raise UsageError(f"data.val_split makes a set called {data.name!r}, and data.val has one. Rename it.")
-            held_out, train[index] = data.split(rows, self.seed)
-            held_out.summary = Summary(rows=rows)  # cuts are reported once, with the training set
-            val.append(held_out)
+            train[index], held_out = self.split(data)
+            if twice := {one.name for one in held_out} & {one.name for one in val}:
+                raise UsageError(f"data.val_split makes a set called {min(twice)!r}, and data.val has one. Rename it.")
+            val += held_out
 
     def _remember(self, data: SequenceSet) -> SequenceSet:
         """A seeded sample. It leaves out the rows that `val_split` held out while the set was trained on."""
-        if 0 < (rows := self._held_out_rows(data)) < data.row_count:
-            data = data.split(rows, self.seed)[1]
+        if 0 < self.held_out_count(data.row_count, None) < data.row_count:
+            data = self.split(data)[0]
         size = int(self.replay_memory if self.replay_memory >= 1 else self.replay_memory * len(data))
         if not size:
             raise UsageError(f"data.replay_memory keeps none of the {count(len(data), 'example')} of {data.name}.")
@@ -192,7 +209,7 @@ class PlannedData(LightningDataModule):
         assert self.trainer is not None
         pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        return Seat(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers)
+        return Seat(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers, self._vision)
 
     @property
     def chat_template(self) -> str | None:

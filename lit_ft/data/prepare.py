@@ -14,16 +14,19 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 import lit_ft
+from lit_ft.console import count
 from lit_ft.data import store
 from lit_ft.data.encode import EncodedRow, Encoder, TooLong
 from lit_ft.data.example import Example, RowError
 from lit_ft.data.formats import Cells, to_example
+from lit_ft.data.pictures import Stamps, read_picture, stamp
 from lit_ft.data.readers import Row
 from lit_ft.data.sets import Summary
 from lit_ft.data.sources import Source
 from lit_ft.data.store import EncodedSet
 from lit_ft.errors import UsageError
 from lit_ft.files import atomic
+from lit_ft.images import MARKER
 
 _CHUNK = 1000
 
@@ -48,10 +51,11 @@ class Preparation:
             cache.mkdir(parents=True, exist_ok=True)
             # The first process of a node or a shared folder encodes; the others wait here and then read.
             with FileLock(f"{folder}.lock"):
-                if not folder.exists():
-                    summary = Summary()
+                if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
+                    summary = Summary(placeholder=self.encoder.vision and self.encoder.vision.placeholder)
+                    self._stamps: Stamps = {}
                     with atomic(folder) as draft:
-                        store.write(draft, self._encode(source, summary), summary)
+                        store.write(draft, self._encode(source, summary), summary, self._stamps)
         except OSError as error:
             raise UsageError(f"Can't write to the cache {cache}: {error}. Set data.cache_dir.") from None
         return EncodedSet(source.name, folder)
@@ -68,6 +72,7 @@ class Preparation:
             tokenizer.special_tokens_map,
             encoder.chat.template,
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
+            encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
             [self.columns, self.skip_bad_rows, self.prompts_only],
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
@@ -127,7 +132,26 @@ class Preparation:
         _extend(summary.mapped_columns, cells.mapped)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
+        self._read_images(example, row)
         return example
+
+    def _read_images(self, example: Example, row: Row) -> None:
+        vision = self.encoder.vision
+        if vision is None:
+            if example.images:
+                raise RowError("has an image, which this model can't see (MultimodalLM can)")
+            return
+        texts = [example.text or "", *(message["content"] for message in example.messages)]
+        if (markers := sum(text.count(MARKER) for text in texts)) != len(example.images):
+            raise RowError(f"has {count(len(example.images), 'image')} and {count(markers, f'{MARKER} marker')}")
+        if any(MARKER in message["content"] for message in example.messages if message["role"] == "assistant"):
+            raise RowError("has an image in a reply, and only text can be trained")
+        for token in {vision.marker, self.encoder.tokenizer.convert_ids_to_tokens(vision.placeholder)} - {MARKER}:
+            if any(token in text for text in texts):
+                raise RowError(f"has the model's own {token} in its text; write {MARKER} for an image")
+        place = f"{row.origin} row {row.number}"
+        read = [read_picture(image, row.folder, place, vision, self._stamps) for image in example.images]
+        example.images, example.image_texts = [picture for picture, _ in read], [text for _, text in read]
 
 
 def _extend(names: list[str], more: Any) -> None:

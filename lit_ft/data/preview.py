@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from lit_ft.batch import IGNORE, Encoded
+from lit_ft.console import count
 from lit_ft.data.sets import SequenceSet
+from lit_ft.images import Picture
 
 _LONGEST_STRETCH = 600
+_REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{2,}")
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,32 +32,35 @@ class Preview:
         return self.text()
 
     def _repr_html_(self) -> str:
-        marked = self._render(html.escape, '<span style="background: #2a52; color: #292">⟦{}⟧</span>'.format)
+        def show(picture: Picture) -> str:
+            return f'<img src="{picture.thumbnail()}" alt="{html.escape(picture.name)}">\n'
+
+        marked = self._render(html.escape, '<span style="background: #2a52; color: #292">⟦{}⟧</span>'.format, show)
         return f'<pre style="white-space: pre-wrap">{marked}</pre>'
 
-    def _render(self, escape: Callable[[str], str], mark: Callable[[str], str]) -> str:
+    def _render(
+        self, escape: Callable[[str], str], mark: Callable[[str], str], show: Callable[[Picture], str] | None = None
+    ) -> str:
         def safe(text: str) -> str:
             return escape(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))  # data must not drive the terminal
+
+        def example(sequence: Encoded) -> str:
+            trained = sum(label != IGNORE for label in sequence.labels)
+            title = safe(f"── {sequence.id}: {len(sequence.input_ids)} tokens, {trained} trained\n")
+            images = (show(p) if show else safe(f"[{p.name}: {count(p.tokens, 'token')}]\n") for p in sequence.images)
+            body = (mark(safe(text)) if on else safe(text) for on, text in self._stretches(sequence))
+            return "".join([title, *images, *body])
 
         parts = [f"Trained tokens are {mark('marked like this')}."]
         for stage, sets in self.sets.items():
             for data in sets:
                 parts.append(safe(f"══ {stage} set {data.name}" + _lengths(data)))
                 for index in range(min(self.examples if stage == "train" else 1, len(data))):
-                    sequence = data.sequence(index) if data.lengths[index] else data.query(index, 0)[1]
-                    trained = sum(label != IGNORE for label in sequence.labels)
-                    body = "".join(mark(safe(text)) if on else safe(text) for on, text in self._stretches(sequence))
-                    parts.append(
-                        safe(f"── {sequence.id}: {len(sequence.input_ids)} tokens, {trained} trained\n") + body
-                    )
-                if notes := data.summary.notes:
-                    parts.append(
-                        safe(
-                            "\n".join(
-                                f"{place}: {'skipped: ' * (kind == 'skipped')}{cause}" for kind, place, cause in notes
-                            )
-                        )
-                    )
+                    parts.append(example(data.sequence(index) if data.lengths[index] else data.query(index, 0)[1]))
+                notes = [
+                    f"{place}: {'skipped: ' * (kind == 'skipped')}{why}" for kind, place, why in data.summary.notes
+                ]
+                parts += [safe("\n".join(notes))] if notes else []
         return "\n\n".join(parts)
 
     def _stretches(self, sequence: Encoded) -> list[tuple[bool, str]]:
@@ -62,6 +68,8 @@ class Preview:
         pairs = zip(sequence.input_ids, sequence.labels, strict=True)
         for trained, group in itertools.groupby(pairs, lambda pair: pair[1] != IGNORE):
             text = self.tokenizer.decode([token for token, _ in group], clean_up_tokenization_spaces=False)
+            if sequence.images:
+                text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text)
             if len(text) > _LONGEST_STRETCH + 100:
                 half = _LONGEST_STRETCH // 2
                 text = f"{text[:half]} […{len(text) - 2 * half:,} characters not shown…] {text[-half:]}"

@@ -21,6 +21,8 @@ class Summary:
     used_columns: list[str] = field(default_factory=list)
     mapped_columns: list[str] = field(default_factory=list)
     used_template: bool = False
+    placeholder: int | None = None
+    """The id of the tokens that image features replace."""
     digest: str = ""
     """Of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 

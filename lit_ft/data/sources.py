@@ -6,11 +6,16 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from lit_ft.console import log
+from lit_ft.data.example import RowError
+from lit_ft.data.pictures import encoded
 from lit_ft.data.readers import Row, file_kind, read_file, without_nulls
 from lit_ft.errors import UsageError, first_line
 
@@ -34,7 +39,7 @@ class Source:
         for path in self.files:
             yield from read_file(path, columns)
         from_arrow = _is_dataset(self.objects)
-        for number, cells in enumerate(self.objects, 1):
+        for number, cells in enumerate(_undecoded(self.objects) if from_arrow else self.objects, 1):
             yield Row(self.name, number, without_nulls(cells) if from_arrow else cells)
 
     def fingerprint(self) -> str:
@@ -47,8 +52,29 @@ class Source:
             digest.update(self.objects._fingerprint.encode())
         else:
             for cells in self.objects:
-                digest.update(ascii(cells).encode())
+                digest.update(ascii(_by_content(cells)).encode())
         return digest.hexdigest()
+
+
+def _undecoded(dataset: Any) -> Any:
+    """A data set that gives its images as the bytes or paths that it holds."""
+    import datasets
+
+    raw = datasets.Image(decode=False)
+    for name, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image) or isinstance(getattr(feature, "feature", None), datasets.Image):
+            dataset = dataset.cast_column(name, raw if isinstance(feature, datasets.Image) else datasets.List(raw))
+    return dataset
+
+
+def _by_content(value: Any) -> Any:
+    """An image prints as its address, which says nothing about its pixels."""
+    if isinstance(value, Image.Image):
+        with suppress(RowError):  # encoding its row will name it
+            return hashlib.sha256(encoded(value)).hexdigest()
+    if isinstance(value, Mapping):
+        return {key: _by_content(item) for key, item in value.items()}
+    return [_by_content(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def option_of(stage: str) -> str:

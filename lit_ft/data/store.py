@@ -14,12 +14,21 @@ import pyarrow as pa
 
 from lit_ft.batch import IGNORE, Encoded, Query
 from lit_ft.data.encode import EncodedRow
+from lit_ft.data.pictures import Stamps
 from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.images import Picture
 
-VERSION = 1
+VERSION = 2
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())
+_PICTURE = {
+    "path": pa.string(),
+    "bytes": pa.large_binary(),
+    "place": pa.string(),
+    "key": pa.int64(),
+    "tokens": pa.int32(),
+}
 _SCHEMA = pa.schema(
     {
         "row": pa.int32(),
@@ -28,6 +37,7 @@ _SCHEMA = pa.schema(
         "id": pa.string(),
         "input_ids": _TOKENS,
         "labels": _TOKENS,
+        "images": pa.list_(pa.struct(_PICTURE)),  # all of the row's, of which a sequence or a prompt has the first few
         # The rest is set on the last sequence of each row that generation can answer.
         "prompt_ids": _TOKENS,
         "prompt": pa.large_string(),
@@ -48,6 +58,7 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
                     "id": json.dumps(sequence.id),
                     "input_ids": sequence.input_ids,
                     "labels": sequence.labels,
+                    "images": [_stored(picture) for picture in row.images],
                 }
             )
         if row.prompt is not None:
@@ -55,17 +66,28 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
     return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
 
 
-def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary) -> None:
-    """`summary` is read after `batches` is used up, so the two can be made together."""
+def _stored(picture: Picture) -> dict[str, Any]:
+    kind = "path" if isinstance(picture.source, str) else "bytes"
+    return {kind: picture.source, "place": picture.place, "key": picture.key, "tokens": picture.tokens}
+
+
+def stamps(folder: Path) -> Stamps:
+    return json.loads((folder / "images.json").read_text(encoding="utf-8"))
+
+
+def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, images: Stamps) -> None:
+    """`summary` and `images` are read after `batches` is used up, so all can be made together."""
     folder.mkdir()
     with pa.ipc.new_file(str(folder / "tokens.arrow"), _SCHEMA) as writer:
-        digests = [hashlib.sha256() for _ in range(3)]
+        digests = [hashlib.sha256() for _ in range(4)]
         for batch in batches:
             writer.write_batch(batch)
-            columns = batch["length"], batch["input_ids"].flatten(), batch["labels"].flatten()
+            keys = batch["images"].flatten().field("key")
+            columns = batch["length"], batch["input_ids"].flatten(), batch["labels"].flatten(), keys
             for digest, column in zip(digests, columns, strict=True):
                 digest.update(column.to_numpy().tobytes())
     summary.digest = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
+    (folder / "images.json").write_text(json.dumps(images), encoding="utf-8")
     (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
 
 
@@ -100,8 +122,23 @@ class EncodedSet(SequenceSet):
 
     def sequence(self, index: int, epoch: int = 0) -> Encoded:
         row_id, input_ids, labels = self._record(index, "id", "input_ids", "labels")
-        return Encoded(json.loads(row_id), input_ids, labels)
+        return self._with_images(Encoded(json.loads(row_id), input_ids, labels), index)
 
     def query(self, index: int, place: int) -> tuple[Query, Encoded]:
         row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
-        return Query(place, json.loads(row_id), text, target), Encoded(json.loads(row_id), ids, [IGNORE] * len(ids))
+        prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
+        return Query(place, prompt.id, text, target), prompt
+
+    def _with_images(self, sequence: Encoded, index: int) -> Encoded:
+        if self.summary.placeholder is None:
+            return sequence
+        keys = np.zeros(len(sequence.input_ids), dtype=np.int64)
+        places = np.flatnonzero(np.array(sequence.input_ids) == self.summary.placeholder)
+        for stored in self._record(index, "images")[0]:
+            if len(places):
+                sequence.images.append(
+                    Picture(stored.pop("path") or stored["bytes"], stored["place"], stored["key"], stored["tokens"])
+                )
+                keys[places[: stored["tokens"]]], places = stored["key"], places[stored["tokens"] :]
+        sequence.extras["image_keys"] = keys.tolist()
+        return sequence

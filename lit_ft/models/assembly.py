@@ -1,11 +1,14 @@
 """From a model's origin to a network that is ready to train: load, adapt, freeze, cast, shard."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from lit_ft.batch import run_seed
 from lit_ft.errors import UsageError
@@ -73,21 +76,30 @@ class Assembly:
         if options and not isinstance(self.origin.pretrained, str):
             raise UsageError("model.quantize applies as weights load. Give a name or a folder, not an object.")
         with_values = verbs.rank == 0 or not verbs.shards_weights
-        model = self.origin.model(dtype if self.has_adapter else torch.float32, with_values, **options)
+        model = self._read_weights(dtype, with_values, options)
         if new_tokens or self.origin.adapter is not None:
             fit_vocabulary(model, vocabulary, with_values)
         adapter = self._adapt(model, new_tokens)
         model = model if adapter is None else adapter.get_base_model()
+        self._freeze_towers(model)
         if self.freeze_layers is not None:
             freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
-        freeze_other_towers(model)
         if self.activation_checkpointing or getattr(model, "is_activation_checkpointing", False):
             _checkpoint_activations(model)
         quantize.keep_differentiable(model)
         fuse(model)
         size = adapter.get_nb_trainable_parameters()[1] if adapter else sum(p.numel() for p in model.parameters())
-        return Built(Network(model), adapter, size)
+        return Built(self._network(model), adapter, size)
+
+    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: dict[str, Any]) -> Any:
+        return self.origin.model(dtype if self.has_adapter else torch.float32, with_values, **options)
+
+    def _freeze_towers(self, model: nn.Module) -> None:
+        freeze_other_towers(model)
+
+    def _network(self, model: nn.Module) -> Network:
+        return Network(model)
 
     def _adapt(self, model: Any, new_tokens: list[int]) -> PeftModel | None:
         if self.origin.has_adapter and new_tokens:
@@ -111,7 +123,7 @@ class Assembly:
                 rounds = is_base and not any(part in name for part in precise)
                 parameter.data = parameter.data.to(dtype if rounds else torch.float32)
 
-    def describe(self, built: Built, verbs: Verbs) -> dict[str, Trainable]:
+    def describe(self, built: Built, verbs: Verbs, lr: float) -> dict[str, Trainable]:
         model = built.network.model
         tables = [*embeddings_of(model), *filter(None, [head_of(model)])]
         embeddings = {parameter for module in tables for parameter in module.parameters()}
@@ -131,4 +143,7 @@ def _checkpoint_activations(model: Any) -> None:
         model.activation_checkpointing_enable(options)
         model.disable_input_require_grads()  # only the reentrant kind needs it, and it costs a gradient
         return
-    raise UsageError(f"{type(model).__name__} does not support model.activation_checkpointing. Turn it off.")
+    if isinstance(model, PreTrainedModel) or not blocks_of(model):
+        raise UsageError(f"{type(model).__name__} does not support model.activation_checkpointing. Turn it off.")
+    for block in blocks_of(model):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -17,14 +17,16 @@ from lit_ft import record
 from lit_ft.batch import Batch, Prediction, Tensors
 from lit_ft.console import log
 from lit_ft.errors import UsageError, check_choice
+from lit_ft.images import Vision
 from lit_ft.models import refusals, saving
 from lit_ft.models.answers import Answerer
 from lit_ft.models.assembly import Assembly, Built
 from lit_ft.models.evaluation import Evaluation
 from lit_ft.models.generation import generation_settings
 from lit_ft.models.head import cross_entropy
-from lit_ft.models.loading import Origin
+from lit_ft.models.loading import Origin, Scratch, located
 from lit_ft.models.lora import LoRA
+from lit_ft.models.merging import merged
 from lit_ft.models.network import Network, Route, TermMaker
 from lit_ft.models.passes import default_budget, split_into_passes
 from lit_ft.models.routes import choose_route
@@ -47,6 +49,7 @@ class CausalLM(LightningModule):
 
     Args:
         pretrained: A Hub id, a model folder, an adapter folder (whose adapter then trains on), or a model object.
+            Without one, `config` describes a model that is trained from scratch.
         lora: Adapters. Without them, every weight is trained.
         quantize: Hold the frozen weights in 4 or 8 bits. Needs LoRA and bitsandbytes.
         freeze_layers: Freeze the embeddings and this many blocks nearest the input.
@@ -60,11 +63,12 @@ class CausalLM(LightningModule):
         pass_tokens: A micro-batch with more tokens than this is computed in several passes, with the same gradient.
             The default is 768 on a CPU and 16,384 elsewhere.
         activation_checkpointing: Repeat each block's forward pass in backward, to save memory.
-        tokenizer: A Hub id, a folder or an object. The default is the model's own.
+        tokenizer: A Hub id, a folder, an object, or `protein`. The default is the model's own.
         special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
             embeddings, which are trained and saved.
         chat_template: A Jinja template, its file, or `builtin`, in place of the tokenizer's.
-        config: Changes to the model's transformers config, such as `{attention_dropout: 0.1}`.
+        config: Changes to the model's transformers config, such as `{attention_dropout: 0.1}`. From scratch, it is
+            the whole config, with a `model_type`.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Run code that comes with the model.
         allow_pickle: Read weights that are not in safetensors files.
@@ -96,11 +100,14 @@ class CausalLM(LightningModule):
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        if pretrained is None:
-            raise UsageError("Name a model with model.pretrained: a Hub id or a folder.")
-        if isinstance(pretrained, str | Path):  # exports and checkpoints must find a folder from anywhere
-            folder = Path(pretrained).expanduser()
-            pretrained = options["pretrained"] = str(folder.resolve() if folder.is_dir() else pretrained)
+        pretrained = options["pretrained"] = located(pretrained)
+        if pretrained is None and "model_type" not in (config or {}):
+            raise UsageError(
+                "Name a model with model.pretrained: a Hub id or a folder. "
+                "Or, to train one from scratch, give model.config a model_type."
+            )
+        if pretrained is None and (lora is not None or revision is not None):
+            raise UsageError("A model from scratch has no pretrained weights. Remove model.lora and model.revision.")
         if not isinstance(packing, bool):
             check_choice("model.packing", packing, ["auto"])
         if quantize is not None:
@@ -109,9 +116,10 @@ class CausalLM(LightningModule):
             raise UsageError("model.label_smoothing must be from 0 to below 1, and is for the built-in loss only.")
         if pass_tokens is not None and pass_tokens < 1:
             raise UsageError(f"model.pass_tokens must be at least 1, not {pass_tokens}.")
-        self._arguments, self.options = options, plain(options)
-        self.save_hyperparameters(self.options)
-        self.origin = Origin(pretrained, config or {}, revision, trust_remote_code, allow_pickle)
+        self._record_arguments(options)
+        self.origin = (Scratch if pretrained is None else Origin)(
+            pretrained, config or {}, revision, trust_remote_code, allow_pickle
+        )
         lora = None if lora is None else from_dict(LoRA, lora, "model.lora")
         self.assembly = Assembly(self.origin, lora, quantize, freeze_layers, freeze or [], activation_checkpointing)
         self.optim = from_dict(Optim, optim, "model.optim")
@@ -124,19 +132,35 @@ class CausalLM(LightningModule):
         self.loss_terms: dict[str, TermMaker] = {"loss": partial(token_term, loss or cross_entropy)}
         self.verbs = verbs_for(None)
         self.strict_loading = False
-        self._read_tokenizer = partial(self.origin.tokenizer, tokenizer, special_tokens or {}, chat_template)
+        self.default_tokenizer: str | None = None
+        """What the data module suggests for a model that has none."""
         self._built: Built | None = None
+
+    def _record_arguments(self, arguments: dict[str, Any]) -> None:
+        self._arguments, self.options = arguments, plain(arguments)
+        self._set_hparams(self.options)
+        self._hparams_initial = dict(self.options)
 
     def continued(self, export: Path | None) -> Self:
         """A new module with these options. It starts from one of this model's exports, or where this one started."""
         start = {} if export is None else {"pretrained": export, "revision": None, "tokenizer": None}
+        if export is not None and self.origin.pretrained is None:
+            start["config"] = None
         return type(self)(**{**self._arguments, **start})
 
     # What the data module asks for, before any weights load
 
     @cached_property
     def _tokenizer_and_additions(self) -> tuple[Any, list[int]]:
-        return self._read_tokenizer()
+        given, special_tokens, template = (
+            self._arguments[name] for name in ("tokenizer", "special_tokens", "chat_template")
+        )
+        given = self.default_tokenizer if given is None and not self.origin.name else given
+        return self.origin.tokenizer(given, special_tokens or {}, template)
+
+    @property
+    def vision(self) -> Vision | None:
+        return None
 
     @property
     def tokenizer(self) -> Any:
@@ -203,7 +227,7 @@ class CausalLM(LightningModule):
     def configure_optimizers(self) -> Any:
         optim, trainer = self.optim, self.trainer
         groups = build_groups(
-            self.assembly.describe(self.built, self.verbs), optim, self._lr, find_recipe(optim)[0].special
+            self.assembly.describe(self.built, self.verbs, self._lr), optim, self._lr, find_recipe(optim)[0].special
         )
         optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
         schedule = Schedule(optimizer, factor_by_step(optim, self._lr, trainer.estimated_stepping_batches))
@@ -345,6 +369,8 @@ class CausalLM(LightningModule):
         if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
             options["chat_template"] = self.tokenizer.chat_template
         names = {"pretrained": self.origin.name or None, "tokenizer": self.tokenizer.name_or_path or None}
+        if options.get("tokenizer") is None and not self.origin.name:
+            options.pop("tokenizer", None)
         checkpoint["hyper_parameters"] = {**names, **options}  # objects are known by where they came from
         checkpoint[checkpoint_file.KEY] = record.of(self.trainer).describe(self)
 
@@ -355,6 +381,29 @@ class CausalLM(LightningModule):
 
         def write(folder: Path) -> None:
             saving.write_model(folder, model, adapter, weights, self.answerer.stop_ids)
-            saving.write_tokenizer(folder, self.tokenizer, chat_template)
+            self.write_preprocessor(folder, chat_template)
 
         return write
+
+    @property
+    def exports_merged(self) -> bool:
+        """Whether it has an adapter that would be of no use apart from its base."""
+        return False
+
+    def write_unsharded(
+        self, folder: Path, chat_template: str | None, merge: bool, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """For a module outside any trainer. A merge uses it up."""
+        model, adapter = self.built.network.model, self.built.adapter
+        if merge:
+            unquantized = None
+            if self.assembly.quantize:
+                unquantized = type(self)(**{**self._arguments, "quantize": None})
+                unquantized.load_weights(self.gather_weights(), "The quantized model")
+            model, adapter = merged(adapter, unquantized and unquantized.built.adapter), None
+        weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}
+        saving.write_model(folder, model, adapter, weights, self.answerer.stop_ids)
+        self.write_preprocessor(folder, chat_template)
+
+    def write_preprocessor(self, folder: Path, chat_template: str | None) -> None:
+        saving.write_tokenizer(folder, self.tokenizer, chat_template)

@@ -17,7 +17,7 @@ from lit_ft.errors import UsageError
 from lit_ft.models.head import CrossEntropy, Term
 from lit_ft.models.network import TermMaker
 from lit_ft.models.passes import select
-from lit_ft.models.squared_gradients import Squares, by_layer, can_go_by_layer, of_one_example
+from lit_ft.models.squared_gradients import Squares, Subject, by_layer, can_go_by_layer, of_one_example
 from lit_ft.models.structure import in_eval_mode
 
 
@@ -30,11 +30,11 @@ def estimate_fisher(module: Any, batches: Iterable[Tensors], sampled: bool) -> d
         parameter = trainable[name]
         return verbs.part_of(parameter, verbs.sum(square)).to(verbs.master(parameter).device, copy=verbs.ranks > 1)
 
-    method = None
+    subject, method = Subject(module), None
     with in_eval_mode(module.network), torch.enable_grad():
         for tokens in batches:
-            method = method or _choose_method(module, tokens, _Likelihood(sampled).term)
-            for name, square in method(module, tokens, likelihood.term):
+            method = method or _choose_method(subject, tokens)
+            for name, square in method(subject, tokens, likelihood.term):
                 # Where no rank can hold the whole, ranks run the same passes and share out each square at once.
                 square = over_ranks(name, square) if verbs.shards_weights else square
                 totals[name] = totals[name].add_(square) if name in totals else square
@@ -44,43 +44,48 @@ def estimate_fisher(module: Any, batches: Iterable[Tensors], sampled: bool) -> d
     return {n: (totals[n] if verbs.shards_weights else over_ranks(n, totals.pop(n))).div_(scale) for n in trainable}
 
 
-Method = Callable[[Any, Tensors, TermMaker], Squares]
+Method = Callable[[Subject, Tensors, TermMaker], Squares]
 
 
-def _by_batch(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
-    apart = torch.arange(len(tokens["input_ids"]), device=module.device)[:, None].expand_as(tokens["input_ids"])
-    for part in module.passes({**tokens, "example": apart}):  # so that no token is shared
-        yield from by_layer(module, part, term)
+def _by_batch(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
+    apart = torch.arange(len(tokens["input_ids"]), device=subject.device)[:, None].expand_as(tokens["input_ids"])
+    for part in subject.passes({**tokens, "example": apart}):  # so that no token is shared
+        yield from by_layer(subject, part, term)
 
 
-def _one_by_one(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
-    for example in _examples(module, tokens):
-        yield from of_one_example(module, example, term)
+def _one_by_one(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
+    for example in _examples(subject, tokens):
+        yield from of_one_example(subject, example, term)
 
 
-def _examples(module: Any, tokens: Tensors) -> Iterator[Tensors]:
+def _examples(subject: Subject, tokens: Tensors) -> Iterator[Tensors]:
     """Each example alone, and weightless ones until this rank has had as many as any other."""
     lengths = tokens["attention_mask"].sum(1).tolist()
-    for index in range(max(module.verbs.from_all_ranks(len(lengths)))):
+    for index in range(max(subject.verbs.from_all_ranks(len(lengths)))):
         own = index % len(lengths)
         example = select(tokens, [own], lengths[own])
         yield example if own == index else {**example, "labels": torch.full_like(example["labels"], IGNORE)}
 
 
-def _choose_method(module: Any, tokens: Tensors, term: TermMaker) -> Method:
+def _choose_method(subject: Subject, tokens: Tensors) -> Method:
     """Going by layer misses a weight that is used outside its own layer, so two examples try it first."""
-    if not can_go_by_layer(module):
+    if not can_go_by_layer(subject):
         return _one_by_one
     lengths = tokens["attention_mask"].sum(1)[:2]
     trial, sums = select(tokens, list(range(len(lengths))), int(lengths.max())), []
     for method in (_one_by_one, _by_batch):
-        found = dict.fromkeys(module.trainable(), 0.0)
-        for name, square in method(module, trial, term):
+        found = dict.fromkeys(subject.slots, 0.0)
+        for name, square in method(subject, trial, _unlikely):
             found[name] += float(square.sum())
-        sums.append(module.verbs.sum(torch.tensor(list(found.values()))))
-    tolerance = 1e-3 if module.network.compute_dtype == torch.float32 else 0.3
+        sums.append(subject.verbs.sum(torch.tensor(list(found.values()))))
+    tolerance = 1e-3 if subject.network.compute_dtype == torch.float32 else 0.3
     agree = (sums[0] - sums[1]).abs() <= tolerance * (sums[0] + 1e-3 * sums[0].mean())
     return _by_batch if agree.all() else _one_by_one
+
+
+def _unlikely(network: Any, tokens: Tensors, labels: Tensor) -> Term:
+    """Where a model is sure of the label, the gradient is mostly rounding, and no two ways agree."""
+    return Term("trial", CrossEntropy(), (labels // 2).__getitem__)
 
 
 class _Likelihood(CrossEntropy):

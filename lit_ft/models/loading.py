@@ -14,7 +14,9 @@ import transformers
 from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from lit_ft import proteins
 from lit_ft.chat import builtin_template
 from lit_ft.errors import UsageError, check_choice, first_line
 
@@ -25,12 +27,13 @@ _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
 class Origin:
     """Reads the config and the tokenizer on first use, and the weights only when asked."""
 
-    pretrained: str | nn.Module
+    pretrained: str | nn.Module | None
     overrides: Mapping[str, Any]
     revision: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
     auto_class: Any = transformers.AutoModelForCausalLM
+    option: str = "model.pretrained"
 
     @cached_property
     def adapter(self) -> Path | None:
@@ -39,8 +42,8 @@ class Origin:
             return None
         path = Path(self.pretrained)
         if not path.is_dir() and (path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2):
-            raise UsageError(f"model.pretrained: the folder {path} does not exist.")
-        with _explained(f"model.pretrained: can't read {path}"):
+            raise UsageError(f"{self.option}: the folder {path} does not exist.")
+        with explained(f"{self.option}: can't read {path}"):
             found = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
             if found is not None and not path.is_dir():
                 transformers.utils.cached_file(self.pretrained, "adapter_model.safetensors", revision=self.revision)
@@ -55,7 +58,7 @@ class Origin:
         """The name and revision of the whole model."""
         if self.adapter is None:
             return self.name, self.revision
-        with _explained(f"model.pretrained: can't read {self.adapter / 'adapter_config.json'}"):
+        with explained(f"{self.option}: can't read {self.adapter / 'adapter_config.json'}"):
             config = json.loads((self.adapter / "adapter_config.json").read_text(encoding="utf-8"))
         if not config.get("base_model_name_or_path"):
             raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
@@ -73,7 +76,7 @@ class Origin:
                 raise UsageError("model.config can't change a model that is already built. Set it on the object.")
             return config if isinstance(config, transformers.PreTrainedConfig) else None
         name, revision = self.base
-        with _explained(f"model.pretrained: can't load {name}"):
+        with explained(f"{self.option}: can't load {name}"):
             config, unknown = transformers.AutoConfig.from_pretrained(
                 name,
                 revision=revision,
@@ -105,23 +108,26 @@ class Origin:
         if chat_template == "builtin":
             tokenizer.chat_template = builtin_template(tokenizer)
         elif chat_template is not None:
-            with _explained("model.chat_template must be `builtin`, a template or its file"):
+            with explained("model.chat_template must be `builtin`, a template or its file"):
                 is_text = "{{" in chat_template or "{%" in chat_template
                 tokenizer.chat_template = chat_template if is_text else Path(chat_template).read_text(encoding="utf-8")
         return tokenizer, list(range(size, len(tokenizer)))
 
+    def home_of(self, file: str) -> tuple[str, str | None]:
+        """The name and revision of an adapter if it has this file, and else of the whole model."""
+        if self.adapter is None or (self.adapter / file).exists():
+            return self.name, self.revision
+        has_own = not Path(self.name).is_dir() and transformers.utils.has_file(self.name, file, self.revision)
+        return (self.name, self.revision) if has_own else self.base
+
     def _read_tokenizer(self, name: str | None) -> Any:
-        revision = None
-        if name is None and self.adapter is not None and not (self.adapter / "tokenizer_config.json").exists():
-            is_local = Path(self.name).is_dir()
-            has_own = not is_local and transformers.utils.has_file(self.name, "tokenizer_config.json", self.revision)
-            name, revision = (self.name, self.revision) if has_own else self.base
-        elif name is None:
-            name, revision = self.name, self.revision
+        if name == proteins.NAME:
+            return proteins.protein_tokenizer()
+        name, revision = self.home_of("tokenizer_config.json") if name is None else (name, None)
         if not name:
-            raise UsageError("The model object doesn't say where its tokenizer is. Pass one as `tokenizer`.")
+            raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
         self.config  # noqa: B018 (a wrong name is explained best by the config's error)
-        with _explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
+        with explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=self.trust_remote_code
             )
@@ -134,14 +140,9 @@ class Origin:
         if not isinstance(self.pretrained, str):
             return self.pretrained
         name, revision = self.base
-        with _explained(f"model.pretrained: can't load {name}"):
+        with explained(f"{self.option}: can't load {name}"):
             if not with_values:
-                with init_empty_weights(include_buffers=False):
-                    model = self.auto_class.from_config(
-                        self.config, dtype=dtype, trust_remote_code=self.trust_remote_code
-                    )
-                _give_storage(model)
-                model.tie_weights()
+                model = self._empty(dtype)
                 with suppress(OSError):  # not every model has the file
                     model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
                 return model
@@ -155,6 +156,13 @@ class Origin:
                 use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
                 **options,
             )
+
+    def _empty(self, dtype: torch.dtype) -> Any:
+        with init_empty_weights(include_buffers=False):
+            model = self.auto_class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        _give_storage(model)
+        model.tie_weights()
+        return model
 
     def fingerprint(self) -> str:
         """Tells base models apart. A folder is known by samples of its weights, so it may be moved."""
@@ -179,6 +187,49 @@ class Origin:
         return self.adapter is not None or isinstance(self.pretrained, PeftModel)
 
 
+@dataclass
+class Scratch(Origin):
+    """A model with random weights. `overrides` are its whole config, and the tokenizer fills in the vocabulary."""
+
+    @cached_property
+    def adapter(self) -> None:
+        return None
+
+    @cached_property
+    def config(self) -> Any:
+        check_choice("model.config.model_type", self.overrides["model_type"], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        with explained("model.config"):
+            known = transformers.AutoConfig.for_model(self.overrides["model_type"])
+            for key in self.overrides:
+                if not hasattr(known, key):
+                    check_choice("model.config", key, known.to_dict())
+            return transformers.AutoConfig.for_model(**self.overrides)
+
+    def tokenizer(self, *options: Any) -> tuple[Any, list[int]]:
+        tokenizer, _ = super().tokenizer(*options)
+        own = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+        own["pad_token_id"] = (
+            None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
+        )  # never trained
+        for name, value in {**own, "vocab_size": len(tokenizer)}.items():
+            setattr(self.config, name, self.overrides.get(name, value))
+        if self.config.vocab_size < len(tokenizer):
+            raise UsageError(f"model.config.vocab_size is below the tokenizer's {len(tokenizer):,}. Leave it out.")
+        return tokenizer, []
+
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+        with explained("model.config"):
+            return self.auto_class.from_config(self.config, dtype=dtype) if with_values else self._empty(dtype)
+
+
+def located(pretrained: Any) -> Any:
+    """A folder as its full path, so that exports and checkpoints find it from anywhere."""
+    if not isinstance(pretrained, str | Path):
+        return pretrained
+    folder = Path(pretrained).expanduser()
+    return str(folder.resolve() if folder.is_dir() else pretrained)
+
+
 def _give_storage(model: nn.Module) -> None:
     """Memory that is never written is never taken, and unlike meta tensors it suits all of peft's set-up code."""
     for module in model.modules():
@@ -197,7 +248,7 @@ def fit_vocabulary(model: Any, size: int, has_values: bool) -> None:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     try:
         yield
     except UsageError:

@@ -1,6 +1,8 @@
 """`model.lora`: peft's adapters."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,13 +76,8 @@ def add_adapter(model: Any, lora: LoRA, default_targets: list[str], new_tokens: 
     arguments = {**more, **lora.peft_arguments()}
     if arguments["target_modules"] in (None, "all-linear"):
         arguments["target_modules"] = default_targets
-    elif isinstance(lora.target_modules, list):
-        names = [name for name, _ in model.named_modules()]
-        for target in lora.target_modules:  # peft passes over a misspelt name if another one matches
-            if not any(name == target or name.endswith(f".{target}") for name in names):
-                raise UsageError(
-                    f"model.lora.target_modules: no layer is called {target!r}. There are {', '.join(default_targets)}."
-                )
+    else:
+        matching_layers(model, arguments["target_modules"])
     if new_tokens:
         arguments.setdefault("trainable_token_indices", _token_rows(model, new_tokens, arguments) or None)
     try:
@@ -88,6 +85,19 @@ def add_adapter(model: Any, lora: LoRA, default_targets: list[str], new_tokens: 
         return get_peft_model(model, LoraConfig(**{"task_type": task, **arguments}))
     except (ValueError, TypeError) as error:
         raise UsageError(f"model.lora: {first_line(error)}.") from None
+
+
+def matching_layers(model: nn.Module, targets: list[str] | str) -> list[str]:
+    """As peft matches them. It would pass over a misspelt name if another one matched."""
+    names = [name for name, _ in model.named_modules()]
+    found = {
+        target: [n for n in names if (re.fullmatch(target, n) if target is targets else f".{n}".endswith(f".{target}"))]
+        for target in ([targets] if isinstance(targets, str) else targets)
+    }
+    if missing := [target for target, own in found.items() if not own]:
+        known = ", ".join(sorted(_short(linear_layers(model))))
+        raise UsageError(f"model.lora.target_modules: no layer is called {missing[0]!r}. There are {known}.")
+    return [name for own in found.values() for name in own]
 
 
 def _token_rows(model: Any, new_tokens: list[int], arguments: dict[str, Any]) -> dict[str, list[int]]:
@@ -103,22 +113,23 @@ def linear_layers(model: nn.Module) -> list[str]:
     """Names that select every linear layer of the blocks and nothing else, as short as they can be."""
     inside = {module for block in blocks_of(decoder_of(model)) or [model] for module in block.modules()}
     modules = dict(model.named_modules())
-    chosen = {
-        name
-        for name, m in modules.items()
-        if m in inside and isinstance(m, nn.Linear | Conv1D) and _is_called(name, modules)
-    }
+    chosen = {name for name, module in modules.items() if module in inside and is_adaptable(name, modules)}
     others = {name.rpartition(".")[2] for name in modules if name not in chosen}
     short = {name.rpartition(".")[2] for name in chosen}
     return sorted(chosen if short & others else short)
 
 
-def _is_called(name: str, modules: dict[str, nn.Module]) -> bool:
+def is_adaptable(name: str, modules: dict[str, nn.Module]) -> bool:
     """State-space mixers and torch's attention read some layers' weights directly, which would bypass an adapter."""
     parent_name, _, own = name.rpartition(".")
     parent = modules[parent_name]
     reads_weights = hasattr(parent, "A_log") and own in ("out_proj", "dt_proj")
-    return not reads_weights and not isinstance(parent, nn.MultiheadAttention)
+    is_linear = isinstance(modules[name], nn.Linear | Conv1D)
+    return is_linear and not reads_weights and not isinstance(parent, nn.MultiheadAttention)
+
+
+def _short(targets: Iterable[str]) -> set[str]:
+    return {target.rpartition(".")[2] for target in targets}
 
 
 def resume_adapter(model: Any, folder: Path, lora: LoRA | None) -> PeftModel:
@@ -127,7 +138,7 @@ def resume_adapter(model: Any, folder: Path, lora: LoRA | None) -> PeftModel:
     if lora is not None:
         wanted = lora.peft_arguments()
         for name in ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules"):
-            own, given = (set(v) if isinstance(v, list) else v for v in (getattr(config, name), wanted[name]))
+            own, given = (_short(v) if isinstance(v, list | set) else v for v in (getattr(config, name), wanted[name]))
             if given not in (None, "all-linear") and given != own:
                 raise UsageError(
                     f"{folder} is an adapter with {name}={own}, but model.lora asks for {given}. Leave model.lora out "

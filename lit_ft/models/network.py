@@ -45,6 +45,7 @@ class Network(nn.Module):
         self.model: Any = model
         self.route = Route.WHOLE
         self.compute_dtype = torch.float32
+        self.image_layers: list[nn.Module] = []
 
     @property
     def config(self) -> Any:
@@ -108,7 +109,11 @@ class Network(nn.Module):
 
     def with_positions(self, tokens: Tensors) -> Tensors:
         """The batch with `position_ids`, where they don't follow from a token's place in its example."""
-        return tokens
+        if self.config is not None:
+            return tokens
+        ids = tokens["input_ids"]  # a user's module may have no defaults for them
+        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        return {"position_ids": places, "seq_position_ids": torch.zeros_like(ids), **tokens}
 
     def inputs_for(self, module: nn.Module, tokens: Tensors) -> Tensors:
         """The arguments of the model or of its backbone, for a padded batch or a packed row."""
@@ -162,9 +167,9 @@ def references(tokens: Tensors) -> Tensor:
     return tokens.get("is_reference", ids.new_zeros(len(ids), dtype=torch.bool))
 
 
-def accepted(module: nn.Module, inputs: Tensors) -> Tensors:
-    """The inputs that the module's `forward` names."""
-    names = _parameter_names(type(module).forward)
+def accepted(callee: Any, inputs: Tensors) -> Tensors:
+    """The inputs that a method, or a module's `forward`, names."""
+    names = _parameter_names(type(callee).forward if isinstance(callee, nn.Module) else callee.__func__)
     return {name: value for name, value in inputs.items() if name in names}
 
 

@@ -18,36 +18,54 @@ Squares = Iterator[tuple[str, Tensor]]
 """Each trainable parameter's name, in order, with a whole fp32 tensor."""
 
 
-def of_one_example(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
+class Subject:
+    """What is asked of a Lightning module, looked up once."""
+
+    def __init__(self, module: Any) -> None:
+        self.network, self.verbs, self.device, self.passes = module.network, module.verbs, module.device, module.passes
+        self.precision, self.shapes = module.trainer.precision_plugin.forward_context, module.shapes()
+        self.block_of = {layer: block for block in self.network.blocks() for layer in block.modules()}
+        names = {parameter: name for name, parameter in module.trainable().items()}
+        self.slots: dict[str, list[tuple[nn.Module, str]]] = {name: [] for name in names.values()}
+        """For each trainable parameter, the layers that hold it and its name in each."""
+        for layer in self.network.model.modules():
+            for key, parameter in layer.named_parameters(recurse=False):
+                if parameter in names:
+                    self.slots[names[parameter]].append((layer, key))
+
+
+def of_one_example(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
     """Works for any model."""
-    network, slots = module.network, _slots(module)
-    inside = {layer: block for block in network.blocks() for layer in block.modules()}
+    network, slots = subject.network, subject.slots
     gathered: dict[str, Tensor] = {}  # under FSDP, a pass uses other tensors than those that the optimizer has
 
     def note(unit: nn.Module | None, *_: Any) -> None:
-        gathered.update({name: getattr(*own[0]) for name, own in slots.items() if inside.get(own[0][0]) is unit})
+        gathered.update(
+            {name: getattr(*own[0]) for name, own in slots.items() if subject.block_of.get(own[0][0]) is unit}
+        )
 
     def work(network: Network) -> Tensor:
         note(None)
         return network.scores(tokens, [term]).loss
 
-    with module.verbs.outside_training(network):
-        with ExitStack() as stack, module.trainer.precision_plugin.forward_context():
+    with subject.verbs.outside_training(network):
+        with ExitStack() as stack, subject.precision():
             for block in network.blocks():
                 stack.enter_context(block.register_forward_pre_hook(note))
             loss = network(work)
         gradients = list(torch.autograd.grad(loss, [gathered[name] for name in slots], allow_unused=True))
-    for name, shape in module.shapes().items():
+    for name, shape in subject.shapes.items():
         gradient = gradients.pop(0)
-        yield name, torch.zeros(shape, device=module.device) if gradient is None else gradient.float().square()
+        yield name, torch.zeros(shape, device=subject.device) if gradient is None else gradient.float().square()
 
 
-def can_go_by_layer(module: Any) -> bool:
-    """Whether every trained parameter is in a linear layer, a table or a norm."""
-    shapes = module.shapes()
-    return module.network.route is not Route.WHOLE and all(
-        isinstance(layer, nn.Linear | Conv1D | nn.Embedding) or (len(shapes[name]) == 1 and not layer._modules)
-        for name, own in _slots(module).items()
+def can_go_by_layer(subject: Subject) -> bool:
+    """Whether every trained parameter is in a linear layer, a table or a norm of the language model."""
+    shapes, of_images = subject.shapes, set(subject.network.image_layers)
+    return subject.network.route is not Route.WHOLE and all(
+        layer not in of_images
+        and (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) or (len(shapes[name]) == 1 and not layer._modules))
+        for name, own in subject.slots.items()
         for layer, _ in own
     )
 
@@ -58,9 +76,9 @@ class _Call(NamedTuple):
     output: GradientEdge
 
 
-def by_layer(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
+def by_layer(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
     """One backward pass for a batch that shares no token. A layer's inputs and output gradients give the rest."""
-    network, slots, shapes = module.network, _slots(module), module.shapes()
+    network, slots, shapes = subject.network, subject.slots, subject.shapes
     calls: dict[nn.Module, _Call] = {}
     head = _HeadSquares(slots)
 
@@ -72,8 +90,8 @@ def by_layer(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
         states = network.states(tokens)
         return head.loss(network, states, tokens, term), states.place
 
-    with module.verbs.outside_training(network):
-        with ExitStack() as stack, module.trainer.precision_plugin.forward_context():
+    with subject.verbs.outside_training(network):
+        with ExitStack() as stack, subject.precision():
             for layer in {layer for own in slots.values() for layer, _ in own}:
                 stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
             loss, place = network(work)
@@ -82,7 +100,7 @@ def by_layer(module: Any, tokens: Tensors, term: TermMaker) -> Squares:
     spans = [slice(row[0], row[0] + sum(cell >= 0 for cell in row)) for row in place.tolist()]
     computed = max(span.stop for span in spans)
     for name, own in slots.items():
-        square = head.squares.pop(name) if name in head.squares else torch.zeros(shapes[name], device=module.device)
+        square = head.squares.pop(name) if name in head.squares else torch.zeros(shapes[name], device=subject.device)
         for layer, key in own:
             if layer in slopes and slopes[layer].shape[:-1][:2].numel() >= computed:
                 for example, gradient in _gradients(calls[layer], slopes[layer], key, shapes[name], spans):
@@ -161,14 +179,3 @@ def _gradients(
         else:
             x, y = x.flatten(0, -2), y.flatten(0, -2)
             yield example, y.T @ x if isinstance(layer, nn.Linear) else x.T @ y
-
-
-def _slots(module: Any) -> dict[str, list[tuple[nn.Module, str]]]:
-    """For each trainable parameter, the layers that hold it and its name in each."""
-    names = {parameter: name for name, parameter in module.trainable().items()}
-    slots: dict[str, list[tuple[nn.Module, str]]] = {name: [] for name in names.values()}
-    for layer in module.network.model.modules():
-        for key, parameter in layer.named_parameters(recurse=False):
-            if parameter in names:
-                slots[names[parameter]].append((layer, key))
-    return slots

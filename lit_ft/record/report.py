@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from lit_ft.errors import UsageError
 from lit_ft.files import atomic, write_text
+from lit_ft.images import Picture
 from lit_ft.record import plots, sequence_file, summary
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
@@ -78,7 +79,7 @@ def _dumped(folder: Path) -> list[dict[str, Any]]:
     for path in sorted((folder / "predictions").glob("*.jsonl")):
         with path.open(encoding="utf-8") as lines:
             samples += [{"set": path.stem, **json.loads(line)} for line in itertools.islice(lines, _SAMPLES_PER_DUMP)]
-    return samples
+    return [{**row, "thumbnails": [Picture(path).thumbnail() for path in row.get("images", ())]} for row in samples]
 
 
 def _data_uri(figure: Figure) -> str:

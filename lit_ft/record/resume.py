@@ -10,6 +10,11 @@ from lit_ft.record import checkpoint_file
 from lit_ft.record.loop import loop_of
 
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
+_PLACES = ("pretrained", "tokenizer", "vision_encoder")
+_STRUCTURE = (
+    *("lora", "quantize", "freeze_layers", "freeze", "packing", "generation", "special_tokens", "config", "revision"),
+    *("projector", "vision", "aligner", "language", "processor"),
+)
 
 
 def run_identity(trainer: Any) -> dict[str, Any]:
@@ -59,22 +64,16 @@ class Saved:
                     f"{self.path} does not fit: {name} has changed ({stored[name]} then, {value} now). {way_out}"
                 )
 
+    @property
+    def model_class(self) -> str:
+        """Ours that rebuilds the model. A user's subclass is not imported on a file's word."""
+        return "MultimodalLM" if "aligner" in self.contents["hyper_parameters"] else "CausalLM"
+
     def model_options(self) -> dict[str, Any]:
         """Those that rebuild the model. A file gets no say in anything that imports, runs or reads other files."""
         stored = self.contents["hyper_parameters"]
-        names = (
-            "lora",
-            "quantize",
-            "freeze_layers",
-            "freeze",
-            "packing",
-            "generation",
-            "special_tokens",
-            "config",
-            "revision",
-        )
-        options = {name: stored[name] for name in names if name in stored}
-        options |= {name: stored[name] for name in ("pretrained", "tokenizer") if isinstance(stored.get(name), str)}
+        options = {name: stored[name] for name in _STRUCTURE if name in stored}
+        options |= {name: stored[name] for name in _PLACES if isinstance(stored.get(name), str)}
         if "{" in str(stored.get("chat_template")):
             options["chat_template"] = stored["chat_template"]
         return options

@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lit_ft.batch import Prediction
 from lit_ft.console import count, table
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History, Row
@@ -20,16 +19,18 @@ def sample_predictions(trainer: Any) -> list[dict[str, Any]]:
     assert isinstance(trainer, Trainer)
     module: Any = trainer.lightning_module
     data = trainer.datamodule  # type: ignore[attr-defined]
-    samples: list[Prediction] = []
-    if not module.answerer.can_generate:
-        return []
-    limit = min(_SAMPLE_TOKENS, module.generation["max_new_tokens"])
+    samples, limit = [], min(_SAMPLE_TOKENS, module.generation["max_new_tokens"])
     for one in (data.sets["val"] or data.sets["train"])[:_SAMPLE_SETS]:
-        batch = {**data.eval_loader(one.first(_SAMPLES_PER_SET))[0], "max_new_tokens": limit}
+        few = one.first(_SAMPLES_PER_SET)
+        batch = {**data.eval_loader(few)[0], "max_new_tokens": limit}
         with module.evaluating():
             predictions = trainer.strategy.predict_step(trainer.strategy.batch_to_device(batch), 0)
-        samples += sorted(row for rows in module.verbs.from_all_ranks(predictions) for row in rows)
-    return [{**row._asdict(), "token_ids": None, "cut": len(row.token_ids) >= limit} for row in samples]
+        for row in sorted(row for rows in module.verbs.from_all_ranks(predictions) for row in rows):
+            thumbnails = [picture.thumbnail() for picture in few.query(row.place, 0)[1].images]
+            samples.append(
+                {**row._asdict(), "token_ids": None, "cut": len(row.token_ids) >= limit, "thumbnails": thumbnails}
+            )
+    return samples
 
 
 def draw(folder: Path) -> None:

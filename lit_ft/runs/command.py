@@ -27,7 +27,7 @@ class TrainerCommand(Command):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)
         model = self.config.model.get("init_args") or {}
-        if self.config.ckpt_path and not model.get("pretrained"):
+        if self.config.ckpt_path and not model.get("pretrained") and "model_type" not in (model.get("config") or {}):
             super().parse_arguments(parser, [*self._stored_options(), *args])  # first, so that every flag wins
 
     def _stored_options(self) -> list[str]:
@@ -42,7 +42,10 @@ class TrainerCommand(Command):
             if self.config.trainer.callbacks:  # they would be added to the stored ones
                 stored["trainer"].pop("callbacks", None)
             return [f"--config={json.dumps(stored)}"]
-        return [f"--model={json.dumps({'init_args': Saved.open(path).model_options()})}"]
+        saved = Saved.open(path)
+        return [
+            f"--model={json.dumps({'class_path': f'lit_ft.{saved.model_class}', 'init_args': saved.model_options()})}"
+        ]
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]

@@ -9,12 +9,11 @@ import yaml
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from lightning.pytorch import seed_everything
 
+import lit_ft
 from lit_ft.console import log
 from lit_ft.errors import UsageError, first_line
 from lit_ft.files import atomic
-from lit_ft.models import saving
 from lit_ft.models.causal import CausalLM
-from lit_ft.models.merging import merged
 from lit_ft.record import checkpoint_file, summary
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
@@ -70,29 +69,20 @@ def _find(given: Path) -> Path:
 def _write(saved: Saved, folder: Path, merge: bool, dtype: torch.dtype, overrides: dict[str, Any]) -> None:
     seed_everything(saved.ours["seed"], verbose=False)  # frozen adapters and added tokens start as they did
     options = {**saved.model_options(), **overrides}
-    if "pretrained" not in options:
+    if "pretrained" not in options and "model_type" not in (options.get("config") or {}):
         raise UsageError(
             f"{saved.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
-    module = CausalLM(**options)
+    module = getattr(lit_ft, saved.model_class)(**options)
+    merge = merge or module.exports_merged
     saved.check_model(module, "Name the right one with --pretrained.")
     if merge and not module.assembly.has_adapter:
         raise UsageError(f"{saved.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
     if merge and module.origin.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
     saved.load_weights(module)
-    model, adapter = module.network.model, module.built.adapter
-    if merge:
-        plain = None
-        if module.assembly.quantize:
-            del options["quantize"]
-            plain = CausalLM(**options)
-            saved.load_weights(plain)
-        model, adapter = merged(adapter, plain and plain.built.adapter), None
-    weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}
-    saving.write_model(folder, model, adapter, weights, module.answerer.stop_ids)
-    saving.write_tokenizer(folder, module.tokenizer, saved.ours["chat_template"])
-    _model_card(module, saved, is_adapter=adapter is not None).save(folder / "README.md")
+    module.write_unsharded(folder, saved.ours["chat_template"], merge, dtype)
+    _model_card(module, saved, is_adapter=module.assembly.has_adapter and not merge).save(folder / "README.md")
 
 
 def _model_card(module: CausalLM, saved: Saved, is_adapter: bool) -> ModelCard:
@@ -102,7 +92,8 @@ def _model_card(module: CausalLM, saved: Saved, is_adapter: bool) -> ModelCard:
         base_model=base if on_hub else None, library_name="peft" if is_adapter else "transformers", tags=["lit-ft"]
     )
     kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
-    lines = [f"{kind} {f'`{base}`' if on_hub else 'a local model'}, after {saved.step:,} steps with lit-ft."]
+    what = f"{kind} {f'`{base}`' if on_hub else 'a local model'}" if base else "A model trained from scratch"
+    lines = [f"{what}, after {saved.step:,} steps with lit-ft."]
     history = History(saved.ours["history"])
     if scores := summary.before_and_after(history, saved.step):
         lines += ["", "| validation set | score | start | final |", "|---|---|---|---|"]

@@ -94,8 +94,12 @@ class TaskSequence:
         names = [*self.model.evaluation.text_metrics, "token_accuracy"]
         if not any(self.metric.startswith(f"{name}_") for name in names[2:-1]):  # a metric may return several scores
             check_choice("metric", self.metric, names)
-        if not isinstance(self.model.origin.pretrained, str):
+        if not isinstance(self.model.origin.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
+        if self.model.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
+            raise UsageError(
+                "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
+            )
         if named := [stage for stage in ("train", "test", "predict") if self.data.sources[stage] is not None]:
             raise UsageError(f"A sequence takes its sets from the tasks. Remove data.{named[0]}.")
         if self.options.get("barebones") or self.options.get("fast_dev_run"):

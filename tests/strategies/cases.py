@@ -24,13 +24,16 @@ from lit_ft import (
     EarlyStopWithRestart,
     FineTuneData,
     LwF,
+    MultimodalLM,
     PredictionWriter,
+    ProteinData,
     UsageError,
     run_sequence,
 )
 from lit_ft.record import summary
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
+from tests.own_model import Own
 from tests.record.helpers import KillAt, Killed
 
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
@@ -55,11 +58,35 @@ class Setting:
         options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **case.trainer}
         if ranks == 2:
             options.update(strategy=case.strategy(self.strategy), devices=2)
-        module = CausalLM(self.models / case.family, **{"generation": {"max_new_tokens": 5}, **case.model})
-        sets = {"val": {"a": ROWS[:5], "b": ROWS[5:6]}, "test": ROWS[:7], "predict": ROWS[:1]}
-        data = FineTuneData(ROWS, **sets, batch_size=4 // ranks)
+        module, data = case.make(
+            self.models / case.family, {"generation": {"max_new_tokens": 5}, **case.model}, 4 // ranks
+        )
         callbacks = [PredictionWriter(), *case.callbacks(ranks), *callbacks]
         return tiny.trainer(self.folder, callbacks=callbacks, **options), module, data
+
+
+def text(folder, options, batch_size, kind=CausalLM, rows=ROWS):
+    sets = {"val": {"a": rows[:5], "b": rows[5:6]}, "test": rows[:7], "predict": rows[:1]}
+    return kind(folder, **options), FineTuneData(rows, **sets, batch_size=batch_size)
+
+
+def images(folder, options, batch_size):
+    """One rank has no image in the short step, and in others wherever the dealer leaves it none."""
+    return text(folder, options, batch_size, MultimodalLM, tiny_vision.rows(17))
+
+
+def composed(folder, options, batch_size):
+    return images(folder, {**options, "vision_encoder": folder.with_name("encoder")}, batch_size)
+
+
+def proteins(folder, options, batch_size):
+    sets = {
+        "train": folder.with_name("proteins"),
+        "test": folder.with_name("proteins"),
+        "predict": folder.with_name("ask.fa"),
+    }
+    data = ProteinData(**sets, val_split=3, max_length=60, batch_size=batch_size, loss="fim")
+    return CausalLM(None if "config" in options else Own(), **options), data
 
 
 def fit(case, setting):
@@ -136,6 +163,7 @@ class Case:
     model: dict
     run: Callable = fit
     family: str = "llama"
+    make: Callable = text
     trainer: dict = field(default_factory=dict)
     callbacks: Callable = lambda ranks: []
     strategy: Callable = lambda name: name
@@ -191,6 +219,18 @@ CASES = {
         tolerance=2e-2,
     ),
     "sequence": Case(LORA, sequence, callbacks=lambda ranks: [EWC(1, examples=5), LwF(reference="replay")]),
+    "images": Case(
+        {**FULL, "vision": {"train": "full"}, "activation_checkpointing": True}, fit_test_and_predict, "llava", images
+    ),
+    "images_lora": Case(LORA, fit_test_and_predict, "idefics3", images),
+    "images_continual": Case(LORA, resume, "llava", images, callbacks=lambda ranks: [*ewc(ranks), LwF()]),
+    "composed": Case(LORA, make=composed),
+    "from_scratch": Case(
+        {"optim": ADAMW, "config": {"model_type": "mamba", **tiny.FAMILIES["mamba"]}},
+        fit_test_and_predict,
+        make=proteins,
+    ),
+    "own_module": Case({"optim": ADAMW}, fit_test_and_predict, make=proteins),
     "sgd": optimizer("sgd", (), momentum=0.9),
     "by_class_path": optimizer("torch.optim.RAdam", (), eps=1e-4),
     "muon": optimizer("muon", ZERO, 1e-3, eps=1e-4),  # it iterates in bf16

@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import tiny
+from tests import tiny, tiny_vision
+from tests.data.test_protein import write_families
 from tests.processes import together
 from tests.record.helpers import history
 from tests.strategies.cases import CASES, STRATEGIES, Setting
@@ -22,7 +23,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.u
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
     for family in {case.family for case in CASES.values()}:
-        tiny.save(family, root / family)
+        (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
+    tiny_vision.save_encoder(root / "encoder")
+    write_families(root / "proteins")
+    (root / "ask.fa").write_text(">a\nMKLV\n>b\nM??V\n>c\nMKL?\n>d\n?K??\n")
     for seed, name in enumerate("ab"):
         tiny.write_task(root / name, seed)
     return root
