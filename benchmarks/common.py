@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-DATA = Path(os.environ.get("LIT_FT_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("LIT_FT_DATA", ROOT.parent / "shared" / "data"))
 
 
 def rows(path, count):

@@ -6,14 +6,13 @@ import tempfile
 from pathlib import Path
 
 import matplotlib
-from common import MODEL, machine, print_table, rows
+from common import MODEL, ROOT, machine, print_table, rows
 from matplotlib.figure import Figure
 
 from lit_ft.cli import main as cli
 from lit_ft.record import plots
 from lit_ft.record.history import History
 
-ROOT = Path(__file__).resolve().parents[1]
 RUNS = {
     "rate 1e-3": ["--model.optim.lr=1e-3"],
     "rate 2e-2": ["--model.optim.lr=2e-2"],

@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import MODEL, in_own_process, machine, peak_gib, print_table, report, rows
+from common import MODEL, ROOT, in_own_process, machine, peak_gib, print_table, report, rows
 from lightning import Callback
 
 from lit_ft import record
 from lit_ft.cli import main as cli
 
-RECIPES = Path(__file__).resolve().parents[1] / "configs" / "recipe"
+RECIPES = ROOT / "configs" / "recipe"
 
 
 def predicted_bytes(module):

@@ -2,7 +2,7 @@
 model:
   lora: {r: 16}
   optim: {lr: 5e-4}
-  generation: {max_new_tokens: 32}
+  generation: {max_new_tokens: 48}
 data:
   eval_batch_size: 64
 trainer:

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import torch
 from torch import Tensor
 
 IGNORE = -100
@@ -78,6 +79,11 @@ class TokenScores(NamedTuple):
     terms: dict[str, Tensor]
     correct: Tensor
     tokens: int
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device to finish its work."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def run_seed() -> int:

@@ -73,7 +73,11 @@ class RougeL(TextMetric):
 
 
 class BoxAccuracy(TextMetric):
-    """The share of predictions whose first box, `[x1,y1,x2,y2]`, overlaps the target's first by more than an IoU."""
+    """The share of predictions whose first box, `[x1,y1,x2,y2]`, is where the target's first is.
+
+    Args:
+        iou: A hit has an intersection over union of more than this.
+    """
 
     _NUMBER = r"\s*([-+]?(?:\d+(?:\.\d*)?|\.\d+))\s*"
     _BOX = re.compile(rf"\[{','.join([_NUMBER] * 4)}\]")

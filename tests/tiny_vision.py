@@ -76,8 +76,9 @@ def processor(family):
     return made
 
 
-def model(family):
+def model(family, **changes):
     made, _, kind, vision, language, more = _PARTS[family]()
+    vision = {**vision, **changes}
     ids = {"vocab_size": len(made.tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     text = {**tiny.FAMILIES["llama"], **ids, "head_dim": 8}
     text |= (
@@ -97,16 +98,16 @@ def model(family):
     return built
 
 
-def save(family, folder):
-    model(family).save_pretrained(folder)
+def save(family, folder, **changes):
+    model(family, **changes).save_pretrained(folder)
     if "qwen" not in family:
         processor(family).save_pretrained(folder)
     return str(folder)
 
 
-def save_encoder(folder):
+def save_encoder(folder, **changes):
     torch.manual_seed(0)
-    t.Dinov2Model(t.Dinov2Config(**_SQUARE)).save_pretrained(folder)
+    t.Dinov2Model(t.Dinov2Config(**{**_SQUARE, **changes})).save_pretrained(folder)
     t.BitImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SIZE).save_pretrained(folder)
     return str(folder)
 

@@ -34,7 +34,7 @@ class EWC(Callback):
 
     def __init__(
         self,
-        strength: float = 10.0,
+        strength: float = 300.0,
         reference: Any = None,
         state: str | Path | None = None,
         examples: int = 256,
@@ -116,7 +116,7 @@ class EWC(Callback):
         sets = sample_of(sets, self.examples, data.seed)
         module.choose_route()
         log.info(f"Estimating the Fisher from {count(sum(map(len, sets)), 'example')}.")
-        batches = (trainer.strategy.batch_to_device(b["tokens"]) for one in sets for b in data.example_loader(one))
+        batches = (batch["tokens"] for one in sets for batch in data.example_loader(one))
         return estimate_fisher(module, batches, sampled=self.labels == "sampled")
 
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:

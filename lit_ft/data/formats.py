@@ -146,7 +146,9 @@ def _add_images(example: Example, cells: Cells) -> None:
     images = list(given) if isinstance(given, list | tuple) else [given] if given else []
     if example.images:
         example.images = [images.pop(0) if image is None and images else image for image in example.images]
-    example.images = [image for image in (*example.images, *images) if image is not None]
+    if any(image is None for image in example.images):
+        raise RowError("has an image part, and no image for it")
+    example.images += [image for image in images if image is not None]
     first = next((message for message in example.messages if message["role"] == "user"), None)
     if example.images and first is None:
         raise RowError("an image goes with a prompt or a user's turn, and this row has neither")

@@ -35,7 +35,7 @@ class Seat:
 
     def deal(self, sequences: list[Encoded], batch_size: int) -> list[list[list[Encoded]]]:
         """For each rank and micro-batch, its sequences."""
-        hands = deal([len(sequence.input_ids) for sequence in sequences], self.ranks, self.micro_batches, batch_size)
+        hands = deal([_identity(sequence) for sequence in sequences], self.ranks, self.micro_batches, batch_size)
         return [[[sequences[index] for index in batch] for batch in hand] for hand in hands]
 
     def fetch(self, source: Any, indices: range) -> Iterator[Any]:
@@ -177,6 +177,13 @@ class EvalLoader:
             batch["queries"] = [query for query, _ in asked]
             batch["prompts"] = self.prompt_collator(prompts, seat.pad_id)
         return batch
+
+
+def _identity(sequence: Encoded) -> list[int]:
+    """Its tokens, with those of an image told apart by the image."""
+    if not sequence.images:
+        return sequence.input_ids
+    return [key or token for key, token in zip(sequence.extras["image_keys"], sequence.input_ids, strict=True)]
 
 
 def filler(like: Encoded) -> Encoded:

@@ -4,6 +4,7 @@ The steps follow from the seed and the epoch alone, so the result depends on the
 step is divided, and the place to resume is one integer.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -84,16 +85,30 @@ class Plan:
         return np.random.default_rng([self.seed, *map(int, key)])
 
 
-def deal(lengths: Sequence[int], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
-    """For each rank and micro-batch, the indices into `lengths` that it computes. Some may be empty.
+def deal(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
+    """For each rank and micro-batch, the indices of the examples that it computes. Some may be empty.
 
-    The longest example goes to the rank with the fewest tokens, so that ranks finish together.
+    The longest example goes first, to the rank that then has the fewest tokens. A prefix that the rank has already
+    costs it nothing, so examples that share one go together and ranks finish together.
     """
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        with_room = (rank for rank in range(ranks) if len(hands[rank]) < micro_batches * batch_size)
-        rank = min(with_room, key=loads.__getitem__)
-        hands[rank].append(index)
-        loads[rank] += lengths[index]
+    order = sorted(range(len(examples)), key=lambda index: list(examples[index]))
+    lengths = np.array([len(examples[index]) for index in order], dtype=int)
+    overlaps = np.array([_overlap(examples[a], examples[b]) for a, b in itertools.pairwise(order)], dtype=int)
+    loads, counts, owners = np.zeros(ranks), np.zeros(ranks), np.zeros(len(order), dtype=int)
+    held = np.zeros((ranks, len(order)))  # how much of each example's start each rank computes anyway
+    for place in np.argsort(-lengths, kind="stable") if ranks > 1 else ():
+        after = np.where(counts < micro_batches * batch_size, loads + lengths[place] - held[:, place], np.inf)
+        rank = owners[place] = after.argmin()
+        loads[rank], counts[rank] = after[rank], counts[rank] + 1
+        before, behind = np.minimum.accumulate(overlaps[:place][::-1])[::-1], np.minimum.accumulate(overlaps[place:])
+        np.maximum(held[rank], np.concatenate([before, [0], behind]), out=held[rank])
+    # With little to share, examples of like length go together instead, which spares a padded model its padding.
+    places = np.arange(len(order)) if 5 * overlaps.sum() > lengths.sum() else np.argsort(-lengths, kind="stable")
+    hands = [[order[place] for place in places[owners[places] == rank]] for rank in range(ranks)]
     return [[hand[i * batch_size : (i + 1) * batch_size] for i in range(micro_batches)] for hand in hands]
+
+
+def _overlap(first: Sequence[int], second: Sequence[int]) -> int:
+    return next(
+        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

@@ -19,6 +19,7 @@ from lit_ft.data import store
 from lit_ft.data.encode import EncodedRow, Encoder, TooLong
 from lit_ft.data.example import Example, RowError
 from lit_ft.data.formats import Cells, to_example
+from lit_ft.data.parallel import parallel_map
 from lit_ft.data.pictures import Stamps, read_picture, stamp
 from lit_ft.data.readers import Row
 from lit_ft.data.sets import Summary
@@ -28,7 +29,7 @@ from lit_ft.errors import UsageError
 from lit_ft.files import atomic
 from lit_ft.images import MARKER
 
-_CHUNK = 1000
+_CHUNK = 500
 
 
 def default_cache() -> Path:
@@ -53,9 +54,9 @@ class Preparation:
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
                     summary = Summary(placeholder=self.encoder.vision and self.encoder.vision.placeholder)
-                    self._stamps: Stamps = {}
+                    stamps: Stamps = {}
                     with atomic(folder) as draft:
-                        store.write(draft, self._encode(source, summary), summary, self._stamps)
+                        store.write(draft, self._encode(source, summary, stamps), summary, stamps)
         except OSError as error:
             raise UsageError(f"Can't write to the cache {cache}: {error}. Set data.cache_dir.") from None
         return EncodedSet(source.name, folder)
@@ -77,27 +78,38 @@ class Preparation:
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
-    def _encode(self, source: Source, summary: Summary) -> Iterator[pa.RecordBatch]:
-        rows = enumerate(tqdm(source.rows(self.columns), f"Encoding {source.name}", unit=" rows", delay=2, leave=False))
+    def _encode(self, source: Source, summary: Summary, stamps: Stamps) -> Iterator[pa.RecordBatch]:
         usable = 0
-        while chunk := list(itertools.islice(rows, _CHUNK)):
-            encoded = [(index, self._encode_row(row, summary)) for index, row in chunk]
-            batch = store.to_records((index, row) for index, row in encoded if row is not None)
-            summary.rows += len(chunk)
-            usable += len(batch)
-            yield batch
+        with tqdm(
+            desc=f"Encoding {source.name}", total=source.estimate_rows(), unit=" rows", delay=2, leave=False
+        ) as bar:
+            for batch, part, own in parallel_map(self._encode_chunk, _chunks(source.rows(self.columns))):
+                summary.rows += part.rows
+                summary.notes += part.notes
+                summary.used_template |= part.used_template
+                for name in ("columns", "used_columns", "mapped_columns"):
+                    _extend(getattr(summary, name), getattr(part, name))
+                stamps.update(own)
+                usable += len(batch)
+                bar.update(part.rows)
+                yield batch
         if not usable:
             origin = source.files[0] if len(source.files) == 1 else source.name
             why = "no row can be used. {1}: {2}".format(*summary.notes[0]) if summary.notes else "no rows"
             raise UsageError(f"{origin}: {why}.")
 
-    def _encode_row(self, row: Row, summary: Summary) -> EncodedRow | None:
+    def _encode_chunk(self, chunk: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Summary, Stamps]:
+        summary, stamps = Summary(rows=len(chunk)), Stamps()
+        encoded = [(index, self._encode_row(row, summary, stamps)) for index, row in chunk]
+        return store.to_records((index, row) for index, row in encoded if row is not None), summary, stamps
+
+    def _encode_row(self, row: Row, summary: Summary, stamps: Stamps) -> EncodedRow | None:
         place = f"{row.origin} row {row.number}"
         encode: Callable[[Example], EncodedRow] = (
             self.encoder.for_generation if self.prompts_only else self.encoder.for_training
         )
         try:
-            encoded = encode(self._example(row, summary))
+            encoded = encode(self._example(row, summary, stamps))
         except RowError as error:
             too_long = isinstance(error, TooLong)
             if too_long and self.encoder.long_rows == "skip":
@@ -114,7 +126,7 @@ class Preparation:
         summary.used_template |= encoded.used_template
         return encoded
 
-    def _example(self, row: Row, summary: Summary) -> Example:
+    def _example(self, row: Row, summary: Summary, stamps: Stamps) -> Example:
         if isinstance(row.cells, RowError):
             raise row.cells
         if not isinstance(row.cells, Mapping):
@@ -132,10 +144,10 @@ class Preparation:
         _extend(summary.mapped_columns, cells.mapped)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
-        self._read_images(example, row)
+        self._read_images(example, row, stamps)
         return example
 
-    def _read_images(self, example: Example, row: Row) -> None:
+    def _read_images(self, example: Example, row: Row, stamps: Stamps) -> None:
         vision = self.encoder.vision
         if vision is None:
             if example.images:
@@ -150,8 +162,14 @@ class Preparation:
             if any(token in text for text in texts):
                 raise RowError(f"has the model's own {token} in its text; write {MARKER} for an image")
         place = f"{row.origin} row {row.number}"
-        read = [read_picture(image, row.folder, place, vision, self._stamps) for image in example.images]
+        read = [read_picture(image, row.folder, place, vision, stamps) for image in example.images]
         example.images, example.image_texts = [picture for picture, _ in read], [text for _, text in read]
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
+    numbered = enumerate(rows)
+    while chunk := list(itertools.islice(numbered, _CHUNK)):
+        yield chunk
 
 
 def _extend(names: list[str], more: Any) -> None:

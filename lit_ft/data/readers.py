@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
@@ -16,9 +17,11 @@ import pyarrow as pa
 from lit_ft.console import log
 from lit_ft.data.example import RowError
 from lit_ft.data.formats import is_header
+from lit_ft.data.sheets import sheet_lines
 from lit_ft.errors import UsageError, first_line
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_NESTING = 64
 _BLOCK = 2**20
 _KINDS = {
     ".jsonl": "json",
@@ -27,6 +30,7 @@ _KINDS = {
     ".csv": "csv",
     ".tsv": "csv",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
     ".txt": "text",
 }
 
@@ -67,14 +71,28 @@ def read_file(path: Path, columns: Mapping[str, str]) -> Iterator[Row]:
     try:
         if kind == "parquet":
             rows = _parquet_rows(path)
+        elif kind == "xlsx":
+            rows = _table_rows(sheet_lines(path, partial(is_header, columns=columns)), path)
         elif kind == "csv":
             rows = _csv_rows(path, columns)
         else:
             rows = _json_rows(path) if kind == "json" else _text_rows(path)
         for number, cells in rows:
-            yield Row(str(path), number, cells, path.parent)
+            yield Row(str(path), number, within_depth(cells), path.parent)
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise UsageError(f"{path} can't be read: {first_line(error)}.") from None
+
+
+def within_depth(cells: Any) -> Any:
+    """The row, or the error that stands for it. Code that walks a deeper one would run out of stack."""
+    level = [cells]
+    for _ in range(MAX_NESTING + 1):
+        inner = (
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list | tuple)
+        )
+        if not (level := list(itertools.chain.from_iterable(inner))):
+            return cells
+    return RowError(f"nested more than {MAX_NESTING} levels deep")
 
 
 def without_nulls(value: Any) -> Any:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from PIL import Image
 from lit_ft.console import log
 from lit_ft.data.example import RowError
 from lit_ft.data.pictures import encoded
-from lit_ft.data.readers import Row, file_kind, read_file, without_nulls
+from lit_ft.data.readers import Row, file_kind, read_file, within_depth, without_nulls
 from lit_ft.errors import UsageError, first_line
 
 _SPLIT_NAMES = {
@@ -40,7 +41,17 @@ class Source:
             yield from read_file(path, columns)
         from_arrow = _is_dataset(self.objects)
         for number, cells in enumerate(_undecoded(self.objects) if from_arrow else self.objects, 1):
-            yield Row(self.name, number, without_nulls(cells) if from_arrow else cells)
+            yield Row(self.name, number, without_nulls(cells) if from_arrow else within_depth(cells))
+
+    def estimate_rows(self) -> int | None:
+        """For a progress bar, where it is cheap to tell."""
+        if any(path.suffix.lower() not in (".jsonl", ".ndjson", ".txt") for path in self.files):
+            return None
+        lines = 0
+        for path in self.files:
+            with path.open("rb") as stream:
+                lines += sum(block.count(b"\n") for block in iter(partial(stream.read, 2**20), b""))
+        return lines + len(self.objects)
 
     def fingerprint(self) -> str:
         """Changes whenever the rows do."""
@@ -52,7 +63,7 @@ class Source:
             digest.update(self.objects._fingerprint.encode())
         else:
             for cells in self.objects:
-                digest.update(ascii(_by_content(cells)).encode())
+                digest.update(ascii(_by_content(within_depth(cells))).encode())
         return digest.hexdigest()
 
 
@@ -154,7 +165,7 @@ def files_in(folder: Path, stage: str) -> list[Path]:
             log.warning(f"{folder} is divided into splits, so these files are not read: {', '.join(others)}.")
         return own
     if not files:
-        raise UsageError(f"{option_of(stage)}: {folder} holds no JSONL, JSON, CSV, Parquet or text file.")
+        raise UsageError(f"{option_of(stage)}: {folder} holds no JSONL, JSON, CSV, Excel, Parquet or text file.")
     return files
 
 

@@ -59,6 +59,7 @@ class Assembly:
             with torch.random.fork_rng(devices=[]):  # adapters and added tokens start the same under every strategy
                 torch.default_generator.manual_seed(run_seed())
                 built = self._load(len(tokenizer), new_tokens, dtype, verbs)
+        built.network.device = torch.device("cpu") if verbs.device.type == "cpu" else verbs.device
         if built.sharded_by is None:
             self._cast(built.network.model, dtype)
             built.network.compute_dtype = dtype

@@ -7,8 +7,7 @@ rule for that kind of layer (a sliding window, say) to the attention function.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lit_ft.batch import upload
 from lit_ft.models.packing import Tree
 
 _NAME = "lit_ft_tree"
@@ -25,8 +25,6 @@ _KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kerne
 
 Rule = Callable[..., Tensor]
 """From a batch, a head, a query's position and a key's to whether the one sees the other."""
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""From batches of queries, keys and values, a bias and the sinks to the weighted values."""
 MaskMaker = Callable[[Rule, torch.device], "Mask"]
 
 _active: ContextVar[tuple[MaskMaker, Any] | None] = ContextVar("mask", default=None)
@@ -54,9 +52,19 @@ def recompute_context() -> tuple[Any, Any]:
     return nullcontext(), attending_with(*active) if active else nullcontext()
 
 
+class Scoring(NamedTuple):
+    """How a layer turns its scores into weights."""
+
+    scale: float
+    dropout: float
+    softcap: float | None
+    sinks: Tensor | None
+    """(key heads, heads of a group, 1)."""
+
+
 class Mask:
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
-        """Keys and values are (key heads, tokens, size). Each token has a row of `queries` for each head of a group."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Takes (heads, tokens, size), with fewer heads for the keys and values, and returns (tokens, heads, size)."""
         raise NotImplementedError
 
 
@@ -68,9 +76,9 @@ class TreeMask(Mask):
         seen = [np.pad(keys, (0, -len(keys) % tree.multiple)) for keys in seen]
         self.queries = [stop - start for start, stop in spans]
         self.keys = [len(keys) for keys in seen]
-        self.key_index = torch.from_numpy(np.concatenate(seen)).to(device)
+        self.key_index = upload(torch.from_numpy(np.concatenate(seen)), device)
         self._allowed = []
-        depth, end = (torch.from_numpy(array).to(device) for array in (tree.depth, tree.end))
+        depth, end = (upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end))
         zero = depth.new_zeros(())
         for (start, stop), keys, count in zip(spans, self.key_index.split(self.keys), real, strict=True):
             queries = torch.arange(start, stop, device=device)[:, None]
@@ -87,15 +95,24 @@ class TreeMask(Mask):
             ]
         return self._biases[group, dtype]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
-        group = queries.shape[1] // keys.shape[1]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        group = len(query) // len(key)
         spans = zip(
-            queries.split([count * group for count in self.queries], 1),
-            *(part.index_select(1, self.key_index).split(self.keys, 1) for part in (keys, values)),
-            self.biases(group, values.dtype),
+            grouped(query, len(key)).split([count * group for count in self.queries], 1),
+            *(part.index_select(1, self.key_index).split(self.keys, 1) for part in (key, value)),
+            self.biases(group, value.dtype),
             strict=True,
         )
-        return torch.cat([attend(*span, sinks) for span in spans], 1)  # type: ignore[call-arg]
+        return ungrouped(torch.cat([weigh(q, k, v, bias, scoring) for q, k, v, bias in spans], 1), group)
+
+
+def grouped(query: Tensor, key_heads: int) -> Tensor:
+    """Heads that share a key head become rows of one matrix, so keys are never repeated."""
+    return query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def ungrouped(output: Tensor, group: int) -> Tensor:
+    return output.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
 
 def _make_mask(mask_function: Rule, device: torch.device, **_: Any) -> Mask:
@@ -122,29 +139,18 @@ def tree_attention(
         raise NotPackable("it builds its own attention mask")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name != "position_ids"]:
         raise NotPackable(f"its attention takes {unknown[0]}")
-    _, heads, tokens, size = query.shape
-    key_heads = key.shape[1]
-    group, dtype = heads // key_heads, value.dtype
-    scale = size**-0.5 if scaling is None else scaling
-    # Heads that share a key head become rows of one matrix, so keys are never repeated.
-    queries = query[0].to(dtype).unflatten(0, (key_heads, group)).transpose(1, 2).reshape(key_heads, -1, size)
-    sinks = None if s_aux is None else s_aux.to(dtype).view(key_heads, group, 1)
-    attend = partial(_attend, scale=scale, dropout=dropout, softcap=softcap)
-    output = mask.attend(queries, key[0].to(dtype), value[0], sinks, attend)
-    return output.view(key_heads, tokens, -1).transpose(0, 1).reshape(1, tokens, heads, -1), None
+    dtype, scale = value.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    sinks = None if s_aux is None else s_aux.to(dtype).view(key.shape[1], -1, 1)
+    return mask.attend(query[0].to(dtype), key[0].to(dtype), value[0], Scoring(scale, dropout, softcap, sinks))[
+        None
+    ], None
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-) -> Tensor:
+def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Attention over batches of matrices."""
+    scale, dropout, softcap, sinks = scoring
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
+        bias = bias.reshape(1, -1, *bias.shape[-2:])
         return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)[0]
     if softcap is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)

@@ -1,6 +1,7 @@
 """The Lightning module. It holds the options, and hands each of Lightning's hooks to the part that does the work."""
 
 import math
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ from lit_ft.models.loading import Origin, Scratch, located
 from lit_ft.models.lora import LoRA
 from lit_ft.models.merging import merged
 from lit_ft.models.network import Network, Route, TermMaker
-from lit_ft.models.passes import default_budget, split_into_passes
+from lit_ft.models.passes import default_budget, split_into_passes, weightless
 from lit_ft.models.routes import choose_route
 from lit_ft.models.step import Step, token_term
 from lit_ft.models.structure import in_eval_mode
@@ -187,7 +188,7 @@ class CausalLM(LightningModule):
         refusals.check_quantization(
             self.assembly.quantize, self.origin.quantized_by, has_adapter, self.verbs, stage == "fit"
         )
-        if self.pass_tokens and (obstacle := refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs)):
+        if self.pass_tokens and (obstacle := refusals.obstacle_to_passes(self.optim, self.verbs)):
             raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
         if stage == "fit":
             refusals.check_optimizer(self.optim, has_adapter, self.trainer, self.verbs)
@@ -262,6 +263,13 @@ class CausalLM(LightningModule):
 
     # Training
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """`tokens` stay on the host. As a `UserDict`, they are not moved by DDP either."""
+        rest = super().transfer_batch_to_device(
+            {n: v for n, v in batch.items() if n != "tokens"}, device, dataloader_idx
+        )
+        return {**rest, "tokens": UserDict(batch["tokens"])} if "tokens" in batch else rest
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self.step.seed(self.trainer.global_step, batch_idx)
         loss = self.step.loss(self.passes(batch["tokens"]), batch["step_tokens"], list(self.loss_terms.values()))
@@ -269,10 +277,11 @@ class CausalLM(LightningModule):
         return loss * self.trainer.accumulate_grad_batches
 
     def passes(self, tokens: Tensors) -> list[Tensors]:
-        if refusals.obstacle_to_passes(self.optim, self.trainer, self.verbs):
+        if refusals.obstacle_to_passes(self.optim, self.verbs):
             return [tokens]
         budget = self.pass_tokens or default_budget(self.device)
-        return split_into_passes(tokens, budget, packed=self.network.route is Route.PACKED)
+        passes = split_into_passes(tokens, budget, packed=self.network.route is Route.PACKED)
+        return [weightless(tokens)] * (self.verbs.passes_for_all(len(passes)) - len(passes)) + passes
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         self.step.before_update(optimizer)

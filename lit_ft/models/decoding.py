@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_ft.batch import Tensors
-from lit_ft.models.attention import Attend, Mask, Rule, TreeMask
+from lit_ft.models.attention import Mask, Rule, Scoring, TreeMask, grouped, ungrouped, weigh
 from lit_ft.models.network import Network
 from lit_ft.models.packing import Tree, per_token
 
@@ -113,11 +113,11 @@ class _PromptMask(TreeMask):
         place = torch.from_numpy(tree.place).to(device).clamp(min=0)
         self._past, self._place = past, F.pad(place, (0, past.room - place.shape[1]))
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self._past.tensors += [
-            part.index_select(1, self._place.flatten()).unflatten(1, self._place.shape) for part in (keys, values)
+            part.index_select(1, self._place.flatten()).unflatten(1, self._place.shape) for part in (key, value)
         ]
-        return super().attend(queries, keys, values, sinks, attend)
+        return super().attend(query, key, value, scoring)
 
 
 class _StepMask(Mask):
@@ -131,9 +131,10 @@ class _StepMask(Mask):
             torch.where((keys <= own) & rule(zero, zero, own, keys), 0.0, -torch.inf)[:, None],
         )
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, attend: Attend) -> Tensor:
-        heads, rows, size = keys.shape
-        bias = self._bias.to(values.dtype).repeat(heads, 1, 1)
-        sinks = None if sinks is None else sinks.repeat_interleave(rows, 0)
-        output = attend(queries.reshape(heads * rows, -1, size), *map(self._past.extend, (keys, values)), bias, sinks)  # type: ignore[call-arg]
-        return output.reshape(heads, queries.shape[1], -1)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        (heads, rows, size), group = key.shape, len(query) // len(key)
+        if scoring.sinks is not None:
+            scoring = scoring._replace(sinks=scoring.sinks.repeat_interleave(rows, 0))
+        queries, bias = grouped(query, heads).reshape(-1, group, size), self._bias.to(value.dtype).repeat(heads, 1, 1)
+        output = weigh(queries, self._past.extend(key), self._past.extend(value), bias, scoring)
+        return ungrouped(output.reshape(heads, rows * group, -1), group)

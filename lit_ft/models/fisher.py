@@ -16,7 +16,7 @@ from lit_ft.batch import IGNORE, Tensors, run_seed
 from lit_ft.errors import UsageError
 from lit_ft.models.head import CrossEntropy, Term
 from lit_ft.models.network import TermMaker
-from lit_ft.models.passes import select
+from lit_ft.models.passes import select, weightless
 from lit_ft.models.squared_gradients import Squares, Subject, by_layer, can_go_by_layer, of_one_example
 from lit_ft.models.structure import in_eval_mode
 
@@ -48,7 +48,7 @@ Method = Callable[[Subject, Tensors, TermMaker], Squares]
 
 
 def _by_batch(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
-    apart = torch.arange(len(tokens["input_ids"]), device=subject.device)[:, None].expand_as(tokens["input_ids"])
+    apart = torch.arange(len(tokens["input_ids"]))[:, None].expand_as(tokens["input_ids"])
     for part in subject.passes({**tokens, "example": apart}):  # so that no token is shared
         yield from by_layer(subject, part, term)
 
@@ -62,9 +62,7 @@ def _examples(subject: Subject, tokens: Tensors) -> Iterator[Tensors]:
     """Each example alone, and weightless ones until this rank has had as many as any other."""
     lengths = tokens["attention_mask"].sum(1).tolist()
     for index in range(max(subject.verbs.from_all_ranks(len(lengths)))):
-        own = index % len(lengths)
-        example = select(tokens, [own], lengths[own])
-        yield example if own == index else {**example, "labels": torch.full_like(example["labels"], IGNORE)}
+        yield select(tokens, [index], lengths[index]) if index < len(lengths) else weightless(tokens)
 
 
 def _choose_method(subject: Subject, tokens: Tensors) -> Method:

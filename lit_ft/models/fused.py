@@ -7,11 +7,12 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 
 def fuse(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is lora.Linear and type(module.base_layer) is nn.Linear:
+        if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
             module.__class__ = FusedLoRALinear
         elif _code(type(module)) == _code(LlamaRMSNorm) and "forward" not in vars(module):
             module.forward = partial(_rms_norm, module)
@@ -59,7 +60,8 @@ class FusedLoRALinear(lora.Linear):
         trains_bias = up.bias is not None or (base.bias is not None and base.bias.requires_grad)
         if trains_bias or down._forward_hooks or (self.training and not isinstance(dropout, nn.Identity)):
             return super().forward(x)
-        return _LoRAProduct.apply(x, base.weight, base.bias, down.weight, up.weight, self.scaling[active[0]])
+        weight = base.weight if isinstance(base, nn.Linear) else base.weight.T
+        return _LoRAProduct.apply(x, weight, base.bias, down.weight, up.weight, self.scaling[active[0]])
 
 
 class _LoRAProduct(torch.autograd.Function):

@@ -1,4 +1,7 @@
-"""One forward pass from a padded batch to its loss. This module is what strategies shard."""
+"""One forward pass from a padded batch to its loss. This module is what strategies shard.
+
+A batch stays on the host, where the row and its indices are worked out, so a pass never waits for the device.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_ft.batch import IGNORE, Tensors, TokenScores
-from lit_ft.models.attention import Mask, Rule, TreeMask, attending_with
+from lit_ft.batch import IGNORE, Tensors, TokenScores, upload
+from lit_ft.models.attention import Mask, Rule, attending_with
 from lit_ft.models.head import Head, NoHead, Term, score
+from lit_ft.models.kernels import mask_for
 from lit_ft.models.packing import Tree, build_tree, keys_of, per_token
 from lit_ft.models.structure import blocks_of
 
@@ -45,6 +49,7 @@ class Network(nn.Module):
         self.model: Any = model
         self.route = Route.WHOLE
         self.compute_dtype = torch.float32
+        self.device = torch.device("cpu")
         self.image_layers: list[nn.Module] = []
 
     @property
@@ -64,16 +69,15 @@ class Network(nn.Module):
         shifted = tokens["labels"][:, 1:]
         trained = shifted != IGNORE
         is_reference = references(tokens)[:, None].expand_as(trained)[trained]
-        labels = shifted[trained]
-        own_labels = labels[~is_reference] if "is_reference" in tokens else labels
-        terms = [make(self, tokens, own_labels) for make in makers]
+        own, others = (upload(rows.nonzero()[:, 0], self.device) for rows in (~is_reference, is_reference))
+        labels = upload(shifted[trained], self.device)
+        terms = [make(self, tokens, labels[own]) for make in makers]
         hidden, head, _, router_loss = self.states(tokens)
         if "is_reference" not in tokens:
             scores = self.score(head, hidden, labels, terms)
         else:
-            own, reference = ([term for term in terms if term.on_reference is kind] for kind in (False, True))
-            scores = self.score(head, hidden[~is_reference], own_labels, own)
-            more = self.score(head, hidden[is_reference], labels[is_reference], reference)
+            scores = self.score(head, hidden[own], labels[own], [term for term in terms if not term.on_reference])
+            more = self.score(head, hidden[others], labels[others], [term for term in terms if term.on_reference])
             scores = scores._replace(loss=scores.loss + more.loss, terms={**scores.terms, **more.terms})
         if router_loss is None:
             return scores
@@ -88,9 +92,9 @@ class Network(nn.Module):
         tokens = self.with_positions(tokens)
         if self.route is Route.WHOLE:
             inputs = self.inputs_for(self.model, tokens)
-            output = self.model(inputs.pop("input_ids", tokens["input_ids"]), **inputs)
+            output = self.model(inputs.pop("input_ids", upload(tokens["input_ids"], self.device)), **inputs)
             logits = output if isinstance(output, Tensor) else output[0] if type(output) is tuple else output.logits
-            return States(logits[trained], NoHead())
+            return States(self._rows(logits.flatten(0, 1), trained.flatten().nonzero()[:, 0]), NoHead())
         real = tokens["attention_mask"].bool()
         if self.route is Route.PACKED:
             # Nothing after the last trained position matters, except to a router's statistics.
@@ -102,7 +106,10 @@ class Network(nn.Module):
         router_loss = None
         if self._router_weight:
             router_loss = self._router_loss(head, output, place, real, trained & ~references(tokens)[:, None])
-        return States(hidden[place[trained]], head, place, router_loss)
+        return States(self._rows(hidden, place[trained]), head, place, router_loss)
+
+    def _rows(self, tensor: Tensor, index: Tensor) -> Tensor:
+        return tensor[upload(index, self.device)]
 
     def head(self, output: Any) -> Head:
         return Head(self.model, self.model.base_model, output)
@@ -118,7 +125,8 @@ class Network(nn.Module):
     def inputs_for(self, module: nn.Module, tokens: Tensors) -> Tensors:
         """The arguments of the model or of its backbone, for a padded batch or a packed row."""
         inputs = {name: value for name, value in tokens.items() if name != "labels"}
-        return accepted(module, {**inputs, "use_cache": False})
+        inputs = accepted(module, {**inputs, "use_cache": False})
+        return {name: upload(v, self.device) if isinstance(v, Tensor) else v for name, v in inputs.items()}
 
     def prompt_inputs(self, prompts: Tensors) -> Tensors:
         """The arguments of the model's own `generate`."""
@@ -129,12 +137,12 @@ class Network(nn.Module):
         return backbone(**self.inputs_for(backbone, tokens))
 
     def run_packed(
-        self, tokens: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = TreeMask
+        self, tokens: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for
     ) -> tuple[Any, Tensor]:
         """The backbone's output for each example up to its last needed token, and each cell's place in it."""
         lengths = (needed.cpu().numpy() * np.arange(1, needed.shape[1] + 1)).max(1)
         # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
-        multiple = 16 if needed.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
+        multiple = 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
         tree = build_tree(keys_of(tokens), lengths, multiple)
         row = {**tokens, **{name: tree.flatten(value) for name, value in per_token(tokens).items()}}
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
@@ -155,8 +163,8 @@ class Network(nn.Module):
         """The load is balanced within each example. Over a micro-batch, the result would depend on the split."""
         hidden = output.last_hidden_state.flatten(0, 1)[:1].detach()
         total = hidden.new_zeros((), dtype=torch.float32)
-        for own, is_real, count in zip(place, real, trained.sum(1), strict=True):
-            logits = tuple(layer.flatten(0, -2)[own[is_real]] for layer in output.router_logits)
+        for own, is_real, count in zip(place, real, trained.sum(1).tolist(), strict=True):
+            logits = tuple(self._rows(layer.flatten(0, -2), own[is_real]) for layer in output.router_logits)
             total = total + count * head.run(hidden, router_logits=logits).aux_loss
         return self._router_weight * total
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from lit_ft.batch import Tensors
-from lit_ft.models.packing import keys_of, sorted_with_overlaps
+from lit_ft.batch import IGNORE, Tensors
+from lit_ft.models.packing import keys_of, per_token, sorted_with_overlaps
 
 
 def default_budget(device: torch.device) -> int:
@@ -30,6 +30,13 @@ def split_into_passes(tokens: Tensors, budget: int, packed: bool) -> list[Tensor
     assigned = (np.cumsum(costs) - costs / 2) * passes // (costs.sum() + 1)  # by where each example's middle falls
     groups = [order[assigned == number] for number in np.unique(assigned)]
     return [select(tokens, group.tolist(), int(lengths[group].max())) for group in groups]
+
+
+def weightless(tokens: Tensors) -> Tensors:
+    """A pass of one token that trains nothing, for a rank that has fewer passes than another."""
+    one = select(tokens, [0], 1)
+    zeros = {name: torch.zeros_like(value) for name, value in per_token(one).items()}
+    return {**one, **zeros, "labels": torch.full_like(one["labels"], IGNORE)}
 
 
 def select(tokens: Tensors, examples: list[int], width: int) -> Tensors:

@@ -71,10 +71,8 @@ def check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, verbs: Ve
             raise UsageError(f"A step in backward uses each gradient at once, which leaves no room for {obstacle}.")
 
 
-def obstacle_to_passes(optim: Optim, trainer: Trainer, verbs: Verbs) -> str | None:
+def obstacle_to_passes(optim: Optim, verbs: Verbs) -> str | None:
     """What forbids more than one backward pass in a micro-batch, if anything."""
     if not verbs.allows_extra_backward:
-        return verbs.name
-    if optim.steps_in_backward:
-        return "a step in backward"
-    return "16-mixed" if trainer.precision == "16-mixed" else None
+        return "DDP's static_graph"
+    return "a step in backward" if optim.steps_in_backward else None

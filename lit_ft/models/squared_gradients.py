@@ -48,7 +48,7 @@ def of_one_example(subject: Subject, tokens: Tensors, term: TermMaker) -> Square
         note(None)
         return network.scores(tokens, [term]).loss
 
-    with subject.verbs.outside_training(network):
+    with subject.verbs.without_reduction(network):
         with ExitStack() as stack, subject.precision():
             for block in network.blocks():
                 stack.enter_context(block.register_forward_pre_hook(note))
@@ -90,7 +90,7 @@ def by_layer(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
         states = network.states(tokens)
         return head.loss(network, states, tokens, term), states.place
 
-    with subject.verbs.outside_training(network):
+    with subject.verbs.without_reduction(network):
         with ExitStack() as stack, subject.precision():
             for layer in {layer for own in slots.values() for layer, _ in own}:
                 stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
@@ -121,7 +121,7 @@ class _HeadSquares:
         hidden, head = states.hidden, states.head
 
         def score(part: Tensors, rows: Tensor) -> Tensor:
-            labels = part["labels"][:, 1:][part["labels"][:, 1:] != IGNORE]
+            labels = part["labels"][:, 1:][part["labels"][:, 1:] != IGNORE].to(rows.device)
             return network.score(head, rows, labels, [term(network, part, labels)]).loss
 
         if not head.parameters:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_ft.batch import Tensors, run_seed
+from lit_ft.batch import Tensors, run_seed, upload
 from lit_ft.models.head import Term
 from lit_ft.models.network import Network, TermMaker
 from lit_ft.optim.in_backward import StepInBackward
@@ -45,15 +45,15 @@ class Step:
         if not self._sums:
             self._started = time.perf_counter()
         share = 1 / max(1, step_tokens)
-        for tokens in passes:
+        for number, tokens in enumerate(passes, 1):
             scores = self.network(partial(Network.scores, tokens=tokens, makers=terms))
             self._sums["tokens"] += tokens["attention_mask"].sum()
             for name, value in scores.terms.items():
                 self._sums[name] += value * share
             loss = scores.loss * (share * self.verbs.ranks)  # the strategy will average over the ranks
-            if tokens is not passes[-1]:
+            if number < len(passes):
                 with torch.autocast(self.verbs.device.type, enabled=False):
-                    loss.backward()
+                    self.verbs.extra_backward(loss)
         if self.in_backward is not None:
             self.in_backward.begin(loss)
         return loss
@@ -79,7 +79,7 @@ class Step:
 
     def figures(self) -> dict[str, float]:
         """Of the step that has just been taken, over all ranks."""
-        totals = self.verbs.sum(torch.stack([value.float() for value in self._sums.values()]))
+        totals = self.verbs.sum(torch.stack([upload(v.float(), self.network.device) for v in self._sums.values()]))
         sums = dict(zip(self._sums, totals.tolist(), strict=True))
         self._sums.clear()
         sums["grad_norm"] = self.in_backward.gradient_norm if self.in_backward else self.verbs.gradient_norm()

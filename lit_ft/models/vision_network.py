@@ -39,9 +39,11 @@ class VisionNetwork(Network):
         trained = [
             p for layer in self.image_layers for p in layer._parameters.values() if p is not None and p.requires_grad
         ]
-        zero = sum(p.flatten()[0] * 0 for p in trained) if torch.is_grad_enabled() else 0
-        states = super().states(tokens)
-        return states._replace(hidden=states.hidden + zero)
+        if not (trained and torch.is_grad_enabled()):
+            return super().states(tokens)
+        zero = sum(parameter.flatten()[0] * 0 for parameter in trained)
+        with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero):
+            return super().states(tokens)
 
     def with_positions(self, tokens: Tensors) -> Tensors:
         backbone = self.model.base_model
@@ -59,13 +61,14 @@ class VisionNetwork(Network):
 
     def prompt_inputs(self, prompts: Tensors) -> Tensors:
         layouts = self.features.layouts(self._pictures(prompts))
+        layouts = {name: value.to(self.device) for name, value in layouts.items()}
         return accepted(self.model, {**prompts, **layouts, **self._image_inputs(prompts)})
 
     def _image_inputs(self, tokens: Tensors) -> Tensors:
         if not (pictures := self._pictures(tokens)):
             return {}
         return {
-            "mm_encoder_outputs": {"image": self.features.of(pictures, tokens["input_ids"].device)},
+            "mm_encoder_outputs": {"image": self.features.of(pictures, self.device)},
             **self._types(tokens),
         }
 

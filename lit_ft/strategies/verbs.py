@@ -47,9 +47,16 @@ class Verbs:
 
     @property
     def allows_extra_backward(self) -> bool:
-        """Whether a rank may add to its gradients alone, before the backward pass that the strategy takes part in."""
-        is_static = getattr(self.strategy, "_ddp_kwargs", {}).get("static_graph")
-        return self.parts_are_whole and not is_static
+        return not getattr(self.strategy, "_ddp_kwargs", {}).get("static_graph")
+
+    def passes_for_all(self, own: int) -> int:
+        """How many passes this rank must make of a micro-batch that needs `own`."""
+        return own if self.parts_are_whole else max(self.from_all_ranks(own))
+
+    def extra_backward(self, loss: Tensor) -> None:
+        """Add to the gradients, before the backward pass that Lightning makes."""
+        scaler = getattr(self.strategy.precision_plugin, "scaler", None)
+        (loss if scaler is None else scaler.scale(loss)).backward()
 
     def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         """Spread a newly built network over the ranks. If `shards_weights`, only rank 0 has its values so far."""
@@ -58,6 +65,12 @@ class Verbs:
     def outside_training(self, network: nn.Module) -> Iterator[None]:
         """Surrounds forward passes that no optimizer step follows."""
         yield
+
+    @contextmanager
+    def without_reduction(self, network: nn.Module) -> Iterator[None]:
+        """Surrounds a forward pass and its `torch.autograd.grad`, whose results stay this rank's own."""
+        with self.outside_training(network):
+            yield
 
     def master(self, parameter: nn.Parameter) -> Tensor:
         """This rank's part of the weights that the optimizer updates, as a view."""

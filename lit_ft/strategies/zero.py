@@ -3,8 +3,9 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -269,6 +270,25 @@ class ZeROVerbs(Verbs):
 
     def is_step_boundary(self) -> bool:
         return self.strategy.engine.is_gradient_accumulation_boundary()
+
+    def extra_backward(self, loss: Tensor) -> None:
+        engine = self.strategy.engine
+        engine.set_gradient_accumulation_boundary(False)
+        engine.backward(loss, scale_wrt_gas=False)
+        engine.set_gradient_accumulation_boundary(None)
+
+    @contextmanager
+    def without_reduction(self, network: nn.Module) -> Iterator[None]:
+        reducing = {module: module._backward_hooks for module in network.modules() if module._backward_hooks}
+        for module in reducing:  # at stage 3, a block's gradients are reduced when backward leaves it
+            module._backward_hooks = OrderedDict()
+        try:
+            yield
+        finally:
+            for module, hooks in reducing.items():
+                module._backward_hooks = hooks
+        if self.shards_weights:
+            self.strategy.engine.empty_partition_cache()
 
     def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
         """Each rank adds its part before the ranks are averaged. Afterwards, offload has measured the norm already."""

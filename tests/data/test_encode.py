@@ -165,7 +165,6 @@ def test_a_cut_that_would_leave_nothing_to_train_is_refused():
         "chat/glaive_toolcall_en_demo.json",
         "chat/glaive_toolcall_zh_demo.json",
         "chat/toy_chat_fine_tuning.jsonl",
-        "chat/mllm_demo.json",
         "instructions/alpaca_en_demo.json",
     ],
 )

@@ -8,7 +8,7 @@ from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.data.collate import pad_left, pad_right
 from lit_ft.data.encode import Encoder
 from lit_ft.data.loaders import EvalLoader, Seat, TrainLoader
-from lit_ft.data.plan import Plan
+from lit_ft.data.plan import Plan, deal
 from tests import tiny
 from tests.data.helpers import load, marked, sequences
 
@@ -141,3 +141,22 @@ def test_the_cache_is_used_until_anything_changes(monkeypatch, tmp_path):
     marked(path, tiny.tokenizer(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}"))
     assert marked(tiny.write_jsonl(path, [{"prompt": "a", "completion": "c"}])) == ["<s>a⟦c</s>⟧"]
     assert len(calls) == 5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dealing_gives_each_example_once_and_ranks_about_equal_tokens(seed):
+    rng = random.Random(seed)
+    ranks, micro_batches, batch_size = (rng.randint(1, 4) for _ in range(3))
+    examples = [[index] * rng.randint(1, 50) for index in range(rng.randint(0, ranks * micro_batches * batch_size))]
+    hands = deal(examples, ranks, micro_batches, batch_size)
+    assert sorted(index for hand in hands for batch in hand for index in batch) == list(range(len(examples)))
+    assert max(len(batch) for hand in hands for batch in hand) <= batch_size
+    loads = [sum(len(examples[index]) for batch in hand for index in batch) for hand in hands]
+    assert max(loads) - min(loads) <= 50
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 1), (1, 2)])
+def test_examples_with_a_common_prefix_are_dealt_together(ranks, micro_batches):
+    examples = [[kind] * 100 + [9] * extra + [8] for extra, kind in enumerate([1, 2, 2, 1, 1, 2, 2, 1])]
+    batches = [batch for hand in deal(examples, ranks, micro_batches, 4) for batch in hand]
+    assert [len({examples[index][0] for index in batch}) for batch in batches] == [1, 1]

@@ -1,17 +1,21 @@
 import csv
+import datetime
 import gzip
 import io
 import json
+import os
 import random
+import sys
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pytest
 
 from lit_ft import UsageError
-from lit_ft.data import readers
+from lit_ft.data import parallel, prepare, readers
 from tests import tiny
-from tests.data.helpers import load, marked
+from tests.data.helpers import load, marked, sequences
 
 ROWS = [
     {"prompt": 'café, "quoted";\tand\nbroken', "completion": "007"},
@@ -140,3 +144,56 @@ def test_sets_are_named_by_stem_then_by_folder_or_by_the_user():
     paths = [tiny.write_jsonl(path, ROWS) for path in ("a/val.jsonl", "b/val.jsonl", "other.jsonl")]
     assert [one.name for one in load(paths).sets["train"]] == ["a_val", "b_val", "other"]
     assert [one.name for one in load({"mine": paths[0], "rows": ROWS}).sets["train"]] == ["mine", "rows"]
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    for lines in sheets:
+        sheet = book.create_sheet()
+        for line in lines:
+            sheet.append(line)
+    return book
+
+
+def test_a_workbook_gives_its_cells_as_it_shows_them():
+    lines = [["My data"], [], [" Prompt", "COMPLETION "], [ROWS[0]["prompt"], 7], [], ["NA", 1.1], ["null", True]]
+    book = workbook([["Notes about the data"]], [*lines, ["day", datetime.date(2024, 1, 2)], ["share", 0.125]])
+    for cell, shown in (("B4", "000"), ("B6", "0.00"), ("B9", "0.0%")):
+        book.worksheets[2][cell].number_format = shown
+    book.save("a.xlsx")
+    more = [{"prompt": "day", "completion": "2024-01-02"}, {"prompt": "share", "completion": "12.5%"}]
+    assert marked("a.xlsx") == marked(ROWS + more)
+
+
+def test_an_ambiguous_or_broken_workbook_is_refused():
+    workbook(*[[["prompt", "completion"], ["a", "b"]]] * 2).save("two.xlsx")
+    workbook([["prompt", "completion"], ["a", "=1+1"]]).save("formula.xlsx")
+    Path("text.xlsx").write_text("prompt,completion")
+    for name, message in (
+        ("two", "several sheets"),
+        ("formula", "row 2: the completion is empty"),
+        ("text", "as a workbook"),
+    ):
+        with pytest.raises(UsageError, match=f"{name}.xlsx.*{message}"):
+            load(f"{name}.xlsx")
+
+
+@pytest.mark.parametrize("depth", [100, 100_000])
+def test_a_row_that_is_nested_too_deeply_is_refused(depth):
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": "a", "x": ' + "[" * depth + "]" * depth + "}\n")
+    with pytest.raises(UsageError, match=r"a.jsonl row 2: (nested more than 64|not usable JSON)"):
+        load("a.jsonl")
+
+
+def test_many_processes_give_the_examples_notes_and_first_error_of_one(monkeypatch, tmp_path):
+    rows = tiny.rows(60)
+    rows[41]["completion"] = rows[55]["completion"] = ""
+    alone = load(tiny.write_jsonl("a.jsonl", rows), bad_rows="skip")
+    monkeypatch.setattr(prepare, "_CHUNK", 4)
+    together = load("a.jsonl", bad_rows="skip", cache_dir=tmp_path)
+    assert sequences(together) == sequences(alone)
+    assert together.sets["train"][0].summary == alone.sets["train"][0].summary
+    with pytest.raises(UsageError, match="row 42"):
+        load("a.jsonl")
+    workers = set(parallel.parallel_map(lambda _: os.getpid(), range(50))) - {os.getpid()}
+    assert bool(workers) == (sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1)

@@ -92,6 +92,6 @@ def test_decoding_on_the_tree_equals_generate_while_rows_finish_and_the_past_gro
 
     long = answers(False)
     assert answers(True) == long
-    stops = [row[2 + index] for index, row in enumerate(long[:4])]
+    stops = [token for index, row in enumerate(long[:4]) for token in row[2 + index :][:1]]
     assert answers(False, eos_token_id=stops) == answers(True, eos_token_id=stops)
     assert widths[-1] < 9

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
 
 from lit_ft import CausalLM, FineTuneData, UsageError
@@ -189,6 +190,14 @@ def test_32_true_computes_in_fp32_whatever_the_checkpoint(tmp_path):
 def test_a_precision_without_masters_is_refused(llama):
     with pytest.raises(UsageError, match="bf16-mixed"):
         fit(llama, trainer={"precision": "bf16-true"})
+
+
+def test_passes_are_scaled_like_the_last_one_under_a_loss_scale(llama):
+    def run(**options):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+        return tiny.weights(fit(llama, trainer={"plugins": plugin}, **options))
+
+    assert tiny.largest_difference(run(pass_tokens=20), run()) < 2e-3
 
 
 @pytest.mark.gpu

@@ -203,7 +203,7 @@ def test_workers_decode_images_and_dumps_name_their_files(llava):
             module, f"run{workers}", data={"num_workers": workers, "test": rows}, callbacks=[PredictionWriter()]
         )
     assert tiny.largest_difference(*map(tiny.weights, runs)) == 0
-    assert next(iter(data.train_dataloader()))["tokens"]["images"][0][0].inputs is not None
+    assert all(one.inputs for own in next(iter(data.train_dataloader()))["tokens"]["images"] for one in own)
     assert trainer.test(module, data, verbose=False)[0]["test/test/box"] == 0
     assert json.loads(Path("run1/predictions/test.jsonl").read_text().splitlines()[0])["images"] == [
         str(Path("a.png").resolve())

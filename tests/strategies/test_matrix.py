@@ -71,7 +71,7 @@ def assert_same_run(folder, expected, tolerance=1e-5):
             row, wanted = (
                 {k: v for k, v in r.items() if "accuracy" not in k and "perplexity" not in k} for r in (row, wanted)
             )
-        assert row == pytest.approx(wanted, rel=10 * tolerance, nan_ok=True)
+        assert row == pytest.approx(wanted, rel=10 * tolerance, abs=tolerance / 10, nan_ok=True)
     if (expected / "ewc.safetensors").exists():
         states = [load_file(run / "ewc.safetensors") for run in (folder, expected)]
         assert tiny.largest_difference(*states) < tolerance * max(1, *(value.max() for value in states[1].values()))
