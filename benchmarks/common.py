@@ -21,16 +21,20 @@ def rows(path, count):
         return [json.loads(line) for line in itertools.islice(lines, count)]
 
 
-def machine():
+def machine(device="cpu"):
     import torch
 
     from lit_ft.runs.parser import default_precision
 
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
     return f"{name}, {os.cpu_count()} cores, {default_precision('cpu')}, torch {torch.__version__}"
 
 
 def peak_gib():
+    if "torch" in sys.modules and (cuda := sys.modules["torch"].cuda).is_initialized():
+        return cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

@@ -1,62 +1,88 @@
-"""One LoRA epoch of SmolLM2-135M on four workloads, beside the fastest peer set-up.
+"""One epoch on four workloads, beside the fastest peer set-up. With `--device cuda` the peer is TRL with packing.
 
 Every contender gets the same tokens, eight examples a step and a process of its own, and turns alternate. The second
 of two epochs is timed. TRL's defaults take several times as long, so they get one turn of one epoch.
 """
 
 import argparse
-import json
 import statistics
+import sys
 import tempfile
 import time
 
-from common import MODEL, in_own_process, machine, print_table, report, rows
+import workloads
+from common import MODEL, in_own_process, machine, print_table, report
 
 STEP = 8
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
-def pairs(workload):
-    if workload == "maths":
-        found = [(row["question"] + "\n", row["answer"]) for row in rows("gsm8k/train.jsonl", 48)]
-    elif workload == "instructions":
-        tasks = rows("instructions/user_oriented_instructions.jsonl", 48)
-        found = [(f"{t['instruction']}\n{t['instances'][0]['input']}\n", t["instances"][0]["output"]) for t in tasks]
-    elif workload == "labels":
-        found = [(row["prompt"], " " + row["completion"]) for row in rows("continual/banking77/train.jsonl", 192)]
-    else:
-        found = []
-        for row in rows("chat/drone_training.jsonl", 16):
-            system, user, reply = row["messages"]
-            prompt = f"{system['content']}\n{json.dumps(row['tools'])}\n{user['content']}\n"
-            found.append((prompt, json.dumps(reply["tool_calls"][0]["function"])))
-    return [{"prompt": prompt, "completion": completion} for prompt, completion in found]
+def now():
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
-def run_lit_ft(workload, bf16, folder):
+def run_lit_ft(given, pairs, folder):
     from lightning import Callback, Trainer
 
     from lit_ft import CausalLM, FineTuneData
 
     class Clock(Callback):
         def on_train_epoch_start(self, trainer, module):
-            self.start = time.perf_counter()
+            self.batches, self.start = [], now()
+
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.batches.append(batch["tokens"])
 
         def on_train_epoch_end(self, trainer, module):
-            self.seconds = time.perf_counter() - self.start
+            self.seconds = now() - self.start
 
-    clock, data = Clock(), FineTuneData(pairs(workload), batch_size=STEP)
-    trainer = Trainer(
-        accelerator="cpu",
-        max_epochs=2,
-        precision="bf16-mixed" if bf16 else "32-true",
-        default_root_dir=folder,
-        enable_checkpointing=False,
-        logger=False,
-        callbacks=[clock],
+    clock, data = Clock(), FineTuneData(pairs, batch_size=STEP, raw_prompts=True)
+    lora = None if given.full else {"r": 16, "alpha": 32}
+    model = CausalLM(given.model, lora=lora, optim={"lr": 1e-5}, generation={"max_new_tokens": 1})
+    options = {"accelerator": given.device, "devices": 1, "max_epochs": 2, "precision": given.precision}
+    Trainer(**options, default_root_dir=folder, enable_checkpointing=False, logger=False, callbacks=[clock]).fit(
+        model, data
     )
-    trainer.fit(CausalLM(MODEL, lora={"r": 16, "alpha": 32}, optim={"lr": 1e-4}), data)
-    report(seconds=clock.seconds, tokens=int(data.sets["train"][0].lengths.sum()))
+    operations = sum(needed_operations(model, tokens) for tokens in clock.batches)
+    share = operations / clock.seconds / matmul_peak(given)
+    report(seconds=clock.seconds, tokens=int(data.sets["train"][0].lengths.sum()), share=share)
+
+
+def needed_operations(module, tokens):
+    """Of the matmuls that a step's loss needs, with each shared prefix once."""
+    from lit_ft.models.packing import build_tree, keys_of
+
+    def cost(part):  # forward, the input's gradient, and the weight's if it is trained
+        return sum((4 + 2 * p.requires_grad) * p.numel() for p in part.parameters() if p.ndim == 2)
+
+    network, trained = module.network, tokens["labels"][:, 1:] != -100
+    tree = build_tree(keys_of(tokens), (trained.shape[1] - trained.flip(1).int().argmax(1)).numpy())
+    config, blocks = network.config, network.blocks()
+    width = config.num_attention_heads * (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    attention = 12 * width * len(blocks) * int((tree.depth + 1).sum())
+    return (
+        len(tree) * sum(map(cost, blocks))
+        + attention
+        + int(trained.sum()) * cost(network.model.get_output_embeddings())
+    )
+
+
+def matmul_peak(given):
+    import torch
+
+    size, times = 2048 if given.device == "cpu" else 8192, []
+    matrix = torch.randn(size, size, device=given.device, dtype=torch.bfloat16 if given.bf16 else torch.float32)
+    for _ in range(10):
+        start = now()
+        matrix @ matrix
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
 
 
 def peer_clock():
@@ -64,102 +90,121 @@ def peer_clock():
 
     class Clock(TrainerCallback):
         def on_epoch_begin(self, *args, **kwargs):
-            self.start = time.perf_counter()
+            self.start = now()
 
         def on_epoch_end(self, *args, **kwargs):
-            self.seconds = time.perf_counter() - self.start
+            self.seconds = now() - self.start
 
     return Clock()
 
 
-def run_flattened(workload, bf16, folder):
+def peer_model(given, **options):
+    """Trained weights are fp32, as ours are."""
     import torch
+    import transformers
+
+    dtype = torch.bfloat16 if given.bf16 and not given.full else torch.float32
+    return transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype, use_cache=False, **options)
+
+
+def peer_options(given, folder, **more):
+    shared = {"learning_rate": 1e-5, "bf16": given.bf16, "use_cpu": given.device == "cpu", "save_strategy": "no"}
+    return {"output_dir": folder, "report_to": "none", **shared, **more}
+
+
+def run_flattened(given, pairs, folder):
     import transformers
     from peft import LoraConfig, get_peft_model
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    examples = []
-    for pair in pairs(workload):
+    tokenizer, examples = transformers.AutoTokenizer.from_pretrained(given.model), []
+    for pair in pairs:
         prompt, reply = (
             tokenizer.encode(pair["prompt"]),
             [*tokenizer.encode(pair["completion"]), tokenizer.eos_token_id],
         )
         examples.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
-    tokens = sum(len(example["input_ids"]) for example in examples)
-    micro_batch = min((1, 2, 4, 8), key=lambda size: abs(size * tokens / len(examples) - 512))
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
+    mean = statistics.mean(len(example["input_ids"]) for example in examples)
+    micro_batch = min((1, 2, 4, 8), key=lambda size: abs(size * mean - 512))
+    sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": STEP // micro_batch}
     arguments = transformers.TrainingArguments(
-        folder,
-        num_train_epochs=2,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=STEP // micro_batch,
-        learning_rate=1e-4,
-        max_grad_norm=0,
-        bf16=bf16,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
+        **peer_options(given, folder, num_train_epochs=2, max_grad_norm=0, **sizes)
     )
     clock, collator = peer_clock(), transformers.DataCollatorWithFlattening()
-    model = get_peft_model(model, LoraConfig(**LORA))
+    model = peer_model(given) if given.full else get_peft_model(peer_model(given), LoraConfig(**LORA))
     transformers.Trainer(model, arguments, collator, examples, callbacks=[clock]).train()
-    report(seconds=clock.seconds, tokens=tokens)
+    report(seconds=clock.seconds)
 
 
-def run_trl(workload, bf16, folder):
+def run_trl(given, pairs, folder, model=None, **options):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    arguments = SFTConfig(
-        folder,
-        num_train_epochs=1,
-        per_device_train_batch_size=STEP,
-        max_length=2048,  # its default of 1,024 would cut the replies off the tools workload
-        bf16=bf16,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-    )
-    clock, examples = peer_clock(), Dataset.from_list(pairs(workload))
-    SFTTrainer(MODEL, arguments, train_dataset=examples, peft_config=LoraConfig(**LORA), callbacks=[clock]).train()
+    # Its default length of 1,024 would cut the replies off the tools workload.
+    options = {"num_train_epochs": 1, "per_device_train_batch_size": STEP, "max_length": 2048, **options}
+    clock, lora = peer_clock(), None if given.full else LoraConfig(**LORA)
+    arguments, examples = SFTConfig(**peer_options(given, folder, **options)), Dataset.from_list(pairs)
+    SFTTrainer(model or given.model, arguments, train_dataset=examples, peft_config=lora, callbacks=[clock]).train()
     report(seconds=clock.seconds)
 
 
-CONTENDERS = {"lit-ft": run_lit_ft, "flattened": run_flattened, "trl": run_trl}
+def run_trl_packed(given, pairs, folder):
+    options = {
+        "packing": True,
+        "gradient_checkpointing": False,
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": 1,
+    }
+    run_trl(given, pairs, folder, peer_model(given, attn_implementation=given.attention), **options)
+
+
+CONTENDERS = {
+    "lit-ft": run_lit_ft,
+    "transformers, flattened": run_flattened,
+    "TRL, packed": run_trl_packed,
+    "TRL, defaults": run_trl,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=["maths", "instructions", "labels", "tools"])
+    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES)
+    parser.add_argument("--model", default=MODEL, help="A Hub id, a folder, or `large-vocabulary` for a random Qwen3.")
+    parser.add_argument("--full", action="store_true", help="Train every weight, not LoRA.")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"])
+    parser.add_argument("--attention", default="sdpa", help="For TRL with packing; flash_attention_2 if you have it.")
+    parser.add_argument("--share", type=float, default=1, help="Of each workload's rows.")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--no-trl", action="store_true")
+    parser.add_argument("--no-trl", action="store_true", help="Leave out TRL's defaults.")
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
-    parser.add_argument("--bf16", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.contender:
-        with tempfile.TemporaryDirectory() as folder:
-            CONTENDERS[given.contender](given.workloads[0], given.bf16 == "True", folder)
-        return
+    with tempfile.TemporaryDirectory() as folder:
+        if given.contender:
+            given.bf16 = given.precision == "bf16-mixed"
+            CONTENDERS[given.contender](given, workloads.pairs(given.workloads[0], given.share), folder)
+        else:
+            given.model = workloads.large_vocabulary_model(folder) if given.model == "large-vocabulary" else given.model
+            compare(given)
 
-    hardware, lines, ratios = machine(), [], []
+
+def compare(given):
+    from lit_ft.runs.parser import default_precision
+
+    precision, lines, ratios = given.precision or default_precision(given.device), [], []
+    peer = "transformers, flattened" if given.device == "cpu" else "TRL, packed"
     for workload in given.workloads:
-        results = {name: [] for name in CONTENDERS}
-        for name in ["lit-ft", "flattened"] * given.turns + ["trl"] * (not given.no_trl):
-            options = ["--contender", name, "--workloads", workload, "--bf16", "bf16" in hardware]
-            results[name] += in_own_process(__file__, *options)
-        seconds = {name: statistics.median(run["seconds"] for run in runs) for name, runs in results.items() if runs}
-        cells = [
-            f"{seconds[name]:.1f} ({max(run['peak_gib'] for run in runs):.1f})" if runs else ""
-            for name, runs in results.items()
-        ]
-        ratios.append(seconds["flattened"] / seconds["lit-ft"])
-        lines.append([workload, f"{results['lit-ft'][0]['tokens']:,}", *cells, f"{ratios[-1]:.1f}×"])
-    print(f"Seconds (peak GiB) on {hardware}\n")
-    print_table(
-        ["workload", "tokens", "lit-ft", "transformers, flattened", "TRL, defaults", "against flattened"], lines
-    )
+        results = {}
+        for name in ["lit-ft", peer] * given.turns + ["TRL, defaults"] * (not given.no_trl):
+            options = ["--contender", name, "--workloads", workload, "--precision", precision, "--model", given.model]
+            results.setdefault(name, []).extend(in_own_process(__file__, *sys.argv[1:], *options))
+        seconds = {name: statistics.median(run["seconds"] for run in runs) for name, runs in results.items()}
+        cells = [f"{seconds[name]:.1f} ({max(run['peak_gib'] for run in runs):.1f})" for name, runs in results.items()]
+        ratios.append(seconds[peer] / seconds["lit-ft"])
+        share = statistics.median(run["share"] for run in results["lit-ft"])
+        lines.append([workload, f"{results['lit-ft'][0]['tokens']:,}", *cells, f"{ratios[-1]:.1f}×", f"{share:.0%}"])
+    print(f"Seconds (peak GiB) in {precision} on {machine(given.device)}\n")
+    print_table(["workload", "tokens", *results, "ratio", "of the matmul peak"], lines)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}×")
 
 

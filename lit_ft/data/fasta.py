@@ -77,7 +77,8 @@ def read_family(path: Path) -> Iterator[tuple[Protein, str | None]]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, str, str]]:
-    header, lines = None, []
+    header = None
+    lines: list[str] = []
     with open_text(path) as stream:
         for number, text in enumerate(stream, 1):
             line = text.strip(" \t\n\0\ufeff")

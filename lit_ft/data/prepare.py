@@ -47,13 +47,13 @@ class Preparation:
     prompts_only: bool
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
-        folder = cache / self._key(source)
+        folder, vision = cache / self._key(source), self.encoder.vision
         try:
             cache.mkdir(parents=True, exist_ok=True)
             # The first process of a node or a shared folder encodes; the others wait here and then read.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
-                    summary = Summary(placeholder=self.encoder.vision and self.encoder.vision.placeholder)
+                    summary = Summary(placeholder=vision.placeholder if vision else None)
                     stamps: Stamps = {}
                     with atomic(folder) as draft:
                         store.write(draft, self._encode(source, summary, stamps), summary, stamps)

@@ -104,7 +104,7 @@ class ProteinData(PlannedData):
                 fault = fault or f"{len(blanks)} spans, and a protein has {proteins.MAX_SPANS} at most"
             if fault is None and len(protein.residues) > most:
                 fault, option = f"{len(protein.residues):,} residues, and data.max_length leaves {most:,}", "long_rows"
-                action = "error" if blanks and self.long_rows == "cut" else self.long_rows  # type: ignore[assignment]
+                action = "error" if blanks and self.long_rows == "cut" else self.long_rows
             if fault is None or action == "cut":
                 members.append(protein._replace(residues=protein.residues[:most]))
             if fault is not None and action == "error":

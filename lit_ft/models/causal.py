@@ -142,12 +142,16 @@ class CausalLM(LightningModule):
         self._set_hparams(self.options)
         self._hparams_initial = dict(self.options)
 
+    def changed(self, **arguments: Any) -> Self:
+        """A new module with some other options."""
+        return type(self)(**{**self._arguments, **arguments})
+
     def continued(self, export: Path | None) -> Self:
         """A new module with these options. It starts from one of this model's exports, or where this one started."""
         start = {} if export is None else {"pretrained": export, "revision": None, "tokenizer": None}
         if export is not None and self.origin.pretrained is None:
             start["config"] = None
-        return type(self)(**{**self._arguments, **start})
+        return self.changed(**start)
 
     # What the data module asks for, before any weights load
 
@@ -407,7 +411,7 @@ class CausalLM(LightningModule):
         if merge:
             unquantized = None
             if self.assembly.quantize:
-                unquantized = type(self)(**{**self._arguments, "quantize": None})
+                unquantized = self.changed(quantize=None)
                 unquantized.load_weights(self.gather_weights(), "The quantized model")
             model, adapter = merged(adapter, unquantized and unquantized.built.adapter), None
         weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}

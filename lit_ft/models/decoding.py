@@ -20,6 +20,9 @@ _DROP_BELOW = 0.75  # dropping rows copies the past, so it waits until this shar
 
 
 class Decoding:
+    positions: Tensor
+    """Of each row's newest token."""
+
     def __init__(self, network: Network, prompts: Tensors, context: int | None) -> None:
         self.network, self.prompts, self.context = network, prompts, context
 

@@ -75,7 +75,8 @@ class Features:
         return picture.inputs
 
     def _encode(self, picture: Picture, twin: Any, twins: dict[nn.Module, Any], device: torch.device) -> Any:
-        seen, inputs, calls = self._seen.get(self._key(picture)), self._inputs(picture), []
+        seen, inputs = self._seen.get(self._key(picture)), self._inputs(picture)
+        calls: list[Any] = []
         kept = iter(tree_map_only(Tensor, lambda value: value.to(device), seen.aligner_calls) if seen else ())
 
         inside_encoder = {module for encoder in self._encoders for module in twins[encoder].modules()}

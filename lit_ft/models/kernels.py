@@ -50,11 +50,14 @@ class KernelMask(Mask):
         return {**({"The variable-length kernel": self.varlen} if is_plain else {}), "FlexAttention": self.flex}
 
     def _passes_trial(self, name: str, kernel: Kernel, inputs: list[Tensor], scoring: Scoring) -> bool:
-        inputs = [part.detach().requires_grad_() for part in inputs]
+        query, key, value = inputs = [part.detach().requires_grad_() for part in inputs]
         try:
             # Its own tensors for backward, which activation checkpointing must not count as the block's.
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                outputs = kernel(*inputs, scoring), self._portable.attend(*inputs, scoring).transpose(0, 1)  # type: ignore[call-arg]
+                outputs = (
+                    kernel(query, key, value, scoring),
+                    self._portable.attend(query, key, value, scoring).transpose(0, 1),
+                )
                 ours, portable = ([one, *torch.autograd.grad(one, inputs, outputs[1].detach())] for one in outputs)
             scale = max(float(part.detach().float().norm()) for part in portable[1:])
             errors = [
@@ -88,10 +91,19 @@ class KernelMask(Mask):
         return upload(torch.from_numpy(bounds), self._device), int(np.diff(bounds).max())
 
     def varlen(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        (bounds, longest), parts = self.bounds, (part.transpose(0, 1) for part in (query, key, value))
+        (bounds, longest), (query, key, value) = self.bounds, (part.transpose(0, 1) for part in (query, key, value))
         output: Any = varlen_attn(
-            *parts, bounds, bounds, longest, longest, scale=scoring.scale, window_size=(-1, 0), enable_gqa=True
-        )  # type: ignore[call-arg]
+            query,
+            key,
+            value,
+            bounds,
+            bounds,
+            longest,
+            longest,
+            scale=scoring.scale,
+            window_size=(-1, 0),
+            enable_gqa=True,
+        )
         return output.transpose(0, 1)
 
     @cached_property

@@ -76,7 +76,7 @@ class MultimodalLM(CausalLM):
         return True
 
     @cached_property
-    def vision(self) -> Vision:  # type: ignore[override]
+    def vision(self) -> Vision:
         return self.origin.vision(self._tokenizer_and_additions[0])
 
     @property

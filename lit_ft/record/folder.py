@@ -87,7 +87,7 @@ def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
         settings["val_check_interval"] = {"seconds": int(seconds)}
     settings.update(devices=trainer.num_devices, strategy="auto" if strategy == "one device" else strategy)
     settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm and trainer.gradient_clip_algorithm.value
-    ours = filter(is_ours, trainer.callbacks)  # type: ignore[attr-defined]
+    ours = [one for one in trainer.callbacks if is_ours(one)]  # type: ignore[attr-defined]
     settings["callbacks"] = [{"class_path": class_path(one), "init_args": arguments_of(one)} for one in ours]
     config: dict[str, Any] = {"seed_everything": seed, "trainer": plain(settings)}
     for key, part in (("model", trainer.lightning_module), ("data", trainer.datamodule)):  # type: ignore[attr-defined]

@@ -149,8 +149,8 @@ class TaskSequence:
                 f"{self.folder} holds the sequence {', '.join(stored['tasks'])}, scored on {stored['score_on']}. "
                 f"To extend it, list those tasks first. Or: {anew}"
             )
-        for task, then, now in zip(self.tasks, stored["digests"], self._digests, strict=False):
-            if then != now:
+        for task, stored_digest, digest in zip(self.tasks, stored["digests"], self._digests, strict=False):
+            if stored_digest != digest:
                 raise UsageError(f"The files of {task.folder} have changed since {self.folder} began. {anew}")
         then, now = stored["settings"], self._settings()
         changed = [name for name in {**then, **now} if name in then and then[name] != now.get(name)]
@@ -172,7 +172,7 @@ class TaskSequence:
         return self.model.continued(self._run_folder(row) / "model" if row else None)
 
     def _trainer(self, row: int) -> Trainer:
-        options = copy.deepcopy({"max_epochs": None, **self.options, "callbacks": self._callbacks()})
+        options: dict[str, Any] = copy.deepcopy({"max_epochs": None, **self.options, "callbacks": self._callbacks()})
         if options["max_epochs"] is None and options.get("max_steps", -1) == -1 and not options.get("max_time"):
             options["max_epochs"] = 1
         callbacks = options["callbacks"]
@@ -183,7 +183,9 @@ class TaskSequence:
                 callback.reference, callback.state = None, self._run_folder(row - 1) / ewc_file.NAME
             if isinstance(callback, LwF) and callback.wants_replay and not self._replay(row):
                 callbacks.remove(callback)
-        return Trainer(**{"logger": False, **options, "default_root_dir": self._run_folder(row)})
+        options.setdefault("logger", False)
+        options["default_root_dir"] = self._run_folder(row)
+        return Trainer(**options)
 
     def _replay(self, row: int) -> dict[str, Any]:
         sets = _by_name(self.data.sources["replay"], "reference")

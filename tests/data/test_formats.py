@@ -109,7 +109,7 @@ def test_ids_are_kept_or_made_from_the_place():
         ({"messages": [USER, {"role": "robot", "content": "a"}]}, "turn 2: the role 'robot'"),
         ({"messages": [USER, {"role": "assistant"}]}, "turn 2: has no content"),
         ({"messages": "hello"}, "messages is not valid JSON"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}, REPLY]}, "an image part, and no image"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}, REPLY]}, "has an image part, and no image"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}, REPLY]}, "turn 1: has a part of type 'audio'"),
         ({"prompt": "a", "completion": "\ud83d"}, "the text has half of a Unicode character"),
         (3, "must be an object"),
