@@ -1,4 +1,4 @@
-"""A full fine-tune of SmolLM2-135M on two ranks under each strategy, through the CLI, in fp32.
+"""A full fine-tune of SmolLM2-135M on two ranks under each strategy, through the CLI.
 
 It gives each rank's peak memory, then predicts under the same strategy, exports the checkpoint, and compares the
 export's logits in plain transformers with those of the run's own `model/` and of the DDP run.
@@ -49,7 +49,7 @@ def main():
                 (folder / f"{stage}.json").write_text(json.dumps(found), encoding="utf-8")
             shared = [
                 *("--trainer.accelerator=cpu", "--trainer.devices=2", f"--trainer.strategy={strategy}"),
-                *(f"--trainer.default_root_dir={folder}/run", "--data.batch_size=2", "--trainer.precision=32-true"),
+                *(f"--trainer.default_root_dir={folder}/run", "--data.batch_size=2"),
                 *("--model.generation.max_new_tokens=3", "--trainer.callbacks=strategies.Peak"),
             ]
             train = [f"--model.pretrained={MODEL}", f"--data.train={folder}/train.json", "--model.optim.args.eps=1e-5"]

@@ -13,7 +13,7 @@ model:
 data:
   class_path: ProteinData
   init_args:
-    loss: fim
+    train_on: fim
     max_length: 512
     batch_size: 8
     val_split: 0.1

@@ -51,6 +51,8 @@ class Batch(TypedDict):
     reference_tokens: NotRequired[int]
     """The same for its reference examples, which `tokens["is_reference"]` marks and `step_tokens` leaves out."""
     set: NotRequired[str]
+    apart: NotRequired[bool]
+    """Whether its set is left out of the loss over all sets."""
     prompts: NotRequired[Tensors]
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
@@ -59,7 +61,10 @@ class Batch(TypedDict):
     """A tighter limit than the model's own, for the report's samples."""
 
 
-class Prediction(NamedTuple):
+@dataclass
+class Prediction:
+    """What `Trainer.predict` returns for each row."""
+
     set: str
     place: int
     id: str | int

@@ -2,7 +2,8 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
@@ -30,3 +31,19 @@ def first_line(error: BaseException) -> str:
     """Another library's message, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Around another library's reading of what the user named."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # the Hub client, safetensors, tokenizers and transformers each have their own
+        hints = {
+            "trust_remote_code": "If you trust its code, set model.trust_remote_code.",
+            "model.safetensors": "If it has pickled weights that you trust, set model.allow_pickle.",
+        }
+        hint = next((f" {hint}" for sign, hint in hints.items() if sign in str(error)), "")
+        raise UsageError(f"{what}: {first_line(error)}.{hint}") from error

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_ft.record import summary
+from lit_ft.record import report
 from tests import tiny
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -83,4 +83,4 @@ def cli(capsys):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes longer than these runs do."""
-    monkeypatch.setattr(summary, "draw", lambda folder: None)
+    monkeypatch.setattr(report, "write_report", lambda folder: None)

@@ -48,7 +48,7 @@ def train(
 def trained(model):
     """Named as in a checkpoint."""
     named = ((name.removeprefix("base_model.model."), p) for name, p in model.named_parameters() if p.requires_grad)
-    return {f"network.model.{name}": parameter.detach().clone() for name, parameter in named}
+    return {name: parameter.detach().clone() for name, parameter in named}
 
 
 def greedy(model, tokenizer, prompt, max_new_tokens):

@@ -25,15 +25,22 @@ class LwF(Callback):
         temperature: Both models' logits are divided by this.
         reference: Data to distil on, given like `data.train`, or `replay` for the data's replay memory. The default
             is the trained tokens of the step itself.
-        examples: How many reference examples go along with each step, besides the step's own.
+        examples_per_step: How many reference examples go along with each step, besides the step's own.
     """
 
     def __init__(
-        self, strength: float = 1.0, temperature: float = 2.0, reference: Any = None, examples: int = 2
+        self, strength: float = 1.0, temperature: float = 2.0, reference: Any = None, examples_per_step: int = 2
     ) -> None:
-        if not (strength >= 0 and temperature > 0 and examples >= 1):
-            raise UsageError("LwF needs a strength of at least 0, a temperature above 0 and examples of at least 1.")
-        self.strength, self.temperature, self.reference, self.examples = strength, temperature, reference, examples
+        if not (strength >= 0 and temperature > 0 and examples_per_step >= 1):
+            raise UsageError(
+                "LwF needs a strength of at least 0, a temperature above 0 and examples_per_step of at least 1."
+            )
+        self.strength, self.temperature, self.reference, self.examples_per_step = (
+            strength,
+            temperature,
+            reference,
+            examples_per_step,
+        )
         self._teacher: Teacher | None = None
         self._stored: dict[str, Tensor] | None = None
 
@@ -55,7 +62,7 @@ class LwF(Callback):
                 raise UsageError("LwF.reference has no data. Set data.replay, or name a file.")
             for one in [] if self.wants_replay else sets:
                 data.describe("reference", one)
-            data.references = References(sets, self.examples) if self.strength else None
+            data.references = References(sets, self.examples_per_step) if self.strength else None
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._teacher is None else {"teacher": self._teacher.gather()}

@@ -34,7 +34,7 @@ class PredictionWriter(Callback):
     def _add(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if "prompts" not in batch or (trainer.validating or trainer.sanity_checking) > self.on_validation:
+        if "prompts" not in batch or ((trainer.validating or trainer.sanity_checking) and not self.on_validation):
             return
         # Rows travel to rank 0 batch by batch, so nodes need no shared folder and nobody holds them all.
         rows = [row for rows in pl_module.verbs.from_all_ranks(outputs) for row in rows]

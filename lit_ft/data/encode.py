@@ -1,4 +1,4 @@
-"""Examples to tokens. This is the one place that makes labels.
+"""Examples to tokens. This is the one place that makes labels of text.
 
 A reply is trained after exactly the tokens that generation would be given for it. So each reply is found by rendering
 the dialogue up to it, and no template needs markers. Replies share a sequence for as long as each prompt continues the

@@ -168,7 +168,7 @@ class EvalLoader:
         data, seat = self.data, self.seat
         size = seat.batch_size * seat.ranks
         own = range(index * size, min((index + 1) * size, len(data)))[seat.rank :: seat.ranks]
-        batch: Batch = {"set": data.name}
+        batch: Batch = {"set": data.name, "apart": data.apart}
         if self.collator is not None:
             batch["tokens"] = self.collator([data.sequence(i) for i in own] or [filler(data.sequence(0))], seat.pad_id)
         if self.prompt_collator is not None and self._places[-1] >= 0:

@@ -87,7 +87,7 @@ class FineTuneData(PlannedData):
         self.check_max_length(model, self.max_length)
         max_length = self.max_length or model.context_length or 2**31 - 1
         window = self.max_length or min(max_length, _TEXT_WINDOW)
-        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts, model.vision)
+        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts, model.image_processing)
         preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", prompts_only=stage == "predict")
         return [preparation.load(source, self.cache_dir) for source in find_sources(given, stage)]
 

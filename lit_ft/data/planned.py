@@ -54,6 +54,8 @@ class PlannedData(LightningDataModule):
         for name, value in (("val_split", self.val_split), ("replay_memory", self.replay_memory)):
             if value is not None and (value < 0 or (value >= 1 and value != int(value))):
                 raise UsageError(f"data.{name} must be a share below 1 or a whole number, not {value}.")
+        if self.replay_memory == 1 and isinstance(self.replay_memory, float):
+            raise UsageError("data.replay_memory=1.0 could mean one example or all. Give a number of examples.")
         if self.replay_share is not None and not (self.replay_share == 0 or 0.001 <= self.replay_share <= 0.99):
             raise UsageError(f"data.replay_share must be 0, or from 0.001 to 0.99, not {self.replay_share}.")
         self.sets: dict[str, list[SequenceSet]] = {}
@@ -90,7 +92,7 @@ class PlannedData(LightningDataModule):
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
 
     def load(self, model: Any, stages: tuple[str, ...]) -> None:
-        self.tokenizer, self._vision = model.tokenizer, model.vision
+        self.tokenizer, self._vision = model.tokenizer, model.image_processing
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self.read(model, self.sources[stage], stage) for stage in stages}
@@ -218,17 +220,11 @@ class PlannedData(LightningDataModule):
         return Chat(self.tokenizer).template if used else None
 
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to be resumed, under the names that a user knows."""
+        """What must stay the same for a run to be resumed."""
         sets = self.sets["train"]
-        references = self.references.sets if self.references else []
-        kinds = {
-            "training": sets,
-            "validation": self.sets["val"],
-            "replay": self.sets["replay"],
-            "reference": references,
-        }
         return {
-            **{f"the hash of the {kind} data's tokens": _digest(own) for kind, own in kinds.items() if own},
+            **{f"{stage}_hash": _digest(self.sets[stage]) for stage in ("train", "val", "replay")},
+            **({"reference_hash": _digest(self.references.sets)} if self.references else {}),
             "data.seed": self.seed,
             "data.shuffle": self.shuffle,
             "data.weights": self.weights and [self.weights[data.name] for data in sets],
@@ -236,5 +232,5 @@ class PlannedData(LightningDataModule):
         }
 
 
-def _digest(sets: Sequence[SequenceSet]) -> str:
-    return hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()[:16]
+def _digest(sets: Sequence[SequenceSet]) -> str | None:
+    return hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()[:16] if sets else None

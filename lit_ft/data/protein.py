@@ -26,7 +26,7 @@ class ProteinData(PlannedData):
         test: Test sets, scored in the same way.
         predict: Files in which some proteins have a `?` for each residue that is to be filled in. A file's other
             proteins are their context.
-        loss: Train `all` tokens, or only those that are filled in.
+        train_on: Train `all` tokens, or only those that are filled in.
         batch_size: Sequences per device and micro-batch.
         eval_batch_size: The same for validation, testing and infilling.
         max_length: The most tokens in a sequence of homologues.
@@ -47,7 +47,7 @@ class ProteinData(PlannedData):
         test: Any = None,
         predict: Any = None,
         *,
-        loss: Literal["all", "fim"] = "all",
+        train_on: Literal["all", "fim"] = "all",
         batch_size: int = 8,
         eval_batch_size: int | None = None,
         max_length: int = 2048,
@@ -61,11 +61,11 @@ class ProteinData(PlannedData):
         num_workers: int = 0,
     ) -> None:
         super().__init__(locals())
-        check_choice("data.loss", loss, ("all", "fim"))
+        check_choice("data.train_on", train_on, ("all", "fim"))
         check_choice("data.hold_out", hold_out, ("proteins", "families"))
         if max_length <= fim.MOST_ADDED:
             raise UsageError(f"data.max_length must be above {fim.MOST_ADDED}, which a protein's masks may take.")
-        self.loss, self.hold_out, self.max_length = loss, hold_out, max_length
+        self.train_on, self.hold_out, self.max_length = train_on, hold_out, max_length
         self.test_collator = _with_choices
 
     def load(self, model: Any, stages: tuple[str, ...]) -> None:
@@ -120,11 +120,11 @@ class ProteinData(PlannedData):
     def _sets(self, name: str, families: Families, summary: Summary, scored: bool) -> list[SequenceSet]:
         options: dict[str, Any] = {"max_length": self.max_length, "seed": self.seed, "redraws": not scored}
         if not scored:
-            return [FamilySet(name, families, summary, fim_only=self.loss == "fim", **options)]
-        return [
-            FamilySet(f"{name}_all", families, summary, fim_only=False, **options),
-            FamilySet(f"{name}_fim", families, Summary(), fim_only=True, **options),
-        ]
+            return [FamilySet(name, families, summary, fim_only=self.train_on == "fim", **options)]
+        whole = FamilySet(f"{name}_all", families, summary, fim_only=False, **options)
+        filled = FamilySet(f"{name}_fim", families, Summary(), fim_only=True, **options)
+        (whole if self.train_on == "fim" else filled).apart = True
+        return [whole, filled]
 
     def split(self, data: SequenceSet) -> tuple[SequenceSet, list[SequenceSet]]:
         assert isinstance(data, FamilySet)

@@ -30,6 +30,9 @@ class Summary:
 class SequenceSet:
     """A row of the user's file gives one sequence or, if it is split, several in a row."""
 
+    apart = False
+    """Whether it is a second view of another set, and so left out of the loss over all sets."""
+
     def __init__(
         self,
         name: str,

@@ -136,7 +136,7 @@ def _source(given: Any, stage: str) -> Source:
     if path.exists():
         return Source(stem(path), [path])
     if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        return Source(stage, [Path(match) for match in matches if Path(match).is_file()])
+        return Source(stage, _without_other_splits([Path(one) for one in matches if Path(one).is_file()], stage))
     in_a_local_folder = len(path.parts) > 1 and path.parent.is_dir()
     if file_kind(path) or in_a_local_folder or path.is_absolute() or glob.has_magic(str(path)):
         raise UsageError(f"{option_of(stage)}: {given} does not exist (the working folder is {Path.cwd()}).")
@@ -156,7 +156,7 @@ def stem(path: Path) -> str:
 def files_in(folder: Path, stage: str) -> list[Path]:
     """A folder's data files. If it is divided into splits, only this stage's, so that no test row is trained."""
     files = _data_files(folder)
-    labelled = [path for path in files if any(_words(path).intersection(names) for names in _SPLIT_NAMES.values())]
+    labelled = [path for path in files if _is_a_split(path)]
     if labelled:
         if not (own := split_files(folder, stage)):
             lack = f"{folder} is divided into splits and has no {_splits(stage)[0]} file"
@@ -171,8 +171,23 @@ def files_in(folder: Path, stage: str) -> list[Path]:
 
 def split_files(folder: Path, stage: str) -> list[Path]:
     """The files whose names have this stage's word."""
-    files = _data_files(folder)
+    return _of_stage(_data_files(folder), stage)
+
+
+def _of_stage(files: list[Path], stage: str) -> list[Path]:
     return next(filter(None, ([path for path in files if name in _words(path)] for name in _splits(stage))), [])
+
+
+def _is_a_split(path: Path) -> bool:
+    return any(_words(path).intersection(names) for names in _SPLIT_NAMES.values())
+
+
+def _without_other_splits(files: list[Path], stage: str) -> list[Path]:
+    """For a glob that caught this stage's files and those of another."""
+    own = _of_stage(files, stage)
+    if others := [path for path in files if own and path not in own and _is_a_split(path)]:
+        log.warning(f"{option_of(stage)} leaves out the files of other splits: {', '.join(map(str, others[:5]))}.")
+    return [path for path in files if path not in others]
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 from functools import cached_property, partial
 from typing import Any
 
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StopStringCriteria
 
 from lit_ft.batch import BLANK, Batch, Prediction, Query, Tensors
 from lit_ft.chat import Chat
@@ -49,7 +49,7 @@ class Answerer:
             return fill(network, blanks, settings, self.stop_ids, verbs)
         settings = {**settings, "synced_gpus": verbs.shards_weights and verbs.ranks > 1}
         if "stop_strings" in settings:
-            settings["tokenizer"] = self._tokenizer
+            settings["stopping_criteria"] = [StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))]
         return generate(network, prompts, settings, self.stop_ids, self._context)
 
     def _reply(self, query: Query, ids: list[int]) -> str:

@@ -16,10 +16,11 @@ from lit_ft.models import quantize
 from lit_ft.models.attention import recompute_context
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
 from lit_ft.models.fused import fuse
-from lit_ft.models.loading import Origin, fit_vocabulary
+from lit_ft.models.loading import Origin
 from lit_ft.models.lora import LoRA, add_adapter, linear_layers, resume_adapter
 from lit_ft.models.network import Network
 from lit_ft.models.structure import blocks_of, embeddings_of, head_of
+from lit_ft.models.vocabulary import fit_vocabulary
 from lit_ft.optim.groups import Trainable
 from lit_ft.strategies import Verbs
 

@@ -19,7 +19,7 @@ from lit_ft.batch import Batch, Prediction, Tensors
 from lit_ft.console import log
 from lit_ft.errors import UsageError, check_choice
 from lit_ft.images import Vision
-from lit_ft.models import refusals, saving
+from lit_ft.models import export, refusals, saving
 from lit_ft.models.answers import Answerer
 from lit_ft.models.assembly import Assembly, Built
 from lit_ft.models.evaluation import Evaluation
@@ -27,7 +27,6 @@ from lit_ft.models.generation import generation_settings
 from lit_ft.models.head import cross_entropy
 from lit_ft.models.loading import Origin, Scratch, located
 from lit_ft.models.lora import LoRA
-from lit_ft.models.merging import merged
 from lit_ft.models.network import Network, Route, TermMaker
 from lit_ft.models.passes import default_budget, split_into_passes, weightless
 from lit_ft.models.routes import choose_route
@@ -41,8 +40,6 @@ from lit_ft.optim.schedule import Schedule, factor_by_step
 from lit_ft.options import from_dict, is_placeholder, plain
 from lit_ft.record import checkpoint_file
 from lit_ft.strategies import verbs_for
-
-_PREFIX = "network.model."
 
 
 class CausalLM(LightningModule):
@@ -164,7 +161,7 @@ class CausalLM(LightningModule):
         return self.origin.tokenizer(given, special_tokens or {}, template)
 
     @property
-    def vision(self) -> Vision | None:
+    def image_processing(self) -> Vision | None:
         return None
 
     @property
@@ -246,7 +243,8 @@ class CausalLM(LightningModule):
         if self.built.routed:
             return
         with self.evaluating(), self.trainer.precision_plugin.forward_context():
-            reason = self.network(partial(choose_route, try_packing=self.packing is not False, device=self.device))
+            # In a list, because ZeRO 3 looks into whatever a forward pass returns.
+            [reason] = self.network(lambda network: [choose_route(network, self.packing is not False, self.device)])
         route = self.network.route = self.verbs.from_rank_zero(self.network.route)
         if self.packing is True and route is not Route.PACKED:
             raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
@@ -328,7 +326,7 @@ class CausalLM(LightningModule):
         for tokens in self.passes(batch["tokens"]):
             with self.verbs.outside_training(self.network):
                 scores = self.network(partial(Network.scores, tokens=tokens, makers=[term]))
-            self.evaluation.add_scores(batch["set"], scores)
+            self.evaluation.add_scores(batch["set"], scores, batch["apart"])
 
     def _answer(self, batch: Batch) -> list[Prediction]:
         if "prompts" not in batch:
@@ -359,10 +357,9 @@ class CausalLM(LightningModule):
     def gather_weights(self) -> dict[str, Tensor]:
         """What a checkpoint holds: the trained weights and the buffers, on the CPU of rank 0."""
         buffers = {name: buffer.cpu() for name, buffer in saving.persistent_buffers(self.built.network.model).items()}
-        return {_PREFIX + name: tensor for name, tensor in {**self.verbs.gather(self.trainable()), **buffers}.items()}
+        return {**self.verbs.gather(self.trainable()), **buffers}
 
-    def load_weights(self, state_dict: dict[str, Tensor], origin: object) -> None:
-        weights = {name.removeprefix(_PREFIX): tensor for name, tensor in state_dict.items()}
+    def load_weights(self, weights: dict[str, Tensor], origin: object) -> None:
         trainable, buffers = self.trainable(), saving.persistent_buffers(self.network.model)
         shapes = {**self.shapes(), **{n: b.shape for n, b in buffers.items()}}
         checkpoint_file.check_fits(origin, weights, shapes)
@@ -370,9 +367,11 @@ class CausalLM(LightningModule):
         for name, buffer in buffers.items():
             buffer.copy_(weights[name])
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self.built  # noqa: B018 (after a forked fit, Lightning hands the weights to a module that never loaded any)
-        return super().load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes a checkpoint's weights too, which go by the model's own names."""
+        is_own = all(name.startswith("network.") for name in state_dict)
+        model = self.built.network.model
+        return (super() if is_own else model).load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" in checkpoint and self.trainer.optimizers:
@@ -388,35 +387,9 @@ class CausalLM(LightningModule):
         checkpoint[checkpoint_file.KEY] = record.of(self.trainer).describe(self)
 
     def model_writer(self, chat_template: str | None) -> Callable[[Path], None]:
-        """Gather the weights, and return what writes them as a Hugging Face folder on rank 0."""
-        model, adapter = self.built.network.model, self.built.adapter
-        weights = self.verbs.gather(saving.exported_parameters(model, adapter))
-
-        def write(folder: Path) -> None:
-            saving.write_model(folder, model, adapter, weights, self.answerer.stop_ids)
-            self.write_preprocessor(folder, chat_template)
-
-        return write
+        return export.gathered_writer(self, chat_template)
 
     @property
     def exports_merged(self) -> bool:
         """Whether it has an adapter that would be of no use apart from its base."""
         return False
-
-    def write_unsharded(
-        self, folder: Path, chat_template: str | None, merge: bool, dtype: torch.dtype = torch.float32
-    ) -> None:
-        """For a module outside any trainer. A merge uses it up."""
-        model, adapter = self.built.network.model, self.built.adapter
-        if merge:
-            unquantized = None
-            if self.assembly.quantize:
-                unquantized = self.changed(quantize=None)
-                unquantized.load_weights(self.gather_weights(), "The quantized model")
-            model, adapter = merged(adapter, unquantized and unquantized.built.adapter), None
-        weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}
-        saving.write_model(folder, model, adapter, weights, self.answerer.stop_ids)
-        self.write_preprocessor(folder, chat_template)
-
-    def write_preprocessor(self, folder: Path, chat_template: str | None) -> None:
-        saving.write_tokenizer(folder, self.tokenizer, chat_template)

@@ -24,7 +24,7 @@ class Decoding:
     """Of each row's newest token."""
 
     def __init__(self, network: Network, prompts: Tensors, context: int | None) -> None:
-        self.network, self.prompts, self.context = network, prompts, context
+        self.network, self.prompts, self._last_position = network, prompts, (context or 2**62) - 1
 
     def __call__(
         self,
@@ -62,13 +62,16 @@ class Decoding:
         real = tokens["attention_mask"].bool()
         last = (torch.arange(len(real), device=real.device), real.sum(1) - 1)
         self.past = _Past(last[1] + 1)
-        self.positions = tokens["position_ids"][last] if "position_ids" in tokens else last[1]
+        # A prompt may be longer than a table of positions. It then gets no answer, and must not fail the others.
+        places = torch.arange(real.shape[1], device=real.device).clamp(max=self._last_position).expand_as(real)
+        tokens = {"position_ids": places, **tokens}
+        self.positions = tokens["position_ids"][last]
         output, place = self.network.run_packed(tokens, real, partial(_PromptMask, self.past))
         self.head = self.network.head(output)
         return self.head(output.last_hidden_state[0, place[last]])
 
     def _read_next(self, ids: Tensor) -> Tensor:
-        self.positions = (self.positions + 1).clamp(max=(self.context or 2**62) - 1)  # a finished row may go on a while
+        self.positions = (self.positions + 1).clamp(max=self._last_position)  # a finished row may go on a while
         self.past.begin_step()
         row = {"input_ids": ids[None], "position_ids": self.positions[None]}
         return self.head(self.network.run_row(row, partial(_StepMask, self.past)).last_hidden_state[0])

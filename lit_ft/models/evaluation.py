@@ -22,8 +22,8 @@ class Evaluation:
         self._tokens: dict[str, TokenMetrics] = {}
         self._texts: dict[str, dict[str, Metric]] = {}
 
-    def add_scores(self, name: str, scores: TokenScores) -> None:
-        for key in (name, ""):  # "" is all sets together
+    def add_scores(self, name: str, scores: TokenScores, apart: bool) -> None:
+        for key in [name] if apart else [name, ""]:  # "" is all sets together
             if key not in self._tokens:
                 dtype = torch.float32 if self._device.type == "mps" else torch.float64
                 self._tokens[key] = TokenMetrics(dtype).to(self._device)
@@ -47,6 +47,6 @@ class Evaluation:
                     {f"{key}_{part}": v for part, v in value.items()} if isinstance(value, dict) else {key: value}
                 )
             results.update({f"{stage}/{name}/{key}": float(value) for key, value in values.items()})
-        if self._tokens:
+        if "" in self._tokens:
             results[f"{stage}/loss"] = float(self._tokens[""].compute()["loss"])
         return results

@@ -6,11 +6,12 @@ whatever is trained, however long the examples are and however sure the model is
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_ft.batch import IGNORE, Tensors, run_seed
 from lit_ft.errors import UsageError
@@ -31,7 +32,7 @@ def estimate_fisher(module: Any, batches: Iterable[Tensors], sampled: bool) -> d
         return verbs.part_of(parameter, verbs.sum(square)).to(verbs.master(parameter).device, copy=verbs.ranks > 1)
 
     subject, method = Subject(module), None
-    with in_eval_mode(module.network), torch.enable_grad():
+    with in_eval_mode(module.network), torch.enable_grad(), _differentiable_in_eval_mode(module.network):
         for tokens in batches:
             method = method or _choose_method(subject, tokens)
             for name, square in method(subject, tokens, likelihood.term):
@@ -42,6 +43,12 @@ def estimate_fisher(module: Any, batches: Iterable[Tensors], sampled: bool) -> d
     if not 0 < scale < np.inf:
         raise UsageError(f"The Fisher can't be estimated: the gradient of these examples' logits is {scale}.")
     return {n: (totals[n] if verbs.shards_weights else over_ranks(n, totals.pop(n))).div_(scale) for n in trainable}
+
+
+def _differentiable_in_eval_mode(network: nn.Module) -> AbstractContextManager[Any]:
+    """cuDNN's recurrent layers are not."""
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
+    return torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext()
 
 
 Method = Callable[[Subject, Tensors, TermMaker], Squares]

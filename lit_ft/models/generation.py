@@ -47,6 +47,7 @@ def generate(
     if context is not None:
         room = room.minimum(context - prompts["attention_mask"].sum(1)).clamp(min=0)
     settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
+    criteria = [*settings.pop("stopping_criteria", ()), _OutOfRoom(width + room)]
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
     mode = (
@@ -60,7 +61,7 @@ def generate(
     else:
         inputs = network.prompt_inputs(prompts)
     with _positions_within(model, context):
-        output = model.generate(**inputs, **settings, stopping_criteria=[_OutOfRoom(width + room)])
+        output = model.generate(**inputs, **settings, stopping_criteria=criteria)
     stops = set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
     rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), room.tolist(), strict=True)]
     return [row[: next((i for i, token in enumerate(row) if token in stops), None)] for row in rows]

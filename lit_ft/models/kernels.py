@@ -23,6 +23,7 @@ from lit_ft.models.packing import Tree
 Kernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 """Takes and returns (heads, tokens, size), with fewer heads for the keys and values."""
 
+_BLOCK = 128
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
@@ -36,7 +37,9 @@ class KernelMask(Mask):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         for name, kernel in self.candidates(value.dtype, scoring).items():
-            kind = name, query.shape[::2], key.shape[0], value.shape[2], value.dtype, scoring.softcap
+            # Whatever may make the compiler choose another kernel gets a trial of its own.
+            shape = query.shape[::2], len(key), value.shape[2], query.shape[1] > _BLOCK
+            kind = name, shape, value.dtype, scoring.softcap, self._rule.__code__
             if kind not in _verdicts:
                 _verdicts[kind] = self._passes_trial(name, kernel, [query, key, value], scoring)
             if _verdicts[kind]:
@@ -111,7 +114,7 @@ class KernelMask(Mask):
         size, rule = len(self._tree), self._rule
         # The kernel reads whole blocks, also past the row's end.
         depth, end = (
-            upload(torch.from_numpy(np.pad(a, (0, -size % 128))), self._device)
+            upload(torch.from_numpy(np.pad(a, (0, -size % _BLOCK))), self._device)
             for a in (self._tree.depth, self._tree.end)
         )
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +17,8 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lit_ft import proteins
-from lit_ft.chat import builtin_template
-from lit_ft.errors import UsageError, check_choice, first_line
-
-_TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
+from lit_ft.errors import UsageError, check_choice, explained
+from lit_ft.models.vocabulary import adapt_tokenizer
 
 
 @dataclass
@@ -93,25 +91,7 @@ class Origin:
     ) -> tuple[Any, list[int]]:
         """The tokenizer, and the ids of the tokens that were added to it."""
         tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
-        size = len(tokenizer)
-        for role, token in special_tokens.items():
-            check_choice("model.special_tokens", role, _TOKEN_ROLES)
-            if role == "extra":
-                tokenizer.add_tokens([token] if isinstance(token, str) else token, special_tokens=True)
-            else:
-                tokenizer.add_special_tokens({role: token})
-        if tokenizer.eos_token_id is None:
-            raise UsageError(
-                "The tokenizer declares no end token, so the model could not learn to stop. "
-                "Name one, as in model.special_tokens='{eos_token: </s>}'."
-            )
-        if chat_template == "builtin":
-            tokenizer.chat_template = builtin_template(tokenizer)
-        elif chat_template is not None:
-            with explained("model.chat_template must be `builtin`, a template or its file"):
-                is_text = "{{" in chat_template or "{%" in chat_template
-                tokenizer.chat_template = chat_template if is_text else Path(chat_template).read_text(encoding="utf-8")
-        return tokenizer, list(range(size, len(tokenizer)))
+        return tokenizer, adapt_tokenizer(tokenizer, special_tokens, chat_template)
 
     def home_of(self, file: str) -> tuple[str, str | None]:
         """The name and revision of an adapter if it has this file, and else of the whole model."""
@@ -174,7 +154,7 @@ class Origin:
                 for part in range(16):
                     stream.seek(path.stat().st_size * part // 16)
                     digest.update(stream.read(4096))
-        return f"the weights {digest.hexdigest()[:12]}" if files else name
+        return f"sha256:{digest.hexdigest()[:12]}" if files else name
 
     @property
     def quantized_by(self) -> str | None:
@@ -236,27 +216,3 @@ def _give_storage(model: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             empty = torch.empty_like(parameter, device="cpu")
             module.register_parameter(name, nn.Parameter(empty, parameter.requires_grad))
-
-
-def fit_vocabulary(model: Any, size: int, has_values: bool) -> None:
-    """Give added tokens rows, near the mean of the others."""
-    if hasattr(model, "resize_token_embeddings") and size > model.get_input_embeddings().weight.shape[0]:
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        model.resize_token_embeddings(size, mean_resizing=has_values)
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # the Hub client, safetensors, tokenizers and transformers each have their own
-        hints = {
-            "trust_remote_code": "If you trust its code, set model.trust_remote_code.",
-            "model.safetensors": "If it has pickled weights that you trust, set model.allow_pickle.",
-        }
-        hint = next((f" {hint}" for sign, hint in hints.items() if sign in str(error)), "")
-        raise UsageError(f"{what}: {first_line(error)}.{hint}") from error

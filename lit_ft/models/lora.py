@@ -29,7 +29,7 @@ class LoRA:
         use_rslora: Scale by alpha / sqrt(r).
         use_dora: Train each row's magnitude apart from its direction.
         modules_to_save: Modules that are trained in full beside the adapters.
-        options: Any other argument of peft's `LoraConfig`.
+        args: Any other argument of peft's `LoraConfig`.
     """
 
     r: int = 16
@@ -39,26 +39,26 @@ class LoRA:
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: list[str] | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.r, int) and self.r >= 1):
             raise UsageError(f"model.lora.r must be a whole number of at least 1, not {self.r!r}.")
         if not 0 <= self.dropout < 1:
             raise UsageError(f"model.lora.dropout must be at least 0 and below 1, not {self.dropout}.")
-        ours = self.peft_arguments(options=False)
-        for name in self.options:
+        ours = self.peft_arguments(with_args=False)
+        for name in self.args:
             check_choice(
-                "model.lora.options", name, [f.name for f in dataclasses.fields(LoraConfig) if f.name not in ours]
+                "model.lora.args", name, [f.name for f in dataclasses.fields(LoraConfig) if f.name not in ours]
             )
-        start = self.options.get("init_lora_weights")
+        start = self.args.get("init_lora_weights")
         if isinstance(start, str) and start not in ("gaussian", "orthogonal"):
             raise UsageError(
-                f"model.lora.options.init_lora_weights={start} changes the base weights or needs data, so the exported "
+                f"model.lora.args.init_lora_weights={start} changes the base weights or needs data, so the exported "
                 "adapter would not fit the base model. Make that start with peft, and give it as model.pretrained."
             )
 
-    def peft_arguments(self, options: bool = True) -> dict[str, Any]:
+    def peft_arguments(self, with_args: bool = True) -> dict[str, Any]:
         alpha = 2 * self.r if self.alpha is None else self.alpha
         return {
             "r": self.r,
@@ -68,7 +68,7 @@ class LoRA:
             "use_rslora": self.use_rslora,
             "use_dora": self.use_dora,
             "modules_to_save": self.modules_to_save,
-            **(self.options if options else {}),
+            **(self.args if with_args else {}),
         }
 
 

@@ -1,6 +1,6 @@
 """The Lightning module for images and text. It differs from `CausalLM` in how it loads, embeds and groups."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -76,33 +76,18 @@ class MultimodalLM(CausalLM):
         return True
 
     @cached_property
-    def vision(self) -> Vision:
+    def image_processing(self) -> Vision:
         return self.origin.vision(self._tokenizer_and_additions[0])
 
     @property
     def tokenizer(self) -> Any:
-        return self.vision.processor.tokenizer
+        return self.image_processing.processor.tokenizer
 
     def configure_model(self) -> None:
-        self.assembly.vision = self.vision
+        self.assembly.vision = self.image_processing
         super().configure_model()
 
     @property
     def exports_merged(self) -> bool:
         is_composed = isinstance(self.origin, ComposedOrigin)
         return self.assembly.trains_beside_adapter or (is_composed and self.assembly.has_adapter)
-
-    def model_writer(self, chat_template: str | None) -> Callable[[Path], None]:
-        if not self.exports_merged:
-            return super().model_writer(chat_template)
-        weights = self.gather_weights()
-
-        def write(folder: Path) -> None:
-            whole = self.continued(None)  # this one may be sharded, and must stay as it is
-            whole.load_weights(weights, "The trained model")
-            whole.write_unsharded(folder, chat_template, merge=True)
-
-        return write
-
-    def write_preprocessor(self, folder: Path, chat_template: str | None) -> None:
-        self.vision.processor.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The one place that decides which options can't work together. It runs before any weights load."""
+"""Which of the model's options can't work with each other or with the trainer's. It runs before any weights load."""
 
 import torch
 from lightning.pytorch import Trainer
@@ -65,7 +65,7 @@ def check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, verbs: Ve
             "accumulation; set trainer.accumulate_grad_batches=1": trainer.accumulate_grad_batches > 1,
             "clipping; remove trainer.gradient_clip_val": bool(trainer.gradient_clip_val),
             "a loss scale; use trainer.precision bf16-mixed or 32-true": trainer.precision == "16-mixed",
-            f"averaging under {verbs.name}; use one device": verbs.name != "one device",
+            f"averaging under {verbs.name}; use one device": verbs.is_parallel,
         }
         if obstacle := next((text for text, applies in obstacles.items() if applies), None):
             raise UsageError(f"A step in backward uses each gradient at once, which leaves no room for {obstacle}.")

@@ -8,10 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from lit_ft.batch import IGNORE, Tensors
-from lit_ft.errors import UsageError, first_line
+from lit_ft.errors import UsageError, explained, first_line
 from lit_ft.images import Picture
 from lit_ft.models.attention import NotPackable
-from lit_ft.models.loading import explained
 from lit_ft.models.network import Network, Route, accepted
 from lit_ft.models.structure import blocks_of
 from lit_ft.models.vision_network import VisionNetwork

@@ -37,7 +37,9 @@ class Subject:
 def of_one_example(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
     """Works for any model."""
     network, slots = subject.network, subject.slots
-    gathered: dict[str, Tensor] = {}  # under FSDP, a pass uses other tensors than those that the optimizer has
+    gathered = {
+        name: getattr(*own[0]) for name, own in slots.items()
+    }  # under FSDP, a pass uses other tensors than those that the optimizer has
 
     def note(unit: nn.Module | None, *_: Any) -> None:
         gathered.update(

@@ -20,7 +20,14 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
         if isinstance(stack, nn.ModuleList) or len({type(layer) for layer in stack.children()}) == 1
     ]
     deepest = max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
-    return list(deepest.children())
+    return [block for child in deepest.children() for block in _callable(child)]
+
+
+def _callable(module: nn.Module) -> list[nn.Module]:
+    """A list or a dict of layers is never called itself, so its hooks would never run."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return [inner for child in module.children() for inner in _callable(child)]
+    return [module]
 
 
 def embeddings_of(model: nn.Module) -> list[nn.Module]:

@@ -37,7 +37,8 @@ class Teacher:
             for module in network.model.modules()
         }
         self._in_blocks = {
-            block: [slot for module in block.modules() for slot in slots.pop(module, [])] for block in network.blocks()
+            block: [slot for module in block.modules() for slot in slots.pop(module, [])]
+            for block in (network.blocks() if verbs.shards_weights else ())
         }
         self._outside = [slot for own in slots.values() for slot in own]
 

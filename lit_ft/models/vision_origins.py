@@ -13,9 +13,10 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.chat import Chat
 from lit_ft.console import log
-from lit_ft.errors import UsageError, check_choice
+from lit_ft.errors import UsageError, check_choice, explained
 from lit_ft.images import MARKER, Vision
-from lit_ft.models.loading import Origin, explained, fit_vocabulary
+from lit_ft.models.loading import Origin
+from lit_ft.models.vocabulary import fit_vocabulary
 
 # Lets a text model's template take content in parts, which is how processors give it.
 _JOIN_PARTS = (

@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 
-import lit_ft
 from lit_ft.errors import UsageError
 from lit_ft.files import write_text
 from lit_ft.options import plain
@@ -85,7 +84,7 @@ def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
     settings = {name: getattr(trainer, name, None) for name in _TRAINER_OPTIONS}
     if seconds := getattr(trainer, "_val_check_time_interval", None):
         settings["val_check_interval"] = {"seconds": int(seconds)}
-    settings.update(devices=trainer.num_devices, strategy="auto" if strategy == "one device" else strategy)
+    settings.update(devices=trainer.num_devices, strategy=strategy)
     settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm and trainer.gradient_clip_algorithm.value
     ours = [one for one in trainer.callbacks if is_ours(one)]  # type: ignore[attr-defined]
     settings["callbacks"] = [{"class_path": class_path(one), "init_args": arguments_of(one)} for one in ours]
@@ -96,7 +95,12 @@ def config_from_python(trainer: Trainer, seed: int, strategy: str) -> str:
 
 
 def is_ours(callback: object) -> bool:
-    return class_path(callback).removeprefix("lit_ft.") in lit_ft.__all__
+    """A callback of lit-ft's that users add, and that a config can therefore name."""
+    return type(callback).__module__.startswith(("lit_ft.callbacks.", "lit_ft.record.checkpoints"))
+
+
+def our_class(instance: object) -> str:
+    return next(kind.__name__ for kind in type(instance).__mro__ if kind.__module__.startswith("lit_ft."))
 
 
 def arguments_of(callback: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two parts of Lightning's internals that lit-ft extends. This file is why Lightning's minor version is pinned."""
+"""The two parts of Lightning's internals that lit-ft extends. They are why Lightning's minor version is pinned."""
 
 from collections.abc import Callable
 from typing import Any

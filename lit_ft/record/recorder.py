@@ -14,11 +14,12 @@ from lit_ft.batch import run_seed
 from lit_ft.console import count, log
 from lit_ft.errors import UsageError, first_line
 from lit_ft.files import atomic, write_text
-from lit_ft.record import checkpoint_file, folder, summary
+from lit_ft.record import checkpoint_file, folder, report, summary
 from lit_ft.record.checkpoints import Checkpoints
 from lit_ft.record.history import History
 from lit_ft.record.loop import check_epoch, connector_of, loop_of
 from lit_ft.record.resume import Saved, run_identity
+from lit_ft.record.samples import sample_predictions
 from lit_ft.record.sigterm import Sigterm
 from lit_ft.strategies import verbs_for
 from lit_ft.strategies.failure import FailureWatch
@@ -93,7 +94,7 @@ class Recorder(Callback):
         data, fitting = self.trainer.datamodule, self.trainer.state.fn == "fit"
         return {
             "version": checkpoint_file.VERSION,
-            "class": folder.class_path(module),
+            "class": folder.our_class(module),
             "seed": run_seed(),
             "model": module.identity(),
             "run": run_identity(self.trainer) if fitting else {},
@@ -131,7 +132,7 @@ class Recorder(Callback):
             connector_of(trainer)._ckpt_path = start.path
             log.info(f"Resuming from {start.path}, after step {start.step}.")
         if self._writes:
-            config = self.config or folder.config_from_python(trainer, run_seed(), self.module.verbs.name)
+            config = self.config or folder.config_from_python(trainer, run_seed(), self.module.verbs.config_name)
             write_text(self.folder / "config.yaml", config)
             self._write_run()
 
@@ -238,7 +239,7 @@ class Recorder(Callback):
         if self.keeps_files:
             write = self.module.model_writer(self.trainer.datamodule.chat_template)
             self.module.verbs.on_rank_zero(self._export, write)
-            self._samples = summary.sample_predictions(trainer)
+            self._samples = sample_predictions(trainer)
 
     def _export(self, write: Any) -> None:
         try:
@@ -255,7 +256,7 @@ class Recorder(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._writes:
             self._write_run()
-            summary.draw(self.folder)
+            report.write_report(self.folder)
             log.info(summary.of_fit(self.folder))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -264,7 +265,7 @@ class Recorder(Callback):
             history.rows.append({"step": history.rows[-1]["step"] if history.rows else 0, **self.scores})
             history.write(self.folder / "metrics.csv")
         if stage != "fit" and self._writes and (self.folder / "run.json").exists():
-            summary.draw(self.folder)
+            report.write_report(self.folder)
         trainer.strategy.barrier()  # the next call may read what rank 0 has just written
         if self._watch is not None:
             self._watch.stop()
@@ -276,7 +277,7 @@ class Recorder(Callback):
             if self.status.startswith(("running", "stopped by")) and self._writes:
                 self.status = self.status.replace("running", f"failed: {first_line(exception)}")
                 self._write_run()
-                summary.draw(self.folder)
+                report.write_report(self.folder)
             elif self._made_folder and not folder.is_unnamed(trainer):
                 self.folder.rmdir()  # only if nothing was written
         self._watch, self.status = None, ""
@@ -284,7 +285,12 @@ class Recorder(Callback):
     def _write_run(self) -> None:
         sets = self.trainer.datamodule.sets
         data = [
-            {"stage": stage, "name": one.name, "rows": one.row_count, "notes": one.summary.notes}
+            {
+                "stage": stage,
+                "name": one.name,
+                "rows": one.row_count,
+                "notes": [dict(zip(("action", "place", "cause"), note, strict=True)) for note in one.summary.notes],
+            }
             for stage in ("train", "replay", "val")
             for one in sets.get(stage, [])
         ]

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.figure import Figure
 
 from lit_ft.errors import UsageError
 from lit_ft.files import atomic, write_text
 from lit_ft.images import Picture
-from lit_ft.record import plots, sequence_file, summary
+from lit_ft.record import sequence_file, summary
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
 
@@ -28,6 +27,8 @@ def write_report(folder: Path) -> Path:
         return _write_sequence_report(folder)
     if not any((folder / name).is_file() for name in ("run.json", "metrics.csv")):
         raise UsageError(f"{folder} holds no run: it has no metrics.csv.")
+    from lit_ft.record import plots  # matplotlib takes a while to import
+
     run, history = read_run(folder), History.of_run(folder)
     steps = history.steps
     loss = plots.loss_figure(steps)
@@ -46,7 +47,7 @@ def write_report(folder: Path) -> Path:
             for name, value in row.items()
             if name.startswith("test/") and name != "test/loss"
         },
-        figures=[_data_uri(loss), _data_uri(plots.detail_figure(steps))],
+        figures=[_data_uri(plots.render(figure, "svg")) for figure in (loss, plots.detail_figure(steps))],
         samples=[*run.get("samples", []), *_dumped(folder)],
         config=config.read_text(encoding="utf-8") if config.exists() else None,
     )
@@ -55,6 +56,8 @@ def write_report(folder: Path) -> Path:
 
 
 def _write_sequence_report(folder: Path) -> Path:
+    from lit_ft.record import plots
+
     sequence, config = sequence_file.read(folder), folder / "config.yaml"
     figure = plots.sequence_figure(sequence["tasks"], sequence["scores"], sequence["metric"])
     with atomic(folder / "sequence.png") as draft:
@@ -62,7 +65,7 @@ def _write_sequence_report(folder: Path) -> Path:
     page = _TEMPLATES.get_template("sequence.html.jinja").render(
         name=folder.resolve().name,
         sequence=sequence,
-        figure=_data_uri(figure),
+        figure=_data_uri(plots.render(figure, "svg")),
         figures={name: sequence[name] for name in sequence_file.FIGURES},
         runs=[
             sequence_file.run_folder(Path(), sequence["tasks"], row).as_posix()
@@ -82,6 +85,6 @@ def _dumped(folder: Path) -> list[dict[str, Any]]:
     return [{**row, "thumbnails": [Picture(path).thumbnail() for path in row.get("images", ())]} for row in samples]
 
 
-def _data_uri(figure: Figure) -> str:
+def _data_uri(svg: bytes) -> str:
     """As an image, the SVG can run nothing."""
-    return "data:image/svg+xml;base64," + base64.b64encode(plots.render(figure, "svg")).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()

@@ -10,6 +10,14 @@ from lit_ft.record import checkpoint_file
 from lit_ft.record.loop import loop_of
 
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
+_IN_WORDS = {
+    "train_hash": "the hash of the training data's tokens",
+    "val_hash": "the hash of the validation data's tokens",
+    "replay_hash": "the hash of the replay data's tokens",
+    "reference_hash": "the hash of the reference data's tokens",
+    "global_batch_size": "the global batch size (data.batch_size × accumulation × ranks)",
+    "step_limit": "trainer.limit_train_batches, in steps",
+}
 _PLACES = ("pretrained", "tokenizer", "vision_encoder")
 _STRUCTURE = (
     *("lora", "quantize", "freeze_layers", "freeze", "packing", "generation", "special_tokens", "config", "revision"),
@@ -22,10 +30,8 @@ def run_identity(trainer: Any) -> dict[str, Any]:
     data, micro_batches, limit = trainer.datamodule, trainer.accumulate_grad_batches, trainer.limit_train_batches
     return {
         **data.identity(),
-        "the global batch size (data.batch_size × accumulation × ranks)": data.batch_size
-        * micro_batches
-        * trainer.world_size,
-        "trainer.limit_train_batches, in steps": limit // micro_batches if type(limit) is int else limit,
+        "global_batch_size": data.batch_size * micro_batches * trainer.world_size,
+        "step_limit": limit // micro_batches if type(limit) is int else limit,
         "model.optim.name": trainer.lightning_module.optim.name,
     }
 
@@ -60,14 +66,13 @@ class Saved:
     def _check_same(self, stored: dict[str, Any], now: dict[str, Any], way_out: str) -> None:
         for name, value in now.items():
             if name in stored and stored[name] != value:
-                raise UsageError(
-                    f"{self.path} does not fit: {name} has changed ({stored[name]} then, {value} now). {way_out}"
-                )
+                change = f"{_IN_WORDS.get(name, name)} has changed ({stored[name]} then, {value} now)"
+                raise UsageError(f"{self.path} does not fit: {change}. {way_out}")
 
     @property
     def model_class(self) -> str:
         """Ours that rebuilds the model. A user's subclass is not imported on a file's word."""
-        return "MultimodalLM" if "aligner" in self.contents["hyper_parameters"] else "CausalLM"
+        return "MultimodalLM" if self.ours["class"] == "MultimodalLM" else "CausalLM"
 
     def model_options(self) -> dict[str, Any]:
         """Those that rebuild the model. A file gets no say in anything that imports, runs or reads other files."""

@@ -1,42 +1,10 @@
 """What a user is shown when a run ends."""
 
 from pathlib import Path
-from typing import Any
-
-from lightning.pytorch import Trainer
 
 from lit_ft.console import count, table
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History, Row
-
-_SAMPLE_SETS = 3
-_SAMPLES_PER_SET = 4
-_SAMPLE_TOKENS = 48
-
-
-def sample_predictions(trainer: Any) -> list[dict[str, Any]]:
-    """Answers to a few validation rows, or training rows if there are none. All ranks call this together."""
-    assert isinstance(trainer, Trainer)
-    module: Any = trainer.lightning_module
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    samples, limit = [], min(_SAMPLE_TOKENS, module.generation["max_new_tokens"])
-    for one in (data.sets["val"] or data.sets["train"])[:_SAMPLE_SETS]:
-        few = one.first(_SAMPLES_PER_SET)
-        batch = {**data.eval_loader(few)[0], "max_new_tokens": limit}
-        with module.evaluating():
-            predictions = trainer.strategy.predict_step(trainer.strategy.batch_to_device(batch), 0)
-        for row in sorted(row for rows in module.verbs.from_all_ranks(predictions) for row in rows):
-            thumbnails = [picture.thumbnail() for picture in few.query(row.place, 0)[1].images]
-            samples.append(
-                {**row._asdict(), "token_ids": None, "cut": len(row.token_ids) >= limit, "thumbnails": thumbnails}
-            )
-    return samples
-
-
-def draw(folder: Path) -> None:
-    from lit_ft.record.report import write_report  # matplotlib takes a while to import
-
-    write_report(folder)
 
 
 def before_and_after(history: History, exported_step: int | None) -> list[tuple[str, str, float | None, float]]:

@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft import record
-from lit_ft.callbacks.predictions import PredictionWriter
 from lit_ft.record import checkpoint_file, summary
 from lit_ft.record.resume import Saved
+from lit_ft.runs.defaults import missing_writer
 from lit_ft.runs.parser import Command
 
 
@@ -48,10 +48,7 @@ class TrainerCommand(Command):
         ]
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
-        if not any(isinstance(callback, PredictionWriter) for callback in given):
-            callbacks = [*callbacks, PredictionWriter()]
-        return super()._instantiate_trainer(config, callbacks)
+        return super()._instantiate_trainer(config, [*callbacks, *missing_writer(config["callbacks"])])
 
 
 def main(command: str, options: list[str]) -> None:

@@ -14,6 +14,7 @@ from lit_ft.console import log
 from lit_ft.errors import UsageError, first_line
 from lit_ft.files import atomic
 from lit_ft.models.causal import CausalLM
+from lit_ft.models.export import write_unsharded
 from lit_ft.record import checkpoint_file, summary
 from lit_ft.record.folder import read_run
 from lit_ft.record.history import History
@@ -81,7 +82,7 @@ def _write(saved: Saved, folder: Path, merge: bool, dtype: torch.dtype, override
     if merge and module.origin.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
     saved.load_weights(module)
-    module.write_unsharded(folder, saved.ours["chat_template"], merge, dtype)
+    write_unsharded(module, folder, saved.ours["chat_template"], merge, dtype)
     _model_card(module, saved, is_adapter=module.assembly.has_adapter and not merge).save(folder / "README.md")
 
 

@@ -12,8 +12,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
-from lit_ft.errors import UsageError, first_line, require_extra
+from lit_ft.errors import UsageError, first_line
 from lit_ft.models.lora import LoRA
+from lit_ft.runs.defaults import default_epochs
+from lit_ft.strategies import require_installed
 
 for _name in lit_ft.__all__:
     getattr(lit_ft, _name)  # the parser knows a class by its short name once it is imported
@@ -109,12 +111,10 @@ class Command(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         trainer = self.config.trainer
-        if "deepspeed" in str(trainer.strategy).lower():
-            require_extra("deepspeed", "This trainer.strategy")
+        require_installed(trainer.strategy)
         if trainer.precision is None and "Precision" not in str(trainer.plugins):
             trainer.precision = default_precision(str(trainer.accelerator))
-        if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
-            trainer.max_epochs = 1  # Lightning's default is 1,000
+        trainer.max_epochs = default_epochs(trainer)
 
     def instantiate_classes(self) -> None:
         try:

@@ -19,18 +19,28 @@ from lit_ft import record
 from lit_ft.batch import run_seed
 from lit_ft.callbacks.ewc import EWC
 from lit_ft.callbacks.lwf import LwF
-from lit_ft.callbacks.predictions import PredictionWriter
 from lit_ft.console import log, table
 from lit_ft.data.planned import PlannedData
 from lit_ft.errors import UsageError, check_choice
 from lit_ft.files import atomic, write_text
 from lit_ft.models.causal import CausalLM
 from lit_ft.options import plain
-from lit_ft.record import ewc_file, folder, sequence_file, summary
+from lit_ft.record import ewc_file, folder, report, sequence_file, summary
+from lit_ft.runs.defaults import default_epochs, listed, missing_writer
 from lit_ft.runs.tasks import Task, find_tasks
 from lit_ft.strategies import verbs_for
 
-_COST_ONLY = ("num_workers", "cache_dir", "eval_batch_size", "packing", "pass_tokens", "activation_checkpointing")
+_COST_ONLY = (
+    "metrics",
+    "batch_size",
+    "image_cache_mb",
+    "num_workers",
+    "cache_dir",
+    "eval_batch_size",
+    "packing",
+    "pass_tokens",
+    "activation_checkpointing",
+)
 
 
 def run_sequence(
@@ -81,11 +91,14 @@ class TaskSequence:
                 if row:
                     self._train(row)
                 self.measured.append({})
-            if missing := [task for task in self.tasks if task.name not in self.measured[row]]:
+            if missing := [task for task in self.tasks if not self._is_scored(self.measured[row], task.name)]:
                 self._score(row, missing)
         if self._trainer(0).is_global_zero:
             self._finish()
         return self._contents()
+
+    def _is_scored(self, row: dict[str, dict[str, float]], task: str) -> bool:
+        return self.metric in row.get(task, {})
 
     def _check(self, ckpt_path: str | None) -> None:
         check_choice("score_on", self.score_on, ("test", "val"))
@@ -102,8 +115,14 @@ class TaskSequence:
             )
         if named := [stage for stage in ("train", "test", "predict") if self.data.sources[stage] is not None]:
             raise UsageError(f"A sequence takes its sets from the tasks. Remove data.{named[0]}.")
-        if self.options.get("barebones") or self.options.get("fast_dev_run"):
-            raise UsageError("Each task starts from the files of the one before. Remove barebones and fast_dev_run.")
+        if (
+            self.options.get("barebones")
+            or self.options.get("fast_dev_run")
+            or not self.options.get("enable_checkpointing", True)
+        ):
+            raise UsageError(
+                "A sequence needs each task's files and checkpoints. Remove the option that turns them off."
+            )
         for task in self.tasks:  # a bad row in the last task is found before the first is trained
             data = self.data.changed(replay=None)
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
@@ -113,10 +132,14 @@ class TaskSequence:
         self._digests = [task.digest(self.score_on) for task in self.tasks]
 
     def _choose_folder(self) -> Path:
+        self.folder = Path()
+        verbs = verbs_for(self._trainer(0))
+        if verbs.forks:
+            raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
+        self._ranks = verbs.ranks
         if given := self.options.get("default_root_dir"):
             return Path(given)
-        self.folder = Path()
-        if self._trainer(0).world_size > 1:
+        if self._ranks > 1:
             raise UsageError(
                 "On several ranks, a sequence needs a folder that all share. Set trainer.default_root_dir."
             )
@@ -125,8 +148,19 @@ class TaskSequence:
     def _settings(self) -> dict[str, Any]:
         """The options that decide the result."""
         trainer = {
-            name: self.options.get(name) for name in ("max_epochs", "max_steps", "gradient_clip_val", "precision")
+            name: self.options.get(name)
+            for name in (
+                "max_epochs",
+                "max_steps",
+                "gradient_clip_val",
+                "precision",
+                "limit_train_batches",
+                "limit_test_batches",
+            )
         }
+        trainer["global_batch_size"] = (
+            self.data.batch_size * self.options.get("accumulate_grad_batches", 1) * self._ranks
+        )
         callbacks = {type(c).__name__: folder.arguments_of(c) for c in self._callbacks() if folder.is_ours(c)}
         parts = {"model": self.model.options, "data": self.data.options, "trainer": trainer, **callbacks}
         found = {
@@ -161,8 +195,7 @@ class TaskSequence:
         self.measured = stored["measured"]
 
     def _callbacks(self) -> list[Callback]:
-        given = self.options.get("callbacks") or []
-        return list(given) if isinstance(given, list | tuple) else [given]
+        return listed(self.options.get("callbacks"))
 
     def _run_folder(self, row: int) -> Path:
         return sequence_file.run_folder(self.folder, [task.name for task in self.tasks], row)
@@ -172,12 +205,9 @@ class TaskSequence:
         return self.model.continued(self._run_folder(row) / "model" if row else None)
 
     def _trainer(self, row: int) -> Trainer:
-        options: dict[str, Any] = copy.deepcopy({"max_epochs": None, **self.options, "callbacks": self._callbacks()})
-        if options["max_epochs"] is None and options.get("max_steps", -1) == -1 and not options.get("max_time"):
-            options["max_epochs"] = 1
-        callbacks = options["callbacks"]
-        if not any(isinstance(callback, PredictionWriter) for callback in callbacks):
-            callbacks.append(PredictionWriter())
+        options: dict[str, Any] = copy.deepcopy({**self.options, "callbacks": self._callbacks()})
+        options["max_epochs"], callbacks = default_epochs(options), options["callbacks"]
+        callbacks += missing_writer(callbacks)
         for callback in list(callbacks):
             if isinstance(callback, EWC) and row > 1:
                 callback.reference, callback.state = None, self._run_folder(row - 1) / ewc_file.NAME
@@ -221,7 +251,7 @@ class TaskSequence:
 
     def _contents(self) -> dict[str, Any]:
         names = [task.name for task in self.tasks]
-        whole = [row for row in self.measured if all(name in row for name in names)]
+        whole = [row for row in self.measured if all(self._is_scored(row, name) for name in names)]
         scores = [[round(row[name][self.metric], 6) for name in names] for row in whole]
         return {
             "tasks": names,
@@ -238,7 +268,7 @@ class TaskSequence:
         if self.config is not None:
             write_text(self.folder / "config.yaml", self.config)
         sequence_file.write(self.folder, self._contents())
-        summary.draw(self.folder)
+        report.write_report(self.folder)
 
     def _finish(self) -> None:
         self._write()

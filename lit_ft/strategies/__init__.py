@@ -10,12 +10,18 @@ from lightning.pytorch.strategies import (
     StrategyRegistry,
 )
 
-from lit_ft.errors import UsageError
-from lit_ft.strategies.fsdp import FSDP2Strategy, FSDPVerbs
+from lit_ft.errors import UsageError, require_extra
+from lit_ft.strategies.fsdp import FSDP2Strategy, FSDPVerbs, placed_like, whole
 from lit_ft.strategies.verbs import Verbs
 from lit_ft.strategies.zero import ZeROStrategy, ZeROVerbs
 
-__all__ = ["Verbs", "adopt", "verbs_for"]
+__all__ = ["Verbs", "adopt", "placed_like", "require_installed", "verbs_for", "whole"]
+
+
+def require_installed(strategy: object) -> None:
+    """For a name or a config, before Lightning builds it and fails in its own words."""
+    if "deepspeed" in str(strategy).lower():
+        require_extra("deepspeed", "This trainer.strategy")
 
 
 def adopt(trainer: Trainer) -> None:

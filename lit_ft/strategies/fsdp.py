@@ -58,6 +58,10 @@ class FSDPVerbs(Verbs):
     def name(self) -> str:
         return "fsdp"
 
+    @property
+    def config_name(self) -> str:
+        return self.name + "_offload" * self.strategy.offload
+
     def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         options: dict[str, Any] = {
             "mesh": self.strategy.device_mesh["data_parallel"],

@@ -42,6 +42,20 @@ class Verbs:
         return "ddp" if self.ranks > 1 else "one device"
 
     @property
+    def config_name(self) -> str:
+        """What `trainer.strategy` calls it."""
+        return self.name if self.is_parallel else "auto"
+
+    @property
+    def forks(self) -> bool:
+        """Whether each call of the trainer runs in processes that end with it."""
+        return getattr(self.strategy, "_start_method", "popen") != "popen"
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.ranks > 1 or not self.parts_are_whole
+
+    @property
     def parts_are_whole(self) -> bool:
         return not (self.shards_weights or self.flattens_parameters)
 

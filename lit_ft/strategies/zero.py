@@ -188,6 +188,10 @@ class ZeROVerbs(Verbs):
         return f"deepspeed_stage_{self.strategy.config['zero_optimization']['stage']}"
 
     @property
+    def config_name(self) -> str:
+        return self.name + "_offload" * bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+
+    @property
     def _zero(self) -> Any:
         """DeepSpeed's optimizer, if this is a fit."""
         return self.strategy.optimizers[0] if self.strategy.optimizers else None

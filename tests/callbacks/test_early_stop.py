@@ -106,7 +106,7 @@ def test_when_restarts_are_used_up_it_stops_and_exports_the_best_weights(llama, 
         module = run(llama, script, max_restarts=max_restarts, trainer={"ckpt_path": ckpt_path})
         assert restarts() == [(5, 3)] * max_restarts and module.trainer.global_step == 5
         exported = {
-            "network.model." + name.removeprefix("base_model.model.").replace(".weight", ".default.weight"): value
+            name.removeprefix("base_model.model.").replace(".weight", ".default.weight"): value
             for name, value in load_file("run/model/adapter_model.safetensors").items()
         }
         assert tiny.largest_difference(exported, script.weights[0, 2]) == 0

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 def test_a_run_equals_a_plain_loop_with_a_copy_of_the_starting_model(saved, family, lora, on_reference, options):
     plain = plain_model(saved(family), lora)  # its adapter is not zero, so the base model would be another teacher
     teacher, terms = copy.deepcopy(plain).eval(), []
-    lwf = LwF(3, 2, OTHERS if on_reference else None, examples=3)
+    lwf = LwF(3, 2, OTHERS if on_reference else None, examples_per_step=3)
     lora = None if lora is None else {"r": 4, **lora}
     module = fit(saved(family), [lwf], "run", start=plain, lora=lora, trainer={"max_epochs": 2}, **options)
 

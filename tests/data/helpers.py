@@ -8,7 +8,7 @@ def load(train, tokenizer=None, stage="train", **options):
     """A data module with its sets read, as for a model that is only a tokenizer."""
     data = FineTuneData(**{stage: train, **options})
     data.load(
-        SimpleNamespace(tokenizer=tokenizer or tiny.tokenizer(), context_length=None, vision=None),
+        SimpleNamespace(tokenizer=tokenizer or tiny.tokenizer(), context_length=None, image_processing=None),
         ("train", "val", "predict"),
     )
     return data

@@ -56,7 +56,9 @@ def test_every_way_of_giving_an_image_gives_the_same_example(model):
     Path("set/sheet.csv").write_text('prompt,completion,images\nthe cat,sat,"[""pictures/a.png""]"\n')
     sets = {"file": tiny.write_jsonl("set/a.jsonl", rows), "table": table, "objects": [{**PAIR, "image": IMAGE}]}
     found = sequences(read(model, {**sets, "parquet": "set/table.parquet", "csv": "set/sheet.csv"}))
-    ids, labels, _ = tiny_vision.encode(model.vision.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]})
+    ids, labels, _ = tiny_vision.encode(
+        model.image_processing.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
+    )
     assert [(one.input_ids, one.labels) for one in found] == [(ids[0].tolist(), labels[0].tolist())] * 10
     assert {one.images[0].decode().tobytes() for one in found} == {IMAGE.tobytes()}
 
@@ -67,7 +69,7 @@ def test_exif_rotation_decides_the_pixels_and_the_tokens(model, kind):
     exif[274] = 6
     [one] = sequences(read(model, [{**PAIR, "image": as_bytes(IMAGE, kind, exif=exif)}]))
     assert one.images[0].decode().size == (16, 24)
-    assert model.vision.inputs(one.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
+    assert model.image_processing.inputs(one.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
 
 
 @pytest.mark.parametrize(

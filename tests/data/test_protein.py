@@ -145,7 +145,7 @@ def test_a_long_protein_is_cut_and_listed(capsys):
 @pytest.mark.parametrize(("hold_out", "split", "counts"), [("proteins", 0.2, [4]), ("families", 1, [9, 6, 5])])
 def test_validation_holds_out_whole_proteins_or_families_with_fixed_spans(hold_out, split, counts):
     write_families("set")
-    data = load("set", val_split=split, hold_out=hold_out, loss="fim")
+    data = load("set", val_split=split, hold_out=hold_out, train_on="fim")
     [train], (whole, filled) = data.sets["train"], data.sets["val"]
     own, held = ({p.residues for members in one.families.values() for p in members} for one in (train, whole))
     assert (len(own | held), len(held) in counts, own & held) == (20, True, set())
@@ -156,7 +156,7 @@ def test_validation_holds_out_whole_proteins_or_families_with_fixed_spans(hold_o
 
 def test_preview_prints_json_without_a_tokenizer_being_named(cli):
     write_families("set")
-    options = ["--data=ProteinData", "--data.train=set", "--data.loss=fim", f"--model.config={json.dumps(CONFIG)}"]
+    options = ["--data=ProteinData", "--data.train=set", "--data.train_on=fim", f"--model.config={json.dumps(CONFIG)}"]
     status, out, _ = cli("preview", *options, "--json")
     lines = [json.loads(line) for line in out.splitlines()]
     assert (status, len(lines)) == (0, 3)

@@ -197,3 +197,11 @@ def test_many_processes_give_the_examples_notes_and_first_error_of_one(monkeypat
         load("a.jsonl")
     workers = set(parallel.parallel_map(lambda _: os.getpid(), range(50))) - {os.getpid()}
     assert bool(workers) == (sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1)
+
+
+def test_a_glob_leaves_out_the_files_of_other_splits(capsys):
+    for index, name in enumerate(("train", "more", "test")):
+        tiny.write_jsonl(f"{name}.jsonl", ROWS[index : index + 1])
+    assert sorted(marked("*.jsonl")) == sorted(marked(ROWS[:2]))
+    assert "other splits: test.jsonl" in capsys.readouterr().err
+    assert marked("te*.jsonl") == marked(ROWS[2:])

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lit_ft import CausalLM, FineTuneData, UsageError
+from lit_ft import CausalLM, FineTuneData, PredictionWriter, UsageError
 from lit_ft.metrics import TextMetric
 from tests import reference, tiny
 
@@ -95,3 +95,22 @@ def test_decoding_on_the_tree_equals_generate_while_rows_finish_and_the_past_gro
     stops = [token for index, row in enumerate(long[:4]) for token in row[2 + index :][:1]]
     assert answers(False, eos_token_id=stops) == answers(True, eos_token_id=stops)
     assert widths[-1] < 9
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_stop_strings_end_an_answer(llama, packing):
+    def answer(**settings):
+        module = CausalLM(llama, packing=packing, generation={"max_new_tokens": 30, **settings})
+        return tiny.trainer().predict(module, FineTuneData(predict=[{"prompt": "the cat"}]))[0][0].prediction
+
+    whole = answer()
+    stop = next(letter for letter in whole if letter.isascii() and letter.isalpha())
+    assert stop in answer(stop_strings=[stop]) != whole
+
+
+def test_a_prompt_beyond_the_context_gets_no_answer_and_fails_no_other(saved):
+    turns = [("user", "the"), ("assistant", "cat"), ("user", " the" * 600), ("assistant", "dog")]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turns[:count]]} for count in (4, 2)]
+    module = CausalLM(saved("gpt2"), generation={"max_new_tokens": 2, "min_new_tokens": 2})
+    tiny.trainer("run", callbacks=[PredictionWriter()]).test(module, FineTuneData(test=rows), verbose=False)
+    assert [bool(row["prediction"]) for row in tiny.read_jsonl("run/predictions/test.jsonl")] == [False, True]

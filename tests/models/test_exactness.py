@@ -80,7 +80,7 @@ def test_lora_with_adamw_and_clipping_equals_plain_peft(saved, family, lora):
     torch.manual_seed(0)
     plain = get_peft_model(reference.load(saved(family)), config)
     optim = {"lr": 1e-2, "args": {"eps": 1e-4}, "schedule": "constant"}
-    options = {"options": lora} if "bias" in lora else lora
+    options = {"args": lora} if "bias" in lora else lora
     module = CausalLM(saved(family), lora={"r": 4, **options}, optim=optim)
     module.load_weights(reference.trained(plain), "peft's start")
     data = FineTuneData(ROWS, batch_size=3, shuffle=False)

@@ -58,7 +58,7 @@ def plain_logits(model, sequence):
 )
 def test_it_trains_as_a_plain_loop_does(kind, options, loss, route):
     write_families("set")
-    module, data = make(kind, **options), ProteinData("set", loss=loss, max_length=100, batch_size=2, shuffle=False)
+    module, data = make(kind, **options), ProteinData("set", train_on=loss, max_length=100, batch_size=2, shuffle=False)
     data.load(module, ("train",))
     plain, [examples] = Own() if kind == "own" else copy.deepcopy(module.model), data.sets["train"]
     tiny.trainer(max_epochs=2, accumulate_grad_batches=2).fit(module, data)
@@ -77,7 +77,7 @@ def test_it_trains_as_a_plain_loop_does(kind, options, loss, route):
 def test_a_step_with_nothing_to_train_gives_no_nan():
     Path("a.fa").write_text(">a\nLAG\n")
     module = make("own")
-    tiny.trainer("run").fit(module, ProteinData("a.fa", loss="fim"))
+    tiny.trainer("run").fit(module, ProteinData("a.fa", train_on="fim"))
     assert history("run")[-1]["train/loss"] == history("run")[-1]["train/grad_norm"] == 0
 
 
@@ -107,6 +107,7 @@ def test_a_resume_is_exact_across_a_restart_although_spans_are_redrawn(kind):
     assert tiny.largest_difference(run("broken"), whole) == 0
     assert history("whole")[-1]["restarts"] == 1
     assert {"val/a_all/perplexity", "val/a_fim/perplexity"} <= history("whole")[-1].keys()
+    assert history("whole")[-1]["val/loss"] == history("whole")[-1]["val/a_all/loss"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba", "own"])

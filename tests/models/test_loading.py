@@ -166,7 +166,7 @@ def test_freeze_layers_freezes_the_embeddings_and_the_first_blocks(saved, family
         ({"freeze": ["*"]}, "nothing to train"),
         ({"lora": {"rank": 4}}, "'rank' is not one of"),
         ({"lora": {"target_modules": ["q_proj", "v_prj"]}}, "no layer is called 'v_prj'"),
-        ({"lora": {"options": {"init_lora_weights": "pissa"}}}, "changes the base weights"),
+        ({"lora": {"args": {"init_lora_weights": "pissa"}}}, "changes the base weights"),
         ({"config": {"attention_dropuot": 0.1}}, "Did you mean 'attention_dropout'"),
     ],
     ids=str,

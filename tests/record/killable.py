@@ -10,7 +10,7 @@ from pathlib import Path
 from lightning import Callback
 
 from lit_ft import Checkpoints
-from lit_ft.record import summary
+from lit_ft.record import report
 from tests.record.helpers import fit
 
 
@@ -28,7 +28,7 @@ def live(llama, folder, started):
 
 
 def main(llama, kills):
-    summary.draw = lambda folder: None
+    report.write_report = lambda folder: None
     fork, rng, inside_a_save = multiprocessing.get_context("fork"), random.Random(0), 0
     live(llama, "unbroken", fork.Event())
     for kill in range(kills):

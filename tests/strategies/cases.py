@@ -30,7 +30,7 @@ from lit_ft import (
     UsageError,
     run_sequence,
 )
-from lit_ft.record import summary
+from lit_ft.record import report
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.own_model import Own
@@ -85,7 +85,7 @@ def proteins(folder, options, batch_size):
         "test": folder.with_name("proteins"),
         "predict": folder.with_name("ask.fa"),
     }
-    data = ProteinData(**sets, val_split=3, max_length=60, batch_size=batch_size, loss="fim")
+    data = ProteinData(**sets, val_split=3, max_length=60, batch_size=batch_size, train_on="fim")
     return CausalLM(None if "config" in options else Own(), **options), data
 
 
@@ -97,7 +97,7 @@ def fit(case, setting):
 
 def fit_test_and_predict(case, setting):
     trainer, module, data = fit(case, setting)
-    trainer.test(module, data, verbose=False, ckpt_path=setting.folder / "checkpoints/step-00000003.ckpt")
+    trainer.test(module, data, verbose=False, ckpt_path=sorted(setting.folder.glob("checkpoints/*"))[-2])
     trainer, module, data = setting.parts(case)  # a new model, from the checkpoint
     trainer.predict(module, data, ckpt_path="last")
 
@@ -213,7 +213,7 @@ CASES = {
     "ewc_experts": Case(FULL, family="mixtral", callbacks=ewc),
     "ewc_offload": Case(FULL, callbacks=ewc, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "lwf_full": Case(FULL, resume, family="qwen3", callbacks=lambda ranks: [LwF(2)]),
-    "lwf_lora": Case(LORA, resume, callbacks=lambda ranks: [LwF(2, reference=OTHERS, examples=1)]),
+    "lwf_lora": Case(LORA, resume, callbacks=lambda ranks: [LwF(2, reference=OTHERS, examples_per_step=1)]),
     "continual_bf16": Case(
         LORA,
         trainer={"precision": "bf16-mixed"},
@@ -253,7 +253,7 @@ CASES = {
 
 
 def main(models, out, strategy, *names):
-    summary.draw = lambda folder: None
+    report.write_report = lambda folder: None
     for name in names or CASES:
         case, folder = CASES[name], Path(out, name)
         if strategy in case.not_under:
