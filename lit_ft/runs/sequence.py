@@ -118,7 +118,7 @@ class TaskSequence:
         if (
             self.options.get("barebones")
             or self.options.get("fast_dev_run")
-            or not self.options.get("enable_checkpointing", True)
+            or self.options.get("enable_checkpointing") is False
         ):
             raise UsageError(
                 "A sequence needs each task's files and checkpoints. Remove the option that turns them off."

@@ -45,7 +45,7 @@ def test_generation_in_a_batch_equals_one_at_a_time(saved, family):
 def test_each_row_stops_by_itself_at_the_end_of_the_context():
     module = CausalLM(tiny.model("gpt2", n_positions=16), tokenizer=tiny.tokenizer(), generation={"min_new_tokens": 99})
     [batch] = tiny.trainer().predict(module, FineTuneData(predict=[{"prompt": "the"}, {"prompt": "the" + " cat" * 10}]))
-    assert [len(row.token_ids) for row in sorted(batch)] == [14, 4]
+    assert [len(row.token_ids) for row in batch] == [14, 4]
 
 
 class Length(TextMetric):

@@ -165,7 +165,7 @@ def test_a_composed_model_exports_as_a_standard_llava(saved, family, options):
 
 def test_ewc_and_lwf_work_on_images(no_pictures):
     module = native("llava")
-    fit(module, "run", callbacks=[EWC(reference=ROWS[:3], labels="empirical", decay=0), LwF()])
+    fit(module, "run", callbacks=[EWC(1, reference=ROWS[:3], labels="empirical", decay=0), LwF()])
     examples = [tiny_vision.encode(tiny_vision.processor("llava"), row) for row in ROWS]
     assert_close(stored("run", "fisher"), reference.fisher(module.model, examples))
     first, *_, last = history("run")[1:]
