@@ -35,6 +35,7 @@ _NOT_ACTIONABLE = (
     r".*Since DeepSpeed handles gradient clipping internally",
     r".*`torch.distributed.\w+` is deprecated",  # DeepSpeed calls them
     r".*Total length of `list` across ranks is zero",  # no validation set
+    r".*You have overridden `transfer_batch_to_device`",
     r".*fan_in_fan_out is set to",
     r".*The ``compute`` method of metric .* was called before",  # on a rank that was dealt no rows
 )
