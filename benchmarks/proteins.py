@@ -1,5 +1,6 @@
-"""`configs/protein.yaml` on four families, against the frequencies of tokens in its training set."""
+"""`configs/protein.yaml` on four families, against the frequencies of tokens. It takes more options of `fit`."""
 
+import sys
 import tempfile
 import time
 
@@ -21,7 +22,7 @@ with tempfile.TemporaryDirectory() as folder:
         f"--data.train={DATA}/protein",
         f"--trainer.default_root_dir={folder}",
     ]
-    cli, start = TrainerCommand("fit", options), time.perf_counter()
+    cli, start = TrainerCommand("fit", options + sys.argv[1:]), time.perf_counter()
     cli.trainer.fit(cli.model, cli.datamodule)
     minutes = (time.perf_counter() - start) / 60
 

@@ -16,4 +16,4 @@ model:
 data:
   eval_batch_size: 32
 trainer:
-  max_epochs: 3
+  max_epochs: 5

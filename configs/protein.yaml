@@ -1,15 +1,21 @@
-# A small Llama from scratch, trained to fill in spans of proteins. Give it a folder of families as data.train.
+# A small transformer from scratch, trained to fill in spans of proteins. Give it a folder of families as data.train.
+# GPT-2 learns an embedding for each position, so a moved residue knows where in its protein it belongs.
 model:
   config:
-    model_type: llama
-    hidden_size: 96
-    intermediate_size: 256
-    num_hidden_layers: 3
-    num_attention_heads: 4
-    max_position_embeddings: 512
-    rope_parameters: {rope_type: default, rope_theta: 500.0}
+    model_type: gpt2
+    n_embd: 64
+    n_inner: 128
+    n_layer: 2
+    n_head: 2
+    n_positions: 512
+    activation_function: relu
+    attn_pdrop: 0.0
+    embd_pdrop: 0.0
+    resid_pdrop: 0.0
+    tie_word_embeddings: false
   tokenizer: protein
-  optim: {name: muon, lr: 4e-3, warmup: 0.03, weight_decay: 0.01}
+  pass_tokens: 4096
+  optim: {name: muon, lr: 6e-3, warmup: 0.03, weight_decay: 0.01}
 data:
   class_path: ProteinData
   init_args:
@@ -18,5 +24,6 @@ data:
     batch_size: 8
     val_split: 0.1
 trainer:
-  max_epochs: 12
+  max_epochs: 20
+  check_val_every_n_epoch: 5
   gradient_clip_val: 1.0
