@@ -371,7 +371,7 @@ class CausalLM(LightningModule):
         """Takes a checkpoint's weights too, which go by the model's own names."""
         is_own = all(name.startswith("network.") for name in state_dict)
         model = self.built.network.model
-        return (super() if is_own else model).load_state_dict(state_dict, *args, **kwargs)
+        return (super().load_state_dict if is_own else model.load_state_dict)(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" in checkpoint and self.trainer.optimizers:
