@@ -17,12 +17,14 @@ def together(environments, *arguments, timeout=900):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    # A strategy that ran in this process has left these, and Lightning would then wait for another launcher's ranks.
+    inherited = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "WORLD_SIZE"))}
     processes, logs = [], []
     try:
         for index, environment in enumerate(environments):
             logs.append([Path(f"process-{index}.{name}").resolve() for name in ("out", "err")])
             with logs[-1][0].open("w") as out, logs[-1][1].open("w") as err:
-                settings = {**os.environ, "PYTHONPATH": ROOT, **common, **environment}
+                settings = {**inherited, "PYTHONPATH": ROOT, **common, **environment}
                 processes.append(
                     subprocess.Popen([sys.executable, *map(str, arguments)], env=settings, stdout=out, stderr=err)
                 )
