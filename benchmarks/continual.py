@@ -26,7 +26,7 @@ SEQUENCES = {
     "replay": ([*PLAIN, "--data.replay_share=0.25", "--data.replay_memory=0.1"], TASKS),
     "plain, reversed": (PLAIN, TASKS[::-1]),
 }
-GENERAL = [f"{kind}, {method}" for kind in ("LoRA", "full") for method in ("plain", "EWC", "LwF")][:-1]
+GENERAL = ["LoRA, plain", "LoRA, EWC", "LoRA, LwF", "full, plain", "full, EWC"]
 
 
 def run(name, folder):
