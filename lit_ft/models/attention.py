@@ -141,9 +141,8 @@ def tree_attention(
         raise NotPackable(f"its attention takes {unknown[0]}")
     dtype, scale = value.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else s_aux.to(dtype).view(key.shape[1], -1, 1)
-    return mask.attend(query[0].to(dtype), key[0].to(dtype), value[0], Scoring(scale, dropout, softcap, sinks))[
-        None
-    ], None
+    query, key, value = (part.squeeze(0).to(dtype) for part in (query, key, value))
+    return mask.attend(query, key, value, Scoring(scale, dropout, softcap, sinks))[None], None
 
 
 def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
@@ -151,7 +150,9 @@ def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scor
     scale, dropout, softcap, sinks = scoring
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
         bias = bias.reshape(1, -1, *bias.shape[-2:])
-        return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)[0]
+        return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale).squeeze(
+            0
+        )
     if softcap is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
     else:

@@ -69,7 +69,7 @@ class Head:
         self._routes = hasattr(output, "router_logits")
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.run(hidden).logits[0]
+        return self.run(hidden).logits.squeeze(0)  # indexing would fill and copy all logits in backward
 
     def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> Any:
         self._replay.replace(last_hidden_state=hidden[None], router_logits=router_logits)
