@@ -1,4 +1,4 @@
-# SmolVLM with LoRA on its language model. Images are 128 pixels and 4 tokens, which suits a CPU and small pictures:
+# SmolVLM with LoRA on its language model. Images are 256 pixels and 16 tokens, which suits a CPU and small pictures:
 # remove `processor` for the model's own 1,142 tokens an image.
 model:
   class_path: MultimodalLM
@@ -10,10 +10,10 @@ model:
     generation: {max_new_tokens: 32}
     processor:
       do_image_splitting: false
-      size: {longest_edge: 128}
-      max_image_size: {longest_edge: 128}
-      image_seq_len: 4
+      size: {longest_edge: 256}
+      max_image_size: {longest_edge: 256}
+      image_seq_len: 16
 data:
   eval_batch_size: 32
 trainer:
-  max_epochs: 3
+  max_epochs: 4
