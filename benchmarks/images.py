@@ -11,7 +11,7 @@ import yaml
 from common import DATA, ROOT, in_own_process, machine, report, rows
 
 VLM = yaml.safe_load((ROOT / "configs/multimodal.yaml").read_text(encoding="utf-8"))["model"]["init_args"]
-TIMED_ROWS = 96
+TIMED_ROWS = 64
 
 
 def examples(split, count=None):

@@ -27,7 +27,7 @@ def shrink(tmp_path_factory):
         "HuggingFaceTB/SmolVLM-256M-Instruct": tiny_vision.save(
             "idefics3", folder / "vlm", image_size=128, patch_size=32
         ),
-        "facebook/dinov2-small": tiny_vision.save_encoder(folder / "encoder", image_size=70, patch_size=14),
+        "facebook/dinov2-small": tiny_vision.save_encoder(folder / "encoder", image_size=56, patch_size=14),
         "49152": str(len(tiny.tokenizer())),
     }
     return lambda text: re.sub("|".join(models), lambda name: models[name[0]], text)
