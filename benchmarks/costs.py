@@ -22,19 +22,20 @@ def trainer(**options):
 
 
 def generation():
-    """In fp32, on uneven prompts that follow one system prompt."""
+    """In fp32 and batches of eight, on uneven prompts that follow one system prompt."""
+    return "; ".join(f"{tokens} new tokens: {beside_generate(tokens)}" for tokens in (8, 32))
+
+
+def beside_generate(tokens):
     import torch
 
     from lit_ft import CausalLM, FineTuneData
 
     system = " ".join((DATA / "chat/wiki_demo.txt").read_text(encoding="utf-8").split()[:200])
     prompts = [f"{system}\n\n{pair['prompt']}" for pair in workloads.pairs("instructions", 1 / 3)]
-    module = CausalLM(MODEL, generation={"max_new_tokens": 32})
-    data, model, tokenizer = (
-        FineTuneData(predict=[{"prompt": prompt} for prompt in prompts]),
-        module.model,
-        module.tokenizer,
-    )
+    module = CausalLM(MODEL, generation={"max_new_tokens": tokens})
+    data = FineTuneData(predict=[{"prompt": prompt} for prompt in prompts])
+    model, tokenizer = module.model, module.tokenizer
     start = time.perf_counter()
     ours = [row.token_ids for batch in trainer(precision="32-true").predict(module, data) for row in batch]
     middle, theirs = time.perf_counter(), []
@@ -42,14 +43,12 @@ def generation():
     for first in range(0, len(prompts), 8):
         batch = tokenizer(prompts[first : first + 8], padding=True, padding_side="left", return_tensors="pt")
         with torch.inference_mode():
-            output = model.eval().generate(**batch, max_new_tokens=32, do_sample=False, pad_token_id=end)
+            output = model.eval().generate(**batch, max_new_tokens=tokens, do_sample=False, pad_token_id=end)
         theirs += [row[: [*row, end].index(end)] for row in output[:, batch["input_ids"].shape[1] :].tolist()]
-    seconds, same = (
-        (middle - start, time.perf_counter() - middle),
-        sum(a == b for a, b in zip(ours, theirs, strict=True)),
-    )
+    seconds = middle - start, time.perf_counter() - middle
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
     times = f"predict {seconds[0]:.1f} s, generate {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.1f}×"
-    return f"{times}; {same} of {len(ours)} equal"
+    return f"{times}, {same} of {len(ours)} equal"
 
 
 def continual():

@@ -3,7 +3,7 @@
 transformers' `generate` still builds the logits processors and the stopping criteria, and calls this as its loop.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -132,15 +132,13 @@ class _StepMask(Mask):
     def __init__(self, past: _Past, rule: Rule, device: torch.device) -> None:
         own, keys = past.newest[:, None], torch.arange(past.room, device=device)[None]
         zero = own.new_zeros(())
-        self._past, self._bias = (
-            past,
-            torch.where((keys <= own) & rule(zero, zero, own, keys), 0.0, -torch.inf)[:, None],
-        )
+        bias = torch.where((keys <= own) & rule(zero, zero, own, keys), 0.0, -torch.inf)[:, None]
+        self._past, self._bias = past, cache(lambda heads, dtype: bias.to(dtype).repeat(heads, 1, 1))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         (heads, rows, size), group = key.shape, len(query) // len(key)
         if scoring.sinks is not None:
             scoring = scoring._replace(sinks=scoring.sinks.repeat_interleave(rows, 0))
-        queries, bias = grouped(query, heads).reshape(-1, group, size), self._bias.to(value.dtype).repeat(heads, 1, 1)
+        queries, bias = grouped(query, heads).reshape(-1, group, size), self._bias(heads, value.dtype)
         output = weigh(queries, self._past.extend(key), self._past.extend(value), bias, scoring)
         return ungrouped(output.reshape(heads, rows * group, -1), group)
