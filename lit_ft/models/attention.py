@@ -150,9 +150,8 @@ def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scor
     scale, dropout, softcap, sinks = scoring
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
         bias = bias.reshape(1, -1, *bias.shape[-2:])
-        return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale).squeeze(
-            0
-        )
+        output = F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)
+        return output.squeeze(0)
     if softcap is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
     else:

@@ -127,7 +127,8 @@ class KernelMask(Mask):
         cap = scoring.softcap
         capped = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
         attend = _compiled(flex_attention, self._device.type)
-        return attend(query[None], key[None], value[None], capped, self._blocks, scoring.scale, enable_gqa=True)[0]
+        output = attend(query[None], key[None], value[None], capped, self._blocks, scoring.scale, enable_gqa=True)
+        return output.squeeze(0)
 
 
 @cache
