@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -103,9 +102,9 @@ def fit_test_and_predict(case, setting):
     trainer.predict(module, data, ckpt_path="last")
 
 
-def resume(case, setting, kills=(4,)):
+def resume(case, setting):
     if setting.strategy is not None:
-        for step in kills:
+        for step in (1, 4):
             trainer, module, data = setting.parts(case, [KillAt(step), Checkpoints(every_steps=1)])
             with pytest.raises(Killed):
                 trainer.fit(module, data, ckpt_path="last")
@@ -194,7 +193,7 @@ CASES = {
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "own_strategy_object": Case(LORA, strategy=own_object),
-    "resume_full": Case(FULL, partial(resume, kills=(1, 4))),
+    "resume_full": Case(FULL, resume),
     "resume_lora": Case(LORA, resume),
     "resume_from_one_process": Case(FULL, resume_from_one_process),
     "validation_by_the_clock": Case(
