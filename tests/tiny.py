@@ -39,6 +39,8 @@ FAMILIES = {
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
+# These matter to fused blocks only.
+_RELATIVES = {"qwen2": _LLAMA, "helium": {**_LLAMA, "head_dim": 8}}  # some biases; Llama's code with another rotation
 NOT_PACKABLE = {"bloom": "ALiBi", "lfm2": "convolution", "mamba": "recurrent"}
 
 
@@ -61,7 +63,7 @@ def tokenizer(**options):
 
 def model(family="llama", **changes):
     ids = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **{**FAMILIES[family], **ids, **changes})
+    config = transformers.AutoConfig.for_model(family, **{**(FAMILIES | _RELATIVES)[family], **ids, **changes})
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return transformers.AutoModelForCausalLM.from_config(config)

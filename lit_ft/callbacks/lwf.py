@@ -112,7 +112,7 @@ class _Distillation(ClosedForm):
 
     def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         heat = self.temperature
-        student, teacher = (part.to(torch.float32, copy=True).div_(heat).log_softmax(-1) for part in (logits, targets))
+        student, teacher = (part.div_(heat).log_softmax(-1) for part in (logits, targets.to(torch.float32, copy=True)))
         wanted = teacher.exp()
         divergence = teacher.sub_(student).mul_(wanted).nansum()  # a model may give impossible tokens −inf
         return heat**2 * divergence, student.exp_().sub_(wanted).mul_(heat)

@@ -14,8 +14,8 @@ from lit_ft.batch import run_seed
 from lit_ft.errors import UsageError
 from lit_ft.models import quantize
 from lit_ft.models.attention import recompute_context
+from lit_ft.models.fast import fuse
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
-from lit_ft.models.fused import fuse
 from lit_ft.models.loading import Origin
 from lit_ft.models.lora import LoRA, add_adapter, linear_layers, resume_adapter
 from lit_ft.models.network import Network
@@ -51,6 +51,10 @@ class Assembly:
     @property
     def has_adapter(self) -> bool:
         return self.lora is not None or self.origin.has_adapter
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.activation_checkpointing or self.quantize is not None
 
     def build(
         self, tokenizer: Any, new_tokens: list[int], dtype: torch.dtype, verbs: Verbs, built: Built | None

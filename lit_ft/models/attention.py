@@ -103,7 +103,9 @@ class TreeMask(Mask):
             self.biases(group, value.dtype),
             strict=True,
         )
-        return ungrouped(torch.cat([weigh(q, k, v, bias, scoring) for q, k, v, bias in spans], 1), group)
+        # Each matmul, forward and backward, would otherwise make its own contiguous copies.
+        outputs = [weigh(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring) for q, k, v, bias in spans]
+        return ungrouped(torch.cat(outputs, 1), group)
 
 
 def grouped(query: Tensor, key_heads: int) -> Tensor:

@@ -59,7 +59,7 @@ class CausalLM(LightningModule):
         label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
         pass_tokens: A micro-batch with more tokens than this is computed in several passes, with the same gradient.
-            The default is 768 on a CPU and 16,384 elsewhere.
+            The default is 2,048 on a CPU and 16,384 elsewhere.
         activation_checkpointing: Repeat each block's forward pass in backward, to save memory.
         tokenizer: A Hub id, a folder, an object, or `protein`. The default is the model's own.
         special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
@@ -184,6 +184,7 @@ class CausalLM(LightningModule):
             record.install(trainer)
 
     def setup(self, stage: str) -> None:
+        self.teardown(stage)  # Lightning leaves it out after an error or an interrupt
         self.verbs, has_adapter = verbs_for(self.trainer), self.assembly.has_adapter
         refusals.compute_dtype(self.trainer.precision)
         refusals.check_quantization(
@@ -239,7 +240,9 @@ class CausalLM(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def choose_route(self) -> None:
-        """Settle how batches are computed. It needs the strategy to be set up, and happens once."""
+        """Settle how batches are computed. It needs the strategy to be set up."""
+        if self.device.type == "cpu" and not (self.verbs.shards_weights or self.assembly.saves_memory):
+            self.network.shortcuts.begin(self.network.model, self.network.compute_dtype, self.trainer.state.fn == "fit")
         if self.built.routed:
             return
         with self.evaluating(), self.trainer.precision_plugin.forward_context():
@@ -259,6 +262,10 @@ class CausalLM(LightningModule):
     def on_fit_start(self) -> None:
         self.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
         self.choose_route()
+
+    def teardown(self, stage: str) -> None:
+        if self._built is not None:
+            self.network.shortcuts.end()
 
     def on_train_start(self) -> None:
         record.of(self.trainer).between_steps()

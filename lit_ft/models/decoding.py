@@ -66,7 +66,8 @@ class Decoding:
         places = torch.arange(real.shape[1], device=real.device).clamp(max=self._last_position).expand_as(real)
         tokens = {"position_ids": places, **tokens}
         self.positions = tokens["position_ids"][last]
-        output, place = self.network.run_packed(tokens, real, partial(_PromptMask, self.past))
+        is_last = torch.arange(real.shape[1], device=real.device) == last[1][:, None]
+        output, place = self.network.run_packed(tokens, is_last, partial(_PromptMask, self.past))
         self.head = self.network.head(output)
         return self.head(output.last_hidden_state[0, place[last]])
 

@@ -104,7 +104,7 @@ class _Likelihood(CrossEntropy):
 
     def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.sampled:
-            below = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
+            below = logits.softmax(-1).cumsum_(-1)
             targets = torch.searchsorted(below, targets[:, None] * below[:, -1:])[:, 0]
         loss, slope = super().with_slope(logits, targets)
         self.squared_slope = self.squared_slope + torch.linalg.vector_norm(slope).square()

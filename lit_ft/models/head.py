@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lit_ft.batch import TokenScores
 from lit_ft.models.structure import without_hooks
 
-_CHUNK_LOGITS = {"cpu": 2**24}
+_CHUNK_LOGITS = {"cpu": 2**23}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
 _CPU_CACHE_LOGITS = 2**20
 
@@ -33,10 +33,10 @@ class ClosedForm:
     """A loss that knows its gradient, which takes half the passes over the logits that autograd does."""
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self.with_slope(logits, targets)[0]
+        return self.with_slope(logits.to(torch.float32, copy=True), targets)[0]
 
     def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum, and its gradient in fp32. The logits come as the head gave them."""
+        """The sum and its gradient, from fp32 logits that it may overwrite."""
         raise NotImplementedError
 
 
@@ -45,9 +45,10 @@ class CrossEntropy(ClosedForm):
         return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
     def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-        own = log_probabilities.gather(1, targets[:, None])
-        return -own.sum(), log_probabilities.exp_().scatter_(1, targets[:, None], own.expm1())
+        own = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
+        total = logits.exp_().sum(-1, keepdim=True)
+        own -= total.log()
+        return -own.sum(), logits.mul_(total.reciprocal_()).scatter_(1, targets[:, None], own.expm1())
 
 
 cross_entropy = CrossEntropy()
@@ -142,14 +143,17 @@ def _score_chunk(
     """Add to `sums`, and return the gradient of the logits. A CPU works through rows that fit its cache."""
     rows = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(logits)
     slope = torch.empty_like(logits) if differentiate else None
+    # Made once, because glibc seldom reuses a freed block for an aligned one of the same size.
+    buffers = [torch.empty_like(logits[:rows], dtype=torch.float32) for _ in terms]
     for start in range(0, len(logits), rows):
         block = slice(start, start + rows)
         total = None
-        for index, (term, target) in enumerate(zip(terms, targets, strict=True)):
+        for index, (term, target, buffer) in enumerate(zip(terms, targets, buffers, strict=True)):
+            precise = buffer[: len(logits) - start].copy_(logits[block])
             if slope is None:
-                loss = term.loss(logits[block].float(), target[block]).sum()
+                loss = term.loss(precise, target[block]).sum()
             else:
-                loss, part = _with_slope(term.loss, logits[block], target[block])
+                loss, part = _with_slope(term.loss, precise, target[block])
                 if total is None:
                     total = part if term.weight == 1 else part * term.weight
                 else:
@@ -163,7 +167,7 @@ def _score_chunk(
 def _with_slope(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(loss, ClosedForm):
         return loss.with_slope(logits, targets)
-    precise = logits.float().requires_grad_()
+    precise = logits.detach().requires_grad_()
     value = loss(precise, targets).sum()
     return value.detach(), torch.autograd.grad(value, precise)[0].contiguous()
 

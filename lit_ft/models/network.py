@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lit_ft.batch import IGNORE, Tensors, TokenScores, upload
 from lit_ft.models.attention import Mask, Rule, attending_with
+from lit_ft.models.fast import Shortcuts, reading_only
 from lit_ft.models.head import Head, NoHead, Term, score
 from lit_ft.models.kernels import mask_for
 from lit_ft.models.packing import Tree, build_tree, keys_of, per_token
@@ -51,6 +52,7 @@ class Network(nn.Module):
         self.compute_dtype = torch.float32
         self.device = torch.device("cpu")
         self.image_layers: list[nn.Module] = []
+        self.shortcuts = Shortcuts()
 
     @property
     def config(self) -> Any:
@@ -63,7 +65,8 @@ class Network(nn.Module):
 
     def forward(self, work: Callable[["Network"], Any]) -> Any:
         """Run `work` with the weights outside the blocks gathered."""
-        return work(self)
+        with self.shortcuts.in_use():
+            return work(self)
 
     def scores(self, tokens: Tensors, makers: Sequence[TermMaker]) -> TokenScores:
         shifted = tokens["labels"][:, 1:]
@@ -139,14 +142,15 @@ class Network(nn.Module):
     def run_packed(
         self, tokens: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for
     ) -> tuple[Any, Tensor]:
-        """The backbone's output for each example up to its last needed token, and each cell's place in it."""
+        """The backbone's output for the row, which holds for the `needed` cells only, and each cell's place in it."""
         lengths = (needed.cpu().numpy() * np.arange(1, needed.shape[1] + 1)).max(1)
         # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
         multiple = 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
         tree = build_tree(keys_of(tokens), lengths, multiple)
         row = {**tokens, **{name: tree.flatten(value) for name, value in per_token(tokens).items()}}
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
-        return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.place).to(needed.device)
+        with reading_only(tree.place[needed.cpu().numpy()], tree, self.blocks()):
+            return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.place).to(needed.device)
 
     def run_row(self, row: Tensors, make_mask: Callable[[Rule, torch.device], Mask]) -> Any:
         with attending_with(make_mask, self.config):

@@ -10,8 +10,8 @@ from lit_ft.models.packing import keys_of, per_token, sorted_with_overlaps
 
 
 def default_budget(device: torch.device) -> int:
-    """A CPU gains nothing from passes whose activations outgrow its cache."""
-    return 768 if device.type == "cpu" else 16384
+    """On a CPU, the fixed cost of a pass is small beside this many tokens, and more would only take memory."""
+    return 2048 if device.type == "cpu" else 16384
 
 
 def split_into_passes(tokens: Tensors, budget: int, packed: bool) -> list[Tensors]:

@@ -67,13 +67,14 @@ def _structural_reason(network: Network) -> str | None:
 
 
 def _probe(vocabulary: int, device: torch.device) -> Tensors:
-    """Four examples of unequal length, three of which share a prefix."""
+    """Four examples of unequal length, three of which share a prefix. Their first tokens are not trained."""
     ids = torch.randint(
         min(5, vocabulary - 1), min(1000, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0)
     )
     ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
     mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
-    tokens = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, IGNORE)}
+    labels = ids.where(mask & (torch.arange(12) > 2), IGNORE)
+    tokens = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
     return {name: value.to(device) for name, value in tokens.items()}
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_ft.errors import UsageError
+from lit_ft.strategies.host_memory import keep_freed_memory
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
@@ -74,6 +75,8 @@ class Verbs:
 
     def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         """Spread a newly built network over the ranks. If `shards_weights`, only rank 0 has its values so far."""
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     @contextmanager
     def outside_training(self, network: nn.Module) -> Iterator[None]:

@@ -1,0 +1,97 @@
+"""The constant weight of a matmul: as it is stored, or laid out once in the form that a CPU wants.
+
+A CPU's matmul otherwise rearranges the whole weight in each call, which takes as long as the product for a few tokens.
+"""
+
+import platform
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class AsStored:
+    def __init__(self, layer: Any) -> None:
+        self._weight, self._is_transposed, self.bias = layer.weight, isinstance(layer, Conv1D), layer.bias
+        self.dtype = self._weight.dtype
+
+    def times(self, x: Tensor, backward: bool = False) -> Tensor:
+        """x @ weight.T, or x @ weight on the way `backward`."""
+        return x @ (self._weight if backward != self._is_transposed else self._weight.T)
+
+
+class LaidOut:
+    """Layers that read the same input, as one. The copy for each direction is made when it is first needed."""
+
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, fits: bool) -> None:
+        """If the run `fits`, trained weights change between passes. Otherwise they too are constant."""
+        self.layers, self.dtype, self._fits = layers, dtype, fits
+        self.widths = [len(_weight(layer)) for layer in layers]
+        self.bytes = sum(layer.weight.numel() for layer in layers) * dtype.itemsize * (1 + fits)
+        self.bias: Tensor | None = None
+        self._copies: dict[bool, Tensor] = {}
+        self._stamps: list[tuple[int, int]] = []
+        self._first_rows: list[Tensor] = []
+
+    def prepare(self) -> bool:
+        """Before each pass: whether it can be used."""
+        own = [p for layer in self.layers for p in layer._parameters.values() if p is not None]
+        trains = (self._fits or torch.is_grad_enabled()) and any(p.requires_grad for p in own)
+        if trains or not all(type(p) is nn.Parameter and p.is_cpu for p in own):
+            return False
+        # A callback may write to frozen weights. Through `.data`, as peft merges, that shows only in their values.
+        stamps, first_rows = [(p.data_ptr(), _version(p)) for p in own], [p.data[0] for p in own]
+        if stamps != self._stamps or not all(map(torch.equal, first_rows, self._first_rows)):
+            self._copies, self._stamps, self._first_rows = {}, stamps, [row.clone() for row in first_rows]
+            biases = [layer.bias for layer in self.layers]
+            filled = [torch.zeros(n) if b is None else b.data for b, n in zip(biases, self.widths, strict=True)]
+            self.bias = None if all(bias is None for bias in biases) else torch.cat(filled).to(self.dtype)
+        return True
+
+    def suits(self, x: Tensor) -> bool:
+        """Whether the layers themselves would compute in this dtype here."""
+        return self.dtype == (torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype)
+
+    def times(self, x: Tensor, backward: bool = False) -> Tensor:
+        if backward not in self._copies:
+            parts = [_weight(layer).detach().to(self.dtype) for layer in self.layers]
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            self._copies[backward] = _lay_out(weight.T if backward else weight)
+        return _multiply(x, self._copies[backward])
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """A plain one: not quantized, and with no weight that a hook computes."""
+    return type(layer) in (nn.Linear, Conv1D) and "weight" in layer._parameters and "forward" not in vars(layer)
+
+
+@cache
+def can_lay_out(dtype: torch.dtype) -> bool:
+    """The operators are those of torch's compiler and not public, so they must pass a trial."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    weight = torch.arange(6, dtype=dtype).view(2, 3)
+    try:
+        return torch.equal(_multiply(torch.eye(3, dtype=dtype), _lay_out(weight)), weight.T)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _weight(layer: Any) -> Tensor:
+    """(outputs, inputs)."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _lay_out(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)  # the number of tokens is only a hint
+
+
+def _multiply(x: Tensor, laid_out: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, laid_out, None, "none", [], "")
