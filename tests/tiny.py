@@ -39,8 +39,7 @@ FAMILIES = {
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
-# These matter to fused blocks only.
-_RELATIVES = {"qwen2": _LLAMA, "helium": {**_LLAMA, "head_dim": 8}}  # some biases; Llama's code with another rotation
+_RELATIVES = {"qwen2": _LLAMA}  # its biases matter to fused blocks only
 NOT_PACKABLE = {"bloom": "ALiBi", "lfm2": "convolution", "mamba": "recurrent"}
 
 

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from lit_ft import CausalLM, FineTuneData, LwF
 from lit_ft.models.fast import Shortcuts, block, shortcuts, weights
+from lit_ft.models.network import Route
 from tests import reference, tiny
 
 pytestmark = pytest.mark.skipif(not weights.can_lay_out(torch.float32), reason="needs oneDNN on x86")
@@ -53,7 +54,9 @@ def difference_from_plain_loop(model, trainer=None, before_step=lambda plain: No
     plain = copy.deepcopy(model)
     optimizer = torch.optim.SGD([p for p in plain.parameters() if p.requires_grad], 0.1)
     reference.train(plain, tiny.tokenizer(), ROWS, 6, [optimizer], before_step=lambda: before_step(plain))
-    return tiny.largest_difference(tiny.weights(fit(model, trainer)), reference.trained(plain))
+    module = fit(model, trainer)
+    assert module.network.route is Route.PACKED  # a wrong block fails the trial, and the padded route would hide it
+    return tiny.largest_difference(tiny.weights(module), reference.trained(plain))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,6 @@ def difference_from_plain_loop(model, trainer=None, before_step=lambda plain: No
         ("llama", {}, {"modules_to_save": ["input_layernorm"]}, False),
         ("llama", {"mlp_bias": True}, {"bias": "all"}, False),
         ("llama", {"hidden_act": "gelu"}, {}, False),
-        ("helium", {}, {}, False),
         ("granite", {}, {}, False),
         ("gpt2", {}, {"target_modules": ["c_attn"]}, False),
     ],
@@ -81,6 +83,12 @@ def difference_from_plain_loop(model, trainer=None, before_step=lambda plain: No
 def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
     assert difference_from_plain_loop(with_lora(family, changes, **lora)) < 1e-5
     assert used["copies"] and bool(used["blocks"]) == fuses
+
+
+def test_a_family_with_another_rotation_keeps_its_own_code(monkeypatch, used):
+    monkeypatch.setattr("transformers.models.qwen2.modeling_qwen2.rotate_half", lambda x: x.flip(-1))
+    assert difference_from_plain_loop(with_lora("qwen2")) < 1e-5
+    assert not used["blocks"]
 
 
 def test_trained_blocks_above_frozen_ones_equal_the_plain_loop(used):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+import torch
 from lightning import Callback
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
@@ -30,6 +31,7 @@ from lit_ft import (
     UsageError,
     run_sequence,
 )
+from lit_ft.models.fast.weights import can_lay_out
 from lit_ft.record import report
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
@@ -142,6 +144,13 @@ class HoldsOnlyItsShard(Callback):
         assert not module.verbs.shards_weights or held < 0.55 * module.built.size
 
 
+class FusesUnlessSharded(Callback):
+    def on_train_start(self, trainer, module):
+        with module.network.shortcuts.in_use():
+            is_fused = "forward" in vars(module.network.blocks()[0])
+        assert is_fused == (can_lay_out(torch.float32) and not module.verbs.shards_weights)
+
+
 class FastClock(Callback):
     """An hour passes in the second step, on rank 0 alone."""
 
@@ -190,6 +199,12 @@ CASES = {
     "passes": Case({**FULL, "pass_tokens": 12}),
     "passes_lora": Case({**LORA, "pass_tokens": 25}, callbacks=lambda ranks: ewc(ranks)),
     "passes_offload": Case({**FULL, "pass_tokens": 25}, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
+    "fused_blocks": Case(
+        {**LORA, "pass_tokens": 25},
+        resume,
+        "wide",
+        callbacks=lambda ranks: [*ewc(ranks), LwF(), FusesUnlessSharded()],
+    ),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "own_strategy_object": Case(LORA, strategy=own_object),

@@ -22,8 +22,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.u
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
-    for family in {case.family for case in CASES.values()}:
+    for family in {case.family for case in CASES.values()} - {"wide"}:
         (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
+    tiny.save("llama", root / "wide", intermediate_size=512)  # large enough for fused blocks
     tiny_vision.save_encoder(root / "encoder")
     write_families(root / "proteins")
     (root / "ask.fa").write_text(">a\nMKLV\n>b\nM??V\n>c\nMKL?\n>d\n?K??\n")
