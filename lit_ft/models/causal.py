@@ -59,7 +59,7 @@ class CausalLM(LightningModule):
         label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
         pass_tokens: A micro-batch with more tokens than this is computed in several passes, with the same gradient.
-            The default is 2,048 on a CPU and 16,384 elsewhere.
+            The default is 2,048 on a CPU, or 1,024 in fp32, and 16,384 elsewhere.
         activation_checkpointing: Repeat each block's forward pass in backward, to save memory.
         tokenizer: A Hub id, a folder, an object, or `protein`. The default is the model's own.
         special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
@@ -288,7 +288,7 @@ class CausalLM(LightningModule):
     def passes(self, tokens: Tensors) -> list[Tensors]:
         if refusals.obstacle_to_passes(self.optim, self.verbs):
             return [tokens]
-        budget = self.pass_tokens or default_budget(self.device)
+        budget = self.pass_tokens or default_budget(self.device, self.network.compute_dtype)
         passes = split_into_passes(tokens, budget, packed=self.network.route is Route.PACKED)
         return [weightless(tokens)] * (self.verbs.passes_for_all(len(passes)) - len(passes)) + passes
 

@@ -9,9 +9,9 @@ from lit_ft.batch import IGNORE, Tensors
 from lit_ft.models.packing import keys_of, per_token, sorted_with_overlaps
 
 
-def default_budget(device: torch.device) -> int:
+def default_budget(device: torch.device, dtype: torch.dtype) -> int:
     """On a CPU, the fixed cost of a pass is small beside this many tokens, and more would only take memory."""
-    return 2048 if device.type == "cpu" else 16384
+    return 4096 // dtype.itemsize if device.type == "cpu" else 16384
 
 
 def split_into_passes(tokens: Tensors, budget: int, packed: bool) -> list[Tensors]:

@@ -16,6 +16,7 @@ from tests import reference, tiny
 pytestmark = pytest.mark.skipif(not weights.can_lay_out(torch.float32), reason="needs oneDNN on x86")
 
 ROWS = tiny.rows(12)
+WITHOUT_COPIES = weights._TRAINS_WITHOUT_COPIES
 SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 
 
@@ -29,6 +30,7 @@ def used(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or original(*args))
 
     monkeypatch.setattr(shortcuts, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(weights, "_TRAINS_WITHOUT_COPIES", set())  # only fp32 is precise enough to test the copies
     count(block.FusedBlock, "_attend", "blocks")
     count(weights, "_lay_out", "copies")
     return counts
@@ -83,6 +85,13 @@ def difference_from_plain_loop(model, trainer=None, before_step=lambda plain: No
 def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
     assert difference_from_plain_loop(with_lora(family, changes, **lora)) < 1e-5
     assert used["copies"] and bool(used["blocks"]) == fuses
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_training_in_fp32_keeps_no_copies(family, used, monkeypatch):
+    monkeypatch.setattr(weights, "_TRAINS_WITHOUT_COPIES", WITHOUT_COPIES)
+    assert difference_from_plain_loop(with_lora(family)) < 1e-5
+    assert not used["copies"] and bool(used["blocks"]) == (family == "qwen2")
 
 
 def test_a_family_with_another_rotation_keeps_its_own_code(monkeypatch, used):

@@ -5,12 +5,15 @@ A CPU's matmul otherwise rearranges the whole weight in each call, which takes a
 
 import platform
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+# Here the product takes so long that, in training, copies would save a tenth of the time for twice the weights' memory.
+_TRAINS_WITHOUT_COPIES = {torch.float32}
 
 
 class AsStored:
@@ -58,6 +61,8 @@ class LaidOut:
     def times(self, x: Tensor, backward: bool = False) -> Tensor:
         if backward not in self._copies:
             parts = [_weight(layer).detach().to(self.dtype) for layer in self.layers]
+            if self._fits and self.dtype in _TRAINS_WITHOUT_COPIES:
+                return _multiply_in_parts(x, parts, backward)
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
             self._copies[backward] = _lay_out(weight.T if backward else weight)
         return _multiply(x, self._copies[backward])
@@ -75,7 +80,8 @@ def can_lay_out(dtype: torch.dtype) -> bool:
         return False
     weight = torch.arange(6, dtype=dtype).view(2, 3)
     try:
-        return torch.equal(_multiply(torch.eye(3, dtype=dtype), _lay_out(weight)), weight.T)
+        forms = weight, weight.T.contiguous().T, _lay_out(weight)
+        return all(torch.equal(_multiply(torch.eye(3, dtype=dtype), form), weight.T) for form in forms)
     except (AttributeError, RuntimeError):
         return False
 
@@ -93,5 +99,13 @@ def _lay_out(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)  # the number of tokens is only a hint
 
 
-def _multiply(x: Tensor, laid_out: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, laid_out, None, "none", [], "")
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, laid out or not. On AMD's CPUs it is much faster in fp32 than torch's own matmul."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+
+def _multiply_in_parts(x: Tensor, parts: list[Tensor], backward: bool) -> Tensor:
+    if backward:
+        slopes = x.split([len(part) for part in parts], 1)
+        return reduce(Tensor.add_, (_multiply(slope, part.T) for slope, part in zip(slopes, parts, strict=True)))
+    return torch.cat([_multiply(x, part) for part in parts], 1) if len(parts) > 1 else _multiply(x, parts[0])
