@@ -143,13 +143,14 @@ class Network(nn.Module):
         self, tokens: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for
     ) -> tuple[Any, Tensor]:
         """The backbone's output for the row, which holds for the `needed` cells only, and each cell's place in it."""
-        lengths = (needed.cpu().numpy() * np.arange(1, needed.shape[1] + 1)).max(1)
+        is_needed = needed.cpu().numpy()
+        lengths = (is_needed * np.arange(1, needed.shape[1] + 1)).max(1)
         # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
         multiple = 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
         tree = build_tree(keys_of(tokens), lengths, multiple)
         row = {**tokens, **{name: tree.flatten(value) for name, value in per_token(tokens).items()}}
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
-        with reading_only(tree.place[needed.cpu().numpy()], tree, self.blocks()):
+        with reading_only(tree.place[is_needed], tree, self.blocks()):
             return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.place).to(needed.device)
 
     def run_row(self, row: Tensors, make_mask: Callable[[Rule, torch.device], Mask]) -> Any:

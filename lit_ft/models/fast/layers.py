@@ -30,7 +30,8 @@ def is_copy(found: Any, original: Any) -> bool:
         own = getattr(inspect.unwrap(getattr(item, "forward", item)), "__code__", None)
         return own and (own.co_code, own.co_names, own.co_consts)
 
-    return code(original) is not None and code(found) == code(original)
+    wanted = code(original)
+    return wanted is not None and code(found) == wanted
 
 
 def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
