@@ -1,6 +1,7 @@
 """Fused blocks and laid-out weights give what the model's own code gives. Tiny models get them only here."""
 
 import copy
+import weakref
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ from lightning import Callback
 from peft import LoraConfig, get_peft_model
 
 from lit_ft import CausalLM, FineTuneData, LwF
-from lit_ft.models.fast import Shortcuts, block, shortcuts, weights
+from lit_ft.models.fast import Shortcuts, block, fuse, shortcuts, weights
 from lit_ft.models.network import Route
 from tests import reference, tiny
 
@@ -120,6 +121,18 @@ def test_the_last_block_finishes_only_the_trained_positions(monkeypatch):
     module = CausalLM(with_lora("llama"), tokenizer=tiny.tokenizer())
     tiny.trainer().fit(module, FineTuneData([{"prompt": "the red cat sat on", "completion": " a mat"}]))
     assert sizes[-2:] == [8, 3]  # "<s> the red cat sat on a mat", of which the last three predict something
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_weight_released_before_backward_is_freed(family):
+    model = with_lora(family)
+    fuse(model)
+    layer = next(module for module in model.modules() if hasattr(module, "plain_adapter"))
+    storage = weakref.ref(layer.base_layer.weight.untyped_storage())
+    output = layer(torch.randn(3, layer.in_features, requires_grad=True))
+    assert output.grad_fn and storage() is not None
+    layer.base_layer.weight.data = torch.empty(0)  # as ZeRO 3 does
+    assert storage() is None
 
 
 def test_a_hook_inside_a_block_still_runs():

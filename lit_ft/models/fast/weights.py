@@ -18,6 +18,7 @@ _TRAINS_WITHOUT_COPIES = {torch.float32}
 
 class AsStored:
     def __init__(self, layer: Any) -> None:
+        # Not a transposed view: until backward, it would keep alive the gathered weight that ZeRO 3 frees.
         self._weight, self._is_transposed, self.bias = layer.weight, isinstance(layer, Conv1D), layer.bias
         self.dtype = self._weight.dtype
 
