@@ -4,13 +4,21 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check gpu-rehearsal
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -m "" --numprocesses 2 --dist loadgroup
+	$(MAKE) gpu-rehearsal
+
+# These two install nothing, so that they run on a machine without a network: in .venv if there is one.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
+
+gpu-rehearsal:
+	$(PYTHON) benchmarks/gpu_check.py --rehearse
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -12,6 +12,10 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="Run the tests of tests/gpu on the CPU, on tiny shapes.")
+
+
 def pytest_configure(config):
     import transformers
 
@@ -34,7 +38,7 @@ def _can_download():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip(f"needs the public data in {SHARED}")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("rehearse")):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("download") and not _can_download():
         pytest.skip("needs the Hugging Face Hub")

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from lightning import Trainer
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 WORDS = "the cat dog sat ran on under a mat hill red blue one two three sun moon is was and not very".split()  # noqa: SIM905
@@ -116,6 +117,24 @@ def weights(module):
     return {name: tensor.clone() for name, tensor in module.gather_weights().items()}
 
 
+def exported(folder):
+    [path] = Path(folder, "model").glob("*.safetensors")
+    return load_file(path)
+
+
 def largest_difference(first, second):
     assert first.keys() == second.keys()
-    return max(float((first[name].float() - second[name].float()).abs().max()) for name in first)
+    gaps = torch.stack([(first[name].float() - second[name].float()).abs().max() for name in first])
+    assert not gaps.isnan().any()  # NaN would pass a test for a gap and one against it alike
+    return float(gaps.max())
+
+
+def update_error(start, found, expected):
+    """How far an update is from the expected one, as a share of that one's size. No update at all gives 1."""
+    assert start.keys() == found.keys() == expected.keys()
+    error, size = (
+        torch.cat([(expected[name].double() - other[name].double()).flatten() for name in start]).norm()
+        for other in (found, start)
+    )
+    assert size > 0 and not error.isnan()
+    return float(error / size)

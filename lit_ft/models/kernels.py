@@ -105,7 +105,7 @@ class KernelMask(Mask):
             longest,
             scale=scoring.scale,
             window_size=(-1, 0),
-            enable_gqa=True,
+            **({"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}),  # not in torch 2.11
         )
         return output.transpose(0, 1)
 

@@ -198,10 +198,3 @@ def test_passes_are_scaled_like_the_last_one_under_a_loss_scale(llama):
         return tiny.weights(fit(llama, trainer={"plugins": plugin}, **options))
 
     assert tiny.largest_difference(run(pass_tokens=20), run()) < 2e-3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_run_on_a_gpu_equals_the_plain_loop(saved, family):
-    module = fit(saved(family), 2, trainer={"accelerator": "cuda", "devices": 1})
-    assert tiny.largest_difference(tiny.weights(module), plain_loop(saved(family))) < 1e-4

@@ -1,4 +1,4 @@
-"""What can be known of the GPU's way on a CPU, and the tests that need one."""
+"""What can be known of the GPU's way on a CPU."""
 
 from collections import UserDict
 from functools import partial
@@ -84,16 +84,3 @@ def test_a_training_pass_never_reads_from_the_device(llama, lora):
     assert isinstance(batch["tokens"], UserDict)
     network(partial(Network.scores, tokens=batch["tokens"], makers=list(module.loss_terms.values()))).loss.backward()
     assert all(parameter.grad is not None for parameter in module.trainable().values())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("shared", "rule", "softcap"), CASES)
-def test_every_kernel_passes_its_trial_on_a_gpu_and_compiles_once(shared, rule, softcap, dtype):
-    device, scoring = torch.device("cuda"), PLAIN._replace(softcap=softcap)
-    for lengths, stance in (((70, 31, 55), "default"), ((69, 60, 66), "fail_on_recompile")):
-        tree, inputs = case(shared, device, dtype, lengths)
-        mask = kernels.KernelMask(tree, rule, device)
-        with torch.compiler.set_stance(stance):
-            for name, kernel in mask.candidates(dtype, scoring).items():
-                assert mask._passes_trial(name, kernel, inputs, scoring)
