@@ -197,4 +197,4 @@ def test_passes_are_scaled_like_the_last_one_under_a_loss_scale(llama):
         plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
         return tiny.weights(fit(llama, trainer={"plugins": plugin}, **options))
 
-    assert tiny.largest_difference(run(pass_tokens=20), run()) < 2e-3
+    assert tiny.update_error(reference.trained(reference.load(llama)), run(pass_tokens=20), plain_loop(llama)) < 0.01

@@ -263,7 +263,7 @@ CASES = {
         refused_by=tuple(STRATEGIES),
     ),
     "nf4": Case({**LORA, "quantize": "nf4"}, fit_test_and_predict, refused_by=SHARDED),
-    "int8": Case({**LORA, "quantize": "int8"}, refused_by=SHARDED, tolerance=2e-2),  # it rounds activations
+    "int8": Case({**LORA, "quantize": "int8"}, refused_by=SHARDED, tolerance=1e-3),  # an activation at a rounding edge too
 }
 
 

@@ -59,13 +59,8 @@ def launch(root, strategy, names):
     ]
 
 
-def exported(folder):
-    [path] = (folder / "model").glob("*.safetensors")
-    return load_file(path)
-
-
 def assert_same_run(folder, expected, tolerance=1e-5):
-    assert tiny.largest_difference(exported(folder), exported(expected)) < tolerance
+    assert tiny.largest_difference(tiny.exported(folder), tiny.exported(expected)) < tolerance
     assert len(history(folder)) == len(history(expected))
     for row, wanted in zip(history(folder), history(expected), strict=True):
         if tolerance > 1e-5:  # a prediction near a tie may fall either way
@@ -98,6 +93,9 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     # Checkpoints are the same under every strategy, so any one resumes or exports anywhere.
     theirs, ours = (torch.load(max(run.glob("checkpoints/*")), weights_only=True) for run in (folder, expected))
     assert tiny.largest_difference(theirs["state_dict"], ours["state_dict"]) < case.tolerance
+    if case.tolerance > 1e-5:  # such a bound may be wider than all that the steps changed
+        start = tiny.weights(Setting(root, folder).parts(case)[1])
+        assert tiny.update_error(start, theirs["state_dict"], ours["state_dict"]) < min(0.015, 10 * case.tolerance)
     states = [
         {
             f"{n}/{key}": torch.as_tensor(value)
