@@ -24,7 +24,7 @@ def rows(path, count):
 def machine(device="cpu"):
     import torch
 
-    from lit_ft.runs.parser import default_precision
+    from lit_ft.cli.parser import default_precision
 
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"

@@ -31,7 +31,7 @@ GENERAL = ["LoRA, plain", "LoRA, EWC", "LoRA, LwF", "full, plain", "full, EWC"]
 
 def run(name, folder):
     from lit_ft.cli import main as cli
-    from lit_ft.record.history import History
+    from lit_ft.reporting.history import History
 
     # No label has more than six tokens, so longer answers would only cost time.
     shared = [f"--trainer.default_root_dir={folder}", "--trainer.devices=1", "--model.generation.max_new_tokens=8"]
@@ -81,7 +81,7 @@ def draw(results, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    from lit_ft.record import plots
+    from lit_ft.reporting import plots
 
     names = [name for name in ("plain", "LwF", "EWC", "replay", "recipe") if name in results]
     with matplotlib.rc_context(plots.STYLE):

@@ -16,7 +16,7 @@ from common import DATA, MODEL, in_own_process, machine, report, rows
 def trainer(**options):
     from lightning import Trainer
 
-    from lit_ft.runs.parser import default_precision
+    from lit_ft.cli.parser import default_precision
 
     return Trainer(**{"accelerator": "cpu", "barebones": True, "precision": default_precision("cpu"), **options})
 

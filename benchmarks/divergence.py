@@ -10,8 +10,8 @@ from common import MODEL, ROOT, machine, print_table, rows
 from matplotlib.figure import Figure
 
 from lit_ft.cli import main as cli
-from lit_ft.record import plots
-from lit_ft.record.history import History
+from lit_ft.reporting import plots
+from lit_ft.reporting.history import History
 
 RUNS = {
     "rate 1e-3": ["--model.optim.lr=1e-3"],

@@ -20,7 +20,7 @@ def examples(split, count=None):
 
 def recipe(name, folder):
     from lit_ft.cli import main as cli
-    from lit_ft.record.history import History
+    from lit_ft.reporting.history import History
 
     test = examples("test")
     others = random.Random(0).sample(test, len(test))
@@ -64,7 +64,7 @@ def timed_lit_ft(folder):
     from lightning import Callback, Trainer
 
     from lit_ft import FineTuneData, MultimodalLM
-    from lit_ft.runs.parser import default_precision
+    from lit_ft.cli.parser import default_precision
 
     class Clock(Callback):
         def on_train_start(self, *arguments):
@@ -89,7 +89,7 @@ def timed_trl(folder):
     from speed import peer_clock
     from trl import SFTConfig, SFTTrainer
 
-    from lit_ft.runs.parser import default_precision
+    from lit_ft.cli.parser import default_precision
 
     bf16, clock = default_precision("cpu") == "bf16-mixed", peer_clock()
     clock.on_train_begin, clock.on_epoch_begin = clock.on_epoch_begin, lambda *arguments, **options: None

@@ -7,8 +7,9 @@ import time
 import torch
 from common import DATA, ROOT, machine, print_table
 
-from lit_ft import proteins, record
-from lit_ft.runs.command import TrainerCommand
+from lit_ft import training as record
+from lit_ft.cli.fit import TrainerCommand
+from lit_ft.processing import proteins
 
 
 def trained_tokens(data):

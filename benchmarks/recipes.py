@@ -14,7 +14,7 @@ import torch
 from common import MODEL, ROOT, in_own_process, machine, peak_gib, print_table, report, rows
 from lightning import Callback
 
-from lit_ft import record
+from lit_ft import training as record
 from lit_ft.cli import main as cli
 
 RECIPES = ROOT / "configs" / "recipe"

@@ -54,7 +54,7 @@ def run_lit_ft(given, pairs, folder):
 
 def needed_operations(module, tokens):
     """Of the matmuls that a step's loss needs, with each shared prefix once."""
-    from lit_ft.models.packing import build_tree, keys_of
+    from lit_ft.compute.tree import build_tree, keys_of
 
     def cost(part):  # forward, the input's gradient, and the weight's if it is trained
         return sum((4 + 2 * p.requires_grad) * p.numel() for p in part.parameters() if p.ndim == 2)
@@ -189,7 +189,7 @@ def main():
 
 
 def compare(given):
-    from lit_ft.runs.parser import default_precision
+    from lit_ft.cli.parser import default_precision
 
     precision, lines, ratios = given.precision or default_precision(given.device), [], []
     peer = "transformers, flattened" if given.device == "cpu" else "TRL, packed"

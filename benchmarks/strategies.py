@@ -14,7 +14,7 @@ from common import MODEL, in_own_process, machine, peak_gib, print_table, report
 from lightning import Callback
 
 from lit_ft.cli import main as cli
-from lit_ft.strategies.host_memory import return_freed_memory
+from lit_ft.parallel.host_memory import return_freed_memory
 
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
 

@@ -7,7 +7,7 @@ from docstring_parser import parse
 
 import lit_ft
 from lit_ft.models.lora import LoRA
-from lit_ft.models.towers import Tower
+from lit_ft.models.vision.towers import Tower
 from lit_ft.optim.options import Group, Optim
 
 SECTIONS = {

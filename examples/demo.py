@@ -6,8 +6,8 @@ from pathlib import Path
 from lightning import Trainer
 
 from lit_ft import CausalLM, FineTuneData
-from lit_ft.console import quieten_dependencies
-from lit_ft.runs.parser import default_precision
+from lit_ft.cli.parser import default_precision
+from lit_ft.common.console import quieten_dependencies
 
 quieten_dependencies()
 rows = [json.loads(line) for line in Path(__file__).with_name("orders.jsonl").read_text(encoding="utf-8").splitlines()]

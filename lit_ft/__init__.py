@@ -8,31 +8,31 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from lit_ft.callbacks.early_stop import EarlyStopWithRestart
-    from lit_ft.callbacks.ewc import EWC
+    from lit_ft.callbacks.ewc.callback import EWC
     from lit_ft.callbacks.lwf import LwF
     from lit_ft.callbacks.predictions import PredictionWriter
-    from lit_ft.data.module import FineTuneData
-    from lit_ft.data.protein import ProteinData
-    from lit_ft.errors import UsageError
-    from lit_ft.metrics import BoxAccuracy
-    from lit_ft.models.causal import CausalLM
-    from lit_ft.models.multimodal import MultimodalLM
-    from lit_ft.record.checkpoints import Checkpoints
+    from lit_ft.checkpoints.callback import Checkpoints
+    from lit_ft.common.errors import UsageError
+    from lit_ft.data.finetune import FineTuneData
+    from lit_ft.data.protein.module import ProteinData
+    from lit_ft.metrics.text import BoxAccuracy
+    from lit_ft.modules.causal import CausalLM
+    from lit_ft.modules.multimodal import MultimodalLM
     from lit_ft.runs.sequence import run_sequence
 
 # Imported on first use, so that `lit-ft --help` doesn't wait for torch.
 _HOMES = {
-    "BoxAccuracy": "metrics",
-    "CausalLM": "models.causal",
-    "Checkpoints": "record.checkpoints",
+    "BoxAccuracy": "metrics.text",
+    "CausalLM": "modules.causal",
+    "Checkpoints": "checkpoints.callback",
     "EarlyStopWithRestart": "callbacks.early_stop",
-    "EWC": "callbacks.ewc",
-    "FineTuneData": "data.module",
+    "EWC": "callbacks.ewc.callback",
+    "FineTuneData": "data.finetune",
     "LwF": "callbacks.lwf",
-    "MultimodalLM": "models.multimodal",
+    "MultimodalLM": "modules.multimodal",
     "PredictionWriter": "callbacks.predictions",
-    "ProteinData": "data.protein",
-    "UsageError": "errors",
+    "ProteinData": "data.protein.module",
+    "UsageError": "common.errors",
     "run_sequence": "runs.sequence",
 }
 __all__ = [
@@ -51,7 +51,7 @@ __all__ = [
 ]
 
 if "lightning" in sys.modules:  # a Trainer may be built with `strategy="fsdp"` before any of our names is used
-    importlib.import_module("lit_ft.strategies")
+    importlib.import_module("lit_ft.parallel")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_ft.record import report
+from lit_ft.reporting import report
 from tests import tiny
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_ft import record
-from lit_ft.console import count, log
-from lit_ft.errors import UsageError, check_choice
-from lit_ft.record import checkpoint_file
-from lit_ft.record.recorder import Recorder
-from lit_ft.record.resume import Saved
-from lit_ft.strategies import verbs_for
+from lit_ft import training as record
+from lit_ft.checkpoints import checkpoint_file
+from lit_ft.checkpoints.saved import Saved
+from lit_ft.common.console import count, log
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.parallel import verbs_for
+from lit_ft.training.recorder import Recorder
 
 
 class EarlyStopWithRestart(Callback):

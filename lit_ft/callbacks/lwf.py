@@ -6,13 +6,13 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from lit_ft.batch import IGNORE, Tensors
-from lit_ft.data.loaders import References
-from lit_ft.errors import UsageError
-from lit_ft.models.head import ClosedForm, Term
-from lit_ft.models.network import Network
-from lit_ft.models.teacher import Teacher
-from lit_ft.record import checkpoint_file
+from lit_ft.checkpoints import checkpoint_file
+from lit_ft.common.batch import IGNORE, Tensors
+from lit_ft.common.errors import UsageError
+from lit_ft.compute.frozen import Teacher
+from lit_ft.compute.head import ClosedForm, Term
+from lit_ft.compute.network import Network
+from lit_ft.data.sampling.loaders import References
 
 
 class LwF(Callback):

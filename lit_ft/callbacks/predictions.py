@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_ft.batch import IGNORE, Prediction
-from lit_ft.console import log
-from lit_ft.files import atomic, draft_of, file_name, publish, remove
+from lit_ft.common.batch import IGNORE, Prediction
+from lit_ft.common.console import log
+from lit_ft.common.files import atomic, draft_of, file_name, publish, remove
 
 
 class PredictionWriter(Callback):

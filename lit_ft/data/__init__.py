@@ -1,1 +1,1 @@
-"""From a file to a batch: read, format, encode, plan, collate."""
+"""The LightningDataModules. A row goes through `io`, `encoding` and `sampling`, in that order."""

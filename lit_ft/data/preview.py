@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lit_ft.batch import IGNORE, Encoded
-from lit_ft.console import count
+from lit_ft.common.batch import IGNORE, Encoded
+from lit_ft.common.console import count
 from lit_ft.data.sets import SequenceSet
-from lit_ft.images import Picture
+from lit_ft.processing.images import Picture
 
 _LONGEST_STRETCH = 600
 _REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{2,}")

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from lit_ft.batch import Encoded, Query
+from lit_ft.common.batch import Encoded, Query
 
 
 @dataclass

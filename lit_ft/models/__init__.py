@@ -1,1 +1,1 @@
-"""From a batch to a gradient, or to generated text."""
+"""Loading a model, and adapting, quantizing, freezing and saving it."""

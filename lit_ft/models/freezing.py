@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from lit_ft.console import log
-from lit_ft.errors import UsageError
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
 from lit_ft.models.structure import blocks_of, decoder_of, embeddings_of, head_of
 from lit_ft.optim.groups import check_globs, matches
 

@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.models.structure import blocks_of, decoder_of
 
 

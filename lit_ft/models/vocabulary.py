@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
-from lit_ft.chat import builtin_template
-from lit_ft.errors import UsageError, check_choice, explained
+from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.processing.chat import builtin_template
 
 _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
-from lit_ft.errors import UsageError, check_choice, first_line, require_extra
+from lit_ft.common.errors import UsageError, check_choice, first_line, require_extra
 from lit_ft.optim.galore import GaLore
 from lit_ft.optim.groups import ParameterGroup, Trainable
 from lit_ft.optim.lookup import import_class, typed_arguments

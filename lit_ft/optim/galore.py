@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_ft.strategies import placed_like, whole
+from lit_ft.parallel import placed_like, whole
 
 
 class GaLore(Optimizer):

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from lit_ft.console import table
-from lit_ft.errors import UsageError
+from lit_ft.common.console import table
+from lit_ft.common.errors import UsageError
 from lit_ft.optim.options import Optim
 
 _LORA_EMBEDDING_RATE = 1e-6  # under LoRA+, as in its paper

@@ -7,7 +7,7 @@ from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.common.errors import UsageError, check_choice, first_line
 
 
 def import_class(option: str, path: str, base: type) -> Any:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_ft.errors import UsageError
-from lit_ft.options import from_dict
+from lit_ft.common.errors import UsageError
+from lit_ft.common.options import from_dict
 
 
 @dataclass

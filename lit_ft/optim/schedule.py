@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lit_ft.errors import UsageError, check_choice, first_line
+from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.optim.lookup import import_class, typed_arguments
 from lit_ft.optim.options import Optim
 

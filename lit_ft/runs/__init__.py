@@ -1,1 +1,1 @@
-"""The commands."""
+"""What spans fits: the task sequence, and the export of a checkpoint."""

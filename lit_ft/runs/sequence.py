@@ -15,20 +15,21 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_ft import record
-from lit_ft.batch import run_seed
-from lit_ft.callbacks.ewc import EWC
+from lit_ft import training as record
+from lit_ft.callbacks.ewc import state_file as ewc_file
+from lit_ft.callbacks.ewc.callback import EWC
 from lit_ft.callbacks.lwf import LwF
-from lit_ft.console import log, table
-from lit_ft.data.planned import PlannedData
-from lit_ft.errors import UsageError, check_choice
-from lit_ft.files import atomic, write_text
-from lit_ft.models.causal import CausalLM
-from lit_ft.options import plain
-from lit_ft.record import ewc_file, folder, report, sequence_file, summary
+from lit_ft.common.batch import run_seed
+from lit_ft.common.console import log, table
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.files import atomic, write_text
+from lit_ft.common.options import plain
+from lit_ft.data.base import PlannedData
+from lit_ft.modules.causal import CausalLM
+from lit_ft.parallel import verbs_for
+from lit_ft.reporting import folder, report, sequence_file, summary
 from lit_ft.runs.defaults import default_epochs, listed, missing_writer
 from lit_ft.runs.tasks import Task, find_tasks
-from lit_ft.strategies import verbs_for
 
 _COST_ONLY = (
     "metrics",

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lit_ft.data.sources import Source, split_files
-from lit_ft.errors import UsageError
+from lit_ft.common.errors import UsageError
+from lit_ft.data.io.sources import Source, split_files
 
 
 @dataclass

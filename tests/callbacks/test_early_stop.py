@@ -8,9 +8,9 @@ from lightning import Callback
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, Checkpoints, EarlyStopWithRestart, FineTuneData, UsageError
-from lit_ft.record.recorder import Recorder
+from lit_ft.training.recorder import Recorder
 from tests import reference, tiny
-from tests.record.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
+from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 EVERY_STEP = {"val_check_interval": 2, "model": {"optim": {"lr": 1e-2, "schedule": "constant"}}}

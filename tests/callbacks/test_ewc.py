@@ -9,9 +9,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, LwF, UsageError
-from lit_ft.models import fisher
+from lit_ft.callbacks.ewc import fisher
 from tests import reference, tiny
-from tests.record import helpers
+from tests.training import helpers
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 ROWS, OTHERS = tiny.rows(12), tiny.rows(7, seed=5)

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from lit_ft import LwF, UsageError
-from lit_ft.data.plan import Plan
+from lit_ft.data.sampling.plan import Plan
 from tests import reference, tiny
 from tests.callbacks.test_ewc import OTHERS, ROWS, encoded, fit, plain_model
-from tests.record.helpers import history
+from tests.training.helpers import history
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 

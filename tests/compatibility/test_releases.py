@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from lit_ft import EWC, CausalLM, FineTuneData
 from tests import tiny
 from tests.compatibility.make_files import COMMON, FOLDER, SEQUENCE, signatures
-from tests.record.helpers import history
+from tests.training.helpers import history
 
 FILES = Path(__file__).with_name("files") / "v1"
 RUNS = pytest.mark.parametrize("run", ["lora", "full"])

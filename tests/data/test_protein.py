@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lit_ft import CausalLM, ProteinData, UsageError
-from lit_ft.data import fim
-from lit_ft.proteins import AMINO_ACIDS, IDS, TOKENS
+from lit_ft.data.protein import fim
+from lit_ft.processing.proteins import AMINO_ACIDS, IDS, TOKENS
 from tests.data.helpers import sequences
 
 CONFIG = {

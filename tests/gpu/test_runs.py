@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, LwF, MultimodalLM
 from tests import reference, tiny, tiny_vision
-from tests.record.helpers import KillAt, Killed
+from tests.training.helpers import KillAt, Killed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_pictures")]
 SGD = {"name": "sgd", "lr": 0.02, "schedule": "constant"}

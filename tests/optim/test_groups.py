@@ -7,7 +7,7 @@ import transformers
 
 from lit_ft import CausalLM, FineTuneData, UsageError
 from tests import tiny
-from tests.record.helpers import fit, history
+from tests.training.helpers import fit, history
 
 
 @pytest.mark.parametrize("seed", range(2 * len(tiny.FAMILIES)))

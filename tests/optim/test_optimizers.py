@@ -7,11 +7,11 @@ from peft import LoraConfig, get_peft_model
 from peft.optimizers import create_loraplus_optimizer
 
 from lit_ft import CausalLM, FineTuneData, UsageError
-from lit_ft.models.loading import Origin
+from lit_ft.models.source import Origin
 from lit_ft.optim.build import RECIPES
 from tests import reference, tiny
 from tests.callbacks.test_early_stop import Poison
-from tests.record import helpers
+from tests.training import helpers
 
 ROWS = tiny.rows(12)
 GALORE = {"rank": 4, "update_gap": 4}

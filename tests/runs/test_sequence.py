@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, LwF, UsageError, run_sequence
 from tests import tiny
 from tests.processes import ROOT
-from tests.record.helpers import Killed, history
+from tests.training.helpers import Killed, history
 
 STEPS = []
 

@@ -1,0 +1,1 @@
+"""Elastic Weight Consolidation: the callback, its Fisher and its stored state."""

@@ -1,0 +1,57 @@
+"""`ewc.safetensors`: `fisher/<parameter>` and `anchor/<parameter>` as whole fp32 tensors, under any strategy."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.files import atomic
+
+NAME = "ewc.safetensors"
+VERSION = 1
+_KEY = "lit_ft_ewc"
+_KINDS = ("fisher", "anchor")
+
+
+def write(path: Path, wholes: Mapping[str, Mapping[str, Tensor]], model: dict[str, Any]) -> None:
+    tensors = {f"{kind}/{name}": tensor.contiguous() for kind in _KINDS for name, tensor in wholes[kind].items()}
+    try:
+        with atomic(path) as draft:
+            save_file(tensors, draft, {_KEY: json.dumps({"version": VERSION, "model": model})})
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Could not write {path}: {first_line(error)}. Make room, then use ckpt_path=last.") from None
+
+
+class Stored:
+    """Reads the header at once, and the tensors when asked."""
+
+    def __init__(self, given: Path) -> None:
+        given = given.expanduser()
+        self.path = given / NAME if given.is_dir() else given
+        try:
+            with safe_open(self.path, "pt") as file:
+                self._header = json.loads((file.metadata() or {})[_KEY])
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"EWC.state: can't read {self.path}: {first_line(error)}.") from None
+        except (KeyError, ValueError):
+            raise UsageError(f"EWC.state: {self.path} is not an EWC state. A run with EWC writes {NAME}.") from None
+        if self._header["version"] > VERSION:
+            raise UsageError(f"{self.path} has format version {self._header['version']}, from a newer lit-ft. Upgrade.")
+
+    def check_model(self, now: dict[str, Any]) -> None:
+        for name, then in self._header["model"].items():
+            if name in now and now[name] != then:
+                raise UsageError(
+                    f"{self.path} does not fit: {name} has changed ({then} then, {now[name]} now). "
+                    "Give the model/ folder of its run as model.pretrained."
+                )
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        """They are mapped, not loaded, so a rank reads only its own parts."""
+        found = load_file(self.path).items()
+        return {kind: {k.partition("/")[2]: v for k, v in found if k.startswith(f"{kind}/")} for kind in _KINDS}

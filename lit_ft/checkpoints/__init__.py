@@ -1,0 +1,1 @@
+"""When checkpoints are written, their format, and resuming from one."""

@@ -1,0 +1,99 @@
+"""The checkpoint format: one file of whole tensors, the same under every strategy and world size."""
+
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.files import atomic
+
+KEY = "lit_ft"
+VERSION = 1
+
+
+def path_for(folder: Path, step: int) -> Path:
+    return folder / "checkpoints" / f"step-{step:08d}.ckpt"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in (folder / "checkpoints").glob("*.ckpt"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def write(path: Path, checkpoint: dict[str, Any]) -> None:
+    with atomic(path) as draft, draft.open("wb") as stream:
+        torch.save(checkpoint, stream)
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with the file, if anything. `torch.load` ignores the checksums that `torch.save` writes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return None if archive.testzip() is None else "a checksum is wrong"
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, NotImplementedError) as error:
+        return first_line(error).lower()
+
+
+def newest_whole(folder: Path, up_to: int | None = None) -> Path | None:
+    """The newest checkpoint that is not damaged, at or before a step."""
+    for step in reversed(saved_steps(folder)):
+        if up_to is None or step <= up_to:
+            path = path_for(folder, step)
+            if (fault := damage(path)) is None:
+                return path
+            log.warning(f"{path} is damaged ({fault}), and is passed over.")
+    return None
+
+
+def locate(requested: str, folder: Path) -> Path | None:
+    """The file that a `ckpt_path` means. `last` means none in a folder that has none yet."""
+    if requested in ("last", "best"):
+        last = newest_whole(folder)
+        if requested == "last":
+            return last
+        best = read(last)[KEY]["best_step"] if last else None
+        if best is None:
+            raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
+        requested = str(path_for(folder, best))
+    path = Path(requested).expanduser()
+    if not path.is_file():
+        raise UsageError(f"The checkpoint {path} does not exist, or is not a file.")
+    if (fault := damage(path)) is not None:
+        raise UsageError(f"{path} is damaged or is not a checkpoint ({fault}).")
+    return path
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Tensors are mapped, not loaded, so a rank reads only its own parts."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise UsageError(f"{path} holds Python objects, and reading those could run code. It is not loaded.") from None
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"Can't read {path}: {first_line(error)}. Every node must be able to read it.") from None
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise UsageError(f"{path} was not written by lit-ft.")
+    if checkpoint[KEY]["version"] > VERSION:
+        raise UsageError(f"{path} has format version {checkpoint[KEY]['version']}, from a newer lit-ft. Upgrade.")
+    return checkpoint
+
+
+def check_fits(origin: object, tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
+    faults = [f"it lacks {name}" for name in shapes if name not in tensors]
+    faults += [f"it has {name}, which is not trained here" for name in tensors if name not in shapes]
+    faults += [
+        f"{name} is {tuple(tensors[name].shape)} there and {tuple(shape)} here"
+        for name, shape in shapes.items()
+        if name in tensors and tensors[name].shape != shape
+    ]
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise UsageError(f"{origin} does not fit this model: {faults[0]}{more}. Use the model options that made it.")

@@ -1,0 +1,44 @@
+"""Groups of options are dataclasses. Python users may give a dict for one, as a config file does."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from lit_ft.common.errors import UsageError, check_choice
+
+T = TypeVar("T")
+
+
+def from_dict(kind: type[T], given: T | Mapping[str, Any], option: str) -> T:
+    if isinstance(given, kind):
+        return given
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{option} must be a dict, not {given!r}.")
+    for name in given:
+        check_choice(option, name, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise UsageError(f"{option}: {error}.") from None
+
+
+def plain(value: Any) -> Any:
+    """`value` as YAML and `torch.load(weights_only=True)` can hold it. An object becomes a note in angle brackets."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain(vars(value))
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= 100:  # a longer one is data
+        return [plain(item) for item in value]
+    return f"<{getattr(value, '__name__', type(value).__name__)} from Python>"
+
+
+def is_placeholder(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(is_placeholder, value.values()))
+    return isinstance(value, str) and value.endswith(" from Python>")

@@ -1,0 +1,169 @@
+"""Attention over a prefix tree, plugged in through transformers' interfaces so that no model code is copied.
+
+The model asks for its masks as always and is handed our `Mask`s, which carry the layout of the row and the model's own
+rule for that kind of layer (a sliding window, say) to the attention function.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lit_ft.common.batch import upload
+from lit_ft.compute.tree import Tree
+
+_NAME = "lit_ft_tree"
+_SPAN = {"cpu": 128}
+_SPAN_ELSEWHERE = 2048
+_KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kernel, but keep their weights for backward
+
+Rule = Callable[..., Tensor]
+"""From a batch, a head, a query's position and a key's to whether the one sees the other."""
+MaskMaker = Callable[[Rule, torch.device], "Mask"]
+
+_active: ContextVar[tuple[MaskMaker, Any] | None] = ContextVar("mask", default=None)
+
+
+class NotPackable(Exception):
+    """The model's attention does something that the tree's does not."""
+
+
+@contextmanager
+def attending_with(make_mask: MaskMaker, config: Any) -> Iterator[None]:
+    """The model is changed only for as long as this lasts."""
+    original, token = config._attn_implementation, _active.set((make_mask, config))
+    config._attn_implementation_internal = _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = original
+        _active.reset(token)
+
+
+def recompute_context() -> tuple[Any, Any]:
+    """For activation checkpointing, which repeats a block's forward pass after `attending_with` has ended."""
+    active = _active.get()
+    return nullcontext(), attending_with(*active) if active else nullcontext()
+
+
+class Scoring(NamedTuple):
+    """How a layer turns its scores into weights."""
+
+    scale: float
+    dropout: float
+    softcap: float | None
+    sinks: Tensor | None
+    """(key heads, heads of a group, 1)."""
+
+
+class Mask:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Takes (heads, tokens, size), with fewer heads for the keys and values, and returns (tokens, heads, size)."""
+        raise NotImplementedError
+
+
+class TreeMask(Mask):
+    def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
+        spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
+        seen = [tree.seen_by(*span) for span in spans]
+        real = [len(keys) for keys in seen]
+        seen = [np.pad(keys, (0, -len(keys) % tree.multiple)) for keys in seen]
+        self.queries = [stop - start for start, stop in spans]
+        self.keys = [len(keys) for keys in seen]
+        self.key_index = upload(torch.from_numpy(np.concatenate(seen)), device)
+        self._allowed = []
+        depth, end = (upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end))
+        zero = depth.new_zeros(())
+        for (start, stop), keys, count in zip(spans, self.key_index.split(self.keys), real, strict=True):
+            queries = torch.arange(start, stop, device=device)[:, None]
+            is_ancestor = (keys <= queries) & (queries < end[keys])
+            is_ancestor[:, count:] = False
+            self._allowed.append(is_ancestor & rule(zero, zero, depth[queries], depth[keys][None]))
+        self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+
+    def biases(self, group: int, dtype: torch.dtype) -> list[Tensor]:
+        """For each span, what to add to the scores when each query row is repeated for the heads of its group."""
+        if (group, dtype) not in self._biases:
+            self._biases[group, dtype] = [
+                torch.where(allowed, 0.0, -torch.inf).to(dtype).repeat_interleave(group, 0) for allowed in self._allowed
+            ]
+        return self._biases[group, dtype]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        group = len(query) // len(key)
+        spans = zip(
+            grouped(query, len(key)).split([count * group for count in self.queries], 1),
+            *(part.index_select(1, self.key_index).split(self.keys, 1) for part in (key, value)),
+            self.biases(group, value.dtype),
+            strict=True,
+        )
+        # Each matmul, forward and backward, would otherwise make its own contiguous copies.
+        outputs = [weigh(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring) for q, k, v, bias in spans]
+        return ungrouped(torch.cat(outputs, 1), group)
+
+
+def grouped(query: Tensor, key_heads: int) -> Tensor:
+    """Heads that share a key head become rows of one matrix, so keys are never repeated."""
+    return query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def ungrouped(output: Tensor, group: int) -> Tensor:
+    return output.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+
+def _make_mask(mask_function: Rule, device: torch.device, **_: Any) -> Mask:
+    active = _active.get()
+    assert active is not None
+    return active[0](mask_function, torch.device(device))
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as the interface demands."""
+    mask = attention_mask
+    if not isinstance(mask, Mask):
+        raise NotPackable("it builds its own attention mask")
+    if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name != "position_ids"]:
+        raise NotPackable(f"its attention takes {unknown[0]}")
+    dtype, scale = value.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    sinks = None if s_aux is None else s_aux.to(dtype).view(key.shape[1], -1, 1)
+    query, key, value = (part.squeeze(0).to(dtype) for part in (query, key, value))
+    return mask.attend(query, key, value, Scoring(scale, dropout, softcap, sinks))[None], None
+
+
+def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Attention over batches of matrices."""
+    scale, dropout, softcap, sinks = scoring
+    if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
+        bias = bias.reshape(1, -1, *bias.shape[-2:])
+        output = F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)
+        return output.squeeze(0)
+    if softcap is None:
+        scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
+    else:
+        scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = torch.cat([scores, sinks.repeat(1, query.shape[1] // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
+    return (F.dropout(weights, dropout) if dropout else weights).to(value.dtype) @ value
+
+
+AttentionInterface.register(_NAME, tree_attention)
+AttentionMaskInterface.register(_NAME, _make_mask)

@@ -1,0 +1,130 @@
+"""A whole block of Llama's kind over a packed row, with its seven linear layers as four.
+
+In a small model on a CPU, a third of the time goes into starting operations rather than into computing them.
+"""
+
+import itertools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.mistral.modeling_mistral import MistralAttention
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+
+from lit_ft.compute.attention import Mask, tree_attention
+from lit_ft.compute.cpu.prepacked import LaidOut, is_linear
+from lit_ft.compute.fused.elementwise import Gate, Norm
+from lit_ft.compute.fused.layers import FusedLoRALinear, is_copy
+from lit_ft.compute.fused.projection import Adapter, project
+
+# Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
+_ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
+
+
+def is_llama_block(block: Any) -> bool:
+    """Judged by its code, whatever its family."""
+    if not is_copy(type(block), llama.LlamaDecoderLayer):
+        return False
+    attention, mlp = block.self_attn, block.mlp
+    source = sys.modules.get(type(attention).__module__)
+    functions = ("apply_rotary_pos_emb", "rotate_half")
+    return (
+        any(is_copy(type(attention), known) for known in _ATTENTIONS)
+        and all(is_copy(getattr(source, name, None), getattr(llama, name)) for name in functions)
+        and is_copy(type(mlp), llama.LlamaMLP)
+        and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
+        and all(is_copy(type(norm), llama.LlamaRMSNorm) for norm in _norms(block))
+        and all(is_linear(_base(layer)) for group in _groups(block) for layer in group)
+        and not any("forward" in vars(part) for part in (block, attention, mlp))
+    )
+
+
+class FusedBlock:
+    """Stands in for the `forward` of a block."""
+
+    def __init__(self, block: Any, dtype: torch.dtype, fits: bool) -> None:
+        self.module, self._groups = block, _groups(block)
+        self._weights = [LaidOut([_base(layer) for layer in group], dtype, fits) for group in self._groups]
+        self.bytes = sum(weight.bytes for weight in self._weights)
+        self._inside = list(block.modules())[1:]
+        self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
+        self.wanted: Tensor | None = None
+        """The only rows whose output is read. The others pass through unchanged."""
+
+    def prepare(self) -> bool:
+        """Before each pass: whether it can be used."""
+        attention = self.module.self_attn
+        return not (
+            any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in self._inside)
+            or (attention.training and attention.attention_dropout)
+            or (torch.is_grad_enabled() and any(norm.weight.requires_grad for norm in _norms(self.module)))
+            or not all(weight.prepare() for weight in self._weights)
+        )
+
+    def _adapters(self) -> list[list[Adapter]] | None:
+        """Looked up in each call, because a teacher puts its own weights in their place."""
+        found = []
+        for group, weight in zip(self._groups, self._weights, strict=True):
+            own: list[Adapter] = []
+            for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
+                if isinstance(layer, FusedLoRALinear):
+                    if not (adapter := layer.plain_adapter()) or (own and adapter.scale != own[0].scale):
+                        return None
+                    own.append(adapter._replace(start=start))
+            found.append(own)
+        return found
+
+    def __call__(self, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+        block, mask, adapters = self.module, options.get("attention_mask"), self._adapters()
+        if args or adapters is None or not (isinstance(mask, Mask) and self._weights[0].suits(hidden)):
+            return type(block).forward(block, hidden, *args, **options)
+        rows, wanted = hidden.squeeze(0), self.wanted
+        heads = project(rows, self._weights[0], adapters[0], Norm(block.input_layernorm))
+        attended = self._attend(heads, mask, *options["position_embeddings"])
+        if wanted is None:
+            return self._finish(rows, attended, adapters)[None]
+        return rows.index_copy(0, wanted, self._finish(rows[wanted], attended[wanted], adapters))[None]
+
+    def _finish(self, rows: Tensor, attended: Tensor, adapters: list[list[Adapter]]) -> Tensor:
+        """What follows attention, where each row is by itself."""
+        _, out_of_attention, into_mlp, out_of_mlp = zip(self._weights, adapters, strict=True)
+        rows = rows + project(attended, *out_of_attention)
+        wide = project(rows, *into_mlp, Norm(self.module.post_attention_layernorm))
+        return rows + project(wide, *out_of_mlp, Gate())
+
+    def _attend(self, heads: Tensor, mask: Mask, cos: Tensor, sin: Tensor) -> Tensor:
+        attention = self.module.self_attn
+        queries, keys, values = (width // attention.head_dim for width in self._weights[0].widths)
+        turning, value = heads.view(1, heads.shape[0], -1, attention.head_dim).split([queries + keys, values], 2)
+        if self._norms_heads:
+            query, key = turning.split([queries, keys], 2)
+            turning = torch.cat([attention.q_norm(query), attention.k_norm(key)], 2)
+        query, key = _rotated(turning, cos, sin).split([queries, keys], 2)
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        output, _ = tree_attention(attention, query, key, value, mask, scaling=attention.scaling)
+        return output.reshape(heads.shape[0], -1)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Takes (1, tokens, heads, size). Llama's `rotate_half` swaps the halves and negates the first."""
+    half = heads.shape[-1] // 2
+    signed = torch.cat([-sin[..., None, :half], sin[..., None, half:]], -1)
+    return torch.addcmul(heads * cos[:, :, None], heads.roll(half, -1), signed)
+
+
+def _groups(block: Any) -> list[list[nn.Module]]:
+    """The linear layers, by the input that they read."""
+    a, m = block.self_attn, block.mlp
+    return [[a.q_proj, a.k_proj, a.v_proj], [a.o_proj], [m.gate_proj, m.up_proj], [m.down_proj]]
+
+
+def _norms(block: Any) -> list[Any]:
+    return [block.input_layernorm, block.post_attention_layernorm]
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    return layer.base_layer if isinstance(layer, FusedLoRALinear) else layer

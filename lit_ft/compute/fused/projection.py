@@ -1,0 +1,95 @@
+"""An elementwise step, constant linear layers that read it, and their LoRA adapters, as one node of the graph.
+
+It casts the small matrices rather than the activations. The adapters of several layers are one pair of matrices: their
+`down`s stacked, and their `up`s along a diagonal.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_ft.compute.cpu.prepacked import AsStored, LaidOut
+from lit_ft.compute.fused.elementwise import Elementwise
+
+_UNCHANGED = Elementwise()
+
+
+class Adapter(NamedTuple):
+    down: Tensor
+    up: Tensor
+    scale: float
+    start: int = 0
+    """Its first column among the outputs."""
+
+
+def project(
+    rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter] = (), before: Elementwise = _UNCHANGED
+) -> Tensor:
+    """From (tokens, inputs) to (tokens, outputs). The adapters must have the same scale."""
+    if not torch.is_grad_enabled():
+        return _forward(rows, weight, adapters, before)[0]
+    return _Project.apply(rows, weight, adapters, before, *(m for adapter in adapters for m in adapter[:2]))
+
+
+def _forward(rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter], before: Elementwise) -> Any:
+    inputs, kept = before.forward(rows)
+    inputs = inputs.to(weight.dtype)
+    output = weight.times(inputs)
+    if weight.bias is not None:
+        output += weight.bias
+    if not adapters:
+        return output, (None, None, None, *(() if before is _UNCHANGED else kept))
+    down, up = _joined(adapters, output.shape[1], weight.dtype)
+    low = (inputs @ down.T).mul_(adapters[0].scale)
+    return output.addmm_(low, up.T), (low, down, up, *kept)
+
+
+def _joined(adapters: Sequence[Adapter], outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if adapters[0].up.shape[0] == outputs:
+        return adapters[0].down.to(dtype), adapters[0].up.to(dtype)
+    down = torch.cat([adapter.down for adapter in adapters]).to(dtype)
+    up = down.new_zeros(outputs, down.shape[0])
+    for adapter, place in zip(adapters, _places(adapters), strict=True):
+        up[place] = adapter.up
+    return down, up
+
+
+def _places(adapters: Sequence[Adapter]) -> list[tuple[slice, slice]]:
+    """Of each adapter's `up` in the joined one."""
+    places, rank = [], 0
+    for adapter in adapters:
+        height, width = adapter.up.shape
+        places.append((slice(adapter.start, adapter.start + height), slice(rank, rank + width)))
+        rank += width
+    return places
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter], before: Elementwise, *_: Tensor
+    ) -> Tensor:
+        output, saved = _forward(rows, weight, adapters, before)
+        ctx.save_for_backward(*saved)
+        ctx.parts = weight, before, _places(adapters), adapters[0].scale if adapters else None
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, before, places, scale), (low, down, up, *kept) = ctx.parts, ctx.saved_tensors
+        onward = weight.times(slope, backward=True) if ctx.needs_input_grad[0] else None
+        if not kept:
+            return onward, None, None, None
+        inputs, gradient = before.again(kept)
+        of_matrices: list[Tensor] = []
+        if places:
+            low_slope = (slope @ up).mul_(scale)
+            of_down = (low_slope.T @ inputs.to(slope.dtype)).float()
+            of_up = (low.T @ slope).T  # several times faster than slope.T @ low
+            for place in places:
+                of_matrices += of_down[place[1]], of_up[place].to(torch.float32, memory_format=torch.contiguous_format)
+            if onward is not None:
+                onward.addmm_(low_slope, down)
+        return None if onward is None else gradient(onward), None, None, None, *of_matrices

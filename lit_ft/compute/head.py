@@ -1,0 +1,186 @@
+"""Hidden states to loss, a chunk at a time, so that a tokens × vocabulary matrix never exists whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_ft.common.batch import TokenScores
+from lit_ft.models.structure import without_hooks
+
+_CHUNK_LOGITS = {"cpu": 2**23}
+_CHUNK_LOGITS_ELSEWHERE = 2**27
+_CPU_CACHE_LOGITS = 2**20
+
+
+@dataclass
+class Term:
+    """One part of the loss over the trained positions."""
+
+    name: str
+    loss: Callable[[Tensor, Tensor], Tensor]
+    """From fp32 logits and their targets to each token's loss, or to the sum. It may be a `ClosedForm`."""
+    targets: Callable[[slice], Tensor]
+    """The targets of some of the positions."""
+    weight: float = 1.0
+    on_reference: bool = False
+    """Whether it covers a batch's reference examples, in place of all the others."""
+
+
+class ClosedForm:
+    """A loss that knows its gradient, which takes half the passes over the logits that autograd does."""
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.with_slope(logits.to(torch.float32, copy=True), targets)[0]
+
+    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum and its gradient, from fp32 logits that it may overwrite."""
+        raise NotImplementedError
+
+
+class CrossEntropy(ClosedForm):
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        own = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
+        total = logits.exp_().sum(-1, keepdim=True)
+        own -= total.log()
+        return -own.sum(), logits.mul_(total.reciprocal_()).scatter_(1, targets[:, None], own.expm1())
+
+
+cross_entropy = CrossEntropy()
+
+
+class Head:
+    """Whatever a model does after its backbone: projection, bias, scaling, soft-capping, the router's loss.
+
+    It runs the model's own `forward` on a copy whose backbone only hands back given hidden states. The copy shares the
+    weights but not the hooks, so ranks may call it different numbers of times under any sharding.
+    """
+
+    def __init__(self, model: nn.Module, backbone: nn.Module, output: Any) -> None:
+        self._replay = _Replay(backbone, output)
+        self._model = without_hooks(model, {backbone: self._replay})
+        outside = [p for child in model.children() if child is not backbone for p in child.parameters()]
+        # In a fixed order, because ranks must finish their gradients in the same one.
+        self.parameters = [p for p in dict.fromkeys([*outside, *model.parameters(recurse=False)]) if p.requires_grad]
+        self._routes = hasattr(output, "router_logits")
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.run(hidden).logits.squeeze(0)  # indexing would fill and copy all logits in backward
+
+    def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> Any:
+        self._replay.replace(last_hidden_state=hidden[None], router_logits=router_logits)
+        ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+        options = {"output_router_logits": router_logits is not None} if self._routes else {}
+        return self._model(input_ids=ids, **options)
+
+
+class NoHead:
+    """For a model whose backbone can't be told from its head: the hidden states are the logits."""
+
+    parameters: Sequence[Tensor] = ()
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden.clone()
+
+
+class _Replay:
+    def __init__(self, backbone: nn.Module, output: Any) -> None:
+        self._backbone, self._original = backbone, output
+
+    def replace(self, **fields: Any) -> None:
+        known = {name: value for name, value in fields.items() if hasattr(self._original, name)}
+        self._output = type(self._original)(**{**self._original, **known})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._output
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._backbone, name)
+        is_decoder = isinstance(value, nn.Module) and value is self._backbone.get_decoder()  # type: ignore[operator]
+        return self if is_decoder else value  # some heads call the decoder inside their backbone
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[Term], vocabulary: int) -> TokenScores:
+    """Sum the terms over the rows of `hidden`. The gradient is taken here and now, so that no logits are kept."""
+    differentiate = torch.is_grad_enabled()
+    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // vocabulary)
+    sums, correct = hidden.new_zeros(len(terms), dtype=torch.float32), labels.new_zeros(())
+    hidden_gradient = torch.empty_like(hidden)
+    totals: dict[Tensor, Tensor] = {}  # made when first needed: a head's gradient is large
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        states = hidden[chunk].detach().requires_grad_(differentiate)
+        logits = head(states)
+        targets = [term.targets(chunk) for term in terms]
+        if not differentiate:
+            correct += (logits.argmax(-1) == labels[chunk]).sum()
+        slope = _score_chunk(logits.detach(), terms, targets, sums, differentiate)
+        if slope is not None:
+            hidden_gradient[chunk], *parts = torch.autograd.grad(
+                logits, [states, *head.parameters], slope, allow_unused=True
+            )
+            for parameter, part in zip(head.parameters, parts, strict=True):
+                if part is not None:
+                    totals[parameter] = totals[parameter].float().add_(part) if parameter in totals else part
+    loss = sums.sum()
+    if differentiate:
+        gradients = [totals[p] if p in totals else torch.zeros_like(p) for p in head.parameters]
+        loss = _WithGradients.apply(loss, [hidden_gradient, *gradients], hidden, *head.parameters)
+    return TokenScores(loss, {term.name: part for term, part in zip(terms, sums, strict=True)}, correct, len(labels))
+
+
+def _score_chunk(
+    logits: Tensor, terms: Sequence[Term], targets: list[Tensor], sums: Tensor, differentiate: bool
+) -> Tensor | None:
+    """Add to `sums`, and return the gradient of the logits. A CPU works through rows that fit its cache."""
+    rows = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(logits)
+    slope = torch.empty_like(logits) if differentiate else None
+    # Made once, because glibc seldom reuses a freed block for an aligned one of the same size.
+    buffers = [torch.empty_like(logits[:rows], dtype=torch.float32) for _ in terms]
+    for start in range(0, len(logits), rows):
+        block = slice(start, start + rows)
+        total = None
+        for index, (term, target, buffer) in enumerate(zip(terms, targets, buffers, strict=True)):
+            precise = buffer[: len(logits) - start].copy_(logits[block])
+            if slope is None:
+                loss = term.loss(precise, target[block]).sum()
+            else:
+                loss, part = _with_slope(term.loss, precise, target[block])
+                if total is None:
+                    total = part if term.weight == 1 else part * term.weight
+                else:
+                    total.add_(part, alpha=term.weight)
+            sums[index] += term.weight * loss
+        if slope is not None and total is not None:
+            slope[block] = total
+    return slope
+
+
+def _with_slope(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(loss, ClosedForm):
+        return loss.with_slope(logits, targets)
+    precise = logits.detach().requires_grad_()
+    value = loss(precise, targets).sum()
+    return value.detach(), torch.autograd.grad(value, precise)[0].contiguous()
+
+
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients with respect to `inputs` are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(gradient.mul_(outer) for gradient in gradients)

@@ -1,0 +1,124 @@
+"""The fastest route that is exact for a model: ruled out from its structure, then checked against its own forward."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from lit_ft.common.batch import IGNORE, Tensors
+from lit_ft.common.errors import UsageError, explained, first_line
+from lit_ft.compute.attention import NotPackable
+from lit_ft.compute.network import Network, Route, accepted
+from lit_ft.compute.vision.network import VisionNetwork
+from lit_ft.models.structure import blocks_of
+from lit_ft.processing.images import Picture
+
+_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def choose_route(network: Network, try_packing: bool, device: torch.device) -> str | None:
+    """Set `network.route`. If it is not the packed one, return why. All ranks call this together."""
+    reason = _try_routes(network, try_packing, device)
+    if network.route is Route.WHOLE and getattr(network.config, "output_router_logits", False):
+        raise UsageError(
+            f"This model's router loss can't be computed, because {reason}. "
+            "To train without it, set model.config='{output_router_logits: false}'."
+        )
+    return reason
+
+
+def _try_routes(network: Network, try_packing: bool, device: torch.device) -> str | None:
+    network.route = Route.WHOLE
+    model = network.model
+    if not isinstance(model, PreTrainedModel) or model.base_model is model:
+        return "its backbone can't be told from its head"
+    if isinstance(network, VisionNetwork):
+        tokens = _image_probe(network, device)
+    else:
+        tokens = _probe(network.config.vocab_size, device)
+    expected = network.states(tokens).hidden.float()
+    reason = _structural_reason(network) if try_packing else "model.packing is false"
+    for route in (Route.PADDED,) if reason else (Route.PACKED, Route.PADDED):
+        network.route = route
+        fault = _fault(network, tokens, expected)
+        if fault is None:
+            return reason
+        reason = reason or fault
+    network.route = Route.WHOLE
+    return fault
+
+
+def _structural_reason(network: Network) -> str | None:
+    model = network.model
+    in_blocks = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in in_blocks):
+        return "its convolution or recurrent layers mix neighbouring tokens outside attention"
+    if other := set(getattr(network.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
+        return f"it has {min(other)} layers"
+    if getattr(network.config, "alibi", False) or not accepted(model.base_model, {"position_ids": None}):
+        return "it takes positions from a token's place in the row, as ALiBi does"
+    if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_types:
+        return "the tokens of an image attend to each other in both directions"
+    if not model._can_set_attn_implementation():
+        return "its attention can't be replaced"
+    return None
+
+
+def _probe(vocabulary: int, device: torch.device) -> Tensors:
+    """Four examples of unequal length, three of which share a prefix. Their first tokens are not trained."""
+    ids = torch.randint(
+        min(5, vocabulary - 1), min(1000, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0)
+    )
+    ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
+    mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
+    labels = ids.where(mask & (torch.arange(12) > 2), IGNORE)
+    tokens = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    return {name: value.to(device) for name, value in tokens.items()}
+
+
+def _image_probe(network: VisionNetwork, device: torch.device) -> Tensors:
+    """Two examples that share an image, and one without. The first must equal the processor's own batch."""
+    vision, model = network.vision, network.model
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 84, 3), dtype=np.uint8))
+    own = vision.process(image, " Is it a cat or a dog?").to(device)
+    network.token_types = list(accepted(model, {n: None for n in ("token_type_ids", "mm_token_type_ids") if n in own}))
+    first, picture = own["input_ids"][0], Picture(b"", key=-1)
+    picture.inputs, picture.tokens = vision.image_inputs(own), int((first == vision.placeholder).sum())
+    rows = [first, torch.cat([first[:-3], first[-2:]]), first[-4:]]
+    ids, mask = (pad_sequence(list(parts), batch_first=True) for parts in (rows, map(torch.ones_like, rows)))
+    tokens = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "labels": ids.where(mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - 3), IGNORE),
+        "image_keys": picture.key * (ids == vision.placeholder).long(),
+        "images": [[picture], [picture], []],
+    }
+    with explained(f"{type(model).__name__} fails on its processor's own output; check model.processor"):
+        expected = model(**accepted(model, {**own, "use_cache": False})).logits[0, -4:-1].float()
+    if not _agree(network, network.states(tokens).hidden[:3].float(), expected):
+        raise UsageError(
+            f"{type(model).__name__} is not supported: with its image features made apart, "
+            "it gave other logits than with its processor's own batch."
+        )
+    return tokens
+
+
+def _agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
+    if logits.shape != expected.shape:
+        return False
+    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # In 16 bits, rounding now and then sends a token to another expert.
+    return bool(errors.max() < 1e-4 if network.compute_dtype == torch.float32 else errors.quantile(0.7) < 0.08)
+
+
+def _fault(network: Network, tokens: Tensors, expected: Tensor) -> str | None:
+    try:
+        hidden, head, *_ = network.states(tokens)
+        logits = head(hidden).float()
+    except NotPackable as error:
+        return str(error)
+    except Exception as error:  # any model code may run here; the next route is the answer to all its errors
+        return f"it failed on a trial batch ({first_line(error)})"
+    return None if _agree(network, logits, expected) else "it gave other logits than its own forward on a trial batch"

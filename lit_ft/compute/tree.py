@@ -1,0 +1,109 @@
+"""A padded batch as one flat row, with no padding and every shared prefix once.
+
+The examples form a prefix tree. Laid out depth first, a token's descendants directly follow it, so a token sees
+exactly the earlier tokens whose subtree has not ended yet.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_ft.common.batch import Tensors
+
+
+@dataclass
+class Tree:
+    source: np.ndarray
+    """For each token of the row, its index in the flattened padded batch."""
+    place: np.ndarray
+    """For each cell of the padded batch, its token in the row, or -1 if it isn't computed."""
+    depth: np.ndarray
+    """For each token of the row, its position in its example."""
+    end: np.ndarray
+    """For each token of the row, where its subtree ends."""
+    starts: list[int]
+    """Where each example's own tokens begin."""
+    real: int
+    """How many tokens of the row belong to examples."""
+    multiple: int = 1
+    """What the row's length and all spans are multiples of."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def flatten(self, padded: Tensor) -> Tensor:
+        """(examples, width, ...) to (1, tokens, ...), with zeros for the tokens that round the row up."""
+        row = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
+        row[self.real :] = 0
+        return row[None]
+
+    def spans(self, size: int) -> list[tuple[int, int]]:
+        """The row in spans of up to about `size` tokens. Short examples share a span; long ones are cut evenly."""
+        cuts = [0]
+        for start, stop in itertools.pairwise([*self.starts, len(self)]):
+            if stop - cuts[-1] > size:
+                cuts += np.linspace(start, stop, -(-(stop - start) // size), endpoint=False).tolist()
+        rounded = {round(cut / self.multiple) * self.multiple for cut in cuts}
+        return list(itertools.pairwise(sorted({*rounded, len(self)})))
+
+    def seen_by(self, start: int, stop: int) -> np.ndarray:
+        """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
+        return np.flatnonzero(self.end[:stop] > start)
+
+
+def per_token(tokens: Tensors) -> Tensors:
+    """The inputs that have a value for each token. Two tokens can be shared only if they agree in all of them."""
+    shape = tokens["input_ids"].shape
+    return {
+        name: value
+        for name, value in tokens.items()
+        if isinstance(value, Tensor) and value.shape[:2] == shape and name not in ("labels", "attention_mask")
+    }
+
+
+def keys_of(tokens: Tensors) -> np.ndarray:
+    return torch.cat([torch.atleast_3d(value) for value in per_token(tokens).values()], -1).cpu().numpy()
+
+
+def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The examples in an order in which each shares the most with the one before it, and how many tokens that is."""
+    previous = keys[0, :0]
+    for example in sorted(np.flatnonzero(lengths), key=lambda example: keys[example, : lengths[example]].tobytes()):
+        own = keys[example, : lengths[example]]
+        both = min(len(own), len(previous))
+        differs = (own[:both] != previous[:both]).any(-1)
+        yield int(example), int(differs.argmax()) if differs.any() else both
+        previous = own
+
+
+def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree:
+    """Merge the first `lengths` tokens of each example. Two tokens are the same if all their `keys` are.
+
+    Args:
+        keys: (examples, width, any number of inputs).
+        lengths: How many tokens of each example the loss needs.
+        multiple: Round the row's length up to this, with tokens that nothing sees. An empty row gets that many,
+            so that even a filler runs every layer, in step with the other ranks.
+    """
+    width = keys.shape[1]
+    place = np.full(keys.shape[:2], -1)
+    sources, starts, total, previous = [], [], 0, 0
+    for example, shared in sorted_with_overlaps(keys, lengths):
+        length = int(lengths[example])
+        place[example, :shared] = place[previous, :shared]
+        if shared < length:
+            place[example, shared:length] = np.arange(total, total + length - shared)
+            sources.append(example * width + np.arange(shared, length))
+            starts.append(total)
+            total += length - shared
+        previous = example
+    source = np.concatenate([*sources, np.zeros(-total % multiple if total else multiple, dtype=int)])
+    end = np.arange(len(source)) + 1
+    for row in np.flatnonzero(lengths):
+        path = place[row, : lengths[row]]
+        end[path] = np.maximum(end[path], path[-1] + 1)
+    return Tree(source, place, source % width, end, starts, total, multiple)

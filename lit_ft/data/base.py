@@ -1,0 +1,236 @@
+"""What every data module does once it has its sets: hold out, sample, plan and deal."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+from lightning.pytorch import LightningDataModule
+
+from lit_ft.common.batch import run_seed
+from lit_ft.common.console import count, log
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.options import plain
+from lit_ft.data.preview import Preview
+from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
+from lit_ft.data.sampling.loaders import EvalLoader, References, Seat, TrainLoader
+from lit_ft.data.sampling.plan import Plan
+from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.processing.chat import Chat
+
+_STAGES = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_LEAST = {"batch_size": 1, "eval_batch_size": 1, "max_length": 2, "eval_size": 1, "num_workers": 0, "seed": 0}
+_REPLAY_SHARE = 0.25
+
+
+class PlannedData(LightningDataModule):
+    """A subclass documents the options and reads the sets. Options that it doesn't have keep these defaults."""
+
+    batch_size: int = 8
+    eval_batch_size: int | None = None
+    shuffle: bool = True
+    weights: dict[str, float] | None = None
+    val_split: float | None = None
+    eval_size: int | None = None
+    replay_share: float | None = None
+    replay_memory: float = 1000
+    long_rows: str = "cut"
+    bad_rows: str = "error"
+    num_workers: int = 0
+    train_collator: Collator | None = None
+    eval_collator: Collator | None = None
+    test_collator: Collator | None = None
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self._arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        self.options = plain(self._arguments)
+        self.sources = {stage: arguments.get(stage) for stage in ("train", "val", "test", "predict", "replay")}
+        vars(self).update({name: arguments[name] for name in PlannedData.__annotations__ if name in arguments})
+        check_choice("data.long_rows", self.long_rows, ("cut", "skip", "error"))
+        check_choice("data.bad_rows", self.bad_rows, ("error", "skip"))
+        for name, least in _LEAST.items():
+            if arguments.get(name) is not None and arguments[name] < least:
+                raise UsageError(f"data.{name} must be at least {least}, not {arguments[name]}.")
+        for name, value in (("val_split", self.val_split), ("replay_memory", self.replay_memory)):
+            if value is not None and (value < 0 or (value >= 1 and value != int(value))):
+                raise UsageError(f"data.{name} must be a share below 1 or a whole number, not {value}.")
+        if self.replay_memory == 1 and isinstance(self.replay_memory, float):
+            raise UsageError("data.replay_memory=1.0 could mean one example or all. Give a number of examples.")
+        if self.replay_share is not None and not (self.replay_share == 0 or 0.001 <= self.replay_share <= 0.99):
+            raise UsageError(f"data.replay_share must be 0, or from 0.001 to 0.99, not {self.replay_share}.")
+        self.sets: dict[str, list[SequenceSet]] = {}
+        self.references: References | None = None
+        self._said: set[str] = set()
+
+    def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
+        """Check and encode the sets that an option names. Of the model it needs the tokenizer, not the weights."""
+        raise NotImplementedError
+
+    @staticmethod
+    def check_max_length(model: Any, max_length: int | None) -> None:
+        if max_length and (context := model.context_length) and max_length > context:
+            raise UsageError(f"data.max_length is {max_length:,}, but the model takes {context:,} tokens at most.")
+
+    def changed(self, **arguments: Any) -> Self:
+        """A new module with some other options."""
+        if unknown := arguments.keys() - self._arguments.keys():
+            raise UsageError(f"{type(self).__name__} has no option {min(unknown)}.")
+        return type(self)(**{**self._arguments, **arguments})
+
+    @property
+    def seed(self) -> int:
+        return run_seed() if self._arguments["seed"] is None else self._arguments["seed"]
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        self.references = None
+        self.load(self.trainer.lightning_module, _STAGES[stage])
+        needed = _STAGES[stage][0]
+        if not self.sets[needed]:
+            raise UsageError(f"There is nothing to {stage} on: set data.{needed}.")
+        if stage == "fit" and self.replay_share is not None and not self.sets["replay"]:
+            raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
+
+    def load(self, model: Any, stages: tuple[str, ...]) -> None:
+        self.tokenizer, self._vision = model.tokenizer, model.image_processing
+        if self.val_split and stages == ("val",):
+            stages = ("train", "val")
+        loaded = {stage: self.read(model, self.sources[stage], stage) for stage in stages}
+        if loaded.get("train"):
+            self.check(loaded)
+            if self.val_split:
+                self._hold_out(loaded["train"], loaded.setdefault("val", []))
+        if self.eval_size and "val" in loaded:
+            loaded["val"] = [data.split(self.eval_size, self.seed)[0] for data in loaded["val"]]
+        if "replay" in loaded:
+            loaded["replay"] = [self._remember(data) for data in loaded["replay"]]
+        self.sets.update(loaded)
+        for stage, sets in loaded.items():
+            for data in sets:
+                self.describe(stage, data)
+
+    def preview(self, model: Any, examples: int = 3) -> Preview:
+        """Sequences with their trained tokens marked, lengths, and every row that is cut or skipped."""
+        stages = tuple(stage for stage, given in self.sources.items() if given is not None)
+        if not stages:
+            raise UsageError("There is nothing to preview: set data.train.")
+        self.load(model, ("train", *(stage for stage in stages if stage != "train")))
+        return Preview(self.sets, self.tokenizer, examples)
+
+    def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
+        names = [data.name for data in loaded["train"]]
+        if self.weights is not None and sorted(self.weights) != sorted(names):
+            raise UsageError(f"data.weights must name each training set and no other. The sets are {', '.join(names)}.")
+        if self.weights is not None and (min(self.weights.values()) < 0 or not sum(self.weights.values()) > 0):
+            raise UsageError("data.weights can't be negative, and one must be above 0.")
+
+    def held_out_count(self, total: int, what: str | None) -> int:
+        """How many of `total` things `val_split` takes. If it says `what` they are, taking all is an error."""
+        split = self.val_split or 0
+        taken = int(split) if split >= 1 or not split else max(1, round(split * total))
+        if what and taken >= total:
+            raise UsageError(f"data.val_split would take all {total:,} {what}.")
+        return taken
+
+    def split(self, data: SequenceSet) -> tuple[SequenceSet, list[SequenceSet]]:
+        """What is left of a training set, and the validation sets that are held out of it."""
+        rows = self.held_out_count(data.row_count, f"rows of {data.name}")
+        held_out, train = data.split(rows, self.seed)
+        held_out.summary = Summary(rows, placeholder=data.summary.placeholder)  # cuts are reported with the rest
+        return train, [held_out]
+
+    def _hold_out(self, train: list[SequenceSet], val: list[SequenceSet]) -> None:
+        for index, data in enumerate(train):
+            train[index], held_out = self.split(data)
+            if twice := {one.name for one in held_out} & {one.name for one in val}:
+                raise UsageError(f"data.val_split makes a set called {min(twice)!r}, and data.val has one. Rename it.")
+            val += held_out
+
+    def _remember(self, data: SequenceSet) -> SequenceSet:
+        """A seeded sample. It leaves out the rows that `val_split` held out while the set was trained on."""
+        if 0 < self.held_out_count(data.row_count, None) < data.row_count:
+            data = self.split(data)[0]
+        size = int(self.replay_memory if self.replay_memory >= 1 else self.replay_memory * len(data))
+        if not size:
+            raise UsageError(f"data.replay_memory keeps none of the {count(len(data), 'example')} of {data.name}.")
+        return data.sample(size, self.seed)
+
+    def describe(self, stage: str, data: SequenceSet) -> None:
+        line = f"{stage} set {data.name}: {count(data.row_count, 'row')}"
+        if len(data) != data.row_count:
+            line += f" in {count(len(data), 'sequence')}"
+        if stage != "predict":
+            line += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
+        if unused := [name for name in data.summary.columns if name not in data.summary.used_columns]:
+            line += f" (columns not used: {', '.join(unused)})"
+        for action in ("cut", "skipped"):
+            if notes := [f"{place}: {cause}" for kind, place, cause in data.summary.notes if kind == action]:
+                more = [f"and {len(notes) - 5:,} more, which `lit-ft preview` lists"] if len(notes) > 5 else []
+                line += "\n    ".join([f"\n  {count(len(notes), 'row')} {action}:", *notes[:5], *more])
+        if line not in self._said:
+            self._said.add(line)
+            log.info(line)
+
+    @property
+    def _replay_share(self) -> float:
+        return 0 if not self.sets.get("replay") else _REPLAY_SHARE if self.replay_share is None else self.replay_share
+
+    def train_dataloader(self) -> TrainLoader:
+        assert self.trainer is not None
+        sets, memory = self.sets["train"], self.sets.get("replay", [])
+        seat = self.seat(self.batch_size, self.trainer.accumulate_grad_batches)
+        plan = Plan(
+            sizes=[len(data) for data in sets],
+            step_size=seat.batch_size * seat.micro_batches * seat.ranks,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            weights=[self.weights[data.name] for data in sets] if self.weights else None,
+            replay_size=sum(map(len, memory)),
+            replay_share=self._replay_share,
+        )
+        return TrainLoader([*sets, *memory], plan, seat, self.train_collator or pad_right, self.references)
+
+    def val_dataloader(self) -> list[EvalLoader]:
+        return [self.eval_loader(data) for data in self.sets["val"]]
+
+    def test_dataloader(self) -> list[EvalLoader]:
+        return [self.eval_loader(data) for data in self.sets["test"]]
+
+    def predict_dataloader(self) -> list[EvalLoader]:
+        return [self.eval_loader(data, scored=False) for data in self.sets["predict"]]
+
+    def eval_loader(self, data: SequenceSet, scored: bool = True) -> EvalLoader:
+        seat, collator = self.seat(self.eval_batch_size or self.batch_size), self.eval_collator or pad_right
+        return EvalLoader(data, seat, collator if scored else None, self.test_collator or pad_left)
+
+    def example_loader(self, data: SequenceSet) -> EvalLoader:
+        """Each sequence once, in batches that are made as in training."""
+        return EvalLoader(data, self.seat(self.batch_size), self.train_collator or pad_right, None)
+
+    def seat(self, batch_size: int, micro_batches: int = 1) -> Seat:
+        assert self.trainer is not None
+        pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        return Seat(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers, self._vision)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template that training rows were rendered with, which the export must carry."""
+        used = any(data.summary.used_template for data in self.sets.get("train", []))
+        return Chat(self.tokenizer).template if used else None
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a run to be resumed."""
+        sets = self.sets["train"]
+        return {
+            **{f"{stage}_hash": _digest(self.sets[stage]) for stage in ("train", "val", "replay")},
+            **({"reference_hash": _digest(self.references.sets)} if self.references else {}),
+            "data.seed": self.seed,
+            "data.shuffle": self.shuffle,
+            "data.weights": self.weights and [self.weights[data.name] for data in sets],
+            "data.replay_share": self._replay_share,
+        }
+
+
+def _digest(sets: Sequence[SequenceSet]) -> str | None:
+    return hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()[:16] if sets else None

@@ -1,0 +1,1 @@
+"""Rows to tokens and labels, through a cache."""

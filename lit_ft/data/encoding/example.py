@@ -1,0 +1,27 @@
+"""What every row becomes, whatever its format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_ft.processing.chat import Message
+
+
+class RowError(ValueError):
+    """Why one row can't be used. Whoever knows the row's place turns this into a message for the user."""
+
+
+@dataclass
+class Example:
+    """A dialogue or a text."""
+
+    id: str | int = ""
+    messages: list[Message] = field(default_factory=list)
+    """In OpenAI's form. Every assistant message is trained, unless its `weight` is 0."""
+    tools: list[Any] | None = None
+    text: str | None = None
+    images: list[Any] = field(default_factory=list)
+    """One for each marker in the messages: as the row gave them, and then as pictures."""
+    image_texts: list[str] = field(default_factory=list)
+    """What the model's processor writes for each."""
+    is_pair: bool = False
+    """A prompt and its completion, which need no template if the model has none."""

@@ -1,0 +1,144 @@
+"""Encoded sets on disk: written once, then memory-mapped by every rank and every later run."""
+
+import bisect
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lit_ft.common.batch import IGNORE, Encoded, Query
+from lit_ft.data.encoding.encode import EncodedRow
+from lit_ft.data.io.pictures import Stamps
+from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.processing.images import Picture
+
+VERSION = 2
+"""Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
+
+_TOKENS = pa.list_(pa.int32())
+_PICTURE = {
+    "path": pa.string(),
+    "bytes": pa.large_binary(),
+    "place": pa.string(),
+    "key": pa.int64(),
+    "tokens": pa.int32(),
+}
+_SCHEMA = pa.schema(
+    {
+        "row": pa.int32(),
+        "length": pa.int32(),
+        "trained": pa.int32(),
+        "id": pa.string(),
+        "input_ids": _TOKENS,
+        "labels": _TOKENS,
+        "images": pa.list_(pa.struct(_PICTURE)),  # all of the row's, of which a sequence or a prompt has the first few
+        # The rest is set on the last sequence of each row that generation can answer.
+        "prompt_ids": _TOKENS,
+        "prompt": pa.large_string(),
+        "target": pa.large_string(),
+    }
+)
+
+
+def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
+    records: list[dict[str, Any]] = []
+    for number, row in rows:
+        for sequence in row.sequences or [Encoded(row.prompt.id if row.prompt else "", [], [])]:
+            records.append(
+                {
+                    "row": number,
+                    "length": len(sequence.input_ids),
+                    "trained": len(sequence.labels) - sequence.labels.count(IGNORE),
+                    "id": json.dumps(sequence.id),
+                    "input_ids": sequence.input_ids,
+                    "labels": sequence.labels,
+                    "images": [_stored(picture) for picture in row.images],
+                }
+            )
+        if row.prompt is not None:
+            records[-1].update(prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target)
+    return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
+
+
+def _stored(picture: Picture) -> dict[str, Any]:
+    kind = "path" if isinstance(picture.source, str) else "bytes"
+    return {kind: picture.source, "place": picture.place, "key": picture.key, "tokens": picture.tokens}
+
+
+def stamps(folder: Path) -> Stamps:
+    return json.loads((folder / "images.json").read_text(encoding="utf-8"))
+
+
+def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, images: Stamps) -> None:
+    """`summary` and `images` are read after `batches` is used up, so all can be made together."""
+    folder.mkdir()
+    with pa.ipc.new_file(str(folder / "tokens.arrow"), _SCHEMA) as writer:
+        digests = [hashlib.sha256() for _ in range(4)]
+        for batch in batches:
+            writer.write_batch(batch)
+            keys = batch["images"].flatten().field("key")
+            columns = batch["length"], batch["input_ids"].flatten(), batch["labels"].flatten(), keys
+            for digest, column in zip(digests, columns, strict=True):
+                digest.update(column.to_numpy().tobytes())
+    summary.digest = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
+    (folder / "images.json").write_text(json.dumps(images), encoding="utf-8")
+    (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
+
+
+class EncodedSet(SequenceSet):
+    def __init__(self, name: str, folder: Path) -> None:
+        self.folder = folder
+        self._open()
+        rows, lengths, trained = (
+            np.concatenate([batch[column].to_numpy() for batch in self._batches])
+            for column in ("row", "length", "trained")
+        )
+        valid = [batch["prompt_ids"].is_valid().to_numpy(zero_copy_only=False) for batch in self._batches]
+        summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+        super().__init__(name, summary, rows, lengths, trained, np.concatenate(valid))
+
+    def _open(self) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(str(self.folder / "tokens.arrow")))
+        self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        self._starts = list(itertools.accumulate((len(batch) for batch in self._batches), initial=0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_batches": None}  # a worker maps the file again, rather than receive a copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._open()
+
+    def _record(self, index: int, *columns: str) -> list[Any]:
+        record = int(self._records[index])
+        batch = bisect.bisect_right(self._starts, record) - 1
+        return [self._batches[batch][column][record - self._starts[batch]].as_py() for column in columns]
+
+    def sequence(self, index: int, epoch: int = 0) -> Encoded:
+        row_id, input_ids, labels = self._record(index, "id", "input_ids", "labels")
+        return self._with_images(Encoded(json.loads(row_id), input_ids, labels), index)
+
+    def query(self, index: int, place: int) -> tuple[Query, Encoded]:
+        row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
+        prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
+        return Query(place, prompt.id, text, target), prompt
+
+    def _with_images(self, sequence: Encoded, index: int) -> Encoded:
+        if self.summary.placeholder is None:
+            return sequence
+        keys = np.zeros(len(sequence.input_ids), dtype=np.int64)
+        places = np.flatnonzero(np.array(sequence.input_ids) == self.summary.placeholder)
+        for stored in self._record(index, "images")[0]:
+            if len(places):
+                sequence.images.append(
+                    Picture(stored.pop("path") or stored["bytes"], stored["place"], stored["key"], stored["tokens"])
+                )
+                keys[places[: stored["tokens"]]], places = stored["key"], places[stored["tokens"] :]
+        sequence.extras["image_keys"] = keys.tolist()
+        return sequence

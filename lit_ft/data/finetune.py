@@ -1,0 +1,100 @@
+"""The data module for dialogues, pairs and text."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.data.base import PlannedData
+from lit_ft.data.encoding.encode import Encoder
+from lit_ft.data.encoding.formats import COLUMNS
+from lit_ft.data.encoding.prepare import Preparation, default_cache
+from lit_ft.data.io.sources import find_sources
+from lit_ft.data.sampling.collate import Collator
+from lit_ft.data.sets import SequenceSet
+
+_TEXT_WINDOW = 1024
+
+
+class FineTuneData(PlannedData):
+    """Dialogues, prompts with completions, or plain text.
+
+    Args:
+        train: A file, folder, glob or Hub data set; a list of them; or a map from name to one. From Python, also a
+            list of rows or a `datasets.Dataset`.
+        val: Validation sets, given like `train`. Each is scored apart.
+        test: Test sets, given like `train`.
+        predict: Sets to generate answers for, given like `train`. Their rows need no targets.
+        columns: Your names for our columns, such as `{prompt: mr, completion: ref}`.
+        batch_size: Examples per device and micro-batch.
+        eval_batch_size: The same for validation, testing and generation, which need less memory and gain from more.
+        max_length: The most tokens in a sequence. The default is the model's context length, and 1,024 for the
+            windows into which plain text is split.
+        shuffle: Whether each epoch has an order of its own.
+        weights: Each training set's share of an epoch, by name. By default every example comes once.
+        val_split: A share (below 1) or a number of rows to hold out of each training set for validation.
+        eval_size: The most rows of each validation set that are scored: a seeded sample.
+        replay: Earlier or general data, given like `train`, that is mixed into every step.
+        replay_share: The share of each step's examples that is replayed. The default is a quarter. In a sequence,
+            setting it turns on the replay of earlier tasks.
+        replay_memory: The most examples that are kept of each replay set, or a share of it if below 1.
+        long_rows: What to do with a row that is longer than `max_length`. Cut and skipped rows are listed.
+        bad_rows: What to do with a row that is broken or has nothing to train.
+        raw_prompts: Join prompts and completions as they are, even if the model has a chat template.
+        seed: Decides the order, the split and the sample. The default is the run's seed.
+        num_workers: Processes that collate batches ahead of the model.
+        cache_dir: Where encoded data is kept. The default is `$LIT_FT_CACHE`, or else `~/.cache/lit_ft`.
+        train_collator: A function from sequences and the pad token's id to a right-padded batch with labels.
+        eval_collator: The same, for the loss of validation and test sets.
+        test_collator: The same, for the left-padded prompts that generation is given.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        columns: dict[str, str] | None = None,
+        batch_size: int = 8,
+        eval_batch_size: int | None = None,
+        max_length: int | None = None,
+        shuffle: bool = True,
+        weights: dict[str, float] | None = None,
+        val_split: int | float | None = None,
+        eval_size: int | None = None,
+        replay: Any = None,
+        replay_share: float | None = None,
+        replay_memory: int | float = 1000,
+        long_rows: Literal["cut", "skip", "error"] = "cut",
+        bad_rows: Literal["error", "skip"] = "error",
+        raw_prompts: bool = False,
+        seed: int | None = None,
+        num_workers: int = 0,
+        cache_dir: str | Path | None = None,
+        train_collator: Collator | None = None,
+        eval_collator: Collator | None = None,
+        test_collator: Collator | None = None,
+    ) -> None:
+        super().__init__(locals())
+        for ours in columns or {}:
+            check_choice("data.columns maps our names to yours", ours, COLUMNS)
+        self.columns, self.max_length = dict(columns or {}), max_length
+        self.raw_prompts = raw_prompts
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
+
+    def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
+        self.check_max_length(model, self.max_length)
+        max_length = self.max_length or model.context_length or 2**31 - 1
+        window = self.max_length or min(max_length, _TEXT_WINDOW)
+        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts, model.image_processing)
+        preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", prompts_only=stage == "predict")
+        return [preparation.load(source, self.cache_dir) for source in find_sources(given, stage)]
+
+    def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
+        super().check(loaded)
+        sets = [data for own in loaded.values() for data in own]
+        mapped = {ours for data in sets for ours in data.summary.mapped_columns}
+        if missing := [repr(theirs) for ours, theirs in self.columns.items() if ours not in mapped]:
+            found = dict.fromkeys(name for data in sets for name in data.summary.columns)
+            raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(found)}.")

@@ -1,0 +1,1 @@
+"""Protein families for fill-in-the-middle training."""

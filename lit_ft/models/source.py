@@ -1,0 +1,218 @@
+"""Where a model comes from: a Hub id, a model folder, an adapter folder or an object."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from peft import PeftModel
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.models.vocabulary import adapt_tokenizer
+from lit_ft.processing import proteins
+
+
+@dataclass
+class Origin:
+    """Reads the config and the tokenizer on first use, and the weights only when asked."""
+
+    pretrained: str | nn.Module | None
+    overrides: Mapping[str, Any]
+    revision: str | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+    auto_class: Any = transformers.AutoModelForCausalLM
+    option: str = "model.pretrained"
+
+    @cached_property
+    def adapter(self) -> Path | None:
+        """The folder of the adapter that `pretrained` names, if it names one."""
+        if not isinstance(self.pretrained, str):
+            return None
+        path = Path(self.pretrained)
+        if not path.is_dir() and (path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2):
+            raise UsageError(f"{self.option}: the folder {path} does not exist.")
+        with explained(f"{self.option}: can't read {path}"):
+            found = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
+            if found is not None and not path.is_dir():
+                transformers.utils.cached_file(self.pretrained, "adapter_model.safetensors", revision=self.revision)
+        if found is None:
+            return None
+        if not (Path(found).with_name("adapter_model.safetensors").exists() or self.allow_pickle):
+            raise UsageError(f"{path} has no adapter_model.safetensors. To read a pickled one, set model.allow_pickle.")
+        return Path(found).parent
+
+    @cached_property
+    def base(self) -> tuple[str, str | None]:
+        """The name and revision of the whole model."""
+        if self.adapter is None:
+            return self.name, self.revision
+        with explained(f"{self.option}: can't read {self.adapter / 'adapter_config.json'}"):
+            config = json.loads((self.adapter / "adapter_config.json").read_text(encoding="utf-8"))
+        if not config.get("base_model_name_or_path"):
+            raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
+        return config["base_model_name_or_path"], config.get("revision")
+
+    @property
+    def name(self) -> str:
+        return self.pretrained if isinstance(self.pretrained, str) else getattr(self.pretrained, "name_or_path", "")
+
+    @cached_property
+    def config(self) -> Any:
+        if not isinstance(self.pretrained, str):
+            config = getattr(self.pretrained, "config", None)
+            if self.overrides:
+                raise UsageError("model.config can't change a model that is already built. Set it on the object.")
+            return config if isinstance(config, transformers.PreTrainedConfig) else None
+        name, revision = self.base
+        with explained(f"{self.option}: can't load {name}"):
+            config, unknown = transformers.AutoConfig.from_pretrained(
+                name,
+                revision=revision,
+                trust_remote_code=self.trust_remote_code,
+                return_unused_kwargs=True,
+                **self.overrides,
+            )
+        for key in self.overrides.keys() & unknown.keys():
+            check_choice("model.config", key, config.to_dict())
+        return config
+
+    def tokenizer(
+        self, given: Any, special_tokens: Mapping[str, Any], chat_template: str | None
+    ) -> tuple[Any, list[int]]:
+        """The tokenizer, and the ids of the tokens that were added to it."""
+        tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
+        return tokenizer, adapt_tokenizer(tokenizer, special_tokens, chat_template)
+
+    def home_of(self, file: str) -> tuple[str, str | None]:
+        """The name and revision of an adapter if it has this file, and else of the whole model."""
+        if self.adapter is None or (self.adapter / file).exists():
+            return self.name, self.revision
+        has_own = not Path(self.name).is_dir() and transformers.utils.has_file(self.name, file, self.revision)
+        return (self.name, self.revision) if has_own else self.base
+
+    def _read_tokenizer(self, name: str | None) -> Any:
+        if name == proteins.NAME:
+            return proteins.protein_tokenizer()
+        name, revision = self.home_of("tokenizer_config.json") if name is None else (name, None)
+        if not name:
+            raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
+        self.config  # noqa: B018 (a wrong name is explained best by the config's error)
+        with explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=self.trust_remote_code
+            )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder without one
+            raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
+        return tokenizer
+
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+        """The base model. Without values it takes no memory, and rank 0 will send them."""
+        if not isinstance(self.pretrained, str):
+            return self.pretrained
+        name, revision = self.base
+        with explained(f"{self.option}: can't load {name}"):
+            if not with_values:
+                model = self._empty(dtype)
+                with suppress(OSError):  # not every model has the file
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+                return model
+            return self.auto_class.from_pretrained(
+                name,
+                config=self.config,
+                revision=revision,
+                dtype=dtype,
+                trust_remote_code=self.trust_remote_code,
+                use_safetensors=None if self.allow_pickle else True,
+                use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
+                **options,
+            )
+
+    def _empty(self, dtype: torch.dtype) -> Any:
+        with init_empty_weights(include_buffers=False):
+            model = self.auto_class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        _give_storage(model)
+        model.tie_weights()
+        return model
+
+    def fingerprint(self) -> str:
+        """Tells base models apart. A folder is known by samples of its weights, so it may be moved."""
+        name = self.base[0]
+        files = sorted(Path(name).glob("*.safetensors")) if name else []
+        digest = hashlib.sha256()
+        for path in files:
+            with path.open("rb") as stream:
+                for part in range(16):
+                    stream.seek(path.stat().st_size * part // 16)
+                    digest.update(stream.read(4096))
+        return f"sha256:{digest.hexdigest()[:12]}" if files else name
+
+    @property
+    def quantized_by(self) -> str | None:
+        """The method, if the model comes quantized."""
+        stored = getattr(self.config, "quantization_config", None)
+        return stored and (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter is not None or isinstance(self.pretrained, PeftModel)
+
+
+@dataclass
+class Scratch(Origin):
+    """A model with random weights. `overrides` are its whole config, and the tokenizer fills in the vocabulary."""
+
+    @cached_property
+    def adapter(self) -> None:
+        return None
+
+    @cached_property
+    def config(self) -> Any:
+        check_choice("model.config.model_type", self.overrides["model_type"], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        with explained("model.config"):
+            known = transformers.AutoConfig.for_model(self.overrides["model_type"])
+            for key in self.overrides:
+                if not hasattr(known, key):
+                    check_choice("model.config", key, known.to_dict())
+            return transformers.AutoConfig.for_model(**self.overrides)
+
+    def tokenizer(self, *options: Any) -> tuple[Any, list[int]]:
+        tokenizer, _ = super().tokenizer(*options)
+        own = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+        own["pad_token_id"] = (
+            None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
+        )  # never trained
+        for name, value in {**own, "vocab_size": len(tokenizer)}.items():
+            setattr(self.config, name, self.overrides.get(name, value))
+        if self.config.vocab_size < len(tokenizer):
+            raise UsageError(f"model.config.vocab_size is below the tokenizer's {len(tokenizer):,}. Leave it out.")
+        return tokenizer, []
+
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+        with explained("model.config"):
+            return self.auto_class.from_config(self.config, dtype=dtype) if with_values else self._empty(dtype)
+
+
+def located(pretrained: Any) -> Any:
+    """A folder as its full path, so that exports and checkpoints find it from anywhere."""
+    if not isinstance(pretrained, str | Path):
+        return pretrained
+    folder = Path(pretrained).expanduser()
+    return str(folder.resolve() if folder.is_dir() else pretrained)
+
+
+def _give_storage(model: nn.Module) -> None:
+    """Memory that is never written is never taken, and unlike meta tensors it suits all of peft's set-up code."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            empty = torch.empty_like(parameter, device="cpu")
+            module.register_parameter(name, nn.Parameter(empty, parameter.requires_grad))

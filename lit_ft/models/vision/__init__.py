@@ -1,0 +1,1 @@
+"""Loading a vision-language model, and choosing how each tower is trained."""

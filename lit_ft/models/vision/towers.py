@@ -1,0 +1,203 @@
+"""The vision encoder, the aligner and the language model of a multimodal model, and how each is trained."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.compute.network import Network
+from lit_ft.compute.vision.network import VisionNetwork
+from lit_ft.models.builder import Assembly, Built
+from lit_ft.models.lora import LoRA, add_adapter, is_adaptable, matching_layers
+from lit_ft.models.structure import blocks_of
+from lit_ft.optim.groups import Trainable
+from lit_ft.parallel import Verbs
+from lit_ft.processing.images import Vision
+
+
+@dataclass
+class Tower:
+    """One part of a multimodal model.
+
+    Args:
+        train: `frozen`, `full` or `lora`. By default the vision encoder is frozen, the aligner is trained in full,
+            and the language model follows `model.lora`.
+        lr: Its learning rate. The default is `model.optim.lr`.
+        lr_factor: Or its rate as a multiple of that.
+        modules: The full names of its modules, in place of those that are found from the model's structure.
+    """
+
+    train: Literal["frozen", "full", "lora"] | None = None
+    lr: float | None = None
+    lr_factor: float | None = None
+    modules: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.train is not None:
+            check_choice("A tower's train", self.train, ("frozen", "full", "lora"))
+        if None not in (self.lr, self.lr_factor) or not (self.lr or self.lr_factor or 0) >= 0:
+            raise UsageError("Give a tower either lr or lr_factor, and not a negative one.")
+
+
+def find_towers(model: Any, towers: Mapping[str, Tower]) -> dict[str, str]:
+    """From names of modules to their tower. The longest name decides, and what none covers is the language model's."""
+    names = {module: name for name, module in model.named_modules()}
+    vision, decoder = model.get_encoder("image"), model.get_decoder()
+    found = {} if vision is model else {names[vision]: "vision"}
+    for child in model.base_model.children():
+        if child not in (vision, decoder) and list(child.parameters()):  # another encoder, as of audio, is never run
+            found[names[child]] = "unused" if isinstance(child, PreTrainedModel) else "aligner"
+    if "aligner" not in found.values() and vision is not model:
+        found |= {names[child]: "aligner" for child in vision.children() if _leads_to_text(child, vision, model)}
+    for tower, own in towers.items():
+        if own.modules is not None:
+            found = {name: kind for name, kind in found.items() if kind != tower or tower == "language"}
+            for name in own.modules:
+                if name not in names.values():
+                    raise UsageError(
+                        f"model.{tower}.modules: no module is called {name!r}. Names are like {names[decoder]}."
+                    )
+                found[name] = tower
+    if "vision" not in found.values():
+        raise UsageError(f"Can't tell the vision encoder of {type(model).__name__}. Name it in model.vision.modules.")
+    return found
+
+
+def _leads_to_text(child: nn.Module, vision: nn.Module, model: Any) -> bool:
+    linear = [module for module in child.modules() if isinstance(module, nn.Linear)]
+    holds_blocks = set(child.modules()) & set(blocks_of(vision))
+    return bool(linear) and not holds_blocks and linear[-1].out_features == model.config.get_text_config().hidden_size
+
+
+def tower_of(name: str, found: Mapping[str, str]) -> str:
+    return found.get(
+        max((prefix for prefix in found if f"{name}.".startswith(f"{prefix}.")), key=len, default=""), "language"
+    )
+
+
+@dataclass
+class TowerAssembly(Assembly):
+    towers: Mapping[str, Tower] = field(default_factory=dict)
+    vision: Vision | None = None
+    """Set once the tokenizer is read."""
+    cache_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with_lora = [name for name in self.towers if self.mode(name) == "lora"]
+        if self.lora is not None and not with_lora:
+            raise UsageError("model.lora is set, but no tower has train: lora.")
+        self._implied_lora = LoRA() if with_lora else None
+        for name, tower in self.towers.items():
+            if self.mode(name) == "frozen" and (tower.lr, tower.lr_factor) != (None, None):
+                raise UsageError(f"model.{name} has a learning rate, but is frozen. Set model.{name}.train.")
+
+    def mode(self, tower: str) -> str:
+        language = "full" if self.lora is None else "lora"
+        default = {"vision": "frozen", "aligner": "full", "language": language}.get(tower, "frozen")
+        return (tower in self.towers and self.towers[tower].train) or default
+
+    @property
+    def has_adapter(self) -> bool:
+        return super().has_adapter or self._implied_lora is not None
+
+    @property
+    def trains_beside_adapter(self) -> bool:
+        """An adapter's folder can hold a trained encoder or aligner, but not a whole language model."""
+        return self.has_adapter and not self.origin.has_adapter and self.mode("language") == "full"
+
+    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: dict[str, Any]) -> Any:
+        if options:
+            skeleton = self.origin.model(dtype, with_values=False)
+            if self.trains_beside_adapter:
+                raise UsageError("model.quantize holds the language model's weights. Give it LoRA, or freeze it.")
+            others = [name for name, tower in find_towers(skeleton, self.towers).items() if tower != "language"]
+            options["quantization_config"].llm_int8_skip_modules = [*others, "lm_head"]
+        trains_in_full = self.trains_beside_adapter or self.mode("vision") == "full"
+        model = super()._read_weights(torch.float32 if trains_in_full else dtype, with_values, options)
+        self._found = find_towers(model.get_base_model() if isinstance(model, PeftModel) else model, self.towers)
+        return model
+
+    def _adapt(self, model: Any, new_tokens: list[int]) -> PeftModel | None:
+        if self.origin.has_adapter or not self.has_adapter:
+            return super()._adapt(model, new_tokens)
+        lora = self.lora or LoRA()
+        targets = self._lora_targets(model, lora)
+        whole = [*(lora.modules_to_save or []), *self._trained_in_full(model, targets)]
+        lora = dataclasses.replace(lora, target_modules=None, modules_to_save=whole or None)
+        return add_adapter(
+            model, lora, targets, [] if self.trains_beside_adapter else new_tokens, revision=self.origin.revision
+        )
+
+    def _lora_targets(self, model: nn.Module, lora: LoRA) -> list[str]:
+        """Full names, because the towers' layers often have the same short ones."""
+        wanted = lora.target_modules
+        if wanted in (None, "all-linear"):
+            in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+            modules = dict(model.named_modules())
+            names = [
+                name
+                for name, module in modules.items()
+                if is_adaptable(name, modules) and (module in in_blocks or tower_of(name, self._found) == "aligner")
+            ]
+        else:
+            names = matching_layers(model, wanted)
+        names = [name for name in names if self.mode(tower_of(name, self._found)) == "lora"]
+        for tower in self.towers:
+            if self.mode(tower) == "lora" and not any(tower_of(name, self._found) == tower for name in names):
+                raise UsageError(f"model.{tower} has no layer that model.lora targets. Train it in full, or freeze it.")
+        return names
+
+    def _trained_in_full(self, model: nn.Module, targets: list[str]) -> list[str]:
+        """The outermost modules that hold weights of a fully trained encoder or aligner, for peft to save."""
+        whole: list[str] = []
+        for name, module in model.named_modules():
+            tower = tower_of(name, self._found)
+            if tower == "language" or self.mode(tower) != "full" or not list(module.parameters(recurse=False)):
+                continue
+            if any(target.startswith(f"{name}.") for target in targets):
+                raise UsageError(
+                    f"{name} can't be trained in full around layers that have LoRA. Give both towers one mode."
+                )
+            if not (whole and name.startswith(f"{whole[-1]}.")):
+                whole.append(name)
+        return whole
+
+    def _freeze_towers(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters():
+            tower = tower_of(name, self._found)
+            if self.origin.has_adapter:  # it has decided what is trained, and the options can only freeze some of that
+                parameter.requires_grad &= tower in self.towers and self.towers[tower].train != "frozen"
+            elif self.mode(tower) == "frozen":
+                parameter.requires_grad &= ".trainable_tokens_" in name
+            elif tower == "language" and self.trains_beside_adapter:
+                parameter.requires_grad = True
+        trained = {tower_of(name, self._found) for name, p in model.named_parameters() if p.requires_grad}
+        for tower, own in self.towers.items():
+            if own.train in ("full", "lora") and tower not in trained:
+                raise UsageError(
+                    f"model.{tower}.train is {own.train}, but there is nothing of it to train. "
+                    "If model.pretrained is an adapter, merge it first with `lit-ft export --merge`."
+                )
+
+    def _network(self, model: nn.Module) -> Network:
+        assert self.vision is not None
+        parts = {
+            kind: [model.get_submodule(n) for n, tower in self._found.items() if tower == kind]
+            for kind in ("vision", "aligner")
+        }
+        return VisionNetwork(model, self.vision, parts["vision"], parts["aligner"], self.cache_bytes)
+
+    def describe(self, built: Built, verbs: Verbs, lr: float) -> dict[str, Trainable]:
+        described = super().describe(built, verbs, lr)
+        for name, trainable in described.items():
+            trainable.tower = tower_of(name, self._found)
+            own = self.towers[trainable.tower]
+            trainable.tower_lr = own.lr if own.lr_factor is None else lr * own.lr_factor
+        return described

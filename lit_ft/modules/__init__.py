@@ -1,0 +1,1 @@
+"""The LightningModules, and the training and evaluation steps that they run."""

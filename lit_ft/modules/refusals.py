@@ -1,0 +1,78 @@
+"""Which of the model's options can't work with each other or with the trainer's. It runs before any weights load."""
+
+import torch
+from lightning.pytorch import Trainer
+
+from lit_ft.common.errors import UsageError, require_extra
+from lit_ft.optim.build import find_recipe
+from lit_ft.optim.options import Optim
+from lit_ft.parallel import Verbs
+
+_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    if precision not in _DTYPES:
+        raise UsageError(
+            f"trainer.precision={precision} would not keep trained weights in fp32, and small updates would be lost. "
+            "Use bf16-mixed, which holds frozen weights in bf16, or 32-true."
+            if "16" in precision
+            else f"trainer.precision={precision} is not supported. Use one of {', '.join(_DTYPES)}."
+        )
+    return _DTYPES[precision]
+
+
+def check_quantization(
+    quantize: str | None, stored: str | None, has_adapter: bool, verbs: Verbs, fitting: bool
+) -> None:
+    """`stored` is the method by which the model comes quantized, if it does."""
+    if stored and quantize:
+        raise UsageError("The model is quantized already. Remove model.quantize.")
+    if stored not in (None, "bitsandbytes"):
+        raise UsageError(
+            f"A model that is quantized by {stored} is not supported. Use its original, with model.quantize."
+        )
+    if not (quantize or stored):
+        return
+    require_extra("bitsandbytes", "model.quantize")
+    if fitting and not has_adapter:
+        raise UsageError("Quantized weights can't be trained. Add model.lora, or do without quantization.")
+    if verbs.shards_weights or verbs.flattens_parameters:
+        raise UsageError(
+            f"{verbs.name} can't shard or cast quantized weights. Use strategy ddp, or do without quantization."
+        )
+
+
+def check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, verbs: Verbs) -> None:
+    recipe, _ = find_recipe(optim)
+    if optim.lora_plus is not None and not has_adapter:
+        raise UsageError("model.optim.lora_plus sets the rate of LoRA's B matrices. Add model.lora, or remove it.")
+    if optim.name.startswith("galore") and has_adapter:
+        raise UsageError("GaLore projects the gradients of whole matrices, and LoRA has none. Choose one of the two.")
+    if verbs.flattens_parameters and recipe.needs != "elements":
+        others = "ddp or fsdp" if recipe.needs == "matrices" else "ddp"
+        raise UsageError(
+            f"{optim.name} needs each parameter whole, and {verbs.name} gives it flat pieces of many, on which it is "
+            f"another algorithm. Use strategy {others}, or adamw."
+        )
+    if verbs.shards_weights and recipe.needs == "local tensors":
+        raise UsageError(
+            f"{optim.name} is not known to give the same step on the row shards of {verbs.name}. "
+            "Use strategy ddp, or adamw, muon or galore."
+        )
+    if optim.steps_in_backward:
+        obstacles = {
+            "accumulation; set trainer.accumulate_grad_batches=1": trainer.accumulate_grad_batches > 1,
+            "clipping; remove trainer.gradient_clip_val": bool(trainer.gradient_clip_val),
+            "a loss scale; use trainer.precision bf16-mixed or 32-true": trainer.precision == "16-mixed",
+            f"averaging under {verbs.name}; use one device": verbs.is_parallel,
+        }
+        if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+            raise UsageError(f"A step in backward uses each gradient at once, which leaves no room for {obstacle}.")
+
+
+def obstacle_to_passes(optim: Optim, verbs: Verbs) -> str | None:
+    """What forbids more than one backward pass in a micro-batch, if anything."""
+    if not verbs.allows_extra_backward:
+        return "DDP's static_graph"
+    return "a step in backward" if optim.steps_in_backward else None

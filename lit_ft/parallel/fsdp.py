@@ -1,0 +1,129 @@
+"""FSDP2: each rank keeps some rows of every parameter, as a DTensor."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch import Tensor, nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from lit_ft.parallel.backend import Verbs, receive
+from lit_ft.parallel.host_memory import return_freed_memory
+
+
+class FSDP2Strategy(ModelParallelStrategy):
+    """Shards over all ranks. With `offload`, shards and optimizer state stay in the host's memory."""
+
+    offload = False
+
+    def __init__(self, offload: bool = False, **options: Any) -> None:
+        super().__init__(tensor_parallel_size=1, **options)
+        self.offload = offload
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.world_size
+        if self.root_device.type == "cpu":
+            return_freed_memory()
+        super().setup_environment()
+
+    def _get_process_group_backend(self) -> str:
+        backend = super()._get_process_group_backend()
+        return "cpu:gloo,cuda:nccl" if self.offload and backend == "nccl" else backend
+
+    def model_to_device(self) -> None:
+        """`shard` has placed everything."""
+
+    # The model gathers what a checkpoint holds, in the form that every strategy shares.
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        Strategy.save_checkpoint(self, *args, **kwargs)
+
+
+class FSDPVerbs(Verbs):
+    strategy: FSDP2Strategy
+    shards_weights = True
+
+    @property
+    def name(self) -> str:
+        return "fsdp"
+
+    @property
+    def config_name(self) -> str:
+        return self.name + "_offload" * self.strategy.offload
+
+    def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        options: dict[str, Any] = {
+            "mesh": self.strategy.device_mesh["data_parallel"],
+            "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(self.device.type != "cpu") if self.strategy.offload else OffloadPolicy(),
+        }
+        receive(network.buffers(), self.device)
+        for unit in (*blocks, network):
+            receive((p for p in unit.parameters() if not isinstance(p, DTensor)), self.device)
+            fully_shard(unit, **options)
+
+    @contextmanager
+    def outside_training(self, network: nn.Module) -> Iterator[None]:
+        yield
+        for module in network.modules():  # without a backward pass, the root keeps its gathered weights
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return cast(DTensor, tensor.detach()).to_local()
+
+    def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        return rows_of(parameter, whole)
+
+    def whole_of(self, parameter: nn.Parameter, part: Tensor) -> Tensor:
+        return _like(parameter, part.to(self.device)).full_tensor()
+
+    def _total(self, norm: Tensor) -> Tensor:
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+    def _whole_state(self, parameter: nn.Parameter, value: Any) -> Any:
+        if isinstance(value, DTensor):
+            value = self.whole_of(parameter, value.to_local())
+        return super()._whole_state(parameter, value) if self.rank == 0 else None
+
+    def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.shape == parameter.shape:
+            return _like(parameter, rows_of(parameter, value).to(parameter.device, copy=True))
+        return super()._own_state(parameter, value)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """For optimizers that need whole matrices. All ranks call it together."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """The inverse of `whole`."""
+    return _like(parameter, rows_of(parameter, values)) if isinstance(parameter, DTensor) else values
+
+
+def rows_of(parameter: Tensor, values: Tensor) -> Tensor:
+    assert isinstance(parameter, DTensor)
+    mesh = parameter.device_mesh
+    rows = -(-len(values) // mesh.size())
+    return values[mesh.get_local_rank() * rows :][:rows]
+
+
+def _like(parameter: Tensor, part: Tensor) -> DTensor:
+    assert isinstance(parameter, DTensor)
+    device = part.device
+    placed = DTensor.from_local(
+        part, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    return placed.to(device)  # type: ignore[return-value]

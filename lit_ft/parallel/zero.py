@@ -1,0 +1,351 @@
+"""DeepSpeed's ZeRO: each rank keeps a stretch of a flat fp32 copy of each parameter group."""
+
+import json
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lit_ft.common.errors import UsageError, first_line
+from lit_ft.parallel.backend import Addition, Named, OptimizerState, Verbs, receive
+from lit_ft.parallel.host_memory import return_freed_memory
+
+# Keys of a DeepSpeed config that would change the result, and the option that does their job.
+_OURS_TO_SET = {
+    "optimizer": "model.optim",
+    "scheduler": "model.optim.schedule",
+    "gradient_accumulation_steps": "trainer.accumulate_grad_batches",
+    "train_batch_size": "data.batch_size",
+}
+_LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
+
+
+class ZeROStrategy(DeepSpeedStrategy):
+    """Lightning's strategy, made to run on a CPU too and to leave the loss's scale, loading and saving to lit-ft."""
+
+    config: dict[str, Any]
+    engine: Any = None
+
+    def check(self, trainer: Trainer) -> None:
+        zero = self.config.get("zero_optimization") or {}
+        if '"auto"' in json.dumps(self.config):
+            raise UsageError(
+                "The DeepSpeed config has values of 'auto', which only transformers' Trainer fills in. Remove them."
+            )
+        for key, option in _OURS_TO_SET.items():
+            if key in self.config and not self._config_initialized:
+                raise UsageError(f"The DeepSpeed config sets {key!r}. Remove that, and use {option}.")
+        if zero.get("stage") not in (1, 2, 3):
+            raise UsageError("The DeepSpeed config has no ZeRO stage from 1 to 3. Set one, or use strategy ddp.")
+        if lossy := next((key for key in _LOSSY if zero.get(key)), None):
+            raise UsageError(f"The DeepSpeed config sets {lossy!r}, which changes the result. Remove it.")
+        if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
+            raise UsageError("Checkpoints can't read state that is offloaded to NVMe. Offload to 'cpu'.")
+        sums_in_fp32 = (self.config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+        if sums_in_fp32 and (zero["stage"], trainer.precision) == (1, "bf16-mixed"):
+            raise UsageError(
+                "Checkpoints can't read ZeRO 1 with a grad_accum_dtype of fp32. Use stage 2, or remove that."
+            )
+        if trainer.precision == "16-mixed":
+            raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
+        for key in ("fp16", "bf16", "torch_autocast"):
+            if (self.config.get(key) or {}).get("enabled") and (key, trainer.precision) != ("bf16", "bf16-mixed"):
+                raise UsageError(f"The DeepSpeed config enables {key!r}. Remove that, and use trainer.precision.")
+        if trainer.gradient_clip_algorithm == "value":
+            raise UsageError("DeepSpeed can't clip by value. Set trainer.gradient_clip_algorithm=norm.")
+        clip = trainer.gradient_clip_val
+        if clip and self.config.get("gradient_clipping", clip) != clip:
+            raise UsageError("The DeepSpeed config's gradient_clipping differs from the Trainer's. Remove one.")
+
+    @property
+    def root_device(self) -> torch.device:
+        device = super().root_device
+        return torch.device("cpu", 0) if device.type == "cpu" else device  # DeepSpeed reads the index
+
+    def setup_environment(self) -> None:
+        from deepspeed.accelerator import get_accelerator
+
+        if get_accelerator().device_name() != self.root_device.type:
+            raise UsageError(f"DeepSpeed has chosen another device. Set DS_ACCELERATOR={self.root_device.type}.")
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self) -> None:
+        if self.root_device.type != "cpu":
+            super().setup_distributed()
+            return
+        import deepspeed
+
+        return_freed_memory()
+        DDPStrategy.setup_distributed(self)
+        self._set_node_environment_variables()
+        deepspeed.init_distributed("gloo")
+
+    def _format_config(self) -> None:
+        self.config["train_micro_batch_size_per_gpu"] = 1  # used for its throughput figures only
+        self.config["zero_allow_untested_optimizer"] = True
+        self.config["zero_force_ds_cpu_optimizer"] = False
+        self.config["memory_breakdown"] = False
+        try:
+            super()._format_config()
+        except MisconfigurationException as error:
+            raise UsageError(f"The DeepSpeed config can't be used: {first_line(error)}.") from None
+        if "bf16" in self.config:
+            self.config["bf16"]["check_grad_overflow"] = True
+            # At stage 1, fp32 would select another of DeepSpeed's optimizers, with other partitions.
+            summed_in = "bf16" if self.config["zero_optimization"]["stage"] == 1 else "fp32"
+            self.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", summed_in)
+        if self.root_device.type == "cpu":
+            self._shrink_buffers(self.config["zero_optimization"])
+
+    @staticmethod
+    def _shrink_buffers(zero: dict[str, Any]) -> None:
+        """The defaults take gigabytes to hide a network's latency, which on a CPU costs more than sharding saves."""
+        for key in ("reduce_bucket_size", "allgather_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size"):
+            zero[key] = min(zero.get(key, math.inf), 5_000_000)
+        for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance"):
+            zero.setdefault(key, 10_000_000)
+
+    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        self._init_config_if_needed()
+        return nullcontext()  # the verb `shard` partitions, after LoRA is added and seeded as on one device
+
+    def init_deepspeed(self) -> None:
+        assert self.lightning_module is not None
+        previous = self.lightning_module.__dict__.pop("_zero_engine", None)
+        if previous is not None:
+            previous.destroy()  # its hooks are still on the modules
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        self.engine, self.optimizers = None, []  # Lightning keeps an earlier fit's
+        if self.lightning_module.trainer.training or self.zero_stage_3:
+            super().init_deepspeed()
+            self.engine = self.lightning_module.__dict__["_zero_engine"] = self.model
+        else:
+            self.model_to_device()
+
+    def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
+        import deepspeed
+
+        # Lightning's version removes every hook of the model, transformers' own too.
+        self.model = deepspeed.initialize(config=self.config, model=model, dist_init_required=False)[0]
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        # Lightning has divided by the accumulation count already.
+        return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
+
+    def teardown(self) -> None:
+        self.model = self.lightning_module
+        super().teardown()
+
+    # The model gathers what a checkpoint holds, in the form that every strategy shares.
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        Strategy.save_checkpoint(self, *args, **kwargs)
+
+
+def _await_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """DeepSpeed frees a block when its input has a gradient. If that needs none, it does so before backward has run."""
+    if inputs and not inputs[0].requires_grad and any(parameter.requires_grad for parameter in block.parameters()):
+        return (inputs[0].detach().requires_grad_(torch.is_grad_enabled()), *inputs[1:])
+    return None
+
+
+class _Stretch(NamedTuple):
+    """Where this rank's part of a parameter lies."""
+
+    flat: Tensor | None
+    in_flat: int
+    in_parameter: int
+    size: int
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat.detach()[self.in_flat :][: self.size]
+
+
+class ZeROVerbs(Verbs):
+    strategy: ZeROStrategy
+    flattens_parameters = True
+
+    def __init__(self, strategy: ZeROStrategy) -> None:
+        super().__init__(strategy)
+        self.shards_weights = strategy.zero_stage_3
+        self._hooks: list[RemovableHandle] = []
+
+    @property
+    def name(self) -> str:
+        return f"deepspeed_stage_{self.strategy.config['zero_optimization']['stage']}"
+
+    @property
+    def config_name(self) -> str:
+        return self.name + "_offload" * bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+
+    @property
+    def _zero(self) -> Any:
+        """DeepSpeed's optimizer, if this is a fit."""
+        return self.strategy.optimizers[0] if self.strategy.optimizers else None
+
+    def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        if not self.shards_weights:
+            return
+        import deepspeed
+        from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
+
+        receive(network.buffers(), self.device)
+        for unit in (*blocks, network):
+            for parameter in unit.parameters():
+                if not hasattr(parameter, "ds_id"):
+                    parameter.data = parameter.data.to(dtype)
+            deepspeed.zero.Init(module=unit, config_dict_or_path=self.strategy.config)  # sends rank 0's values
+        # As under FSDP: a block is gathered whole, whichever experts run, and the rest stays for the whole pass,
+        # because ranks call the head different numbers of times.
+        for block in blocks:
+            set_z3_leaf_module(block, True)
+            block.register_forward_pre_hook(_await_input_gradient)
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        for parameter in network.parameters():
+            if parameter not in in_blocks:
+                deepspeed.zero.register_external_parameter(network, parameter)
+
+    def _stretch(self, parameter: Any) -> _Stretch:
+        if self.shards_weights:
+            size = parameter.ds_tensor.ds_numel
+            start = min(self.rank * size, parameter.ds_numel)
+            size = min(size, parameter.ds_numel - start)
+            if self._zero is None or not parameter.requires_grad:
+                return _Stretch(parameter.ds_tensor, 0, start, size)
+            group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            return _Stretch(self._zero.fp32_partitioned_groups_flat[group], offset, start, size)
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return _Stretch(None, 0, 0, 0)
+        flat = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        own = mapping.lp_fragment_address
+        return _Stretch(flat, mapping.hp_fragment_address.start, own.start, own.numel)
+
+    def _is_whole(self, parameter: nn.Parameter) -> bool:
+        return not self.shards_weights and (self._zero is None or not parameter.requires_grad)
+
+    def shape(self, parameter: nn.Parameter) -> torch.Size:
+        return getattr(parameter, "ds_shape", parameter.shape)
+
+    def master(self, parameter: nn.Parameter) -> Tensor:
+        if self._is_whole(parameter):
+            return parameter.detach()
+        stretch = self._stretch(parameter)
+        return torch.empty(0, device=self.device) if stretch.flat is None else stretch.of(stretch.flat)
+
+    def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        if self._is_whole(parameter):
+            return whole
+        stretch = self._stretch(parameter)
+        return whole.flatten()[stretch.in_parameter :][: stretch.size]
+
+    def whole_of(self, parameter: nn.Parameter, part: Tensor) -> Tensor:
+        if self._is_whole(parameter):
+            return part
+        whole = torch.zeros(self.shape(parameter), device=self.device)
+        self.part_of(parameter, whole).copy_(part)
+        torch.distributed.all_reduce(whole)
+        return whole
+
+    def masters_changed(self) -> None:
+        zero = self._zero
+        if not self.shards_weights:
+            if zero is not None:
+                zero.update_lp_params()
+            return
+        engine = self.strategy.engine
+        for parameter in engine.module.parameters():
+            if zero is not None and parameter.requires_grad:
+                parameter.ds_tensor[: len(self.master(parameter))] = self.master(parameter)
+        engine.empty_partition_cache()  # small parameters stay gathered, with their old values
+
+    def is_step_boundary(self) -> bool:
+        return self.strategy.engine.is_gradient_accumulation_boundary()
+
+    def extra_backward(self, loss: Tensor) -> None:
+        engine = self.strategy.engine
+        engine.set_gradient_accumulation_boundary(False)
+        engine.backward(loss, scale_wrt_gas=False)
+        engine.set_gradient_accumulation_boundary(None)
+
+    @contextmanager
+    def without_reduction(self, network: nn.Module) -> Iterator[None]:
+        reducing = {module: module._backward_hooks for module in network.modules() if module._backward_hooks}
+        for module in reducing:  # at stage 3, a block's gradients are reduced when backward leaves it
+            module._backward_hooks = OrderedDict()
+        try:
+            yield
+        finally:
+            for module, hooks in reducing.items():
+                module._backward_hooks = hooks
+        if self.shards_weights:
+            self.strategy.engine.empty_partition_cache()
+
+    def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
+        """Each rank adds its part before the ranks are averaged. Afterwards, offload has measured the norm already."""
+
+        def add(name: str, parameter: nn.Parameter, gradient: Tensor) -> Tensor:
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+            self.part_of(parameter, gradient).add_(addition(name, parameter).to(gradient.device), alpha=self.ranks)
+            return gradient
+
+        self._hooks = [parameter.register_hook(partial(add, name, parameter)) for name, parameter in parameters.items()]
+
+    def guard_step(self, parameters: Named) -> None:
+        """DeepSpeed measures the gradient and skips the step itself."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def clip(self, parameters: Named, limit: float, by_value: bool) -> None:
+        """And it clips."""
+
+    def gradient_norm(self) -> float:
+        return math.nan if self._zero.overflow else float(self.strategy.engine.get_global_grad_norm())
+
+    def gather_optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
+        states = self._zero.optimizer.state
+        # All stretches have taken the same steps, so any one shows the keys and the scalars.
+        sample: dict[str, Any] = next((state for state in states.values() if state), {})
+        gathered: OptimizerState = {name: {} for name in parameters} if sample and self.rank == 0 else {}
+        for key, value in sample.items():
+            if isinstance(value, Tensor) and value.ndim:
+                stretches = {name: self._stretch(parameter) for name, parameter in parameters.items()}
+                parts = {n: value[:0] if s.flat is None else s.of(states[s.flat][key]) for n, s in stretches.items()}
+                values = self.gather(parameters, parts)
+            else:
+                values = {name: self._own_state(parameters[name], value) for name in gathered}
+            for name in gathered:
+                gathered[name][key] = values[name]
+        return gathered
+
+    def load_optimizer_state(self, optimizer: Optimizer, parameters: Named, state: OptimizerState) -> None:
+        zero = self._zero
+        states = zero.optimizer.state
+        states.clear()
+        if not state:
+            return
+        sample = next(iter(state.values()))
+        for flat in zero.fp32_partitioned_groups_flat if self.shards_weights else zero.single_partition_of_fp32_groups:
+            for key, value in sample.items():
+                if not isinstance(value, Tensor):
+                    states[flat][key] = value
+                else:
+                    states[flat][key] = torch.zeros_like(flat) if value.ndim else value.to(flat.device, copy=True)
+        for name, parameter in parameters.items():
+            stretch = self._stretch(parameter)
+            for key, value in state.get(name, {}).items():
+                if stretch.flat is not None and isinstance(value, Tensor) and value.ndim:
+                    stretch.of(states[stretch.flat][key]).copy_(self.part_of(parameter, value))

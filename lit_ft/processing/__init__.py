@@ -1,0 +1,1 @@
+"""What models and data share about a model's inputs: its chat template, its images and the protein vocabulary."""

@@ -1,0 +1,1 @@
+"""The files of a run's folder, and the report that is made of them."""

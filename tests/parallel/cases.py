@@ -1,0 +1,291 @@
+"""The rows of the strategy matrix.
+
+A case runs once in one process and once under each strategy on two ranks, and the two run folders must agree. To add a
+row, add an entry to `CASES`. As a script, this runs every case under one strategy, so a launch is paid once.
+"""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
+
+from lit_ft import (
+    EWC,
+    CausalLM,
+    Checkpoints,
+    EarlyStopWithRestart,
+    FineTuneData,
+    LwF,
+    MultimodalLM,
+    PredictionWriter,
+    ProteinData,
+    UsageError,
+    run_sequence,
+)
+from lit_ft.compute.cpu.prepacked import can_lay_out
+from lit_ft.reporting import report
+from tests import tiny, tiny_vision
+from tests.callbacks.test_early_stop import Poison, Scripted
+from tests.own_model import Own
+from tests.training.helpers import KillAt, Killed
+
+STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
+ZERO = tuple(STRATEGIES[2:])
+ROWS = tiny.rows(17)  # steps of 8, 8 and 1, so that one rank gets only filler
+OTHERS = tiny.rows(7, seed=5)
+# Adam turns rounding noise in a gradient near zero into a whole step, unless its epsilon is well above that noise.
+ADAMW = {"lr": 3e-3, "weight_decay": 0.1, "warmup": 1, "schedule": "cosine", "args": {"eps": 1e-4}}
+LORA = {"lora": {"r": 3}, "optim": {**ADAMW, "lora_plus": 4}}
+FULL = {"optim": {**ADAMW, "groups": [{"match": "*.mlp", "lr_factor": 0.3}]}}
+
+
+@dataclass
+class Setting:
+    models: Path
+    folder: Path
+    strategy: str | None = None
+    """None for the one-process run."""
+
+    def parts(self, case, callbacks=(), alone=False):
+        ranks = 1 if self.strategy is None or alone else 2
+        options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **case.trainer}
+        if ranks == 2:
+            options.update(strategy=case.strategy(self.strategy), devices=2)
+        module, data = case.make(
+            self.models / case.family, {"generation": {"max_new_tokens": 5}, **case.model}, 4 // ranks
+        )
+        callbacks = [PredictionWriter(), *case.callbacks(ranks), *callbacks]
+        return tiny.trainer(self.folder, callbacks=callbacks, **options), module, data
+
+
+def text(folder, options, batch_size, kind=CausalLM, rows=ROWS):
+    sets = {"val": {"a": rows[:5], "b": rows[5:6]}, "test": rows[:7], "predict": rows[:1]}
+    return kind(folder, **options), FineTuneData(rows, **sets, batch_size=batch_size)
+
+
+def images(folder, options, batch_size):
+    """One rank has no image in the short step, and in others wherever the dealer leaves it none."""
+    return text(folder, options, batch_size, MultimodalLM, tiny_vision.rows(17))
+
+
+def composed(folder, options, batch_size):
+    return images(folder, {**options, "vision_encoder": folder.with_name("encoder")}, batch_size)
+
+
+def proteins(folder, options, batch_size):
+    sets = {
+        "train": folder.with_name("proteins"),
+        "test": folder.with_name("proteins"),
+        "predict": folder.with_name("ask.fa"),
+    }
+    data = ProteinData(**sets, val_split=3, max_length=60, batch_size=batch_size, train_on="fim")
+    return CausalLM(None if "config" in options else Own(), **options), data
+
+
+def fit(case, setting):
+    trainer, module, data = setting.parts(case)
+    trainer.fit(module, data)
+    return trainer, module, data
+
+
+def fit_test_and_predict(case, setting):
+    trainer, module, data = fit(case, setting)
+    trainer.test(module, data, verbose=False, ckpt_path=sorted(setting.folder.glob("checkpoints/*"))[-2])
+    trainer, module, data = setting.parts(case)  # a new model, from the checkpoint
+    trainer.predict(module, data, ckpt_path="last")
+
+
+def resume(case, setting):
+    if setting.strategy is not None:
+        for step in (1, 4):
+            trainer, module, data = setting.parts(case, [KillAt(step), Checkpoints(every_steps=1)])
+            with pytest.raises(Killed):
+                trainer.fit(module, data, ckpt_path="last")
+    trainer, module, data = setting.parts(case)
+    trainer.fit(module, data, ckpt_path="last")
+
+
+def resume_from_one_process(case, setting):
+    trainer, module, data = setting.parts(case)
+    trainer.fit(module, data, ckpt_path=setting.strategy and setting.models / "start.ckpt")
+
+
+def sequence(case, setting):
+    ranks = 1 if setting.strategy is None else 2
+    options = {"strategy": setting.strategy, "devices": 2} if ranks == 2 else {}
+    folder = setting.folder.with_name("sequence_of_tasks")
+    run_sequence(
+        CausalLM(setting.models / case.family, generation={"max_new_tokens": 2}, **case.model),
+        FineTuneData(batch_size=8 // ranks, replay_share=0.25, replay_memory=3),
+        [setting.models / name for name in "ab"],
+        **{"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": folder, **options},
+        callbacks=case.callbacks(ranks),
+    )
+    with suppress(FileExistsError):
+        setting.folder.symlink_to(folder / "tasks/2-b")
+
+
+def ewc(ranks, labels="sampled"):
+    return [EWC(30, reference=OTHERS, examples=5, labels=labels)]  # one rank gets only filler in the second batch
+
+
+class HoldsOnlyItsShard(Callback):
+    def on_train_start(self, trainer, module):
+        held = sum(module.verbs.master(parameter).numel() for parameter in module.parameters())
+        assert not module.verbs.shards_weights or held < 0.55 * module.built.size
+
+
+class FusesUnlessSharded(Callback):
+    def on_train_start(self, trainer, module):
+        with module.network.shortcuts.in_use():
+            is_fused = "forward" in vars(module.network.blocks()[0])
+        assert is_fused == (can_lay_out(torch.float32) and not module.verbs.shards_weights)
+
+
+class FastClock(Callback):
+    """An hour passes in the second step, on rank 0 alone."""
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == 1 and trainer.is_global_zero:
+            trainer._last_val_time -= 3600
+
+
+def own_object(name):
+    if name in ZERO:
+        path = Path(f"zero-{os.getpid()}.json")
+        path.write_text(json.dumps({"zero_optimization": {"stage": int(name[-1])}}))
+        return DeepSpeedStrategy(config=path)
+    return DDPStrategy(find_unused_parameters=True) if name == "ddp" else ModelParallelStrategy(2, 1)
+
+
+@dataclass
+class Case:
+    model: dict
+    run: Callable = fit
+    family: str = "llama"
+    make: Callable = text
+    trainer: dict = field(default_factory=dict)
+    callbacks: Callable = lambda ranks: []
+    strategy: Callable = lambda name: name
+    refused_by: tuple = ()
+    not_under: tuple = ()
+    tolerance: float = 1e-5
+
+
+def optimizer(name, refused_by, tolerance=1e-5, **arguments):
+    return Case(
+        {"optim": {"name": name, "lr": 3e-3, "args": arguments}}, resume, refused_by=refused_by, tolerance=tolerance
+    )
+
+
+SHARDED = ("fsdp", *ZERO)
+CASES = {
+    "full": Case(FULL, fit_test_and_predict, callbacks=lambda ranks: [HoldsOnlyItsShard()]),
+    "lora": Case(LORA, fit_test_and_predict, callbacks=lambda ranks: [HoldsOnlyItsShard()]),
+    "tied_checkpointed": Case({**FULL, "activation_checkpointing": True}, family="qwen3"),
+    "lora_checkpointed": Case({**LORA, "activation_checkpointing": True, "freeze_layers": 1}),
+    "added_tokens": Case({**LORA, "special_tokens": {"extra": [" cat sat", " the the"]}}, family="qwen3"),
+    "experts": Case(FULL, family="mixtral"),
+    "padded": Case({"optim": ADAMW, "freeze_layers": 1}, family="lfm2"),
+    "passes": Case({**FULL, "pass_tokens": 12}),
+    "passes_lora": Case({**LORA, "pass_tokens": 25}, callbacks=lambda ranks: ewc(ranks)),
+    "passes_offload": Case({**FULL, "pass_tokens": 25}, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
+    "fused_blocks": Case(
+        {**LORA, "pass_tokens": 25},
+        resume,
+        "wide",
+        callbacks=lambda ranks: [*ewc(ranks), LwF(), FusesUnlessSharded()],
+    ),
+    "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
+    "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
+    "own_strategy_object": Case(LORA, strategy=own_object),
+    "resume_full": Case(FULL, resume),
+    "resume_lora": Case(LORA, resume),
+    "resume_from_one_process": Case(FULL, resume_from_one_process),
+    "validation_by_the_clock": Case(
+        LORA, trainer={"val_check_interval": {"hours": 1}}, callbacks=lambda ranks: [FastClock()]
+    ),
+    "skipped_step": Case(FULL, callbacks=lambda ranks: [Poison({2}, rank=ranks - 1)]),
+    "restart": Case(
+        FULL,
+        trainer={"val_check_interval": 2},
+        callbacks=lambda ranks: [
+            Scripted([5, 4, 3, 9], [1, 1, 1, 1, 0.5, 9]),
+            EarlyStopWithRestart("val/a/scripted", patience=2, max_restarts=1),
+        ],
+    ),
+    "ewc_full": Case(FULL, resume, family="qwen3", callbacks=ewc),
+    "ewc_lora": Case(LORA, resume, callbacks=ewc),
+    "ewc_experts": Case(FULL, family="mixtral", callbacks=ewc),
+    "ewc_offload": Case(FULL, callbacks=ewc, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
+    "lwf_full": Case(FULL, resume, family="qwen3", callbacks=lambda ranks: [LwF(2)]),
+    "lwf_lora": Case(LORA, resume, callbacks=lambda ranks: [LwF(2, reference=OTHERS, examples_per_step=1)]),
+    "continual_bf16": Case(
+        LORA,
+        trainer={"precision": "bf16-mixed"},
+        callbacks=lambda ranks: [*ewc(ranks, "empirical"), LwF()],
+        tolerance=2e-2,
+    ),
+    "sequence": Case(LORA, sequence, callbacks=lambda ranks: [EWC(1, examples=5), LwF(reference="replay")]),
+    "images": Case(
+        {**FULL, "vision": {"train": "full"}, "activation_checkpointing": True}, fit_test_and_predict, "llava", images
+    ),
+    "images_lora": Case(LORA, fit_test_and_predict, "idefics3", images),
+    "images_continual": Case(LORA, resume, "llava", images, callbacks=lambda ranks: [*ewc(ranks), LwF()]),
+    "composed": Case(LORA, make=composed),
+    "from_scratch": Case(
+        {"optim": ADAMW, "config": {"model_type": "mamba", **tiny.FAMILIES["mamba"]}},
+        fit_test_and_predict,
+        make=proteins,
+    ),
+    "own_module": Case({"optim": ADAMW}, fit_test_and_predict, make=proteins),
+    "sgd": optimizer("sgd", (), momentum=0.9),
+    "by_class_path": optimizer("torch.optim.RAdam", (), eps=1e-4),
+    "muon": optimizer("muon", ZERO, 1e-3, eps=1e-4),  # it iterates in bf16
+    "galore": optimizer("galore", ZERO, rank=4, update_gap=4, eps=1e-4),
+    "adafactor": optimizer("adafactor", SHARDED),
+    "galore_adafactor": optimizer("galore_adafactor", SHARDED, 1e-4, rank=4),
+    "adamw_8bit": optimizer("adamw_8bit", SHARDED, 1e-3, eps=1e-4),  # a state at a rounding edge may fall either way
+    "paged_adamw_8bit": optimizer("paged_adamw_8bit", SHARDED, 1e-3, eps=1e-4),
+    "galore_8bit": optimizer("galore_8bit", SHARDED, 1e-3, rank=4, eps=1e-4),
+    "lomo": Case(
+        {"optim": {"name": "lomo"}},
+        trainer={"accumulate_grad_batches": 1, "gradient_clip_val": None},
+        refused_by=tuple(STRATEGIES),
+    ),
+    "nf4": Case({**LORA, "quantize": "nf4"}, fit_test_and_predict, refused_by=SHARDED),
+    "int8": Case(
+        {**LORA, "quantize": "int8"}, refused_by=SHARDED, tolerance=1e-3
+    ),  # an activation at a rounding edge too
+}
+
+
+def main(models, out, strategy, *names):
+    report.write_report = lambda folder: None
+    for name in names or CASES:
+        case, folder = CASES[name], Path(out, name)
+        if strategy in case.not_under:
+            continue
+        try:
+            case.run(case, Setting(Path(models), folder, strategy))
+            outcome = "ran"
+        except UsageError as error:
+            outcome = f"refused: {error}"
+        except Exception:
+            outcome = traceback.format_exc()
+        print("CASE", json.dumps([name, outcome]), flush=True)
+        if outcome.startswith("Traceback"):  # the ranks are no longer in step
+            break
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
