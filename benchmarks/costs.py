@@ -72,8 +72,8 @@ def continual():
         def on_train_batch_start(self, trainer, module, *arguments):
             self.method, self.start = list(times)[trainer.global_step % 3], time.perf_counter()
             ewc.strength = float(self.method == "EWC")
-            module.loss_terms.pop("lwf", None)
-            module.loss_terms |= {"lwf": lwf._term} if self.method == "LwF" else {}
+            self.term = module.step.losses.pop("lwf", None) or self.term
+            module.step.losses |= {"lwf": self.term} if self.method == "LwF" else {}
 
         def on_train_batch_end(self, *arguments):
             times[self.method].append(time.perf_counter() - self.start)

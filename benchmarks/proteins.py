@@ -7,9 +7,9 @@ import time
 import torch
 from common import DATA, ROOT, machine, print_table
 
-from lit_ft import training as record
 from lit_ft.cli.fit import TrainerCommand
 from lit_ft.processing import proteins
+from lit_ft.training.run import run_of
 
 
 def trained_tokens(data):
@@ -42,6 +42,6 @@ for name, scores in (("the model", logits), ("frequencies", counts.log().expand_
             *(f"{torch.nn.functional.cross_entropy(*pair).exp():.2f}" for pair in ((scores, labels), among_residues)),
         ]
     )
-final = record.of(cli.trainer).history.rows[-1]["val/protein_fim/perplexity"]
+final = run_of(cli.trainer).history.rows[-1]["val/protein_fim/perplexity"]
 print(f"{machine()}\n{minutes:.1f} minutes; the run reports a FIM perplexity of {final:.2f}\n")
 print_table(["perplexity on held-out proteins", "all FIM tokens", "their residues alone"], lines)

@@ -14,8 +14,8 @@ import torch
 from common import MODEL, ROOT, in_own_process, machine, peak_gib, print_table, report, rows
 from lightning import Callback
 
-from lit_ft import training as record
 from lit_ft.cli import main as cli
+from lit_ft.training.run import run_of
 
 RECIPES = ROOT / "configs" / "recipe"
 
@@ -23,7 +23,7 @@ RECIPES = ROOT / "configs" / "recipe"
 def predicted_bytes(module):
     """What the method's own arithmetic says that its state takes."""
     name, total = module.optim.name, 0
-    for key, parameter in module.trainable().items():
+    for key, parameter in module.engine.trainable().items():
         size, is_table = parameter.numel(), "embed" in key
         is_matrix = parameter.ndim == 2 and not is_table
         if name == "adamw_8bit" and is_matrix:
@@ -46,7 +46,7 @@ class Measure(Callback):
     def on_train_end(self, trainer, module):
         states = trainer.optimizers[0].state.values()
         tensors = {id(value): value for state in states for value in state.values() if torch.is_tensor(value)}
-        history = record.of(trainer).history.rows
+        history = run_of(trainer).history.rows
         report(
             peak_gib=self.peak,
             state=sum(tensor.nbytes for tensor in tensors.values()),

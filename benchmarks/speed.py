@@ -35,7 +35,7 @@ def run_lit_ft(given, pairs, folder):
             self.batches, self.start = [], now()
 
         def on_train_batch_start(self, trainer, module, batch, index):
-            self.batches.append(batch["tokens"])
+            self.batches.append(batch)
 
         def on_train_epoch_end(self, trainer, module):
             self.seconds = now() - self.start
@@ -47,20 +47,20 @@ def run_lit_ft(given, pairs, folder):
     Trainer(**options, default_root_dir=folder, enable_checkpointing=False, logger=False, callbacks=[clock]).fit(
         model, data
     )
-    operations = sum(needed_operations(model, tokens) for tokens in clock.batches)
+    operations = sum(needed_operations(model, batch) for batch in clock.batches)
     share = operations / clock.seconds / matmul_peak(given)
     report(seconds=clock.seconds, tokens=int(data.sets["train"][0].lengths.sum()), share=share)
 
 
-def needed_operations(module, tokens):
+def needed_operations(module, batch):
     """Of the matmuls that a step's loss needs, with each shared prefix once."""
     from lit_ft.compute.tree import build_tree, keys_of
 
     def cost(part):  # forward, the input's gradient, and the weight's if it is trained
         return sum((4 + 2 * p.requires_grad) * p.numel() for p in part.parameters() if p.ndim == 2)
 
-    network, trained = module.network, tokens["labels"][:, 1:] != -100
-    tree = build_tree(keys_of(tokens), (trained.shape[1] - trained.flip(1).int().argmax(1)).numpy())
+    network, trained = module.network, batch.labels[:, 1:] != -100
+    tree = build_tree(keys_of(batch.inputs), (trained.shape[1] - trained.flip(1).int().argmax(1)).numpy())
     config, blocks = network.config, network.blocks()
     width = config.num_attention_heads * (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

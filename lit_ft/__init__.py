@@ -11,25 +11,27 @@ if TYPE_CHECKING:
     from lit_ft.callbacks.ewc.callback import EWC
     from lit_ft.callbacks.lwf import LwF
     from lit_ft.callbacks.predictions import PredictionWriter
-    from lit_ft.checkpoints.callback import Checkpoints
     from lit_ft.common.errors import UsageError
     from lit_ft.data.finetune import FineTuneData
     from lit_ft.data.protein.module import ProteinData
     from lit_ft.metrics.text import BoxAccuracy
     from lit_ft.modules.causal import CausalLM
     from lit_ft.modules.multimodal import MultimodalLM
+    from lit_ft.objectives.objective import Objective
     from lit_ft.runs.sequence import run_sequence
+    from lit_ft.training.checkpoints import Checkpoints
 
 # Imported on first use, so that `lit-ft --help` doesn't wait for torch.
 _HOMES = {
     "BoxAccuracy": "metrics.text",
     "CausalLM": "modules.causal",
-    "Checkpoints": "checkpoints.callback",
+    "Checkpoints": "training.checkpoints",
     "EarlyStopWithRestart": "callbacks.early_stop",
     "EWC": "callbacks.ewc.callback",
     "FineTuneData": "data.finetune",
     "LwF": "callbacks.lwf",
     "MultimodalLM": "modules.multimodal",
+    "Objective": "objectives.objective",
     "PredictionWriter": "callbacks.predictions",
     "ProteinData": "data.protein.module",
     "UsageError": "common.errors",
@@ -44,13 +46,15 @@ __all__ = [
     "FineTuneData",
     "LwF",
     "MultimodalLM",
+    "Objective",
     "PredictionWriter",
     "ProteinData",
     "UsageError",
     "run_sequence",
 ]
 
-if "lightning" in sys.modules:  # a Trainer may be built with `strategy="fsdp"` before any of our names is used
+if "lightning" in sys.modules:  # a Trainer may be built before any of our names is used
+    importlib.import_module("lit_ft._compat.lightning.trainer")
     importlib.import_module("lit_ft.parallel")
 
 

@@ -72,7 +72,7 @@ def fisher(model, examples, draw=None):
         scores = model(input_ids=ids, use_cache=False, **dict(*more)).logits[0, :-1][trained]
         targets = draw(ids, scores.detach().softmax(-1)) if draw else labels[0, 1:][trained]
         loss = torch.nn.functional.cross_entropy(scores, targets, reduction="sum")
-        slope, *gradients = torch.autograd.grad(loss, [scores, *named.values()], materialize_grads=True)
+        grad, *gradients = torch.autograd.grad(loss, [scores, *named.values()], materialize_grads=True)
         squares = {name: squares[name] + gradient**2 for name, gradient in zip(named, gradients, strict=True)}
-        scale += slope.square().sum()
+        scale += grad.square().sum()
     return {name: square / scale for name, square in squares.items()}

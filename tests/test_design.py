@@ -47,3 +47,9 @@ def imports():
 def test_one_package_knows_about_strategies():
     signs = ("deepspeed", "torch.distributed", "lightning.pytorch.strategies")
     assert {own for own, name in imports() if name.startswith(signs)} <= {"parallel", "_compat"}
+
+
+def test_imports_point_down():
+    pairs = {(own, name.split(".")[1]) for own, name in imports() if name.startswith("lit_ft.")}
+    assert ("models", "optim") in pairs
+    assert not {(own, other) for own, other in pairs if own != other and DEPTH[other] <= DEPTH[own]}

@@ -114,7 +114,7 @@ def trainer(folder=None, **options):
 
 
 def weights(module):
-    return {name: tensor.clone() for name, tensor in module.gather_weights().items()}
+    return {name: tensor.clone() for name, tensor in module.engine.backend.gather(module.engine.weights()).items()}
 
 
 def exported(folder):

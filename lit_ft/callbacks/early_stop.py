@@ -1,17 +1,17 @@
 """Early stopping that rolls a diverged run back and goes on more carefully."""
 
 import math
+from contextlib import suppress
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_ft import training as record
-from lit_ft.checkpoints import checkpoint_file
-from lit_ft.checkpoints.saved import Saved
+from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.parallel import verbs_for
-from lit_ft.training.recorder import Recorder
+from lit_ft.training.results import write_run
+from lit_ft.training.resume import move_to
+from lit_ft.training.run import Run, run_of
 
 
 class EarlyStopWithRestart(Callback):
@@ -64,81 +64,88 @@ class EarlyStopWithRestart(Callback):
     def _last_good_step(self) -> int:
         return self._good[-1][0] if self._good else 0
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        recorder = record.of(trainer)
-        if recorder.checkpoints is None:
+        run = run_of(trainer)
+        if run.checkpoints is None:
             raise UsageError("EarlyStopWithRestart goes back to checkpoints. Set trainer.enable_checkpointing=true.")
-        sets = [data.name for data in trainer.datamodule.sets["val"]]
+        sets = [data.name for data in run.data.sets["val"]]
         if not sets or not trainer.enable_validation:
             raise UsageError("EarlyStopWithRestart needs validation. Set data.val or data.val_split.")
         if self.monitor != "val/loss":
             check_choice(
                 "EarlyStopWithRestart.monitor", self.monitor.rpartition("/")[0], [f"val/{name}" for name in sets]
             )
-        if not all(verbs_for(trainer).from_all_ranks(recorder.folder.is_dir())):
-            raise UsageError(f"A restart needs every node to read {recorder.folder}. Put the run in a shared folder.")
-        if recorder.checkpoints.monitor is None:
-            recorder.checkpoints.monitor, recorder.checkpoints.mode = self.monitor, self.mode
+        if not all(run.backend.all_gather_object(run.folder.is_dir())):
+            raise UsageError(f"A restart needs every node to read {run.folder}. Put the run in a shared folder.")
+        if run.checkpoints.monitor is None:
+            run.checkpoints.monitor, run.checkpoints.mode = self.monitor, self.mode
         self._good, self._strikes = [], 0
-        self._protect(recorder)
+        self._protect(run)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._protect(record.of(trainer))
+        self._protect(run_of(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        recorder = record.of(trainer)
-        if trainer.state.fn != "fit" or not recorder.scores:
+        run = run_of(trainer)
+        if trainer.state.fn != "fit" or not run.scores:
             return
-        check_choice("EarlyStopWithRestart.monitor", self.monitor, recorder.scores)
+        check_choice("EarlyStopWithRestart.monitor", self.monitor, run.scores)
         # Scores are summed over the ranks, so all of them judge alike.
-        value, best = recorder.scores[self.monitor] * (1 if self.mode == "min" else -1), self._best[1]
+        value, best = run.scores[self.monitor] * (1 if self.mode == "min" else -1), self._best[1]
         if math.isfinite(value) and (not self._good or value <= best + abs(best) * (self.factor - 1)):
             self._good, self._strikes = [*self._good, (trainer.global_step, value)], 0
         elif not trainer.sanity_checking:
             self._strikes += 1
-        self._protect(recorder)
+        self._protect(run)
 
-    def _protect(self, recorder: Recorder) -> None:
-        assert recorder.checkpoints is not None
-        recorder.checkpoints.needed = {0, self._best[0], self._last_good_step}
+    def _protect(self, run: Run) -> None:
+        assert run.checkpoints is not None
+        run.checkpoints.needed = {0, self._best[0], self._last_good_step}
 
     def between_steps(self, trainer: Trainer) -> None:
-        recorder = record.of(trainer)
-        if recorder.is_stuck:
-            cause = f"{recorder.skipped_in_a_row} steps in a row were not finite"
+        run = run_of(trainer)
+        if run.is_stuck:
+            cause = f"{run.skipped_in_a_row} steps in a row were not finite"
         elif self._strikes >= self.patience:
             best = f"its best, {self._best[1] * (1 if self.mode == 'min' else -1):.4g}," if self._good else "any number"
             cause = f"{self.monitor} was worse than {best} in {count(self._strikes, 'validation')} in a row"
         else:
             return
-        if len(recorder.restarts) < self.max_restarts:
-            self._restart(trainer, recorder, cause)
+        if len(run.restarts) < self.max_restarts:
+            self._restart(trainer, run, cause)
         else:
-            recorder.export_from = self._checkpoint(recorder, self._best[0])
-            recorder.status = (
-                f"stopped early at step {trainer.global_step}: {cause}. Its model is {recorder.export_from.path.stem}"
+            run.export_from = self._checkpoint(run, self._best[0])
+            run.status = (
+                f"stopped early at step {trainer.global_step}: {cause}. Its model is {run.export_from.path.stem}"
             )
             trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, None, None
 
-    def _restart(self, trainer: Trainer, recorder: Recorder, cause: str) -> None:
-        saved = self._checkpoint(recorder, self._last_good_step)
+    def _restart(self, trainer: Trainer, run: Run, cause: str) -> None:
+        saved = self._checkpoint(run, self._last_good_step)
         path, step = saved.path, saved.step
         restart = {"at_step": trainer.global_step, "to_step": step, "cause": cause, "checkpoint": path.name}
-        recorder.restarts = [*recorder.restarts, {**restart, "lr_factor": self.lr_factor}]
+        run.restarts = [*run.restarts, {**restart, "lr_factor": self.lr_factor}]
         log.info(
-            f"Restart {len(recorder.restarts)} of {self.max_restarts}, at step {trainer.global_step}: {cause}. "
+            f"Restart {len(run.restarts)} of {self.max_restarts}, at step {trainer.global_step}: {cause}. "
             f"Going back to {path} with the rate times {self.lr_factor:g}."
         )
         self._good, self._strikes = [good for good in self._good if good[0] <= step], 0
-        recorder.skipped_in_a_row = 0
-        self._protect(recorder)
-        recorder.roll_back(saved)
+        run.skipped_in_a_row = 0
+        self._protect(run)
+        move_to(run, saved)
+        # The saved step replaces the later ones, so that a resume stays on the new course.
+        assert run.checkpoints is not None
+        if (run.checkpoints.best_step or 0) > step:
+            run.checkpoints.load_state_dict(saved.contents["callbacks"][run.checkpoints.state_key])
+        run.checkpoints.save(run)
+        if run.writes:
+            with suppress(OSError):
+                write_run(run)
 
     @staticmethod
-    def _checkpoint(recorder: Recorder, step: int) -> Saved:
-        path = recorder.module.verbs.on_rank_zero(checkpoint_file.newest_whole, recorder.folder, step)
-        if path is None:
-            raise UsageError(f"{recorder.folder} has no whole checkpoint from step {step} or before to go back to.")
-        return Saved.open(path)
+    def _checkpoint(run: Run, step: int) -> Checkpoint:
+        if (found := run.checkpointer.newest(step)) is None:
+            raise UsageError(f"{run.folder} has no whole checkpoint from step {step} or before to go back to.")
+        return found

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_ft.common.batch import IGNORE, Prediction
+from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.files import atomic, draft_of, file_name, publish, remove
+from lit_ft.modules.causal import CausalLM
 
 
 class PredictionWriter(Callback):
@@ -25,27 +26,33 @@ class PredictionWriter(Callback):
         self.folder, self.token_ids, self.on_validation = folder, token_ids, on_validation
         self._dumps: dict[str, _Dump] = {}
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
         pl_module.evaluation.generates_in_validation |= self.on_validation
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
         pl_module.evaluation.generates_in_validation = False
 
     def _add(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: CausalLM,
+        outputs: list[Prediction],
+        batch: EvalBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        if "prompts" not in batch or ((trainer.validating or trainer.sanity_checking) and not self.on_validation):
+        if batch.prompts is None or ((trainer.validating or trainer.sanity_checking) and not self.on_validation):
             return
         # Rows travel to rank 0 batch by batch, so nodes need no shared folder and nobody holds them all.
-        rows = [row for rows in pl_module.verbs.from_all_ranks(outputs) for row in rows]
+        rows = [row for rows in pl_module.engine.backend.all_gather_object(outputs) for row in rows]
         if not trainer.is_global_zero:
             return
-        if batch["set"] not in self._dumps:
+        if batch.set not in self._dumps:
             folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
             if trainer.state.fn == "fit":
                 folder /= f"step-{trainer.global_step:08d}"
-            self._dumps[batch["set"]] = _Dump(folder / f"{file_name(batch['set'])}.jsonl", self.token_ids)
-        self._dumps[batch["set"]].add(rows)
+            self._dumps[batch.set] = _Dump(folder / f"{file_name(batch.set)}.jsonl", self.token_ids)
+        self._dumps[batch.set].add(rows)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add
 
@@ -75,7 +82,7 @@ class _Dump:
         self._written = self._width = 0
 
     def add(self, rows: list[Prediction]) -> None:
-        self._waiting.update((row.place, row) for row in rows)
+        self._waiting.update((row.number, row) for row in rows)
         while self._written in self._waiting:
             self._write(self._waiting.pop(self._written))
 
@@ -91,19 +98,18 @@ class _Dump:
         self._written, self._width = self._written + 1, max(self._width, len(row.token_ids))
 
     def finish(self) -> None:
-        for place in sorted(self._waiting):  # with a limit on batches, some places never come
-            self._write(self._waiting[place])
+        for number in sorted(self._waiting):  # with a limit on batches, some rows never come
+            self._write(self._waiting[number])
         self._lines.close()
         remove(self.path.with_suffix(".npy"))  # an earlier run's would no longer match
         publish(draft_of(self.path), self.path)
         if self._ids is not None:
             self._ids.seek(0)
-            with atomic(self.path.with_suffix(".npy")) as draft, draft.open("wb") as stream:
-                header = {"descr": "<i4", "fortran_order": False, "shape": (self._written, self._width)}
-                np.lib.format.write_array_header_1_0(stream, header)
-                for line in self._ids:
-                    ids = line.split()
-                    stream.write(np.array(ids + [IGNORE] * (self._width - len(ids)), dtype="<i4").tobytes())
+            with atomic(self.path.with_suffix(".npy")) as draft:
+                array = np.lib.format.open_memmap(draft, "w+", "<i4", (self._written, self._width))
+                for row, line in zip(array, self._ids, strict=True):
+                    row[:] = [*map(int, ids := line.split()), *[IGNORE] * (self._width - len(ids))]
+                array.flush()
         self.discard()
 
     def discard(self) -> None:

@@ -4,12 +4,10 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
@@ -84,16 +82,3 @@ def read(path: Path) -> dict[str, Any]:
     if checkpoint[KEY]["version"] > VERSION:
         raise UsageError(f"{path} has format version {checkpoint[KEY]['version']}, from a newer lit-ft. Upgrade.")
     return checkpoint
-
-
-def check_fits(origin: object, tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
-    faults = [f"it lacks {name}" for name in shapes if name not in tensors]
-    faults += [f"it has {name}, which is not trained here" for name in tensors if name not in shapes]
-    faults += [
-        f"{name} is {tuple(tensors[name].shape)} there and {tuple(shape)} here"
-        for name, shape in shapes.items()
-        if name in tensors and tensors[name].shape != shape
-    ]
-    if faults:
-        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-        raise UsageError(f"{origin} does not fit this model: {faults[0]}{more}. Use the model options that made it.")

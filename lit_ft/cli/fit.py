@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_ft import training as record
 from lit_ft.checkpoints import checkpoint_file
-from lit_ft.checkpoints.saved import Saved
+from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.cli.parser import Command
 from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_writer
+from lit_ft.training.config import ParsedConfig
+from lit_ft.training.run import callbacks_of, run_of
 
 
 class TrainerCommand(Command):
@@ -43,21 +43,17 @@ class TrainerCommand(Command):
             if self.config.trainer.callbacks:  # they would be added to the stored ones
                 stored["trainer"].pop("callbacks", None)
             return [f"--config={json.dumps(stored)}"]
-        saved = Saved.open(path)
+        saved = Checkpoint.open(path)
         return [
             f"--model={json.dumps({'class_path': f'lit_ft.{saved.model_class}', 'init_args': saved.model_options()})}"
         ]
-
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        return super()._instantiate_trainer(config, [*callbacks, *missing_writer(config["callbacks"])])
 
 
 def main(command: str, options: list[str]) -> None:
     cli = TrainerCommand(command, options)
     trainer, ckpt_path = cli.trainer, cli.config.pop("ckpt_path")
-    record.install(trainer)
-    record.of(trainer).config = cli.config_text()
+    callbacks_of(trainer).extend([*missing_writer(callbacks_of(trainer)), ParsedConfig(cli.config_text())])
     quiet: dict[str, Any] = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
     getattr(trainer, command)(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **quiet)
     if command in ("validate", "test") and trainer.is_global_zero:
-        print(summary.of_scores(record.of(trainer).scores))
+        print(summary.of_scores(run_of(trainer).scores))

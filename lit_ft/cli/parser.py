@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -37,7 +38,7 @@ class Parser(LightningArgumentParser):
         """The options of the default classes too, which the parser otherwise shows only when asked for by class."""
         text = super().format_help(*args)
         for key, kind in (("model", lit_ft.CausalLM), ("data", lit_ft.FineTuneData)):
-            if any(action.dest == key for action in self._actions):
+            if f"--{key} " in text:
                 part = LightningArgumentParser(add_help=False, usage="")
                 part.add_class_arguments(kind, key, fail_untyped=False)
                 text += part.format_help().removeprefix("usage: \n").replace(str(part.description), "")
@@ -74,7 +75,8 @@ def _option_names() -> set[str]:
     parser = LightningArgumentParser()
     for key, kind in (("model", lit_ft.CausalLM), ("data", lit_ft.FineTuneData), ("trainer", Trainer)):
         parser.add_class_arguments(kind, key, fail_untyped=False)
-    return {action.dest.rpartition(".")[2] for action in parser._actions} | {f.name for f in dataclasses.fields(LoRA)}
+    names = {key.rpartition(".")[2] for key in parser.get_defaults().keys()}  # noqa: SIM118 (a Namespace)
+    return names | {f.name for f in dataclasses.fields(LoRA)}
 
 
 class Command(LightningCLI):
@@ -137,7 +139,7 @@ def default_precision(accelerator: str) -> str:
     return "bf16-mixed" if native else "32-true"
 
 
-def _causes(error: BaseException | None) -> Any:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

@@ -31,6 +31,5 @@ def main(command: str, options: list[str]) -> None:
         print(preview.text(color=sys.stdout.isatty() and "NO_COLOR" not in os.environ))
         return
     for data in cli.datamodule.sets["train"]:
-        for index in range(len(data)):
-            sequence = data.sequence(index)
+        for sequence in (sequence for index in range(len(data)) for sequence in data.group(index)):
             print(json.dumps({"id": sequence.id, "input_ids": sequence.input_ids, "labels": sequence.labels}))

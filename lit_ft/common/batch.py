@@ -1,9 +1,10 @@
-"""The types that the packages share."""
+"""The types that go from the data to the model."""
 
-import os
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,11 @@ IGNORE = -100
 """The label of a token that is not trained."""
 BLANK = "?"
 """In the text of a query that is to be filled in, it stands for one token."""
+MAIN = "loss"
+"""The stream of the sequences that the model's own objective is given."""
+
+Tensors = dict[str, Any]
+"""A model's inputs by name: `input_ids`, `attention_mask` and any others. A collator's result has `labels` too."""
 
 
 @dataclass
@@ -24,41 +30,144 @@ class Encoded:
     extras: dict[str, list[int]] = field(default_factory=dict)
     """Further inputs with one value for each token, such as `position_ids`."""
     images: list[Any] = field(default_factory=list)
-    """Its pictures. The extra `image_keys` has a picture's key at each of its tokens, and 0 elsewhere."""
+    """Its images. The extra `image_keys` has an image's key at each of its tokens, and 0 elsewhere."""
+    role: str = ""
+    """`chosen` or `rejected`, if it is one of the answers to a prompt."""
 
 
-Tensors = dict[str, Any]
-"""What a collator returns: `input_ids`, `attention_mask`, `labels` if there is a loss, and any other model input."""
+Group = list[Encoded]
+"""The sequences of a row that a loss compares, or else a single one. It is never split between ranks or passes."""
+
+
+@dataclass
+class Batch:
+    """Right-padded sequences: one rank's share of a step, or a part of that. It stays on the host."""
+
+    inputs: Tensors
+    labels: Tensor
+    groups: np.ndarray
+    """For each sequence, the number of its group. Those of a group are adjacent."""
+    roles: np.ndarray
+    streams: np.ndarray
+    """For each sequence, the name of the objective that it is there for, or "" for a filler."""
+    step_totals: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each stream, the `totals` of the whole optimizer step, over all micro-batches and ranks."""
+
+    @classmethod
+    def of(cls, collated: Tensors, groups: Sequence[Group] | None = None, streams: Sequence[str] | None = None) -> Self:
+        """Without `groups`, each sequence is one. Without `streams`, all belong to the main one."""
+        inputs = {name: value for name, value in collated.items() if name != "labels"}
+        roles = [[""]] * len(inputs["input_ids"]) if groups is None else [[s.role for s in own] for own in groups]
+        numbers = np.repeat(np.arange(len(roles)), [len(own) for own in roles])
+        own_streams = np.array(streams or [MAIN] * len(roles))[numbers]
+        return cls(inputs, collated["labels"], numbers, np.concatenate(roles), own_streams)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def to(self, *_: object, **__: object) -> Self:
+        """Lightning calls this. The packed row is worked out on the host, and only that is sent to the device."""
+        return self
+
+    @property
+    def trained(self) -> Tensor:
+        """For each sequence and position, whether the next token is trained."""
+        return torch.nn.functional.pad(self.labels[:, 1:] != IGNORE, (0, 1))
+
+    @property
+    def targets(self) -> Tensor:
+        """The trained tokens, one sequence after another."""
+        return self.labels[:, 1:][self.labels[:, 1:] != IGNORE]
+
+    @property
+    def chosen(self) -> list[int]:
+        """The indices of the preferred answers. Of pairs, the n-th belongs with the n-th of `rejected`."""
+        return np.flatnonzero(self.roles == "chosen").tolist()
+
+    @property
+    def rejected(self) -> list[int]:
+        return np.flatnonzero(self.roles == "rejected").tolist()
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return totals_of(self.trained.sum(1).numpy(), self.roles, len(np.unique(self.groups)))
+
+    def select(self, sequences: Sequence[int] | np.ndarray) -> Self:
+        """Some of the sequences, with no more padding than they need."""
+        index = np.asarray(sequences, dtype=int)
+        width = max(self.inputs["attention_mask"][index].sum(1).tolist(), default=1)
+        inputs, labels = select_inputs(self.inputs, index.tolist(), width), self.labels[index, :width]
+        per_sequence = {name: getattr(self, name)[index] for name in ("groups", "roles", "streams")}
+        return replace(self, inputs=inputs, labels=labels, **per_sequence)
+
+    def filler(self) -> Self:
+        """One token that trains nothing, for a rank that has fewer passes than another."""
+        inputs: Tensors = {
+            name: value.new_zeros(1, 1, *value.shape[2:]) for name, value in per_token(self.inputs).items()
+        }
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if len(self):
+            inputs = select_inputs(self.inputs, [0], 1) | inputs
+        nothing = np.array([""])
+        return type(self)(inputs, torch.tensor([[IGNORE]]), np.array([0]), nothing, nothing, self.step_totals)
+
+
+def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> dict[str, int]:
+    """What a loss may be divided by, from each sequence's count of trained tokens and its role."""
+    chosen, rejected = (int((roles == role).sum()) for role in ("chosen", "rejected"))
+    tokens = {"tokens": int(trained.sum()), "chosen_tokens": int(trained[roles == "chosen"].sum())}
+    return {**tokens, "rows": rows, "pairs": len(roles) - rows, "chosen": chosen, "rejected": rejected}
+
+
+def per_token(inputs: Tensors) -> Tensors:
+    """The inputs that have a value for each token. Two tokens can be shared only if they agree in all of them."""
+    shape = inputs["input_ids"].shape
+    return {
+        name: value
+        for name, value in inputs.items()
+        if isinstance(value, Tensor) and value.shape[:2] == shape and name not in ("labels", "attention_mask")
+    }
+
+
+def select_inputs(inputs: Tensors, sequences: list[int], width: int) -> Tensors:
+    shape = inputs["input_ids"].shape
+
+    def part(value: object) -> object:
+        if isinstance(value, list):
+            return [value[sequence] for sequence in sequences]
+        if isinstance(value, Tensor):
+            return value[sequences, :width] if value.shape[:2] == shape else value[sequences]
+        return value
+
+    return {name: part(value) for name, value in inputs.items()}
 
 
 class Query(NamedTuple):
     """A row that generation is to answer."""
 
-    place: int
-    """Its place among the queries of its set, from 0."""
+    number: int
+    """Its index among the queries of its set."""
     id: str | int
     prompt: str
     target: str | None
 
 
-class Batch(TypedDict):
-    """One rank's share of a step, or of a round of evaluation."""
+@dataclass
+class EvalBatch:
+    """One rank's share of a round of evaluation: sequences to score, prompts to answer, or both."""
 
-    tokens: NotRequired[Tensors]
-    """Right-padded sequences with labels."""
-    step_tokens: NotRequired[int]
-    """The trained tokens of the whole optimizer step, over all micro-batches and ranks."""
-    reference_tokens: NotRequired[int]
-    """The same for its reference examples, which `tokens["is_reference"]` marks and `step_tokens` leaves out."""
-    set: NotRequired[str]
-    apart: NotRequired[bool]
-    """Whether its set is left out of the loss over all sets."""
-    prompts: NotRequired[Tensors]
+    set: str
+    rows: str = "examples"
+    """The kind of its set's rows."""
+    in_overall_loss: bool = True
+    scored: Batch | None = None
+    prompts: Tensors | None = None
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
-    queries: NotRequired[list[Query]]
-    max_new_tokens: NotRequired[int]
-    """A tighter limit than the model's own, for the report's samples."""
+    queries: list[Query] = field(default_factory=list)
+
+    def to(self, *_: object, **__: object) -> Self:
+        return self
 
 
 @dataclass
@@ -66,7 +175,7 @@ class Prediction:
     """What `Trainer.predict` returns for each row."""
 
     set: str
-    place: int
+    number: int
     id: str | int
     prompt: str
     prediction: str
@@ -76,21 +185,6 @@ class Prediction:
     """The paths of those that are files."""
 
 
-class TokenScores(NamedTuple):
-    """Sums over the trained tokens of a batch."""
-
-    loss: Tensor
-    """What is differentiated: every loss term, weighted."""
-    terms: dict[str, Tensor]
-    correct: Tensor
-    tokens: int
-
-
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the device to finish its work."""
+    """Copy to the device without waiting for it to finish its work."""
     return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-def run_seed() -> int:
-    """The seed given to `seed_everything`, or 0: ranks must agree on it even when nobody set one."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))

@@ -3,7 +3,8 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from lightning.pytorch.utilities import rank_zero_only
 from tqdm.auto import tqdm
@@ -23,34 +24,39 @@ log.propagate = False
 
 # Warnings about how lit-ft uses its dependencies. Users can't act on them.
 _NOT_ACTIONABLE = (
-    r".*LeafSpec.*is deprecated",
-    r".*It is recommended to use `self.log\(.*sync_dist",
-    r".*is smaller than the logging interval",
-    r".*but have no logger configured",
-    r".*but there is no last checkpoint available",
-    r".*Checkpoint directory .* exists and is not empty",
-    r".*Found keys that are in the model state dict but not in the checkpoint",
-    r".*Detected call of `lr_scheduler.step\(\)` before `optimizer.step\(\)`",
-    r".*Seems like `optimizer.step\(\)` has been overridden",
-    r".*Since DeepSpeed handles gradient clipping internally",
-    r".*`torch.distributed.\w+` is deprecated",  # DeepSpeed calls them
-    r".*Total length of `list` across ranks is zero",  # no validation set
-    r".*You have overridden `transfer_batch_to_device`",
-    r".*fan_in_fan_out is set to",
-    r".*The ``compute`` method of metric .* was called before",  # on a rank that was dealt no rows
+    r"LeafSpec.*is deprecated",
+    r"It is recommended to use `self.log\(.*sync_dist",
+    r"is smaller than the logging interval",
+    r"but have no logger configured",
+    r"Checkpoint directory .* exists and is not empty",
+    r"Detected call of `lr_scheduler.step\(\)` before `optimizer.step\(\)`",
+    r"Seems like `optimizer.step\(\)` has been overridden",
+    r"Since DeepSpeed handles gradient clipping internally",
+    r"`torch.distributed.\w+` is deprecated",  # DeepSpeed calls them
+    r"Total length of `list` across ranks is zero",  # no validation set
+    r"fan_in_fan_out is set to",
+    r"The ``compute`` method of metric .* was called before",  # on a rank that was assigned no rows
 )
+_TALKATIVE = ("DeepSpeed", "bitsandbytes.autograd._functions")  # the second has a note on every 8-bit matmul
 
 
-def hide_unactionable_warnings() -> None:
-    for message in _NOT_ACTIONABLE:
-        warnings.filterwarnings("ignore", message=message)
+@contextmanager
+def without_unactionable_warnings() -> Iterator[None]:
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", message=f".*({'|'.join(_NOT_ACTIONABLE)})")
+        for logger in map(logging.getLogger, _TALKATIVE):
+            logger.addFilter(is_error)
+            stack.callback(logger.removeFilter, is_error)
+        yield
 
 
 def quieten_dependencies() -> None:
     """For the CLI, which owns its process: no banners, tips or loading bars."""
     import transformers
 
-    hide_unactionable_warnings()
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it whenever it is installed

@@ -2,8 +2,12 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class UsageError(ValueError):
@@ -47,3 +51,16 @@ def explained(what: str) -> Iterator[None]:
         }
         hint = next((f" {hint}" for sign, hint in hints.items() if sign in str(error)), "")
         raise UsageError(f"{what}: {first_line(error)}.{hint}") from error
+
+
+def check_shapes(origin: object, tensors: Mapping[str, "Tensor"], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    faults = [f"it lacks {name}" for name in shapes if name not in tensors]
+    faults += [f"it has {name}, which is not trained here" for name in tensors if name not in shapes]
+    faults += [
+        f"{name} is {tuple(tensors[name].shape)} there and {tuple(shape)} here"
+        for name, shape in shapes.items()
+        if name in tensors and tensors[name].shape != shape
+    ]
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise UsageError(f"{origin} does not fit this model: {faults[0]}{more}. Use the model options that made it.")

@@ -2,12 +2,17 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from lit_ft.common.errors import UsageError, check_choice
 
 T = TypeVar("T")
+
+
+def run_seed() -> int:
+    """The seed given to `seed_everything`, or 0: ranks must agree on it even when nobody set one."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def from_dict(kind: type[T], given: T | Mapping[str, Any], option: str) -> T:
@@ -21,6 +26,10 @@ def from_dict(kind: type[T], given: T | Mapping[str, Any], option: str) -> T:
         return kind(**given)
     except TypeError as error:
         raise UsageError(f"{option}: {error}.") from None
+
+
+def listed(given: Sequence[T] | T | None) -> list[T]:
+    return list(given) if isinstance(given, list | tuple) else [given] if given else []  # type: ignore[list-item]
 
 
 def plain(value: Any) -> Any:

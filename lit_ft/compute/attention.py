@@ -5,7 +5,7 @@ rule for that kind of layer (a sliding window, say) to the attention function.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from lit_ft._compat.transformers import ATTENTION_IMPLEMENTATION
 from lit_ft.common.batch import upload
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.tree import Tree
 
 _NAME = "lit_ft_tree"
@@ -27,7 +29,7 @@ Rule = Callable[..., Tensor]
 """From a batch, a head, a query's position and a key's to whether the one sees the other."""
 MaskMaker = Callable[[Rule, torch.device], "Mask"]
 
-_active: ContextVar[tuple[MaskMaker, Any] | None] = ContextVar("mask", default=None)
+_mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
 
 
 class NotPackable(Exception):
@@ -35,21 +37,13 @@ class NotPackable(Exception):
 
 
 @contextmanager
-def attending_with(make_mask: MaskMaker, config: Any) -> Iterator[None]:
-    """The model is changed only for as long as this lasts."""
-    original, token = config._attn_implementation, _active.set((make_mask, config))
-    config._attn_implementation_internal = _NAME
+def attending_with(make_mask: MaskMaker, config: PreTrainedConfig) -> Iterator[None]:
+    token = _mask_maker.set(make_mask)
     try:
-        yield
+        with overriding([(config, ATTENTION_IMPLEMENTATION, _NAME)]):
+            yield
     finally:
-        config._attn_implementation_internal = original
-        _active.reset(token)
-
-
-def recompute_context() -> tuple[Any, Any]:
-    """For activation checkpointing, which repeats a block's forward pass after `attending_with` has ended."""
-    active = _active.get()
-    return nullcontext(), attending_with(*active) if active else nullcontext()
+        _mask_maker.reset(token)
 
 
 class Scoring(NamedTuple):
@@ -63,6 +57,10 @@ class Scoring(NamedTuple):
 
 
 class Mask:
+    """Stands in for a model's attention mask, and computes the attention of the layers that are given it."""
+
+    tree: Tree | None = None
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Takes (heads, tokens, size), with fewer heads for the keys and values, and returns (tokens, heads, size)."""
         raise NotImplementedError
@@ -70,8 +68,9 @@ class Mask:
 
 class TreeMask(Mask):
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
+        self.tree = tree
         spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
-        seen = [tree.seen_by(*span) for span in spans]
+        seen = [tree.keys_seen_by(*span) for span in spans]
         real = [len(keys) for keys in seen]
         seen = [np.pad(keys, (0, -len(keys) % tree.multiple)) for keys in seen]
         self.queries = [stop - start for start, stop in spans]
@@ -104,7 +103,9 @@ class TreeMask(Mask):
             strict=True,
         )
         # Each matmul, forward and backward, would otherwise make its own contiguous copies.
-        outputs = [weigh(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring) for q, k, v, bias in spans]
+        outputs = [
+            attend_batched(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring) for q, k, v, bias in spans
+        ]
         return ungrouped(torch.cat(outputs, 1), group)
 
 
@@ -118,9 +119,7 @@ def ungrouped(output: Tensor, group: int) -> Tensor:
 
 
 def _make_mask(mask_function: Rule, device: torch.device, **_: Any) -> Mask:
-    active = _active.get()
-    assert active is not None
-    return active[0](mask_function, torch.device(device))
+    return _mask_maker.get()(mask_function, torch.device(device))
 
 
 def tree_attention(
@@ -147,7 +146,7 @@ def tree_attention(
     return mask.attend(query, key, value, Scoring(scale, dropout, softcap, sinks))[None], None
 
 
-def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+def attend_batched(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
     """Attention over batches of matrices."""
     scale, dropout, softcap, sinks = scoring
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):

@@ -1,41 +1,47 @@
 """Hidden states to loss, a chunk at a time, so that a tokens × vocabulary matrix never exists whole."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
-from lit_ft.common.batch import TokenScores
-from lit_ft.models.structure import without_hooks
+from lit_ft._compat.torch import without_hooks
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
 _CPU_CACHE_LOGITS = 2**20
 
 
-@dataclass
-class Term:
-    """One part of the loss over the trained positions."""
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
+"""From fp32 logits and their targets to each token's value, or to the sum. It may be a `ClosedForm`."""
 
-    name: str
-    loss: Callable[[Tensor, Tensor], Tensor]
-    """From fp32 logits and their targets to each token's loss, or to the sum. It may be a `ClosedForm`."""
+
+@dataclass
+class LogitSum:
+    """A function of the logits, summed over the trained positions. It is computed later, with all others at once."""
+
+    function: TokenLoss
     targets: Callable[[slice], Tensor]
     """The targets of some of the positions."""
     weight: float = 1.0
-    on_reference: bool = False
-    """Whether it covers a batch's reference examples, in place of all the others."""
+
+    def __mul__(self, factor: float) -> "LogitSum":
+        return replace(self, weight=self.weight * factor)
+
+    __rmul__ = __mul__
 
 
 class ClosedForm:
     """A loss that knows its gradient, which takes half the passes over the logits that autograd does."""
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self.with_slope(logits.to(torch.float32, copy=True), targets)[0]
+        return self.with_gradient(logits.to(torch.float32, copy=True), targets)[0]
 
-    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The sum and its gradient, from fp32 logits that it may overwrite."""
         raise NotImplementedError
 
@@ -44,7 +50,7 @@ class CrossEntropy(ClosedForm):
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
-    def with_slope(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         own = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
         total = logits.exp_().sum(-1, keepdim=True)
         own -= total.log()
@@ -61,7 +67,8 @@ class Head:
     weights but not the hooks, so ranks may call it different numbers of times under any sharding.
     """
 
-    def __init__(self, model: nn.Module, backbone: nn.Module, output: Any) -> None:
+    def __init__(self, model: PreTrainedModel, output: ModelOutput) -> None:
+        backbone, self.vocabulary = model.base_model, model.config.get_text_config().vocab_size
         self._replay = _Replay(backbone, output)
         self._model = without_hooks(model, {backbone: self._replay})
         outside = [p for child in model.children() if child is not backbone for p in child.parameters()]
@@ -72,7 +79,7 @@ class Head:
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.run(hidden).logits.squeeze(0)  # indexing would fill and copy all logits in backward
 
-    def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> Any:
+    def run(self, hidden: Tensor, router_logits: tuple[Tensor, ...] | None = None) -> ModelOutput:
         self._replay.replace(last_hidden_state=hidden[None], router_logits=router_logits)
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
         options = {"output_router_logits": router_logits is not None} if self._routes else {}
@@ -84,12 +91,17 @@ class NoHead:
 
     parameters: Sequence[Tensor] = ()
 
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+
     def __call__(self, hidden: Tensor) -> Tensor:
         return hidden.clone()
 
 
 class _Replay:
-    def __init__(self, backbone: nn.Module, output: Any) -> None:
+    """Stands in for a backbone, and returns the output that it is given."""
+
+    def __init__(self, backbone: nn.Module, output: ModelOutput) -> None:
         self._backbone, self._original = backbone, output
 
     def replace(self, **fields: Any) -> None:
@@ -108,65 +120,65 @@ class _Replay:
         return True
 
 
-def score(head: Head | NoHead, hidden: Tensor, labels: Tensor, terms: Sequence[Term], vocabulary: int) -> TokenScores:
-    """Sum the terms over the rows of `hidden`. The gradient is taken here and now, so that no logits are kept."""
-    differentiate = torch.is_grad_enabled()
-    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // vocabulary)
-    sums, correct = hidden.new_zeros(len(terms), dtype=torch.float32), labels.new_zeros(())
-    hidden_gradient = torch.empty_like(hidden)
+def chunks(head: Head | NoHead, hidden: Tensor) -> list[slice]:
+    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // head.vocabulary)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSum]) -> tuple[Tensor, Tensor]:
+    """The weighted total of the terms, and each one's own sum without its weight.
+
+    The total's gradient is taken a chunk at a time, here and now, so that no logits are kept.
+    """
+    unit = next((term.weight for term in terms if term.weight), 1.0)  # the usual single term then needs no scaling
+    weights = [term.weight / unit if torch.is_grad_enabled() else 0.0 for term in terms]
+    sums = hidden.new_zeros(len(terms), dtype=torch.float32)
+    grad_hidden = torch.zeros_like(hidden)
     totals: dict[Tensor, Tensor] = {}  # made when first needed: a head's gradient is large
-    for start in range(0, len(hidden), rows):
-        chunk = slice(start, start + rows)
-        states = hidden[chunk].detach().requires_grad_(differentiate)
+    for chunk in chunks(head, hidden) if terms else ():
+        states = hidden[chunk].detach().requires_grad_(any(weights))
         logits = head(states)
-        targets = [term.targets(chunk) for term in terms]
-        if not differentiate:
-            correct += (logits.argmax(-1) == labels[chunk]).sum()
-        slope = _score_chunk(logits.detach(), terms, targets, sums, differentiate)
-        if slope is not None:
-            hidden_gradient[chunk], *parts = torch.autograd.grad(
-                logits, [states, *head.parameters], slope, allow_unused=True
+        grad = _sum_chunk(logits.detach(), terms, weights, chunk, sums)
+        if grad is not None:
+            grad_hidden[chunk], *parts = torch.autograd.grad(
+                logits, [states, *head.parameters], grad, allow_unused=True
             )
             for parameter, part in zip(head.parameters, parts, strict=True):
                 if part is not None:
                     totals[parameter] = totals[parameter].float().add_(part) if parameter in totals else part
-    loss = sums.sum()
-    if differentiate:
+    total = sum((weight * part for weight, part in zip(weights, sums, strict=True) if weight), sums.new_zeros(()))
+    if torch.is_grad_enabled():
         gradients = [totals[p] if p in totals else torch.zeros_like(p) for p in head.parameters]
-        loss = _WithGradients.apply(loss, [hidden_gradient, *gradients], hidden, *head.parameters)
-    return TokenScores(loss, {term.name: part for term, part in zip(terms, sums, strict=True)}, correct, len(labels))
+        total = _WithGradients.apply(total, [grad_hidden, *gradients], hidden, *head.parameters)
+    return total * unit, sums
 
 
-def _score_chunk(
-    logits: Tensor, terms: Sequence[Term], targets: list[Tensor], sums: Tensor, differentiate: bool
+def _sum_chunk(
+    logits: Tensor, terms: Sequence[LogitSum], weights: list[float], chunk: slice, sums: Tensor
 ) -> Tensor | None:
     """Add to `sums`, and return the gradient of the logits. A CPU works through rows that fit its cache."""
     rows = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(logits)
-    slope = torch.empty_like(logits) if differentiate else None
+    grad, targets = torch.empty_like(logits) if any(weights) else None, [term.targets(chunk) for term in terms]
     # Made once, because glibc seldom reuses a freed block for an aligned one of the same size.
     buffers = [torch.empty_like(logits[:rows], dtype=torch.float32) for _ in terms]
     for start in range(0, len(logits), rows):
-        block = slice(start, start + rows)
-        total = None
-        for index, (term, target, buffer) in enumerate(zip(terms, targets, buffers, strict=True)):
+        block, total = slice(start, start + rows), None
+        for index, (term, weight, target, buffer) in enumerate(zip(terms, weights, targets, buffers, strict=True)):
             precise = buffer[: len(logits) - start].copy_(logits[block])
-            if slope is None:
-                loss = term.loss(precise, target[block]).sum()
-            else:
-                loss, part = _with_slope(term.loss, precise, target[block])
-                if total is None:
-                    total = part if term.weight == 1 else part * term.weight
-                else:
-                    total.add_(part, alpha=term.weight)
-            sums[index] += term.weight * loss
-        if slope is not None and total is not None:
-            slope[block] = total
-    return slope
+            if not weight:
+                sums[index] += term.function(precise, target[block]).sum()
+                continue
+            value, part = _with_gradient(term.function, precise, target[block])
+            sums[index] += value
+            total = (part if weight == 1 else part * weight) if total is None else total.add_(part, alpha=weight)
+        if grad is not None and total is not None:
+            grad[block] = total
+    return grad
 
 
-def _with_slope(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _with_gradient(loss: TokenLoss, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(loss, ClosedForm):
-        return loss.with_slope(logits, targets)
+        return loss.with_gradient(logits, targets)
     precise = logits.detach().requires_grad_()
     value = loss(precise, targets).sum()
     return value.detach(), torch.autograd.grad(value, precise)[0].contiguous()

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from lit_ft.common.batch import IGNORE, Tensors
+from lit_ft._compat.transformers import can_replace_attention
+from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError, explained, first_line
 from lit_ft.compute.attention import NotPackable
 from lit_ft.compute.network import Network, Route, accepted
 from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.models.structure import blocks_of
-from lit_ft.processing.images import Picture
+from lit_ft.processing.images import LazyImage
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -34,15 +35,12 @@ def _try_routes(network: Network, try_packing: bool, device: torch.device) -> st
     model = network.model
     if not isinstance(model, PreTrainedModel) or model.base_model is model:
         return "its backbone can't be told from its head"
-    if isinstance(network, VisionNetwork):
-        tokens = _image_probe(network, device)
-    else:
-        tokens = _probe(network.config.vocab_size, device)
-    expected = network.states(tokens).hidden.float()
+    probe = _image_probe(network, device) if isinstance(network, VisionNetwork) else _probe(network.config.vocab_size)
+    expected = network.states(probe.inputs, probe.trained).hidden.float()
     reason = _structural_reason(network) if try_packing else "model.packing is false"
     for route in (Route.PADDED,) if reason else (Route.PACKED, Route.PADDED):
         network.route = route
-        fault = _fault(network, tokens, expected)
+        fault = _fault(network, probe, expected) or (_leak(network) if route is Route.PACKED else None)
         if fault is None:
             return reason
         reason = reason or fault
@@ -53,7 +51,7 @@ def _try_routes(network: Network, try_packing: bool, device: torch.device) -> st
 def _structural_reason(network: Network) -> str | None:
     model = network.model
     in_blocks = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in in_blocks):
+    if any(isinstance(module, nn.Conv1d) for module in in_blocks):
         return "its convolution or recurrent layers mix neighbouring tokens outside attention"
     if other := set(getattr(network.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
         return f"it has {min(other)} layers"
@@ -61,48 +59,48 @@ def _structural_reason(network: Network) -> str | None:
         return "it takes positions from a token's place in the row, as ALiBi does"
     if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_types:
         return "the tokens of an image attend to each other in both directions"
-    if not model._can_set_attn_implementation():
+    if not can_replace_attention(model):
         return "its attention can't be replaced"
     return None
 
 
-def _probe(vocabulary: int, device: torch.device) -> Tensors:
+def _probe(vocabulary: int) -> Batch:
     """Four examples of unequal length, three of which share a prefix. Their first tokens are not trained."""
-    ids = torch.randint(
-        min(5, vocabulary - 1), min(1000, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0)
-    )
+    lowest = min(5, vocabulary - 2)
+    ids = torch.randint(lowest + 1, min(256, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0))
+    ids[0, [0, 3, 5]] = lowest  # so that the first example comes first in a packed row
     ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
     mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
     labels = ids.where(mask & (torch.arange(12) > 2), IGNORE)
-    tokens = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
-    return {name: value.to(device) for name, value in tokens.items()}
+    return Batch.of({"input_ids": ids, "attention_mask": mask.long(), "labels": labels})
 
 
-def _image_probe(network: VisionNetwork, device: torch.device) -> Tensors:
+def _image_probe(network: VisionNetwork, device: torch.device) -> Batch:
     """Two examples that share an image, and one without. The first must equal the processor's own batch."""
     vision, model = network.vision, network.model
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 84, 3), dtype=np.uint8))
     own = vision.process(image, " Is it a cat or a dog?").to(device)
     network.token_types = list(accepted(model, {n: None for n in ("token_type_ids", "mm_token_type_ids") if n in own}))
-    first, picture = own["input_ids"][0], Picture(b"", key=-1)
+    first, picture = own["input_ids"][0], LazyImage(b"", key=-1)
     picture.inputs, picture.tokens = vision.image_inputs(own), int((first == vision.placeholder).sum())
     rows = [first, torch.cat([first[:-3], first[-2:]]), first[-4:]]
     ids, mask = (pad_sequence(list(parts), batch_first=True) for parts in (rows, map(torch.ones_like, rows)))
-    tokens = {
+    collated = {
         "input_ids": ids,
         "attention_mask": mask,
         "labels": ids.where(mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - 3), IGNORE),
         "image_keys": picture.key * (ids == vision.placeholder).long(),
         "images": [[picture], [picture], []],
     }
+    probe = Batch.of({name: v.cpu() if isinstance(v, Tensor) else v for name, v in collated.items()})
     with explained(f"{type(model).__name__} fails on its processor's own output; check model.processor"):
         expected = model(**accepted(model, {**own, "use_cache": False})).logits[0, -4:-1].float()
-    if not _agree(network, network.states(tokens).hidden[:3].float(), expected):
+    if not _agree(network, network.states(probe.inputs, probe.trained).hidden[:3].float(), expected):
         raise UsageError(
             f"{type(model).__name__} is not supported: with its image features made apart, "
             "it gave other logits than with its processor's own batch."
         )
-    return tokens
+    return probe
 
 
 def _agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
@@ -113,12 +111,28 @@ def _agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
     return bool(errors.max() < 1e-4 if network.compute_dtype == torch.float32 else errors.quantile(0.7) < 0.08)
 
 
-def _fault(network: Network, tokens: Tensors, expected: Tensor) -> str | None:
+def _fault(network: Network, probe: Batch, expected: Tensor) -> str | None:
     try:
-        hidden, head, *_ = network.states(tokens)
+        hidden, head, *_ = network.states(probe.inputs, probe.trained)
         logits = head(hidden).float()
     except NotPackable as error:
         return str(error)
     except Exception as error:  # any model code may run here; the next route is the answer to all its errors
         return f"it failed on a trial batch ({first_line(error)})"
     return None if _agree(network, logits, expected) else "it gave other logits than its own forward on a trial batch"
+
+
+def _leak(network: Network) -> str | None:
+    """Change the end of one example. Rounding can hide a leak in 16 bits, but here the others must not move at all."""
+    probe = _probe(network.config.vocab_size)
+    changed = probe.inputs["input_ids"].clone()
+    changed[0, 6:] = changed[2, :6]
+    before, after = (
+        network.states({**probe.inputs, "input_ids": ids}, probe.trained).hidden[int(probe.trained[0].sum()) :].float()
+        for ids in (probe.inputs["input_ids"], changed)
+    )
+    errors = (before - after).norm(dim=-1) / before.norm(dim=-1)
+    # An expert's matmul rounds differently when it is given other numbers of tokens.
+    is_routed = any(hasattr(module, "experts") for module in network.model.modules())
+    leaks = errors.median() > 0.02 if is_routed and network.compute_dtype != torch.float32 else errors.max() > 1e-4
+    return "one example changed the others in a trial batch" if leaks else None

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ft.common.batch import Tensors
+from lit_ft.common.batch import Tensors, per_token
 
 
 @dataclass
 class Tree:
     source: np.ndarray
     """For each token of the row, its index in the flattened padded batch."""
-    place: np.ndarray
+    index: np.ndarray
     """For each cell of the padded batch, its token in the row, or -1 if it isn't computed."""
     depth: np.ndarray
     """For each token of the row, its position in its example."""
@@ -31,6 +31,8 @@ class Tree:
     """How many tokens of the row belong to examples."""
     multiple: int = 1
     """What the row's length and all spans are multiples of."""
+    outputs: np.ndarray | None = None
+    """The only tokens of the row whose last hidden state is read, if that is known."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -50,23 +52,14 @@ class Tree:
         rounded = {round(cut / self.multiple) * self.multiple for cut in cuts}
         return list(itertools.pairwise(sorted({*rounded, len(self)})))
 
-    def seen_by(self, start: int, stop: int) -> np.ndarray:
+    def keys_seen_by(self, start: int, stop: int) -> np.ndarray:
         """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
         return np.flatnonzero(self.end[:stop] > start)
 
 
-def per_token(tokens: Tensors) -> Tensors:
-    """The inputs that have a value for each token. Two tokens can be shared only if they agree in all of them."""
-    shape = tokens["input_ids"].shape
-    return {
-        name: value
-        for name, value in tokens.items()
-        if isinstance(value, Tensor) and value.shape[:2] == shape and name not in ("labels", "attention_mask")
-    }
-
-
-def keys_of(tokens: Tensors) -> np.ndarray:
-    return torch.cat([torch.atleast_3d(value) for value in per_token(tokens).values()], -1).cpu().numpy()
+def keys_of(inputs: Tensors) -> np.ndarray:
+    """All that tells two tokens apart, as (examples, width, inputs)."""
+    return torch.cat([torch.atleast_3d(value) for value in per_token(inputs).values()], -1).cpu().numpy()
 
 
 def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -90,13 +83,13 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
             so that even a filler runs every layer, in step with the other ranks.
     """
     width = keys.shape[1]
-    place = np.full(keys.shape[:2], -1)
+    index = np.full(keys.shape[:2], -1)
     sources, starts, total, previous = [], [], 0, 0
     for example, shared in sorted_with_overlaps(keys, lengths):
         length = int(lengths[example])
-        place[example, :shared] = place[previous, :shared]
+        index[example, :shared] = index[previous, :shared]
         if shared < length:
-            place[example, shared:length] = np.arange(total, total + length - shared)
+            index[example, shared:length] = np.arange(total, total + length - shared)
             sources.append(example * width + np.arange(shared, length))
             starts.append(total)
             total += length - shared
@@ -104,6 +97,6 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
     source = np.concatenate([*sources, np.zeros(-total % multiple if total else multiple, dtype=int)])
     end = np.arange(len(source)) + 1
     for row in np.flatnonzero(lengths):
-        path = place[row, : lengths[row]]
+        path = index[row, : lengths[row]]
         end[path] = np.maximum(end[path], path[-1] + 1)
-    return Tree(source, place, source % width, end, starts, total, multiple)
+    return Tree(source, index, source % width, end, starts, total, multiple)

@@ -1,25 +1,29 @@
-"""What every data module does once it has its sets: hold out, sample, plan and deal."""
+"""What every data module does once it has its sets: hold out, sample, plan and load."""
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self, cast
 
 from lightning.pytorch import LightningDataModule
 
-from lit_ft.common.batch import run_seed
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.options import plain
+from lit_ft.common.options import plain, run_seed
 from lit_ft.data.preview import Preview
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
-from lit_ft.data.sampling.loaders import EvalLoader, References, Seat, TrainLoader
+from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, Stream, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet, Summary
 from lit_ft.processing.chat import Chat
+from lit_ft.processing.inputs import InputSpec
 
 _STAGES = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _LEAST = {"batch_size": 1, "eval_batch_size": 1, "max_length": 2, "eval_size": 1, "num_workers": 0, "seed": 0}
 _REPLAY_SHARE = 0.25
+
+
+class HasInputSpec(Protocol):
+    def input_spec(self, default_tokenizer: str | None = None) -> InputSpec: ...
 
 
 class PlannedData(LightningDataModule):
@@ -27,6 +31,7 @@ class PlannedData(LightningDataModule):
 
     batch_size: int = 8
     eval_batch_size: int | None = None
+    max_length: int | None = None
     shuffle: bool = True
     weights: dict[str, float] | None = None
     val_split: float | None = None
@@ -59,17 +64,25 @@ class PlannedData(LightningDataModule):
         if self.replay_share is not None and not (self.replay_share == 0 or 0.001 <= self.replay_share <= 0.99):
             raise UsageError(f"data.replay_share must be 0, or from 0.001 to 0.99, not {self.replay_share}.")
         self.sets: dict[str, list[SequenceSet]] = {}
-        self.references: References | None = None
+        self.streams: dict[str, Stream] = {}
+        """Data that callbacks send along with each step, by name."""
         self._said: set[str] = set()
 
-    def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
-        """Check and encode the sets that an option names. Of the model it needs the tokenizer, not the weights."""
+    def connect(self, model: HasInputSpec, default_tokenizer: str | None = None) -> None:
+        """Learn what is needed of the model, which takes its tokenizer and no weights."""
+        self.spec = model.input_spec(default_tokenizer)
+        if self.max_length and (context := self.spec.context_length) and self.max_length > context:
+            raise UsageError(f"data.max_length is {self.max_length:,}, but the model takes {context:,} tokens at most.")
+
+    def read(self, given: Any, stage: str) -> list[SequenceSet]:
+        """Check and encode the sets that an option names."""
         raise NotImplementedError
 
-    @staticmethod
-    def check_max_length(model: Any, max_length: int | None) -> None:
-        if max_length and (context := model.context_length) and max_length > context:
-            raise UsageError(f"data.max_length is {max_length:,}, but the model takes {context:,} tokens at most.")
+    def read_reference(self, given: Any, option: str) -> list[SequenceSet]:
+        sets = self.read(given, option)
+        for data in sets:
+            self.describe("reference", data)
+        return sets
 
     def changed(self, **arguments: Any) -> Self:
         """A new module with some other options."""
@@ -83,19 +96,19 @@ class PlannedData(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
-        self.references = None
-        self.load(self.trainer.lightning_module, _STAGES[stage])
+        self.streams = {}
+        self.load(cast(HasInputSpec, self.trainer.lightning_module), _STAGES[stage])
         needed = _STAGES[stage][0]
         if not self.sets[needed]:
             raise UsageError(f"There is nothing to {stage} on: set data.{needed}.")
         if stage == "fit" and self.replay_share is not None and not self.sets["replay"]:
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
 
-    def load(self, model: Any, stages: tuple[str, ...]) -> None:
-        self.tokenizer, self._vision = model.tokenizer, model.image_processing
+    def load(self, model: HasInputSpec, stages: tuple[str, ...]) -> None:
+        self.connect(model)
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
-        loaded = {stage: self.read(model, self.sources[stage], stage) for stage in stages}
+        loaded = {stage: self.read(self.sources[stage], stage) for stage in stages}
         if loaded.get("train"):
             self.check(loaded)
             if self.val_split:
@@ -105,19 +118,27 @@ class PlannedData(LightningDataModule):
         if "replay" in loaded:
             loaded["replay"] = [self._remember(data) for data in loaded["replay"]]
         self.sets.update(loaded)
+        for sets in loaded.values():  # scores of different kinds have no mean
+            for data in sets if any(one.kind == self.spec.rows for one in sets) else ():
+                data.in_overall_loss &= data.kind == self.spec.rows
         for stage, sets in loaded.items():
             for data in sets:
                 self.describe(stage, data)
 
-    def preview(self, model: Any, examples: int = 3) -> Preview:
+    def preview(self, model: HasInputSpec, examples: int = 3) -> Preview:
         """Sequences with their trained tokens marked, lengths, and every row that is cut or skipped."""
         stages = tuple(stage for stage, given in self.sources.items() if given is not None)
         if not stages:
             raise UsageError("There is nothing to preview: set data.train.")
         self.load(model, ("train", *(stage for stage in stages if stage != "train")))
-        return Preview(self.sets, self.tokenizer, examples)
+        return Preview(self.sets, self.spec.tokenizer, examples)
 
     def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
+        for data in [*loaded["train"], *loaded.get("replay", [])]:
+            if data.kind != self.spec.rows:
+                raise UsageError(
+                    f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}."
+                )
         names = [data.name for data in loaded["train"]]
         if self.weights is not None and sorted(self.weights) != sorted(names):
             raise UsageError(f"data.weights must name each training set and no other. The sets are {', '.join(names)}.")
@@ -136,7 +157,9 @@ class PlannedData(LightningDataModule):
         """What is left of a training set, and the validation sets that are held out of it."""
         rows = self.held_out_count(data.row_count, f"rows of {data.name}")
         held_out, train = data.split(rows, self.seed)
-        held_out.summary = Summary(rows, placeholder=data.summary.placeholder)  # cuts are reported with the rest
+        held_out.summary = Summary(
+            rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder
+        )  # cuts are reported with the rest
         return train, [held_out]
 
     def _hold_out(self, train: list[SequenceSet], val: list[SequenceSet]) -> None:
@@ -178,17 +201,17 @@ class PlannedData(LightningDataModule):
     def train_dataloader(self) -> TrainLoader:
         assert self.trainer is not None
         sets, memory = self.sets["train"], self.sets.get("replay", [])
-        seat = self.seat(self.batch_size, self.trainer.accumulate_grad_batches)
+        config = self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches)
         plan = Plan(
             sizes=[len(data) for data in sets],
-            step_size=seat.batch_size * seat.micro_batches * seat.ranks,
+            step_size=config.batch_size * config.micro_batches * config.ranks,
             seed=self.seed,
             shuffle=self.shuffle,
             weights=[self.weights[data.name] for data in sets] if self.weights else None,
             replay_size=sum(map(len, memory)),
             replay_share=self._replay_share,
         )
-        return TrainLoader([*sets, *memory], plan, seat, self.train_collator or pad_right, self.references)
+        return TrainLoader([*sets, *memory], plan, config, self.train_collator or pad_right, self.streams)
 
     def val_dataloader(self) -> list[EvalLoader]:
         return [self.eval_loader(data) for data in self.sets["val"]]
@@ -200,31 +223,32 @@ class PlannedData(LightningDataModule):
         return [self.eval_loader(data, scored=False) for data in self.sets["predict"]]
 
     def eval_loader(self, data: SequenceSet, scored: bool = True) -> EvalLoader:
-        seat, collator = self.seat(self.eval_batch_size or self.batch_size), self.eval_collator or pad_right
-        return EvalLoader(data, seat, collator if scored else None, self.test_collator or pad_left)
+        config, collator = self.loader_config(self.eval_batch_size or self.batch_size), self.eval_collator or pad_right
+        return EvalLoader(data, config, collator if scored else None, self.test_collator or pad_left)
 
     def example_loader(self, data: SequenceSet) -> EvalLoader:
         """Each sequence once, in batches that are made as in training."""
-        return EvalLoader(data, self.seat(self.batch_size), self.train_collator or pad_right, None)
+        return EvalLoader(data, self.loader_config(self.batch_size), self.train_collator or pad_right, None)
 
-    def seat(self, batch_size: int, micro_batches: int = 1) -> Seat:
+    def loader_config(self, batch_size: int, micro_batches: int = 1) -> LoaderConfig:
         assert self.trainer is not None
-        pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        tokenizer = self.spec.tokenizer
+        pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        return Seat(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers, self._vision)
+        return LoaderConfig(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers, self.spec.vision)
 
     @property
     def chat_template(self) -> str | None:
         """The template that training rows were rendered with, which the export must carry."""
         used = any(data.summary.used_template for data in self.sets.get("train", []))
-        return Chat(self.tokenizer).template if used else None
+        return Chat(self.spec.tokenizer).template if used else None
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be resumed."""
         sets = self.sets["train"]
         return {
             **{f"{stage}_hash": _digest(self.sets[stage]) for stage in ("train", "val", "replay")},
-            **({"reference_hash": _digest(self.references.sets)} if self.references else {}),
+            **{f"{name}_hash": _digest(stream.sets) for name, stream in self.streams.items()},
             "data.seed": self.seed,
             "data.shuffle": self.shuffle,
             "data.weights": self.weights and [self.weights[data.name] for data in sets],

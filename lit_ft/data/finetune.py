@@ -79,16 +79,15 @@ class FineTuneData(PlannedData):
         super().__init__(locals())
         for ours in columns or {}:
             check_choice("data.columns maps our names to yours", ours, COLUMNS)
-        self.columns, self.max_length = dict(columns or {}), max_length
-        self.raw_prompts = raw_prompts
+        self.columns, self.raw_prompts = dict(columns or {}), raw_prompts
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
-    def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
-        self.check_max_length(model, self.max_length)
-        max_length = self.max_length or model.context_length or 2**31 - 1
+    def read(self, given: Any, stage: str) -> list[SequenceSet]:
+        spec = self.spec
+        max_length = self.max_length or spec.context_length or 2**31 - 1
         window = self.max_length or min(max_length, _TEXT_WINDOW)
-        encoder = Encoder(model.tokenizer, max_length, window, self.long_rows, self.raw_prompts, model.image_processing)
-        preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", prompts_only=stage == "predict")
+        encoder = Encoder(spec.tokenizer, max_length, window, self.long_rows, self.raw_prompts, spec.vision)
+        preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows)
         return [preparation.load(source, self.cache_dir) for source in find_sources(given, stage)]
 
     def check(self, loaded: dict[str, list[SequenceSet]]) -> None:

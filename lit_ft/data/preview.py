@@ -5,14 +5,14 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.batch import IGNORE, Encoded
 from lit_ft.common.console import count
 from lit_ft.data.sets import SequenceSet
-from lit_ft.processing.images import Picture
+from lit_ft.processing.images import LazyImage
 
 _LONGEST_STRETCH = 600
 _REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{2,}")
@@ -22,7 +22,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 @dataclass(repr=False)
 class Preview:
     sets: Mapping[str, list[SequenceSet]]
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     examples: int
 
     def text(self, color: bool = False) -> str:
@@ -32,21 +32,22 @@ class Preview:
         return self.text()
 
     def _repr_html_(self) -> str:
-        def show(picture: Picture) -> str:
+        def show(picture: LazyImage) -> str:
             return f'<img src="{picture.thumbnail()}" alt="{html.escape(picture.name)}">\n'
 
         marked = self._render(html.escape, '<span style="background: #2a52; color: #292">⟦{}⟧</span>'.format, show)
         return f'<pre style="white-space: pre-wrap">{marked}</pre>'
 
     def _render(
-        self, escape: Callable[[str], str], mark: Callable[[str], str], show: Callable[[Picture], str] | None = None
+        self, escape: Callable[[str], str], mark: Callable[[str], str], show: Callable[[LazyImage], str] | None = None
     ) -> str:
         def safe(text: str) -> str:
             return escape(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))  # data must not drive the terminal
 
         def example(sequence: Encoded) -> str:
             trained = sum(label != IGNORE for label in sequence.labels)
-            title = safe(f"── {sequence.id}: {len(sequence.input_ids)} tokens, {trained} trained\n")
+            name = f"{sequence.id}, {sequence.role}" if sequence.role else sequence.id
+            title = safe(f"── {name}: {len(sequence.input_ids)} tokens, {trained} trained\n")
             images = (show(p) if show else safe(f"[{p.name}: {count(p.tokens, 'token')}]\n") for p in sequence.images)
             body = (mark(safe(text)) if on else safe(text) for on, text in self._stretches(sequence))
             return "".join([title, *images, *body])
@@ -56,7 +57,7 @@ class Preview:
             for data in sets:
                 parts.append(safe(f"══ {stage} set {data.name}" + _lengths(data)))
                 for index in range(min(self.examples if stage == "train" else 1, len(data))):
-                    parts.append(example(data.sequence(index) if data.lengths[index] else data.query(index, 0)[1]))
+                    parts += map(example, data.group(index) if data.lengths[index] else [data.query(index, 0)[1]])
                 notes = [
                     f"{place}: {'skipped: ' * (kind == 'skipped')}{why}" for kind, place, why in data.summary.notes
                 ]

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from lit_ft.common.batch import Encoded, Query
+from lit_ft.common.batch import Encoded, Group, Query
 
 
 @dataclass
@@ -20,18 +20,20 @@ class Summary:
     columns: list[str] = field(default_factory=list)
     used_columns: list[str] = field(default_factory=list)
     mapped_columns: list[str] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
+    """The kind of its rows: `examples` or `pairs`."""
     used_template: bool = False
     placeholder: int | None = None
     """The id of the tokens that image features replace."""
     digest: str = ""
-    """Of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
+    """A hash of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
 
 class SequenceSet:
-    """A row of the user's file gives one sequence or, if it is split, several in a row."""
+    """A list of groups. A row of the user's file gives one group or, if it is split, several in a row."""
 
-    apart = False
-    """Whether it is a second view of another set, and so left out of the loss over all sets."""
+    in_overall_loss = True
+    """Whether it counts in the loss over all sets. A second view of another set doesn't."""
 
     def __init__(
         self,
@@ -45,17 +47,21 @@ class SequenceSet:
         self.name, self.summary = name, summary
         self.rows, self.lengths, self.trained, self.has_query = rows, lengths, trained, has_query
         self._records = np.arange(len(rows), dtype=np.int32)
-        """For each sequence, its number in the set that this one is a part of."""
+        """For each group, its number in the set that this one is a part of."""
 
-    def sequence(self, index: int, epoch: int = 0) -> Encoded:
+    def group(self, index: int, epoch: int = 0) -> Group:
         raise NotImplementedError
 
-    def query(self, index: int, place: int) -> tuple[Query, Encoded]:
+    def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         """The row that generation is to answer, and its prompt."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         return len(self._records)
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.summary.kinds), "examples")
 
     @property
     def row_count(self) -> int:

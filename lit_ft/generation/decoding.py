@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from lit_ft.common.batch import Tensors
-from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, grouped, ungrouped, weigh
+from lit_ft.common.batch import Tensors, per_token
+from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, attend_batched, grouped, ungrouped
+from lit_ft.compute.head import Head
 from lit_ft.compute.network import Network
-from lit_ft.compute.tree import Tree, per_token
+from lit_ft.compute.tree import Tree
 
 _ROOM = 32  # the past grows by this many tokens at a time
 _DROP_BELOW = 0.75  # dropping rows copies the past, so it waits until this share is left
@@ -21,18 +23,18 @@ _DROP_BELOW = 0.75  # dropping rows copies the past, so it waits until this shar
 
 class Decoding:
     positions: Tensor
-    """Of each row's newest token."""
+    """The position of each row's newest token."""
 
     def __init__(self, network: Network, prompts: Tensors, context: int | None) -> None:
         self.network, self.prompts, self._last_position = network, prompts, (context or 2**62) - 1
 
     def __call__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
         **_: Any,
     ) -> Tensor:
         logits = self._read_prompts()
@@ -47,7 +49,7 @@ class Decoding:
             chosen = (
                 torch.multinomial(scores.softmax(-1), 1)[:, 0] if generation_config.do_sample else scores.argmax(-1)
             )
-            chosen = chosen.where(live, generation_config._pad_token_tensor)
+            chosen = chosen.where(live, generation_config.pad_token_id)
             input_ids = torch.cat([input_ids, chosen[:, None]], 1)
             live &= ~stopping_criteria(input_ids, None)
             if not (left := int(live.sum())):
@@ -61,14 +63,14 @@ class Decoding:
         tokens = self.network.with_positions(padded_right(self.prompts))
         real = tokens["attention_mask"].bool()
         last = (torch.arange(len(real), device=real.device), real.sum(1) - 1)
-        self.past = _Past(last[1] + 1)
+        self.past = _KVCache(last[1] + 1)
         # A prompt may be longer than a table of positions. It then gets no answer, and must not fail the others.
         places = torch.arange(real.shape[1], device=real.device).clamp(max=self._last_position).expand_as(real)
         tokens = {"position_ids": places, **tokens}
         self.positions = tokens["position_ids"][last]
         is_last = torch.arange(real.shape[1], device=real.device) == last[1][:, None]
         output, place = self.network.run_packed(tokens, is_last, partial(_PromptMask, self.past))
-        self.head = self.network.head(output)
+        self.head = Head(self.network.model, output)
         return self.head(output.last_hidden_state[0, place[last]])
 
     def _read_next(self, ids: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ def padded_right(prompts: Tensors) -> Tensors:
     }
 
 
-class _Past:
+class _KVCache:
     """The keys and values of each attention call of a pass, as (key heads, rows, room, size)."""
 
     def __init__(self, lengths: Tensor) -> None:
@@ -115,9 +117,9 @@ class _Past:
 
 
 class _PromptMask(TreeMask):
-    def __init__(self, past: _Past, tree: Tree, rule: Rule, device: torch.device) -> None:
+    def __init__(self, past: _KVCache, tree: Tree, rule: Rule, device: torch.device) -> None:
         super().__init__(tree, rule, device)
-        place = torch.from_numpy(tree.place).to(device).clamp(min=0)
+        place = torch.from_numpy(tree.index).to(device).clamp(min=0)
         self._past, self._place = past, F.pad(place, (0, past.room - place.shape[1]))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -130,7 +132,7 @@ class _PromptMask(TreeMask):
 class _StepMask(Mask):
     """One new token for each row, which sees that row's past."""
 
-    def __init__(self, past: _Past, rule: Rule, device: torch.device) -> None:
+    def __init__(self, past: _KVCache, rule: Rule, device: torch.device) -> None:
         own, keys = past.newest[:, None], torch.arange(past.room, device=device)[None]
         zero = own.new_zeros(())
         bias = torch.where((keys <= own) & rule(zero, zero, own, keys), 0.0, -torch.inf)[:, None]
@@ -141,5 +143,5 @@ class _StepMask(Mask):
         if scoring.sinks is not None:
             scoring = scoring._replace(sinks=scoring.sinks.repeat_interleave(rows, 0))
         queries, bias = grouped(query, heads).reshape(-1, group, size), self._bias(heads, value.dtype)
-        output = weigh(queries, self._past.extend(key), self._past.extend(value), bias, scoring)
+        output = attend_batched(queries, self._past.extend(key), self._past.extend(value), bias, scoring)
         return ungrouped(output.reshape(heads, rows * group, -1), group)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria
 from transformers.generation import GenerationMode
 
+from lit_ft._compat.transformers import generation_config
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.compute.network import Network, Route
@@ -50,16 +51,12 @@ def generate(
     criteria = [*settings.pop("stopping_criteria", ()), _OutOfRoom(width + room)]
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
-    mode = (
-        model._prepare_generation_config(None, **settings)[0].get_generation_mode()
-        if network.route is Route.PACKED
-        else None
-    )
+    mode = generation_config(model, settings).get_generation_mode() if network.route is Route.PACKED else None
     if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
         inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
         settings["custom_generate"] = Decoding(network, prompts, context)
     else:
-        inputs = network.prompt_inputs(prompts)
+        inputs = network.generate_arguments(prompts)
     with _positions_within(model, context):
         output = model.generate(**inputs, **settings, stopping_criteria=criteria)
     stops = set(torch.tensor(settings["eos_token_id"]).flatten().tolist())

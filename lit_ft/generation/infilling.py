@@ -8,13 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lit_ft.common.batch import IGNORE, Tensors
+from lit_ft.common.batch import IGNORE, Tensors, per_token, select_inputs
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.network import Network
-from lit_ft.compute.passes import select
-from lit_ft.compute.tree import per_token
 from lit_ft.generation.decoding import padded_right
-from lit_ft.parallel import Verbs
+from lit_ft.parallel import Backend
 
 _WARPERS: dict[str, Any] = {
     "temperature": TemperatureLogitsWarper,
@@ -35,7 +33,7 @@ def with_blanks(prompts: Tensors, count: int, context: int | None) -> Tensors:
 
 
 def fill(
-    network: Network, tokens: Tensors, settings: Mapping[str, Any], stop_ids: Sequence[int], verbs: Verbs
+    network: Network, tokens: Tensors, settings: Mapping[str, Any], stop_ids: Sequence[int], backend: Backend
 ) -> list[list[int]]:
     """For each row, the tokens chosen at its labelled places, from the batch's `choices` if it has any."""
     if others := [name for name in settings if name not in _SETTINGS]:
@@ -48,11 +46,13 @@ def fill(
     ids, blank = tokens["input_ids"].clone(), tokens["labels"] != IGNORE
     chosen: list[list[int]] = [[] for _ in ids]
     # Where weights are sharded, a rank that has finished keeps the others company.
-    while float(verbs.sum(blank.sum()) if verbs.shards_weights else blank.sum()):
+    while float(backend.all_reduce(blank.sum()) if backend.shards_weights else blank.sum()):
         now = blank & (blank.cumsum(1) == 1)
         rows, places = now.nonzero().T
-        step = {**tokens, "input_ids": ids, "labels": ids.where(now, IGNORE)}
-        hidden, head, *_ = network.states(select(step, rows.tolist() or [0], max(places.tolist(), default=0) + 1))
+        sequences, width = rows.tolist() or [0], max(places.tolist(), default=0) + 1
+        inputs = {name: value for name, value in tokens.items() if name != "labels"}
+        wanted = F.pad(now[sequences, 1:width], (0, 1))
+        hidden, head, *_ = network.states(select_inputs({**inputs, "input_ids": ids}, sequences, width), wanted)
         if not len(rows):
             continue
         scores = warp(ids[rows], _among(head(hidden).float(), tokens.get("choices")))

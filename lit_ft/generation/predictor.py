@@ -1,56 +1,56 @@
 """A batch's queries to predictions, as text."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
+from lightning.pytorch.utilities import move_data_to_device
 from transformers import GenerationMixin, StopStringCriteria
 
-from lit_ft.common.batch import BLANK, Batch, Prediction, Query, Tensors
-from lit_ft.compute.network import Network
+from lit_ft.common.batch import BLANK, EvalBatch, Prediction, Query, Tensors
+from lit_ft.compute.engine import Engine
 from lit_ft.generation.generate import generate
 from lit_ft.generation.infilling import fill, with_blanks
-from lit_ft.parallel import Verbs
 from lit_ft.processing.chat import Chat
 
 
-class Answerer:
-    def __init__(self, network: Network, tokenizer: Any, settings: dict[str, Any], context: int | None) -> None:
-        self._network, self._tokenizer, self._settings, self._context = network, tokenizer, settings, context
-        self._chat = Chat(tokenizer)
+class Predictor:
+    def __init__(self, engine: Engine, settings: dict[str, Any]) -> None:
+        self._engine, self._settings, self._tokenizer = engine, settings, engine.builder.tokenizer
+        self._chat = Chat(self._tokenizer)
 
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        """Where training taught the model to stop, and where it stopped before."""
-        own = getattr(getattr(self._network.model, "generation_config", None), "eos_token_id", None)
-        return list(dict.fromkeys([*self._chat.stop_ids, *([own] if isinstance(own, int) else own or [])]))
-
-    def answer(self, batch: Batch, verbs: Verbs) -> list[Prediction]:
-        prompts = batch["prompts"]
-        settings = {**self._settings, "max_new_tokens": batch.get("max_new_tokens", self._settings["max_new_tokens"])}
-        with verbs.outside_training(self._network):
-            rows = self._network(partial(self._new_tokens, prompts, settings, verbs))
+    def __call__(self, batch: EvalBatch, max_new_tokens: int | None = None) -> list[Prediction]:
+        """All ranks call this together."""
+        if batch.prompts is None:
+            return []
+        prompts = move_data_to_device(batch.prompts, self._engine.network.device)
+        settings = {**self._settings, "max_new_tokens": max_new_tokens or self._settings["max_new_tokens"]}
+        with self._engine.inference():
+            rows = self._engine.run(partial(self._new_tokens, prompts, settings))
         predictions = []
-        for index, (query, ids) in enumerate(zip(batch["queries"], rows, strict=False)):  # a filler has no query
+        for index, (query, ids) in enumerate(zip(batch.queries, rows, strict=False)):  # a filler has no query
             text = self._filled(query, ids) if "choices" in prompts else self._reply(query, ids)
-            pictures = prompts["images"][index] if "images" in prompts else ()
-            paths = tuple(picture.source for picture in pictures if isinstance(picture.source, str))
+            images = prompts["images"][index] if "images" in prompts else ()
+            paths = tuple(image.source for image in images if isinstance(image.source, str))
             predictions.append(
-                Prediction(batch["set"], query.place, query.id, query.prompt, text, query.target, ids, paths)
+                Prediction(batch.set, query.number, query.id, query.prompt, text, query.target, ids, paths)
             )
         return predictions
 
-    def _new_tokens(
-        self, prompts: Tensors, settings: dict[str, Any], verbs: Verbs, network: Network
-    ) -> list[list[int]]:
+    def _new_tokens(self, prompts: Tensors, settings: dict[str, Any]) -> list[list[int]]:
+        network, backend, context = (
+            self._engine.network,
+            self._engine.backend,
+            self._engine.builder.source.context_length,
+        )
         if "choices" in prompts:
-            return fill(network, prompts, settings, (), verbs)
+            return fill(network, prompts, settings, (), backend)
+        stop_ids = self._chat.stop_ids(network.model)
         if not isinstance(network.model, GenerationMixin):
-            blanks = with_blanks(prompts, settings["max_new_tokens"], self._context)
-            return fill(network, blanks, settings, self.stop_ids, verbs)
-        settings = {**settings, "synced_gpus": verbs.shards_weights and verbs.ranks > 1}
+            return fill(network, with_blanks(prompts, settings["max_new_tokens"], context), settings, stop_ids, backend)
+        settings = {**settings, "synced_gpus": backend.shards_weights and backend.world_size > 1}
         if "stop_strings" in settings:
             settings["stopping_criteria"] = [StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))]
-        return generate(network, prompts, settings, self.stop_ids, self._context)
+        return generate(network, prompts, settings, stop_ids, context)
 
     def _reply(self, query: Query, ids: list[int]) -> str:
         text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -9,24 +9,6 @@ from torchmetrics import Metric
 from torchmetrics.functional.text import rouge_score
 
 
-class TokenMetrics(Metric):
-    """Loss, perplexity and accuracy, in which every trained token weighs the same."""
-
-    full_state_update = False
-    sums: Tensor
-
-    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
-        super().__init__()
-        self.add_state("sums", torch.zeros(3, dtype=dtype), dist_reduce_fx="sum")
-
-    def update(self, loss: Tensor, correct: Tensor, tokens: int) -> None:
-        self.sums += torch.stack([part.to(self.sums) for part in (loss, correct, torch.tensor(tokens))])
-
-    def compute(self) -> dict[str, Tensor]:
-        loss, accuracy = self.sums[:2] / self.sums[2]
-        return {"loss": loss, "perplexity": loss.exp(), "token_accuracy": accuracy}
-
-
 class TextMetric(Metric):
     """The mean over rows of `score(prediction, target)`."""
 

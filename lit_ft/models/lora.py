@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft.common.errors import UsageError, check_choice, first_line
@@ -72,7 +73,9 @@ class LoRA:
         }
 
 
-def add_adapter(model: Any, lora: LoRA, default_targets: list[str], new_tokens: list[int], **more: Any) -> PeftModel:
+def add_adapter(
+    model: PreTrainedModel, lora: LoRA, default_targets: list[str], new_tokens: list[int], **more: Any
+) -> PeftModel:
     arguments = {**more, **lora.peft_arguments()}
     if arguments["target_modules"] in (None, "all-linear"):
         arguments["target_modules"] = default_targets
@@ -88,7 +91,7 @@ def add_adapter(model: Any, lora: LoRA, default_targets: list[str], new_tokens: 
 
 
 def matching_layers(model: nn.Module, targets: list[str] | str) -> list[str]:
-    """As peft matches them. It would pass over a misspelt name if another one matched."""
+    """The layers that peft would match. It would pass over a misspelt name if another one matched."""
     names = [name for name, _ in model.named_modules()]
     found = {
         target: [n for n in names if (re.fullmatch(target, n) if target is targets else f".{n}".endswith(f".{target}"))]
@@ -100,7 +103,7 @@ def matching_layers(model: nn.Module, targets: list[str] | str) -> list[str]:
     return [name for own in found.values() for name in own]
 
 
-def _token_rows(model: Any, new_tokens: list[int], arguments: dict[str, Any]) -> dict[str, list[int]]:
+def _token_rows(model: PreTrainedModel, new_tokens: list[int], arguments: dict[str, Any]) -> dict[str, list[int]]:
     """The rows of added tokens are trained, in the embeddings and in a head that isn't tied to them."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
@@ -132,7 +135,7 @@ def _short(targets: Iterable[str]) -> set[str]:
     return {target.rpartition(".")[2] for target in targets}
 
 
-def resume_adapter(model: Any, folder: Path, lora: LoRA | None) -> PeftModel:
+def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> PeftModel:
     """An exported adapter, to be trained on. `lora` may be given too, but can't reshape it."""
     config = LoraConfig.from_pretrained(str(folder))
     if lora is not None:

@@ -6,9 +6,10 @@ import torch
 from peft import PeftModel
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
+from transformers import PreTrainedModel
 
 
-def merged(adapter: PeftModel, plain: Any | None = None) -> Any:
+def merged(adapter: PeftModel, plain: PeftModel | None = None) -> PreTrainedModel:
     """The base model with the adapter added in. This uses up `adapter`.
 
     Args:

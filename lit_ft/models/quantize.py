@@ -1,6 +1,5 @@
 """`model.quantize`: frozen base weights in 4 or 8 bits, through bitsandbytes."""
 
-import logging
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ def loading_options(quantize: str | None, dtype: torch.dtype, device: torch.devi
     if quantize is None:
         return {}
     if quantize == "int8":
-        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # a note on every matmul
         # Outlier columns are chosen per batch, which would make a row's result depend on its neighbours.
         config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
     else:

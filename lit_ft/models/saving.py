@@ -2,34 +2,26 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lit_ft._compat.torch import persistent_buffers
 
 _PEFT_PREFIX = "base_model.model."
 
 
 def exported_parameters(model: nn.Module, adapter: PeftModel | None) -> dict[str, nn.Parameter]:
-    """All of a whole model. Of an adapter, what peft added, frozen or not, and whatever else is trained."""
+    """What an export holds: every parameter, or under an adapter those that peft added and any that are trained."""
     marks = ("lora_", ".modules_to_save.", ".trainable_tokens_")
     named = model.named_parameters()
     return {n: p for n, p in named if adapter is None or p.requires_grad or any(mark in n for mark in marks)}
 
 
-def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        f"{prefix}.{name}".removeprefix("."): buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
-
-
 def write_model(
-    folder: Path, model: Any, adapter: PeftModel | None, weights: dict[str, Tensor], stop_ids: list[int]
+    folder: Path, model: PreTrainedModel, adapter: PeftModel | None, weights: dict[str, Tensor], stop_ids: list[int]
 ) -> None:
     """`weights` are whole and on the CPU; `model` may be sharded, and gives only its structure."""
     folder.mkdir(exist_ok=True)
@@ -66,7 +58,7 @@ def write_model(
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
-def write_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:
+def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> None:
     own = tokenizer.chat_template
     tokenizer.chat_template = own or chat_template
     try:

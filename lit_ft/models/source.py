@@ -14,15 +14,17 @@ import transformers
 from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lit_ft.common.errors import UsageError, check_choice, explained
-from lit_ft.models.vocabulary import adapt_tokenizer
+from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
+from lit_ft.processing.images import Vision
 
 
 @dataclass
-class Origin:
+class ModelSource:
     """Reads the config and the tokenizer on first use, and the weights only when asked."""
 
     pretrained: str | nn.Module | None
@@ -67,7 +69,7 @@ class Origin:
         return self.pretrained if isinstance(self.pretrained, str) else getattr(self.pretrained, "name_or_path", "")
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         if not isinstance(self.pretrained, str):
             config = getattr(self.pretrained, "config", None)
             if self.overrides:
@@ -86,12 +88,20 @@ class Origin:
             check_choice("model.config", key, config.to_dict())
         return config
 
-    def tokenizer(
-        self, given: Any, special_tokens: Mapping[str, Any], chat_template: str | None
-    ) -> tuple[Any, list[int]]:
+    @property
+    def context_length(self) -> int | None:
+        config = self.config and self.config.get_text_config()
+        length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return length if length and length > 0 else None
+
+    def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
         """The tokenizer, and the ids of the tokens that were added to it."""
+        given = options.tokenizer
         tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
-        return tokenizer, adapt_tokenizer(tokenizer, special_tokens, chat_template)
+        return tokenizer, adapt_tokenizer(tokenizer, options)
+
+    def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
+        return None
 
     def home_of(self, file: str) -> tuple[str, str | None]:
         """The name and revision of an adapter if it has this file, and else of the whole model."""
@@ -100,7 +110,7 @@ class Origin:
         has_own = not Path(self.name).is_dir() and transformers.utils.has_file(self.name, file, self.revision)
         return (self.name, self.revision) if has_own else self.base
 
-    def _read_tokenizer(self, name: str | None) -> Any:
+    def _read_tokenizer(self, name: str | None) -> PreTrainedTokenizerBase:
         if name == proteins.NAME:
             return proteins.protein_tokenizer()
         name, revision = self.home_of("tokenizer_config.json") if name is None else (name, None)
@@ -115,7 +125,7 @@ class Origin:
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
         return tokenizer
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
         """The base model. Without values it takes no memory, and rank 0 will send them."""
         if not isinstance(self.pretrained, str):
             return self.pretrained
@@ -137,7 +147,7 @@ class Origin:
                 **options,
             )
 
-    def _empty(self, dtype: torch.dtype) -> Any:
+    def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
         with init_empty_weights(include_buffers=False):
             model = self.auto_class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
         _give_storage(model)
@@ -168,15 +178,22 @@ class Origin:
 
 
 @dataclass
-class Scratch(Origin):
+class ScratchSource(ModelSource):
     """A model with random weights. `overrides` are its whole config, and the tokenizer fills in the vocabulary."""
+
+    def __post_init__(self) -> None:
+        if "model_type" not in self.overrides:
+            raise UsageError(
+                "Name a model with model.pretrained: a Hub id or a folder. "
+                "Or, to train one from scratch, give model.config a model_type."
+            )
 
     @cached_property
     def adapter(self) -> None:
         return None
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         check_choice("model.config.model_type", self.overrides["model_type"], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         with explained("model.config"):
             known = transformers.AutoConfig.for_model(self.overrides["model_type"])
@@ -185,8 +202,8 @@ class Scratch(Origin):
                     check_choice("model.config", key, known.to_dict())
             return transformers.AutoConfig.for_model(**self.overrides)
 
-    def tokenizer(self, *options: Any) -> tuple[Any, list[int]]:
-        tokenizer, _ = super().tokenizer(*options)
+    def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
+        tokenizer, _ = super().tokenizer(options)
         own = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
         own["pad_token_id"] = (
             None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
@@ -197,7 +214,7 @@ class Scratch(Origin):
             raise UsageError(f"model.config.vocab_size is below the tokenizer's {len(tokenizer):,}. Leave it out.")
         return tokenizer, []
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
         with explained("model.config"):
             return self.auto_class.from_config(self.config, dtype=dtype) if with_values else self._empty(dtype)
 

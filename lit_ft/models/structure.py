@@ -1,11 +1,9 @@
 """The parts of a model, found from its structure and never from its name."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
@@ -36,39 +34,16 @@ def embeddings_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
 
 
-def decoder_of(model: Any) -> nn.Module:
+def decoder_of(model: PreTrainedModel) -> nn.Module:
     """The language model, if the model has other towers too. Otherwise all of it."""
-    config: Any = getattr(model, "config", None)
+    config: PreTrainedConfig = getattr(model, "config", None)
     return (
         model.get_decoder() if hasattr(config, "get_text_config") and config.get_text_config() is not config else model
     )
 
 
-def head_of(model: Any) -> nn.Module | None:
+def head_of(model: PreTrainedModel) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-
-
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    training = [vars(module) for module in model.modules() if module.training]
-    for attributes in training:  # several times faster than `eval`, which matters once a pass
-        attributes["training"] = False
-    try:
-        yield
-    finally:
-        for attributes in training:
-            attributes["training"] = True
-
-
-def without_hooks(module: Any, stand_ins: Mapping[nn.Module, Any] = {}) -> Any:
-    """A copy that shares the weights. No strategy notices its calls, so ranks may make different numbers of them."""
-    if module is None or module in stand_ins:
-        return stand_ins.get(module)
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    twin.__dict__["_modules"] = {name: without_hooks(child, stand_ins) for name, child in module._modules.items()}
-    twin.__dict__.pop("_output_capturing_hooks_installed", None)  # transformers then gives the copy its own
-    return twin
 
 
 def _outermost(module: nn.Module, kind: Any) -> list[nn.Module]:

@@ -1,10 +1,11 @@
 """`model.special_tokens` and `model.chat_template`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft.common.errors import UsageError, check_choice, explained
 from lit_ft.processing.chat import builtin_template
@@ -12,10 +13,17 @@ from lit_ft.processing.chat import builtin_template
 _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
 
 
-def adapt_tokenizer(tokenizer: Any, special_tokens: Mapping[str, Any], chat_template: str | None) -> list[int]:
-    """Returns the ids of the tokens that were added."""
-    size = len(tokenizer)
-    for role, token in special_tokens.items():
+@dataclass
+class TokenizerOptions:
+    tokenizer: str | PreTrainedTokenizerBase | None
+    special_tokens: Mapping[str, str | list[str]]
+    chat_template: str | None
+
+
+def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOptions) -> list[int]:
+    """Give it the special tokens and the template, and return the ids of the tokens that were added."""
+    size, chat_template = len(tokenizer), options.chat_template
+    for role, token in options.special_tokens.items():
         check_choice("model.special_tokens", role, _TOKEN_ROLES)
         if role == "extra":
             tokenizer.add_tokens([token] if isinstance(token, str) else token, special_tokens=True)
@@ -35,7 +43,7 @@ def adapt_tokenizer(tokenizer: Any, special_tokens: Mapping[str, Any], chat_temp
     return list(range(size, len(tokenizer)))
 
 
-def fit_vocabulary(model: Any, size: int, has_values: bool) -> None:
+def fit_vocabulary(model: PreTrainedModel, size: int, has_values: bool) -> None:
     """Give added tokens rows, near the mean of the others."""
     if hasattr(model, "resize_token_embeddings") and size > model.get_input_embeddings().weight.shape[0]:
         verbosity = transformers.logging.get_verbosity()

@@ -1,7 +1,6 @@
-"""The Lightning module for images and text. It differs from `CausalLM` in how it loads, embeds and groups."""
+"""The Lightning module for images and text. It differs from `CausalLM` only in how it builds its model."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +8,10 @@ from torch import nn
 
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict
-from lit_ft.models.source import located
-from lit_ft.models.vision.sources import ComposedOrigin, NativeOrigin
-from lit_ft.models.vision.towers import Tower, TowerAssembly
+from lit_ft.models.source import ModelSource, located
+from lit_ft.models.vision.sources import ComposedSource, NativeSource
+from lit_ft.models.vision.towers import Tower, VisionModelBuilder
 from lit_ft.modules.causal import CausalLM
-from lit_ft.processing.images import Vision
 
 
 class MultimodalLM(CausalLM):
@@ -50,44 +48,28 @@ class MultimodalLM(CausalLM):
             if name not in ("self", "__class__", "options", "pretrained")
         }
         super().__init__(pretrained, **options)
-        self._record_arguments({**self._arguments, **own})
+        self._keep_arguments({**self.arguments, **own})
         check_choice("model.projector", projector, ("mlp", "linear"))
         if pretrained is None or image_cache_mb < 0:
             raise UsageError("MultimodalLM needs model.pretrained, and an image_cache_mb that is not negative.")
         if vision_encoder is None and projector != "mlp":
             raise UsageError("model.projector is for a composed model. Set model.vision_encoder, or remove it.")
-        source = {name: value for name, value in vars(self.origin).items() if name != "auto_class"}
-        self.origin: NativeOrigin | ComposedOrigin = NativeOrigin(**source, processor=processor)
-        if vision_encoder is not None and not self._is_composed_of(vision_encoder):
+        fields = {name: value for name, value in vars(self.builder.source).items() if name != "auto_class"}
+        source: ModelSource = NativeSource(**fields, processor=processor)
+        if vision_encoder is not None and not _is_composed_of(source, vision_encoder):
             if not isinstance(processor, Mapping | None):
                 raise UsageError("A composed model makes its own processor. Give model.processor as changes to it.")
-            self.origin = ComposedOrigin(**source, encoder=vision_encoder, projector=projector, processor=processor)
+            source = ComposedSource(**fields, encoder=vision_encoder, projector=projector, processor=processor)
         towers = {name: from_dict(Tower, own[name], f"model.{name}") for name in ("vision", "aligner", "language")}
-        self.assembly: TowerAssembly = TowerAssembly(
-            **{**vars(self.assembly), "origin": self.origin}, towers=towers, cache_bytes=image_cache_mb * 2**20
+        self.builder = VisionModelBuilder(
+            **{**vars(self.builder), "source": source}, towers=towers, cache_bytes=image_cache_mb * 2**20
         )
 
-    def _is_composed_of(self, encoder: str) -> bool:
-        """The config that composed a model also serves its export."""
-        if not hasattr(self.origin.config, "vision_config"):
-            return False
-        if getattr(self.origin.config, "vision_encoder", None) != Path(encoder).name:
-            raise UsageError(f"{self.origin.name} has an image encoder already. Remove model.vision_encoder.")
-        return True
 
-    @cached_property
-    def image_processing(self) -> Vision:
-        return self.origin.vision(self._tokenizer_and_additions[0])
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.image_processing.processor.tokenizer
-
-    def configure_model(self) -> None:
-        self.assembly.vision = self.image_processing
-        super().configure_model()
-
-    @property
-    def exports_merged(self) -> bool:
-        is_composed = isinstance(self.origin, ComposedOrigin)
-        return self.assembly.trains_beside_adapter or (is_composed and self.assembly.has_adapter)
+def _is_composed_of(source: ModelSource, encoder: str) -> bool:
+    """The config that composed a model also serves its export."""
+    if not hasattr(source.config, "vision_config"):
+        return False
+    if getattr(source.config, "vision_encoder", None) != Path(encoder).name:
+        raise UsageError(f"{source.name} has an image encoder already. Remove model.vision_encoder.")
+    return True

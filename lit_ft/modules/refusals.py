@@ -1,14 +1,33 @@
 """Which of the model's options can't work with each other or with the trainer's. It runs before any weights load."""
 
+import math
+from typing import TYPE_CHECKING
+
 import torch
 from lightning.pytorch import Trainer
 
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.optim.build import find_recipe
 from lit_ft.optim.options import Optim
-from lit_ft.parallel import Verbs
+from lit_ft.optim.schedule import factor_by_step
+from lit_ft.parallel import Backend, backend_for
+
+if TYPE_CHECKING:
+    from lit_ft.modules.causal import CausalLM
 
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def check(module: "CausalLM", fitting: bool) -> None:
+    trainer, builder, optim, backend = module.trainer, module.builder, module.optim, backend_for(module.trainer)
+    compute_dtype(trainer.precision)
+    _check_quantization(builder.quantize, builder.source.quantized_by, builder.has_adapter, backend, fitting)
+    if module.pass_tokens and (obstacle := obstacle_to_passes(optim, backend)):
+        raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
+    if fitting:
+        _check_optimizer(optim, builder.has_adapter, trainer, backend)
+        endless = trainer.max_epochs == -1 and trainer.max_steps == -1
+        factor_by_step(optim, optim.rate(builder.has_adapter), math.inf if endless else 1)
 
 
 def compute_dtype(precision: str) -> torch.dtype:
@@ -22,8 +41,8 @@ def compute_dtype(precision: str) -> torch.dtype:
     return _DTYPES[precision]
 
 
-def check_quantization(
-    quantize: str | None, stored: str | None, has_adapter: bool, verbs: Verbs, fitting: bool
+def _check_quantization(
+    quantize: str | None, stored: str | None, has_adapter: bool, backend: Backend, fitting: bool
 ) -> None:
     """`stored` is the method by which the model comes quantized, if it does."""
     if stored and quantize:
@@ -37,27 +56,27 @@ def check_quantization(
     require_extra("bitsandbytes", "model.quantize")
     if fitting and not has_adapter:
         raise UsageError("Quantized weights can't be trained. Add model.lora, or do without quantization.")
-    if verbs.shards_weights or verbs.flattens_parameters:
+    if backend.shards_weights or backend.flattens_parameters:
         raise UsageError(
-            f"{verbs.name} can't shard or cast quantized weights. Use strategy ddp, or do without quantization."
+            f"{backend.name} can't shard or cast quantized weights. Use strategy ddp, or do without quantization."
         )
 
 
-def check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, verbs: Verbs) -> None:
+def _check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, backend: Backend) -> None:
     recipe, _ = find_recipe(optim)
     if optim.lora_plus is not None and not has_adapter:
         raise UsageError("model.optim.lora_plus sets the rate of LoRA's B matrices. Add model.lora, or remove it.")
     if optim.name.startswith("galore") and has_adapter:
         raise UsageError("GaLore projects the gradients of whole matrices, and LoRA has none. Choose one of the two.")
-    if verbs.flattens_parameters and recipe.needs != "elements":
+    if backend.flattens_parameters and recipe.needs != "elements":
         others = "ddp or fsdp" if recipe.needs == "matrices" else "ddp"
         raise UsageError(
-            f"{optim.name} needs each parameter whole, and {verbs.name} gives it flat pieces of many, on which it is "
+            f"{optim.name} needs each parameter whole, and {backend.name} gives it flat pieces of many, on which it is "
             f"another algorithm. Use strategy {others}, or adamw."
         )
-    if verbs.shards_weights and recipe.needs == "local tensors":
+    if backend.shards_weights and recipe.needs == "local tensors":
         raise UsageError(
-            f"{optim.name} is not known to give the same step on the row shards of {verbs.name}. "
+            f"{optim.name} is not known to give the same step on the row shards of {backend.name}. "
             "Use strategy ddp, or adamw, muon or galore."
         )
     if optim.steps_in_backward:
@@ -65,14 +84,14 @@ def check_optimizer(optim: Optim, has_adapter: bool, trainer: Trainer, verbs: Ve
             "accumulation; set trainer.accumulate_grad_batches=1": trainer.accumulate_grad_batches > 1,
             "clipping; remove trainer.gradient_clip_val": bool(trainer.gradient_clip_val),
             "a loss scale; use trainer.precision bf16-mixed or 32-true": trainer.precision == "16-mixed",
-            f"averaging under {verbs.name}; use one device": verbs.is_parallel,
+            f"averaging under {backend.name}; use one device": backend.is_parallel,
         }
         if obstacle := next((text for text, applies in obstacles.items() if applies), None):
             raise UsageError(f"A step in backward uses each gradient at once, which leaves no room for {obstacle}.")
 
 
-def obstacle_to_passes(optim: Optim, verbs: Verbs) -> str | None:
+def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
     """What forbids more than one backward pass in a micro-batch, if anything."""
-    if not verbs.allows_extra_backward:
+    if not backend.allows_extra_backward:
         return "DDP's static_graph"
     return "a step in backward" if optim.steps_in_backward else None

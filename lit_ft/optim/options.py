@@ -69,6 +69,9 @@ class Optim:
         if self.warmup >= 1 and self.warmup != int(self.warmup):
             raise UsageError(f"model.optim.warmup must be a share below 1 or a number of steps, not {self.warmup}.")
 
+    def rate(self, has_adapter: bool) -> float:
+        return self.lr if self.lr is not None else 5e-4 if has_adapter else 5e-5
+
     @property
     def steps_in_backward(self) -> bool:
         return self.in_backward or self.name == "lomo"

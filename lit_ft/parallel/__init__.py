@@ -1,4 +1,4 @@
-"""The one package that knows which strategy runs. The others use the verbs of `Verbs`."""
+"""The one package that knows which strategy runs. The others ask a `Backend`."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
@@ -10,12 +10,13 @@ from lightning.pytorch.strategies import (
     StrategyRegistry,
 )
 
+from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
-from lit_ft.parallel.backend import Verbs
-from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPVerbs, placed_like, whole
-from lit_ft.parallel.zero import ZeROStrategy, ZeROVerbs
+from lit_ft.parallel.backend import Backend, Shard
+from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
+from lit_ft.parallel.zero import ZeROBackend, ZeROStrategy
 
-__all__ = ["Verbs", "adopt", "placed_like", "require_installed", "verbs_for", "whole"]
+__all__ = ["Backend", "Shard", "adopt", "backend_for", "placed_like", "require_installed", "whole"]
 
 
 def require_installed(strategy: object) -> None:
@@ -26,12 +27,14 @@ def require_installed(strategy: object) -> None:
 
 def adopt(trainer: Trainer) -> None:
     """Make the trainer's strategy one that gives the one-process result, or refuse it."""
+    if lightning.strategy_name(trainer) == "fsdp" and isinstance(trainer.strategy, FSDPStrategy):
+        lightning.replace_strategy(trainer, FSDP2Strategy())
     strategy = trainer.strategy
     # The user's object keeps its settings and gains our corrections.
     if type(strategy) is DeepSpeedStrategy:
         strategy.__class__ = ZeROStrategy
     elif type(strategy) is ModelParallelStrategy:
-        if strategy._tensor_parallel_size != 1:
+        if lightning.tensor_parallel_size(strategy) != 1:
             raise UsageError("Tensor parallelism is not supported. Set tensor_parallel_size=1, or use strategy='fsdp'.")
         strategy.__class__ = FSDP2Strategy
     if isinstance(strategy, ZeROStrategy):
@@ -39,7 +42,7 @@ def adopt(trainer: Trainer) -> None:
     elif isinstance(strategy, FSDPStrategy):
         raise UsageError(
             "Lightning's FSDPStrategy is FSDP1, which flattens matrices and can't clip by norm. "
-            "Import lit_ft's model before building the Trainer and use strategy='fsdp', which is FSDP2."
+            "Use strategy='fsdp', which lit-ft's models run as FSDP2."
         )
     elif (
         isinstance(strategy, DeepSpeedStrategy)
@@ -52,21 +55,16 @@ def adopt(trainer: Trainer) -> None:
         )
 
 
-def verbs_for(trainer: Trainer | None) -> Verbs:
+def backend_for(trainer: Trainer | None) -> Backend:
     if trainer is None:
-        return Verbs(SingleDeviceStrategy())
+        return Backend(SingleDeviceStrategy())
     if isinstance(trainer.strategy, ZeROStrategy):
-        return ZeROVerbs(trainer.strategy)
-    return FSDPVerbs(trainer.strategy) if isinstance(trainer.strategy, FSDP2Strategy) else Verbs(trainer.strategy)
+        return ZeROBackend(trainer.strategy)
+    return FSDPBackend(trainer.strategy) if isinstance(trainer.strategy, FSDP2Strategy) else Backend(trainer.strategy)
 
 
-def _register() -> None:
-    for name, offload in (("fsdp", False), ("fsdp_offload", True)):
-        StrategyRegistry.register(name, FSDP2Strategy, "FSDP2", override=True, offload=offload)
-    if "fsdp" in FSDPStrategy._registered_strategies:  # else Lightning takes the name for FSDP1 and demands a GPU
-        FSDPStrategy._registered_strategies.remove("fsdp")
-    name = "deepspeed_stage_1_offload"
-    StrategyRegistry.register(name, DeepSpeedStrategy, "ZeRO 1 with offload", True, stage=1, offload_optimizer=True)
-
-
-_register()
+StrategyRegistry.register("fsdp_offload", FSDP2Strategy, "FSDP2 with offload", override=True, offload=True)
+StrategyRegistry.register(
+    "deepspeed_stage_1_offload", DeepSpeedStrategy, "ZeRO 1 with offload", True, stage=1, offload_optimizer=True
+)
+lightning.allow_fsdp_on_cpu()

@@ -1,11 +1,12 @@
 """What the other packages may ask of a strategy, and the answers for one device and for DDP.
 
-A rank holds a *part* of each parameter: all of it here, some rows under FSDP, a flat stretch under ZeRO. Checkpoints,
-exports and EWC are written once, in terms of `master`, `part_of` and `whole_of`.
+A rank holds a *shard* of each parameter: all of it here, some rows under FSDP, a flat range under ZeRO. Checkpoints,
+exports and EWC are written once, in terms of `master`, `shard_of` and `all_gather`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,33 +15,41 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError
-from lit_ft.parallel.host_memory import keep_freed_memory
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
 Addition = Callable[[str, nn.Parameter], Tensor]
-"""From a parameter and its name to this rank's part of something that is added to its gradient."""
+"""From a parameter and its name to this rank's shard of something that is added to its gradient."""
 OptimizerState = dict[str, dict[str, Any]]
-"""For each parameter's name, its state with whole tensors: the same under every strategy."""
+"""For each parameter's name, its state: the same under every strategy."""
 
 
-class Verbs:
+@dataclass
+class Shard:
+    """This rank's shard of a tensor that has a parameter's shape, such as its weights or a moment."""
+
+    parameter: nn.Parameter
+    values: Tensor
+
+
+class Backend:
     shards_weights = False
     """No rank has the whole model, so all ranks must run every forward pass together."""
     flattens_parameters = False
-    """The optimizer sees flat stretches of many parameters, not matrices."""
+    """The optimizer sees flat ranges of many parameters, not matrices."""
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.rank: int = getattr(strategy, "global_rank", 0)
-        self.ranks: int = getattr(strategy, "world_size", 1)
+        self.world_size: int = getattr(strategy, "world_size", 1)
         self.device = strategy.root_device
         self._addition: Addition | None = None
 
     @property
     def name(self) -> str:
-        return "ddp" if self.ranks > 1 else "one device"
+        return "ddp" if self.world_size > 1 else "one device"
 
     @property
     def config_name(self) -> str:
@@ -49,56 +58,53 @@ class Verbs:
 
     @property
     def forks(self) -> bool:
-        """Whether each call of the trainer runs in processes that end with it."""
-        return getattr(self.strategy, "_start_method", "popen") != "popen"
+        return lightning.forks(self.strategy)
 
     @property
     def is_parallel(self) -> bool:
-        return self.ranks > 1 or not self.parts_are_whole
+        return self.world_size > 1 or not self.is_replicated
 
     @property
-    def parts_are_whole(self) -> bool:
+    def is_replicated(self) -> bool:
         return not (self.shards_weights or self.flattens_parameters)
 
     @property
     def allows_extra_backward(self) -> bool:
-        return not getattr(self.strategy, "_ddp_kwargs", {}).get("static_graph")
+        return not lightning.ddp_options(self.strategy).get("static_graph")
 
     def passes_for_all(self, own: int) -> int:
         """How many passes this rank must make of a micro-batch that needs `own`."""
-        return own if self.parts_are_whole else max(self.from_all_ranks(own))
+        return own if self.is_replicated else max(self.all_gather_object(own))
 
     def extra_backward(self, loss: Tensor) -> None:
         """Add to the gradients, before the backward pass that Lightning makes."""
         scaler = getattr(self.strategy.precision_plugin, "scaler", None)
         (loss if scaler is None else scaler.scale(loss)).backward()
 
-    def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         """Spread a newly built network over the ranks. If `shards_weights`, only rank 0 has its values so far."""
-        if self.device.type == "cpu":
-            keep_freed_memory()
 
     @contextmanager
-    def outside_training(self, network: nn.Module) -> Iterator[None]:
+    def inference(self, network: nn.Module) -> Iterator[None]:
         """Surrounds forward passes that no optimizer step follows."""
         yield
 
     @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:
         """Surrounds a forward pass and its `torch.autograd.grad`, whose results stay this rank's own."""
-        with self.outside_training(network):
+        with self.inference(network):
             yield
 
     def master(self, parameter: nn.Parameter) -> Tensor:
-        """This rank's part of the weights that the optimizer updates, as a view."""
+        """This rank's shard of the weights that the optimizer updates, as a view."""
         return self._local(parameter)
 
-    def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         return whole
 
-    def whole_of(self, parameter: nn.Parameter, part: Tensor) -> Tensor:
-        """The inverse of `part_of`. All ranks call it together."""
-        return part
+    def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
+        """The inverse of `shard_of`. All ranks call it together."""
+        return shard
 
     def shape(self, parameter: nn.Parameter) -> torch.Size:
         return parameter.shape
@@ -106,18 +112,27 @@ class Verbs:
     def masters_changed(self) -> None:
         """Call after writing to `master` views."""
 
-    def gather(self, parameters: Named, parts: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Whole weights, or whole tensors of these `parts`, on the CPU of rank 0. They pass one at a time."""
-        gathered = {}
-        for name, parameter in parameters.items():
-            whole = self.whole_of(parameter, self.master(parameter) if parts is None else parts[name])
-            if self.rank == 0:
-                gathered[name] = whole.cpu()
+    def shards(self, parameters: Named, values: Mapping[str, Tensor] | None = None) -> dict[str, Shard]:
+        """The master weights, or other `values` of their shape, in the form that a checkpointer takes."""
+        return {name: Shard(p, self.master(p) if values is None else values[name]) for name, p in parameters.items()}
+
+    def gather(self, state: object) -> Any:
+        """Nested dicts and lists with each `Shard` whole, on the CPU of rank 0. The tensors pass one at a time."""
+        gathered = state
+        if isinstance(state, Shard):
+            whole = self.all_gather(state.parameter, state.values)
+            gathered = whole.cpu() if self.rank == 0 else None
+        elif isinstance(state, dict):
+            gathered = {key: self.gather(value) for key, value in state.items()}
+        elif isinstance(state, list):
+            gathered = [self.gather(value) for value in state]
+        elif isinstance(state, Tensor):
+            gathered = state.cpu()
         return gathered
 
     def load_weights(self, parameters: Named, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
-            self.master(parameter).copy_(self.part_of(parameter, weights[name]))
+            self.master(parameter).copy_(self.shard_of(parameter, weights[name]))
         self.masters_changed()
 
     def is_step_boundary(self) -> bool:
@@ -128,7 +143,7 @@ class Verbs:
         """Call just before the step's last backward pass. It is added once, before the norm is measured."""
         self._addition = addition
 
-    def guard_step(self, parameters: Named) -> None:
+    def check_gradients(self, parameters: Named) -> None:
         """Measure the step's gradient and, if it is not finite, keep it from the weights, on all ranks alike."""
         addition, self._addition = self._addition, None
         for name, parameter in parameters.items() if addition else ():
@@ -143,13 +158,12 @@ class Verbs:
                 parameter.grad = None  # optimizers pass over these, state and decay included
 
     def clip(self, parameters: Named, limit: float, by_value: bool) -> None:
-        """Follows `guard_step`."""
-        gradients = [self._local(parameter.grad) for parameter in parameters.values() if parameter.grad is not None]
-        if gradients and by_value:
-            torch._foreach_clamp_min_(gradients, -limit)
-            torch._foreach_clamp_max_(gradients, limit)
-        elif gradients:
-            torch._foreach_mul_(gradients, (limit / (self._norm + 1e-6)).clamp(max=1.0).to(gradients[0].device))
+        """Clip the gradient that `check_gradients` has measured."""
+        with_gradients = [parameter for parameter in parameters.values() if parameter.grad is not None]
+        for parameter in with_gradients if by_value else ():
+            self._local(parameter.grad).clamp_(-limit, limit)  # type: ignore[arg-type]
+        if not by_value:
+            torch.nn.utils.clip_grads_with_norm_(with_gradients, limit, self._norm)
 
     def _local(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -158,21 +172,18 @@ class Verbs:
         return norm
 
     def gradient_norm(self) -> float:
-        """Of the step just taken, before clipping. If it is not finite, the step was skipped."""
+        """The last step's gradient norm, before clipping. If it is not finite, the step was skipped."""
         return float(self._norm)
 
-    def gather_optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
-        state = {}
-        for name, parameter in parameters.items():
-            whole = {
-                key: self._whole_state(parameter, value) for key, value in optimizer.state.get(parameter, {}).items()
-            }
-            if whole and self.rank == 0:
-                state[name] = whole
-        return state
+    def optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
+        return {
+            name: {key: self._saved_state(parameter, value) for key, value in optimizer.state[parameter].items()}
+            for name, parameter in parameters.items()
+            if optimizer.state.get(parameter)
+        }
 
-    def _whole_state(self, parameter: nn.Parameter, value: Any) -> Any:
-        return value.cpu() if isinstance(value, Tensor) else value
+    def _saved_state(self, parameter: nn.Parameter, value: object) -> object:
+        return value
 
     def load_optimizer_state(self, optimizer: Optimizer, parameters: Named, state: OptimizerState) -> None:
         """The groups' own settings stay as configured, so a rate given for the resumed run wins."""
@@ -191,14 +202,14 @@ class Verbs:
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
         return value.clone() if isinstance(value, Tensor) else value  # not a view of the checkpoint's file
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        if self.ranks > 1:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
             tensor = tensor.to(self.device, copy=True)
             dist.all_reduce(tensor)
         return tensor
 
-    def from_rank_zero(self, value: T) -> T:
-        return self.strategy.broadcast(value) if self.ranks > 1 else value
+    def broadcast(self, value: T) -> T:
+        return self.strategy.broadcast(value) if self.world_size > 1 else value
 
     def on_rank_zero(self, action: Callable[..., T], *arguments: Any) -> T:
         """Run something on rank 0 alone, and give every rank its result or its `UsageError`."""
@@ -208,14 +219,14 @@ class Verbs:
                 result = action(*arguments)
             except UsageError as error:
                 result = error
-        result = self.from_rank_zero(result)
+        result = self.broadcast(result)
         if isinstance(result, UsageError):
             raise result
         return result
 
-    def from_all_ranks(self, value: T) -> list[T]:
-        values = [value] * self.ranks
-        if self.ranks > 1:
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 

@@ -10,10 +10,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_ft._compat.torch import default_store
 from lit_ft.common.errors import UsageError
 
 _POLL_SECONDS = 0.25
@@ -21,7 +22,7 @@ _GRACE_SECONDS = 3.0
 _calls = itertools.count()
 
 
-class FailureWatch:
+class FailureWatch(Callback):
     """Covers one call of `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self) -> None:
@@ -29,25 +30,29 @@ class FailureWatch:
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if _is_distributed():
-            self._thread = threading.Thread(target=self._watch, args=[_store().clone()], daemon=True)
+            self._thread = threading.Thread(target=self._watch, args=[default_store().clone()], daemon=True)
             self._thread.start()
 
-    def stop(self) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer.strategy.barrier()  # the next call may read what rank 0 has just written
+        self._stop()
+
+    def _stop(self) -> None:
         self._ended.set()
         if self._thread is not None:
             self._thread.join()
 
-    def report(self, error: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: BaseException) -> None:
         """Tell the others, and stay until they know: this process may be the one that serves the store."""
-        self.stop()
+        self._stop()
         if not _is_distributed() or not isinstance(error, Exception):
             return
         cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
         with suppress(dist.DistError):  # the store's host may be gone
-            _store().compare_set(self._key, "", f"rank {dist.get_rank()} failed: {cause}")
-            self._wait_for_all(_store(), 3 * _GRACE_SECONDS)
+            default_store().compare_set(self._key, "", f"rank {dist.get_rank()} failed: {cause}")
+            self._wait_for_all(default_store(), 3 * _GRACE_SECONDS)
 
     def _watch(self, store: dist.Store) -> None:
         with suppress(dist.DistError):
@@ -68,7 +73,3 @@ class FailureWatch:
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -16,33 +16,24 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from lit_ft.parallel.backend import Verbs, receive
-from lit_ft.parallel.host_memory import return_freed_memory
+from lit_ft._compat.lightning.strategies import DataParallelOnly
+from lit_ft.parallel.backend import Backend, Shard, receive
 
 
-class FSDP2Strategy(ModelParallelStrategy):
+class FSDP2Strategy(DataParallelOnly):
     """Shards over all ranks. With `offload`, shards and optimizer state stay in the host's memory."""
-
-    offload = False
 
     def __init__(self, offload: bool = False, **options: Any) -> None:
         super().__init__(tensor_parallel_size=1, **options)
         self.offload = offload
 
-    def setup_environment(self) -> None:
-        self._data_parallel_size = self.world_size
-        if self.root_device.type == "cpu":
-            return_freed_memory()
-        super().setup_environment()
-
-    def _get_process_group_backend(self) -> str:
-        backend = super()._get_process_group_backend()
-        return "cpu:gloo,cuda:nccl" if self.offload and backend == "nccl" else backend
-
     def model_to_device(self) -> None:
-        """`shard` has placed everything."""
+        """`shard_model` has placed everything."""
 
-    # The model gathers what a checkpoint holds, in the form that every strategy shares.
+    # The module fills these in, in the form that every strategy shares.
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return {}
 
@@ -50,7 +41,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         Strategy.save_checkpoint(self, *args, **kwargs)
 
 
-class FSDPVerbs(Verbs):
+class FSDPBackend(Backend):
     strategy: FSDP2Strategy
     shards_weights = True
 
@@ -62,7 +53,7 @@ class FSDPVerbs(Verbs):
     def config_name(self) -> str:
         return self.name + "_offload" * self.strategy.offload
 
-    def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         options: dict[str, Any] = {
             "mesh": self.strategy.device_mesh["data_parallel"],
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
@@ -74,7 +65,7 @@ class FSDPVerbs(Verbs):
             fully_shard(unit, **options)
 
     @contextmanager
-    def outside_training(self, network: nn.Module) -> Iterator[None]:
+    def inference(self, network: nn.Module) -> Iterator[None]:
         yield
         for module in network.modules():  # without a backward pass, the root keeps its gathered weights
             if isinstance(module, FSDPModule):
@@ -83,19 +74,17 @@ class FSDPVerbs(Verbs):
     def _local(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()
 
-    def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         return rows_of(parameter, whole)
 
-    def whole_of(self, parameter: nn.Parameter, part: Tensor) -> Tensor:
-        return _like(parameter, part.to(self.device)).full_tensor()
+    def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
+        return _like(parameter, shard.to(self.device)).full_tensor()
 
     def _total(self, norm: Tensor) -> Tensor:
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
-    def _whole_state(self, parameter: nn.Parameter, value: Any) -> Any:
-        if isinstance(value, DTensor):
-            value = self.whole_of(parameter, value.to_local())
-        return super()._whole_state(parameter, value) if self.rank == 0 else None
+    def _saved_state(self, parameter: nn.Parameter, value: object) -> object:
+        return Shard(parameter, value.to_local()) if isinstance(value, DTensor) else value
 
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
         if isinstance(value, Tensor) and value.shape == parameter.shape:
@@ -120,10 +109,10 @@ def rows_of(parameter: Tensor, values: Tensor) -> Tensor:
     return values[mesh.get_local_rank() * rows :][:rows]
 
 
-def _like(parameter: Tensor, part: Tensor) -> DTensor:
+def _like(parameter: Tensor, shard: Tensor) -> DTensor:
     assert isinstance(parameter, DTensor)
-    device = part.device
+    device = shard.device
     placed = DTensor.from_local(
-        part, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+        shard, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
     )
     return placed.to(device)  # type: ignore[return-value]

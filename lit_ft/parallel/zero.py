@@ -1,25 +1,25 @@
-"""DeepSpeed's ZeRO: each rank keeps a stretch of a flat fp32 copy of each parameter group."""
+"""DeepSpeed's ZeRO: each rank keeps a shard of a flat fp32 copy of each parameter group."""
 
 import json
-import logging
 import math
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lit_ft._compat import deepspeed as partitions
+from lit_ft._compat.lightning.strategies import OpenDeepSpeed
+from lit_ft._compat.torch import without_backward_hooks
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.parallel.backend import Addition, Named, OptimizerState, Verbs, receive
-from lit_ft.parallel.host_memory import return_freed_memory
+from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, receive
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
 _OURS_TO_SET = {
@@ -31,7 +31,7 @@ _OURS_TO_SET = {
 _LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
 
 
-class ZeROStrategy(DeepSpeedStrategy):
+class ZeROStrategy(OpenDeepSpeed):
     """Lightning's strategy, made to run on a CPU too and to leave the loss's scale, loading and saving to lit-ft."""
 
     config: dict[str, Any]
@@ -44,7 +44,7 @@ class ZeROStrategy(DeepSpeedStrategy):
                 "The DeepSpeed config has values of 'auto', which only transformers' Trainer fills in. Remove them."
             )
         for key, option in _OURS_TO_SET.items():
-            if key in self.config and not self._config_initialized:
+            if key in self.config and not self.is_config_final:
                 raise UsageError(f"The DeepSpeed config sets {key!r}. Remove that, and use {option}.")
         if zero.get("stage") not in (1, 2, 3):
             raise UsageError("The DeepSpeed config has no ZeRO stage from 1 to 3. Set one, or use strategy ddp.")
@@ -86,18 +86,17 @@ class ZeROStrategy(DeepSpeedStrategy):
             return
         import deepspeed
 
-        return_freed_memory()
         DDPStrategy.setup_distributed(self)
-        self._set_node_environment_variables()
+        self.export_ranks()
         deepspeed.init_distributed("gloo")
 
-    def _format_config(self) -> None:
+    def format_config(self) -> None:
         self.config["train_micro_batch_size_per_gpu"] = 1  # used for its throughput figures only
         self.config["zero_allow_untested_optimizer"] = True
         self.config["zero_force_ds_cpu_optimizer"] = False
         self.config["memory_breakdown"] = False
         try:
-            super()._format_config()
+            super().format_config()
         except MisconfigurationException as error:
             raise UsageError(f"The DeepSpeed config can't be used: {first_line(error)}.") from None
         if "bf16" in self.config:
@@ -117,27 +116,20 @@ class ZeROStrategy(DeepSpeedStrategy):
             zero.setdefault(key, 10_000_000)
 
     def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        self._init_config_if_needed()
-        return nullcontext()  # the verb `shard` partitions, after LoRA is added and seeded as on one device
+        self.finalize_config()
+        return nullcontext()  # `shard_model` partitions, after LoRA is added and seeded as on one device
 
     def init_deepspeed(self) -> None:
         assert self.lightning_module is not None
         previous = self.lightning_module.__dict__.pop("_zero_engine", None)
         if previous is not None:
             previous.destroy()  # its hooks are still on the modules
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         self.engine, self.optimizers = None, []  # Lightning keeps an earlier fit's
         if self.lightning_module.trainer.training or self.zero_stage_3:
             super().init_deepspeed()
             self.engine = self.lightning_module.__dict__["_zero_engine"] = self.model
         else:
             self.model_to_device()
-
-    def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
-        import deepspeed
-
-        # Lightning's version removes every hook of the model, transformers' own too.
-        self.model = deepspeed.initialize(config=self.config, model=model, dist_init_required=False)[0]
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         # Lightning has divided by the accumulation count already.
@@ -147,7 +139,10 @@ class ZeROStrategy(DeepSpeedStrategy):
         self.model = self.lightning_module
         super().teardown()
 
-    # The model gathers what a checkpoint holds, in the form that every strategy shares.
+    # The module fills these in, in the form that every strategy shares.
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return {}
 
@@ -162,19 +157,7 @@ def _await_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[An
     return None
 
 
-class _Stretch(NamedTuple):
-    """Where this rank's part of a parameter lies."""
-
-    flat: Tensor | None
-    in_flat: int
-    in_parameter: int
-    size: int
-
-    def of(self, flat: Tensor) -> Tensor:
-        return flat.detach()[self.in_flat :][: self.size]
-
-
-class ZeROVerbs(Verbs):
+class ZeROBackend(Backend):
     strategy: ZeROStrategy
     flattens_parameters = True
 
@@ -196,7 +179,7 @@ class ZeROVerbs(Verbs):
         """DeepSpeed's optimizer, if this is a fit."""
         return self.strategy.optimizers[0] if self.strategy.optimizers else None
 
-    def shard(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         if not self.shards_weights:
             return
         import deepspeed
@@ -205,7 +188,7 @@ class ZeROVerbs(Verbs):
         receive(network.buffers(), self.device)
         for unit in (*blocks, network):
             for parameter in unit.parameters():
-                if not hasattr(parameter, "ds_id"):
+                if not partitions.is_partitioned(parameter):
                     parameter.data = parameter.data.to(dtype)
             deepspeed.zero.Init(module=unit, config_dict_or_path=self.strategy.config)  # sends rank 0's values
         # As under FSDP: a block is gathered whole, whichever experts run, and the rest stays for the whole pass,
@@ -218,45 +201,32 @@ class ZeROVerbs(Verbs):
             if parameter not in in_blocks:
                 deepspeed.zero.register_external_parameter(network, parameter)
 
-    def _stretch(self, parameter: Any) -> _Stretch:
-        if self.shards_weights:
-            size = parameter.ds_tensor.ds_numel
-            start = min(self.rank * size, parameter.ds_numel)
-            size = min(size, parameter.ds_numel - start)
-            if self._zero is None or not parameter.requires_grad:
-                return _Stretch(parameter.ds_tensor, 0, start, size)
-            group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            return _Stretch(self._zero.fp32_partitioned_groups_flat[group], offset, start, size)
-        mapping = parameter._hp_mapping
-        if mapping is None:
-            return _Stretch(None, 0, 0, 0)
-        flat = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
-        own = mapping.lp_fragment_address
-        return _Stretch(flat, mapping.hp_fragment_address.start, own.start, own.numel)
+    def _flat_shard(self, parameter: nn.Parameter) -> partitions.FlatShard:
+        return partitions.flat_shard(parameter, self._zero, self.rank)
 
     def _is_whole(self, parameter: nn.Parameter) -> bool:
         return not self.shards_weights and (self._zero is None or not parameter.requires_grad)
 
     def shape(self, parameter: nn.Parameter) -> torch.Size:
-        return getattr(parameter, "ds_shape", parameter.shape)
+        return partitions.whole_shape(parameter)
 
     def master(self, parameter: nn.Parameter) -> Tensor:
         if self._is_whole(parameter):
             return parameter.detach()
-        stretch = self._stretch(parameter)
-        return torch.empty(0, device=self.device) if stretch.flat is None else stretch.of(stretch.flat)
+        shard = self._flat_shard(parameter)
+        return torch.empty(0, device=self.device) if shard.flat is None else shard.of(shard.flat)
 
-    def part_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         if self._is_whole(parameter):
             return whole
-        stretch = self._stretch(parameter)
-        return whole.flatten()[stretch.in_parameter :][: stretch.size]
+        shard = self._flat_shard(parameter)
+        return whole.flatten()[shard.in_parameter :][: shard.size]
 
-    def whole_of(self, parameter: nn.Parameter, part: Tensor) -> Tensor:
+    def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
         if self._is_whole(parameter):
-            return part
+            return shard
         whole = torch.zeros(self.shape(parameter), device=self.device)
-        self.part_of(parameter, whole).copy_(part)
+        self.shard_of(parameter, whole).copy_(shard)
         torch.distributed.all_reduce(whole)
         return whole
 
@@ -269,7 +239,7 @@ class ZeROVerbs(Verbs):
         engine = self.strategy.engine
         for parameter in engine.module.parameters():
             if zero is not None and parameter.requires_grad:
-                parameter.ds_tensor[: len(self.master(parameter))] = self.master(parameter)
+                partitions.working_shard(parameter)[: len(self.master(parameter))] = self.master(parameter)
         engine.empty_partition_cache()  # small parameters stay gathered, with their old values
 
     def is_step_boundary(self) -> bool:
@@ -283,53 +253,46 @@ class ZeROVerbs(Verbs):
 
     @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:
-        reducing = {module: module._backward_hooks for module in network.modules() if module._backward_hooks}
-        for module in reducing:  # at stage 3, a block's gradients are reduced when backward leaves it
-            module._backward_hooks = OrderedDict()
-        try:
+        with without_backward_hooks(network):  # at stage 3, a block's gradients are reduced when backward leaves it
             yield
-        finally:
-            for module, hooks in reducing.items():
-                module._backward_hooks = hooks
         if self.shards_weights:
             self.strategy.engine.empty_partition_cache()
 
     def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
-        """Each rank adds its part before the ranks are averaged. Afterwards, offload has measured the norm already."""
+        """Each rank adds its shard before the ranks are averaged. Afterwards, offload has measured the norm already."""
 
         def add(name: str, parameter: nn.Parameter, gradient: Tensor) -> Tensor:
             gradient = gradient.clone(memory_format=torch.contiguous_format)
-            self.part_of(parameter, gradient).add_(addition(name, parameter).to(gradient.device), alpha=self.ranks)
+            self.shard_of(parameter, gradient).add_(
+                addition(name, parameter).to(gradient.device), alpha=self.world_size
+            )
             return gradient
 
         self._hooks = [parameter.register_hook(partial(add, name, parameter)) for name, parameter in parameters.items()]
 
-    def guard_step(self, parameters: Named) -> None:
+    def check_gradients(self, parameters: Named) -> None:
         """DeepSpeed measures the gradient and skips the step itself."""
         while self._hooks:
             self._hooks.pop().remove()
 
     def clip(self, parameters: Named, limit: float, by_value: bool) -> None:
-        """And it clips."""
+        """DeepSpeed clips by itself."""
 
     def gradient_norm(self) -> float:
         return math.nan if self._zero.overflow else float(self.strategy.engine.get_global_grad_norm())
 
-    def gather_optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
+    def optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
         states = self._zero.optimizer.state
-        # All stretches have taken the same steps, so any one shows the keys and the scalars.
+        # All shards have taken the same steps, so any one shows the keys and the scalars.
         sample: dict[str, Any] = next((state for state in states.values() if state), {})
-        gathered: OptimizerState = {name: {} for name in parameters} if sample and self.rank == 0 else {}
-        for key, value in sample.items():
-            if isinstance(value, Tensor) and value.ndim:
-                stretches = {name: self._stretch(parameter) for name, parameter in parameters.items()}
-                parts = {n: value[:0] if s.flat is None else s.of(states[s.flat][key]) for n, s in stretches.items()}
-                values = self.gather(parameters, parts)
-            else:
-                values = {name: self._own_state(parameters[name], value) for name in gathered}
-            for name in gathered:
-                gathered[name][key] = values[name]
-        return gathered
+
+        def own(parameter: nn.Parameter, key: str, value: object) -> object:
+            if not (isinstance(value, Tensor) and value.ndim):
+                return self._own_state(parameter, value)
+            shard = self._flat_shard(parameter)
+            return Shard(parameter, value[:0] if shard.flat is None else shard.of(states[shard.flat][key]))
+
+        return {name: {key: own(p, key, v) for key, v in sample.items()} for name, p in parameters.items() if sample}
 
     def load_optimizer_state(self, optimizer: Optimizer, parameters: Named, state: OptimizerState) -> None:
         zero = self._zero
@@ -338,14 +301,14 @@ class ZeROVerbs(Verbs):
         if not state:
             return
         sample = next(iter(state.values()))
-        for flat in zero.fp32_partitioned_groups_flat if self.shards_weights else zero.single_partition_of_fp32_groups:
+        for flat in partitions.flat_masters(zero, self.shards_weights):
             for key, value in sample.items():
                 if not isinstance(value, Tensor):
                     states[flat][key] = value
                 else:
                     states[flat][key] = torch.zeros_like(flat) if value.ndim else value.to(flat.device, copy=True)
         for name, parameter in parameters.items():
-            stretch = self._stretch(parameter)
+            shard = self._flat_shard(parameter)
             for key, value in state.get(name, {}).items():
-                if stretch.flat is not None and isinstance(value, Tensor) and value.ndim:
-                    stretch.of(states[stretch.flat][key]).copy_(self.part_of(parameter, value))
+                if shard.flat is not None and isinstance(value, Tensor) and value.ndim:
+                    shard.of(states[shard.flat][key]).copy_(self.shard_of(parameter, value))

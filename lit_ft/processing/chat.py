@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from lit_ft.processing.images import MARKER
 
 Message = dict[str, Any]
@@ -21,7 +23,7 @@ PROBE = "Zq7probe7qZ"
 class Chat:
     """Renders dialogues under the tokenizer's template, or under the built-in one if it has none."""
 
-    def __init__(self, tokenizer: Any, takes_images: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, takes_images: bool = False) -> None:
         self.tokenizer, self.takes_images = tokenizer, takes_images
         self.template = tokenizer.chat_template or builtin_template(tokenizer)
         self.is_builtin = _BUILTIN_MARK in self.template
@@ -89,21 +91,20 @@ class Chat:
         added = self.tokenizer.added_tokens_decoder.items()
         return {token.content: index for index, token in added if token.special and token.content.strip()}
 
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        """The tokens at which a trained reply ends."""
-        ids = [self.tokenizer.eos_token_id]
-        if self.end_of_turn is not None:
-            ids.append(self.special_tokens[self.end_of_turn])
+    def stop_ids(self, model: object) -> list[int]:
+        """The tokens at which a trained reply ends, and those at which the model stopped before."""
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        end_of_turn = [] if self.end_of_turn is None else [self.special_tokens[self.end_of_turn]]
+        ids = [self.tokenizer.eos_token_id, *end_of_turn, *([own] if isinstance(own, int) else own or [])]
         return list(dict.fromkeys(ids))
 
 
-def builtin_template(tokenizer: Any) -> str:
+def builtin_template(tokenizer: PreTrainedTokenizerBase) -> str:
     adds_start_token = tokenizer.bos_token_id is not None and tokenizer.bos_token_id in start_ids(tokenizer)
     return "{{- bos_token -}}" + BUILTIN if adds_start_token else BUILTIN
 
 
-def start_ids(tokenizer: Any) -> list[int]:
+def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that the tokenizer puts before a plain text."""
     plain, dressed = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = next((i for i in range(len(dressed)) if dressed[i : i + len(plain)] == plain), 0)

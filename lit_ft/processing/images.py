@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
+from transformers import BatchFeature, ProcessorMixin
 
 from lit_ft.common.errors import UsageError, first_line
 
@@ -24,11 +25,11 @@ class ImageError(ValueError):
     """Why an image can't be used. Whoever knows its row turns this into a message for the user."""
 
 
-class Picture:
+class LazyImage:
     """Holds a path or encoded bytes, and is decoded only when its pixels are needed."""
 
-    def __init__(self, source: str | bytes, place: str = "", key: int = 0, tokens: int = 0) -> None:
-        self.source, self.place = source, place
+    def __init__(self, source: str | bytes, location: str = "", key: int = 0, tokens: int = 0) -> None:
+        self.source, self.location = source, location
         self.key = key
         """A hash of its bytes, never 0."""
         self.tokens = tokens
@@ -92,26 +93,26 @@ def _formats() -> list[str]:
 class Vision:
     """A model's processor, used on one image at a time so that no image depends on its batch."""
 
-    def __init__(self, processor: Any, placeholder: int) -> None:
+    def __init__(self, processor: ProcessorMixin, placeholder: int) -> None:
         self.processor, self.placeholder = processor, placeholder
         self.marker = str(processor.image_token)
         """What the chat template writes for an image."""
         self._texts: dict[tuple[int, int], str] = {}
 
-    def inputs(self, picture: Picture) -> dict[str, Tensor]:
+    def inputs(self, picture: LazyImage) -> dict[str, Tensor]:
         if picture.inputs is not None:
             return picture.inputs
         try:
             found = self.process(picture.decode())
         except ImageError as error:
-            raise UsageError(f"{picture.place}: {error}. It has changed since the run began.") from None
+            raise UsageError(f"{picture.location}: {error}. It has changed since the run began.") from None
         return self.image_inputs(found)
 
     @staticmethod
-    def image_inputs(processed: Any) -> dict[str, Tensor]:
+    def image_inputs(processed: BatchFeature) -> dict[str, Tensor]:
         return {name: v for name, v in processed.items() if name not in _TEXT_INPUTS and isinstance(v, Tensor)}
 
-    def process(self, image: Image.Image, text: str = "", **options: Any) -> Any:
+    def process(self, image: Image.Image, text: str = "", **options: Any) -> BatchFeature:
         try:
             return self.processor(
                 images=[[image]],

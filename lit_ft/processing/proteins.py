@@ -1,7 +1,5 @@
 """The vocabulary of protein models: ESM's, with five numbered masks after it, as in ProtMamba."""
 
-from typing import Any
-
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -15,7 +13,7 @@ IDS = {token: index for index, token in enumerate(TOKENS)}
 CLS, EOS, UNK, BLANK, FIRST_MASK = (IDS[token] for token in ("<cls>", "<eos>", "<unk>", "<mask>", "<mask-1>"))
 
 
-def protein_tokenizer() -> Any:
+def protein_tokenizer() -> PreTrainedTokenizerFast:
     backend = Tokenizer(models.WordLevel(IDS, unk_token="<unk>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
     roles = {

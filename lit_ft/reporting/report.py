@@ -10,7 +10,7 @@ import jinja2
 
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic, write_text
-from lit_ft.processing.images import Picture
+from lit_ft.processing.images import LazyImage
 from lit_ft.reporting import sequence_file, summary
 from lit_ft.reporting.folder import read_run
 from lit_ft.reporting.history import History
@@ -82,7 +82,7 @@ def _dumped(folder: Path) -> list[dict[str, Any]]:
     for path in sorted((folder / "predictions").glob("*.jsonl")):
         with path.open(encoding="utf-8") as lines:
             samples += [{"set": path.stem, **json.loads(line)} for line in itertools.islice(lines, _SAMPLES_PER_DUMP)]
-    return [{**row, "thumbnails": [Picture(path).thumbnail() for path in row.get("images", ())]} for row in samples]
+    return [{**row, "thumbnails": [LazyImage(path).thumbnail() for path in row.get("images", ())]} for row in samples]
 
 
 def _data_uri(svg: bytes) -> str:

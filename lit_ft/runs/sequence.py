@@ -15,32 +15,25 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_ft import training as record
-from lit_ft.callbacks.ewc import state_file as ewc_file
+from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.callback import EWC
 from lit_ft.callbacks.lwf import LwF
-from lit_ft.common.batch import run_seed
 from lit_ft.common.console import log, table
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.files import atomic, write_text
-from lit_ft.common.options import plain
+from lit_ft.common.options import listed, plain, run_seed
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
-from lit_ft.parallel import verbs_for
+from lit_ft.parallel import backend_for
 from lit_ft.reporting import folder, report, sequence_file, summary
-from lit_ft.runs.defaults import default_epochs, listed, missing_writer
+from lit_ft.runs.defaults import default_epochs, missing_writer
 from lit_ft.runs.tasks import Task, find_tasks
+from lit_ft.training.config import arguments_of, is_ours
+from lit_ft.training.run import run_of
 
 _COST_ONLY = (
-    "metrics",
-    "batch_size",
-    "image_cache_mb",
-    "num_workers",
-    "cache_dir",
-    "eval_batch_size",
-    "packing",
-    "pass_tokens",
-    "activation_checkpointing",
+    *("metrics", "batch_size", "image_cache_mb", "num_workers", "cache_dir", "eval_batch_size", "packing"),
+    *("pass_tokens", "activation_checkpointing"),
 )
 
 
@@ -108,9 +101,9 @@ class TaskSequence:
         names = [*self.model.evaluation.text_metrics, "token_accuracy"]
         if not any(self.metric.startswith(f"{name}_") for name in names[2:-1]):  # a metric may return several scores
             check_choice("metric", self.metric, names)
-        if not isinstance(self.model.origin.pretrained, str | None):
+        if not isinstance(self.model.builder.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
-        if self.model.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
+        if self.model.builder.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
             raise UsageError(
                 "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
             )
@@ -126,18 +119,19 @@ class TaskSequence:
             )
         for task in self.tasks:  # a bad row in the last task is found before the first is trained
             data = self.data.changed(replay=None)
+            data.connect(self.model)
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
-            sets = {stage: data.read(self.model, task.as_set(), stage)[0] for stage in stages}
+            sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
                 raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
         self._digests = [task.digest(self.score_on) for task in self.tasks]
 
     def _choose_folder(self) -> Path:
         self.folder = Path()
-        verbs = verbs_for(self._trainer(0))
-        if verbs.forks:
+        backend = backend_for(self._trainer(0))
+        if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
-        self._ranks = verbs.ranks
+        self._ranks = backend.world_size
         if given := self.options.get("default_root_dir"):
             return Path(given)
         if self._ranks > 1:
@@ -148,21 +142,19 @@ class TaskSequence:
 
     def _settings(self) -> dict[str, Any]:
         """The options that decide the result."""
-        trainer = {
-            name: self.options.get(name)
-            for name in (
-                "max_epochs",
-                "max_steps",
-                "gradient_clip_val",
-                "precision",
-                "limit_train_batches",
-                "limit_test_batches",
-            )
-        }
+        names = (
+            "max_epochs",
+            "max_steps",
+            "gradient_clip_val",
+            "precision",
+            "limit_train_batches",
+            "limit_test_batches",
+        )
+        trainer = {name: self.options.get(name) for name in names}
         trainer["global_batch_size"] = (
             self.data.batch_size * self.options.get("accumulate_grad_batches", 1) * self._ranks
         )
-        callbacks = {type(c).__name__: folder.arguments_of(c) for c in self._callbacks() if folder.is_ours(c)}
+        callbacks = {type(c).__name__: arguments_of(c) for c in self._callbacks() if is_ours(c)}
         parts = {"model": self.model.options, "data": self.data.options, "trainer": trainer, **callbacks}
         found = {
             f"{part}.{name}": value
@@ -203,7 +195,12 @@ class TaskSequence:
 
     def _model(self, row: int) -> CausalLM:
         gc.collect()  # a trainer and its model refer to each other, and the last task's must go first
-        return self.model.continued(self._run_folder(row) / "model" if row else None)
+        if not row:
+            return self.model.changed()
+        config = self.model.arguments["config"] if self.model.builder.source.pretrained else None  # else it was whole
+        return self.model.changed(
+            pretrained=self._run_folder(row) / "model", revision=None, tokenizer=None, config=config
+        )
 
     def _trainer(self, row: int) -> Trainer:
         options: dict[str, Any] = copy.deepcopy({**self.options, "callbacks": self._callbacks()})
@@ -211,7 +208,7 @@ class TaskSequence:
         callbacks += missing_writer(callbacks)
         for callback in list(callbacks):
             if isinstance(callback, EWC) and row > 1:
-                callback.reference, callback.state = None, self._run_folder(row - 1) / ewc_file.NAME
+                callback.reference, callback.state = None, self._run_folder(row - 1) / state_file.NAME
             if isinstance(callback, LwF) and callback.wants_replay and not self._replay(row):
                 callbacks.remove(callback)
         options.setdefault("logger", False)
@@ -243,12 +240,12 @@ class TaskSequence:
         data = self.data.changed(test=sets, val=None, replay=None, replay_share=None)
         trainer = self._trainer(row)
         trainer.test(self._model(row), datamodule=data, verbose=False)
-        scores = summary.by_set(record.of(trainer).scores)
+        scores = summary.by_set(run_of(trainer).scores)
         for task in tasks:
             check_choice("metric", self.metric, scores.get(task.name, {}))
         self.measured[row].update(scores)
-        log.info(summary.of_scores(record.of(trainer).scores))
-        verbs_for(trainer).on_rank_zero(self._write)
+        log.info(summary.of_scores(run_of(trainer).scores))
+        backend_for(trainer).on_rank_zero(self._write)
 
     def _contents(self) -> dict[str, Any]:
         names = [task.name for task in self.tasks]

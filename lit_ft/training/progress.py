@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from lit_ft.training.recorder import Recorder
+from lit_ft.training.run import run_of
 
 _FORMAT = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
@@ -41,21 +41,20 @@ class Progress(ProgressBar):
             maxinterval=60,
         )
 
-    def _close(self, *_: Any) -> None:
+    def _close(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar, self._training = None, False
 
-    on_train_end = on_exception = _close  # type: ignore[assignment]
+    on_train_end = on_exception = _close
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open("Training", trainer.estimated_stepping_batches, trainer.global_step, leave=True)
         self._training = True
-        self._recorder = next(c for c in trainer.callbacks if isinstance(c, Recorder))  # type: ignore[attr-defined]
 
     def between_steps(self, trainer: Trainer) -> None:
         assert self._bar is not None
-        rows = [row for row in self._recorder.history.rows[-10:] if not row.get("train/skipped", 1)]
+        rows = [row for row in run_of(trainer).history.rows[-10:] if not row.get("train/skipped", 1)]
         if rows:
             loss, speed = (
                 sum(row[f"train/{name}"] for row in rows) / len(rows) for name in ("loss", "tokens_per_second")
@@ -63,19 +62,19 @@ class Progress(ProgressBar):
             self._bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
 
-    def _begin(self, what: str, batches: Any) -> None:
+    def _begin(self, what: str, batches: float | list[float]) -> None:
         self._done, self._total = 0, sum(batches) if isinstance(batches, list) else batches
         if not self._training:
             self._open(what, self._total)
 
-    def _advance(self, *_: Any, **__: Any) -> None:
+    def _advance(self, *_: object, **__: object) -> None:
         assert self._bar is not None
         self._done += 1
         if self._training:
             self._bar.set_description_str(f"Validating {self._done}/{self._total}", refresh=False)
         self._bar.update(0 if self._training else 1)
 
-    def _end(self, *_: Any) -> None:
+    def _end(self, *_: object) -> None:
         if self._training and self._bar is not None:
             self._bar.set_description_str("Training", refresh=False)
         else:
@@ -93,7 +92,7 @@ class Progress(ProgressBar):
         self._begin("Generating", trainer.num_predict_batches)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance
-    on_validation_end = on_test_end = on_predict_end = _end  # type: ignore[assignment]
+    on_validation_end = on_test_end = on_predict_end = _end
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         tqdm.write(" ".join(map(str, args)))

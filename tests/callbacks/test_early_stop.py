@@ -8,7 +8,7 @@ from lightning import Callback
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, Checkpoints, EarlyStopWithRestart, FineTuneData, UsageError
-from lit_ft.training.recorder import Recorder
+from lit_ft.training.run import run_of
 from tests import reference, tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
 
@@ -23,20 +23,20 @@ class Scripted(Callback):
         self.attempts, self.weights = attempts, {}
 
     def setup(self, trainer, module, stage):
-        real, recorder = module.evaluation.results, trainer.callbacks[0]
+        real, run = module.evaluation.results, run_of(trainer)
 
-        def results(stage):
-            script, step = self.attempts[min(len(recorder.restarts), len(self.attempts) - 1)], trainer.global_step
-            self.weights[len(recorder.restarts), step] = tiny.weights(module)
+        def results(*arguments):
+            script, step = self.attempts[min(len(run.restarts), len(self.attempts) - 1)], trainer.global_step
+            self.weights[len(run.restarts), step] = tiny.weights(module)
             return {
-                **real(stage),
+                **real(*arguments),
                 f"val/{trainer.datamodule.sets['val'][0].name}/scripted": script[min(step, len(script) - 1)],
             }
 
         module.evaluation.results = results
 
     def on_train_batch_start(self, trainer, module, *arguments):
-        self.weights.setdefault((len(trainer.callbacks[0].restarts), trainer.global_step), tiny.weights(module))
+        self.weights.setdefault((len(run_of(trainer).restarts), trainer.global_step), tiny.weights(module))
 
 
 def run(llama, script, *callbacks, folder="run", trainer=None, **options):
@@ -92,7 +92,7 @@ def test_rotation_keeps_the_checkpoint_that_a_restart_needs(llama):
 def test_without_the_needed_checkpoint_it_takes_an_earlier_one_and_never_a_later(llama):
     class Damage(Callback):
         def on_train_batch_start(self, trainer, *arguments):
-            if trainer.global_step == 4 and not trainer.callbacks[0].restarts:
+            if trainer.global_step == 4 and not run_of(trainer).restarts:
                 Path("run/checkpoints/step-00000003.ckpt").write_bytes(b"")
 
     run(llama, Scripted([5, 3, 3.01, 3.01, 9], [1]), Damage(), Checkpoints(keep=1))
@@ -127,7 +127,7 @@ def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         if moment == "before going back":
-            patch.setattr(Recorder, "roll_back", kill)
+            patch.setattr("lit_ft.callbacks.early_stop.move_to", kill)
         elif moment != "afterwards":
             patch.setattr(Checkpoints, "_rotate", kill_when_back)
         run(llama, Scripted(*values), KillAt(6))
@@ -165,8 +165,8 @@ class Poison(Callback):
         self.steps, self.rank = steps, rank
 
     def on_before_backward(self, trainer, module, loss):
-        if trainer.global_step in self.steps and trainer.global_rank == self.rank and not trainer.callbacks[0].restarts:
-            loss.register_hook(lambda slope: slope * math.nan)
+        if trainer.global_step in self.steps and trainer.global_rank == self.rank and not run_of(trainer).restarts:
+            loss.register_hook(lambda grad: grad * math.nan)
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_counted(llama, capsys):

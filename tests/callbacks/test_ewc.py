@@ -25,7 +25,7 @@ def encoded(rows):
 def fit(pretrained, callbacks, folder=None, rows=ROWS, accumulation=1, start=None, trainer=None, **options):
     module = CausalLM(pretrained, **{"optim": SGD, "generation": {"max_new_tokens": 1}, **options})
     if start is not None:
-        module.load_weights(reference.trained(start), "peft's start")
+        module.engine.load_weights(reference.trained(start), "peft's start")
     data = FineTuneData(rows, batch_size=6 // accumulation, shuffle=False)
     tiny.trainer(folder, callbacks=callbacks, accumulate_grad_batches=accumulation, **(trainer or {})).fit(module, data)
     return module
@@ -123,7 +123,7 @@ def test_the_next_task_adds_its_fisher_to_the_decayed_one_and_moves_the_anchor(l
     module = fit("first/model", [EWC(state="first", labels="empirical", decay=0.5)], "second", OTHERS, 2)
     new, old = reference.fisher(reference.load("second/model"), encoded(OTHERS)), stored("first", "fisher")
     assert_close(stored("second", "fisher"), {name: new[name] + 0.5 * old[name] for name in new})
-    assert tiny.largest_difference(stored("second", "anchor"), module.verbs.gather(module.trainable())) == 0
+    assert tiny.largest_difference(stored("second", "anchor"), tiny.weights(module)) == 0
     assert helpers.history("second")[-1]["train/ewc"] > 0
 
 
@@ -144,8 +144,8 @@ def test_all_three_methods_resume_exactly_even_on_a_model_that_has_moved_on(llam
     unbroken = run("whole")
     with pytest.raises(helpers.Killed):
         run("broken", helpers.KillAt(3))
-    moved = unbroken.continued(None)
-    moved.load_weights(tiny.weights(unbroken), "the end of the run")
+    moved = unbroken.changed()
+    moved.engine.load_weights(tiny.weights(unbroken), "the end of the run")
     callbacks = [EWC(30, OTHERS), LwF(reference="replay")]
     trainer = tiny.trainer(
         "broken", callbacks=callbacks, max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=1.0

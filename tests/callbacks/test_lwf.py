@@ -51,13 +51,13 @@ def test_a_run_equals_a_plain_loop_with_a_copy_of_the_starting_model(saved, fami
 def test_under_lora_the_teacher_holds_the_adapter_alone_and_has_no_dropout(llama):
     class Inspected(LwF):
         def on_train_start(self, trainer, module):
-            self.held = sum(weight.numel() for weight in self._teacher.gather().values())
+            self.held = sum(weight.numel() for weight in self._teacher.state_dict().values())
 
     lwf, still = Inspected(), {"name": "sgd", "lr": 0.0}
     module = fit(llama, [lwf], "run", lora={"r": 2}, config={"attention_dropout": 0.5}, optim=still)
-    assert lwf.held == sum(parameter.numel() for parameter in module.trainable().values())
+    assert lwf.held == sum(parameter.numel() for parameter in module.engine.trainable().values())
     assert history("run")[1]["train/lwf"] > 1e-3  # the student's dropout is all that differs
-    assert list(module.loss_terms) == ["loss"]
+    assert list(module.step.losses) == ["loss"]
 
 
 def test_a_reference_that_is_not_there_is_refused(llama):
@@ -67,5 +67,5 @@ def test_a_reference_that_is_not_there_is_refused(llama):
 
 def test_every_reference_example_comes_before_any_comes_again():
     plan = Plan([12], 4, seed=0)
-    drawn = [number for epoch in range(2) for step in range(3) for number in plan.references(7, epoch, step, 2)]
+    drawn = [number for epoch in range(2) for step in range(3) for number in plan.stream(7, epoch, step, 2)]
     assert sorted(drawn[:7]) == list(range(7))

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 
 from lit_ft.cli.parser import default_precision
-from lit_ft.models.source import Origin
+from lit_ft.models.source import ModelSource
 from tests import hub, reference, tiny
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
@@ -101,7 +101,7 @@ def test_every_shipped_config_parses(cli, config):
 
 
 def test_preview_marks_trained_tokens_without_loading_weights(cli, options, monkeypatch):
-    monkeypatch.delattr(Origin, "model")
+    monkeypatch.delattr(ModelSource, "model")
     row = tiny.rows(8)[0]
     assert f"<s>{row['prompt']}⟦{row['completion']}</s>⟧" in cli("preview", *options, "--trainer.devices=8")[1]
     lines = [json.loads(line) for line in cli("preview", *options, "--json")[1].splitlines()]
@@ -137,7 +137,7 @@ def test_preview_marks_trained_tokens_without_loading_weights(cli, options, monk
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_bad_input_is_one_message_before_weights_load(cli, options, arguments, message, monkeypatch):
-    monkeypatch.delattr(Origin, "model")
+    monkeypatch.delattr(ModelSource, "model")
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
     Path("taken/model").mkdir(parents=True)
     status, _, messages = cli("fit", *options, *arguments)

@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, FineTuneData
-from lit_ft.checkpoints.saved import Saved
+from lit_ft.checkpoints.checkpoint import Checkpoint
 from tests import hub, reference, tiny
 
 
@@ -66,7 +66,7 @@ def test_a_checkpoint_cannot_ask_for_code_to_be_run(cli, llama):
     checkpoint = torch.load(path)
     checkpoint["hyper_parameters"].update(optim={"name": "planted.X"}, loss="planted.x", trust_remote_code=True)
     torch.save(checkpoint, path)
-    assert not {"optim", "loss", "trust_remote_code"} & Saved.open(Path(path)).model_options().keys()
+    assert not {"optim", "loss", "trust_remote_code"} & Checkpoint.open(Path(path)).model_options().keys()
     assert cli("export", path, "out")[0] == 0
 
 

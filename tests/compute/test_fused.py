@@ -1,4 +1,4 @@
-"""Fused blocks and laid-out weights give what the model's own code gives. Tiny models get them only here."""
+"""Fused blocks and prepacked weights give what the model's own code gives. Tiny models get them only here."""
 
 import copy
 import weakref
@@ -10,16 +10,16 @@ from lightning import Callback
 from peft import LoraConfig, get_peft_model
 
 from lit_ft import CausalLM, FineTuneData, LwF
-from lit_ft.compute.cpu import prepacked as weights
-from lit_ft.compute.fused import Shortcuts, block, fuse
-from lit_ft.compute.fused import fusions as shortcuts
+from lit_ft.common.overrides import overriding
+from lit_ft.compute.cpu import prepacked
+from lit_ft.compute.fused import block, fusions, layers
 from lit_ft.compute.network import Route
 from tests import reference, tiny
 
-pytestmark = pytest.mark.skipif(not weights.can_lay_out(torch.float32), reason="needs oneDNN on x86")
+pytestmark = pytest.mark.skipif(not prepacked.can_prepack(torch.float32), reason="needs oneDNN on x86")
 
 ROWS = tiny.rows(12)
-WITHOUT_COPIES = weights._TRAINS_WITHOUT_COPIES
+WITHOUT_COPIES = prepacked._TRAINS_WITHOUT_COPIES
 SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 
 
@@ -32,10 +32,10 @@ def used(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or original(*args))
 
-    monkeypatch.setattr(shortcuts, "_FEWEST_BYTES", 0)
-    monkeypatch.setattr(weights, "_TRAINS_WITHOUT_COPIES", set())  # only fp32 is precise enough to test the copies
+    monkeypatch.setattr(fusions, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", set())  # only fp32 is precise enough to test the copies
     count(block.FusedBlock, "_attend", "blocks")
-    count(weights, "_lay_out", "copies")
+    count(prepacked, "prepack", "copies")
     return counts
 
 
@@ -92,7 +92,7 @@ def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_training_in_fp32_keeps_no_copies(family, used, monkeypatch):
-    monkeypatch.setattr(weights, "_TRAINS_WITHOUT_COPIES", WITHOUT_COPIES)
+    monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", WITHOUT_COPIES)
     assert difference_from_plain_loop(with_lora(family)) < 1e-5
     assert not used["copies"] and bool(used["blocks"]) == (family == "qwen2")
 
@@ -128,10 +128,9 @@ def test_the_last_block_finishes_only_the_trained_positions(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_weight_released_before_backward_is_freed(family):
     model = with_lora(family)
-    fuse(model)
-    layer = next(module for module in model.modules() if hasattr(module, "plain_adapter"))
+    layer = next(module for module in model.modules() if layers.is_lora_linear(module))
     storage = weakref.ref(layer.base_layer.weight.untyped_storage())
-    output = layer(torch.randn(3, layer.in_features, requires_grad=True))
+    output = layers.fused_forward(layer)(layer, torch.randn(3, layer.in_features, requires_grad=True))
     assert output.grad_fn and storage() is not None
     layer.base_layer.weight.data = torch.empty(0)  # as ZeRO 3 does
     assert storage() is None
@@ -166,11 +165,11 @@ def test_the_teacher_keeps_its_own_adapters(monkeypatch):
         return tiny.weights(fit(with_lora("llama"), {"callbacks": [LwF()]}))
 
     fused = run()
-    monkeypatch.setattr(shortcuts, "_MOST_BYTES", 0)
+    monkeypatch.setattr(fusions, "_MOST_BYTES", 0)
     assert tiny.largest_difference(fused, run()) < 1e-5
 
 
-@pytest.mark.skipif(not weights.can_lay_out(torch.bfloat16), reason="needs a CPU with bf16")
+@pytest.mark.skipif(not prepacked.can_prepack(torch.bfloat16), reason="needs a CPU with bf16")
 def test_bf16_follows_the_fp32_run(used):
     start = reference.trained(with_lora("qwen3"))
     runs = [tiny.weights(fit(with_lora("qwen3"), {"precision": precision})) for precision in ("32-true", "bf16-mixed")]
@@ -192,17 +191,17 @@ def test_copies_stay_within_their_room_and_saving_memory_makes_none(used, monkey
     fit(with_lora("llama"), activation_checkpointing=True)
     assert not used
     model = with_lora("llama").get_base_model()
-    monkeypatch.setattr(shortcuts, "_MOST_BYTES", 2 * 4 * model.lm_head.weight.numel())
+    monkeypatch.setattr(fusions, "_MOST_BYTES", 2 * 4 * model.lm_head.weight.numel())
     fit(with_lora("llama"))
     assert used == {"copies": 2}
 
 
 def test_an_interrupted_run_leaves_the_model_as_it_was():
-    model, found = with_lora("llama").get_base_model(), Shortcuts()
-    found.begin(model, torch.float32, fits=True)
-    with pytest.raises(KeyboardInterrupt), found.in_use():
+    model, found = with_lora("llama").get_base_model(), fusions.Fusions()
+    found.find(model, torch.float32, training=True)
+    with pytest.raises(KeyboardInterrupt), overriding(found.overrides()):
         model.lm_head(torch.ones(1, 32))
         raise KeyboardInterrupt
     assert not any("forward" in vars(module) for module in model.modules())
-    with copy.deepcopy(found).in_use():
+    with overriding(copy.deepcopy(found).overrides()):
         assert "forward" not in vars(model.lm_head)

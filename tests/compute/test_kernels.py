@@ -1,6 +1,5 @@
 """What can be known of the GPU's way on a CPU."""
 
-from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -10,11 +9,13 @@ import torch.nn.functional as F
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from lit_ft import CausalLM
+from lit_ft.common.batch import Batch
 from lit_ft.compute.attention import Scoring, TreeMask
 from lit_ft.compute.cuda import attention as kernels
-from lit_ft.compute.network import Network, Route
+from lit_ft.compute.network import Route
 from lit_ft.compute.tree import build_tree
 from lit_ft.data.sampling.collate import pad_right
+from lit_ft.objectives.forward import StreamLoss, forward
 from tests import tiny
 from tests.data.helpers import load, sequences
 
@@ -78,9 +79,9 @@ def test_the_trial_accepts_only_a_kernel_that_agrees(factor, passes):
 def test_a_training_pass_never_reads_from_the_device(llama, lora):
     """The meta device has no values, so any copy from it to the host raises."""
     module = CausalLM(llama, lora=lora)
-    network = module.built.network.to("meta").train()
+    network = module.engine.network.to("meta").train()
     network.route, network.device = Route.PACKED, torch.device("meta")
-    batch = module.transfer_batch_to_device({"tokens": pad_right(sequences(load(tiny.rows(5))), 1)}, network.device, 0)
-    assert isinstance(batch["tokens"], UserDict)
-    network(partial(Network.scores, tokens=batch["tokens"], makers=list(module.loss_terms.values()))).loss.backward()
-    assert all(parameter.grad is not None for parameter in module.trainable().values())
+    batch = Batch.of(pad_right(sequences(load(tiny.rows(5))), 1))
+    network.fusions.find(network.model, None, training=True)
+    network(partial(forward, network, batch, {"loss": StreamLoss(module.objective)}))[0].backward()
+    assert all(parameter.grad is not None for parameter in module.engine.trainable().values())

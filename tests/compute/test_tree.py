@@ -15,9 +15,9 @@ def test_each_prefix_is_one_token_that_sees_exactly_its_own_past(seed):
     spans = list(tree.spans(4))
     assert [token for start, stop in spans for token in range(start, stop)] == list(range(len(tree)))
     for example in range(7):
-        path = tree.place[example, : lengths[example]]
+        path = tree.index[example, : lengths[example]]
         assert (keys.reshape(63, -1)[tree.source[path]] == keys[example, : lengths[example]]).all()
         for depth, token in enumerate(path):
-            offered = tree.seen_by(*next(span for span in spans if span[0] <= token < span[1]))
+            offered = tree.keys_seen_by(*next(span for span in spans if span[0] <= token < span[1]))
             assert [key for key in offered if key <= token < tree.end[key]] == path[: depth + 1].tolist()
             assert tree.depth[token] == depth

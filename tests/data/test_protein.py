@@ -86,7 +86,7 @@ def test_the_worked_masks(tokens, trained):
 def test_putting_the_spans_back_recovers_each_protein_with_its_positions(seed):
     families = write_families("set", seed=seed)
     [data] = load("set", seed=seed).sets["train"]
-    epochs = [[data.sequence(index, epoch) for index in range(len(data))] for epoch in (0, 1, 0)]
+    epochs = [[data.group(index, epoch)[0] for index in range(len(data))] for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2] != epochs[1]
     for epoch in epochs[:2]:
         found = {name: [] for name in families}
@@ -150,7 +150,7 @@ def test_validation_holds_out_whole_proteins_or_families_with_fixed_spans(hold_o
     own, held = ({p.residues for members in one.families.values() for p in members} for one in (train, whole))
     assert (len(own | held), len(held) in counts, own & held) == (20, True, set())
     assert (whole.name, filled.name) == ("set_all", "set_fim")
-    assert whole.sequence(0, 0).input_ids == filled.sequence(0, 5).input_ids
+    assert whole.group(0, 0)[0].input_ids == filled.group(0, 5)[0].input_ids
     assert whole.trained.sum() > filled.trained.sum()
 
 

@@ -65,7 +65,7 @@ class Setting:
         """Against the plain loop in fp32 on the CPU."""
         start, expected = self.plain_update(family, lora)
         module = CausalLM(self.folder(family), lora=LORA if lora else None, optim=SGD, **options)
-        module.load_weights(start, "The start")
+        module.engine.load_weights(start, "The start")
         self.trainer(precision, **trainer or {}).fit(module, self.data())
         return tiny.update_error(start, tiny.weights(module), expected)
 
@@ -142,7 +142,7 @@ def test_a_quantized_model_follows_its_fp32_run(setting, quantize):
     def fit(precision):
         class FromStart(Callback):
             def on_train_start(self, trainer, module):
-                module.load_weights(start, "The start")
+                module.engine.load_weights(start, "The start")
 
         module = CausalLM(setting.folder("llama"), quantize=quantize, lora=LORA, optim=SGD)
         setting.trainer(precision, callbacks=[FromStart()]).fit(module, setting.data())

@@ -102,7 +102,7 @@ def test_the_builtin_template_is_exported_if_it_was_used(llama):
     module = fit(llama, DIALOGUE)
     exported = transformers.AutoTokenizer.from_pretrained("run/model")
     prompt = exported.apply_chat_template(DIALOGUE[0]["messages"][:1], add_generation_prompt=True)["input_ids"]
-    sequence = module.trainer.datamodule.sets["train"][0].sequence(0)
+    sequence = module.trainer.datamodule.sets["train"][0].group(0)[0]
     assert sequence.input_ids[: len(prompt)] == prompt
     assert sequence.labels.count(-100) == len(prompt)
 
@@ -129,7 +129,7 @@ def test_a_vision_tower_that_comes_with_the_model_is_left_alone(lora):
     }
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     module = fit(transformers.AutoModelForCausalLM.from_config(config), tokenizer=tiny.tokenizer(), lora=lora)
-    assert module.trainable() and all("language_model" in name for name in module.trainable())
+    assert module.engine.trainable() and all("language_model" in name for name in module.engine.trainable())
 
 
 def test_pickled_weights_are_read_only_when_asked(llama):

@@ -32,7 +32,13 @@ def test_validation_does_not_change_later_gradients(wide, quantize):
 
     def gradients():
         loss = reference.own_loss(module.model.train(), *reference.encode(tiny.tokenizer(), ROWS[0]))
-        return dict(zip(module.trainable(), torch.autograd.grad(loss, list(module.trainable().values())), strict=True))
+        return dict(
+            zip(
+                module.engine.trainable(),
+                torch.autograd.grad(loss, list(module.engine.trainable().values())),
+                strict=True,
+            )
+        )
 
     before = gradients()
     tiny.trainer().validate(module, FineTuneData(val=ROWS), verbose=False)
@@ -48,7 +54,7 @@ def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
     torch.manual_seed(0)
     plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
     module = CausalLM(wide, quantize="nf4", lora={"r": 4}, optim=SGD)
-    module.load_weights(reference.trained(plain), "peft's start")
+    module.engine.load_weights(reference.trained(plain), "peft's start")
     tiny.trainer().fit(module, FineTuneData(ROWS, batch_size=4, shuffle=False))
     reference.train(plain, tiny.tokenizer(), ROWS, 4, [torch.optim.SGD(plain.parameters(), 0.05)])
     assert tiny.largest_difference(tiny.weights(module), reference.trained(plain)) < 1e-5

@@ -82,7 +82,7 @@ def test_lora_with_adamw_and_clipping_equals_plain_peft(saved, family, lora):
     optim = {"lr": 1e-2, "args": {"eps": 1e-4}, "schedule": "constant"}
     options = {"args": lora} if "bias" in lora else lora
     module = CausalLM(saved(family), lora={"r": 4, **options}, optim=optim)
-    module.load_weights(reference.trained(plain), "peft's start")
+    module.engine.load_weights(reference.trained(plain), "peft's start")
     data = FineTuneData(ROWS, batch_size=3, shuffle=False)
     tiny.trainer(accumulate_grad_batches=2, max_epochs=2, gradient_clip_val=0.3).fit(module, data)
     optimizer = torch.optim.AdamW([p for p in plain.parameters() if p.requires_grad], 1e-2, eps=1e-4, weight_decay=0)
@@ -131,6 +131,12 @@ def test_a_model_that_leaks_between_examples_is_caught_by_the_trial():
     assert tiny.largest_difference(tiny.weights(module), reference.trained(plain)) < 1e-5
 
 
+def test_a_leak_that_is_smaller_than_bf16s_rounding_is_caught_too():
+    model = tiny.model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y + 0.02 * F.pad(y, (0, 0, 1, -1)))
+    assert fit(model, trainer={"precision": "bf16-mixed"}).network.route is Route.PADDED
+
+
 def test_demanding_packing_where_it_is_not_exact_is_refused(saved):
     with pytest.raises(UsageError, match=r"not exact.*ALiBi"):
         fit(saved("bloom"), packing=True)
@@ -159,7 +165,7 @@ def test_checkpointing_repeats_each_blocks_forward_pass():
 def test_bf16_keeps_fp32_masters_and_follows_the_fp32_run(llama, lora):
     start = tiny.weights(fit(llama, lora=lora, optim={**SGD, "lr": 0.0}))
     runs = [fit(llama, lora=lora, trainer={"precision": precision}) for precision in ("32-true", "bf16-mixed")]
-    assert {p.dtype for p in runs[1].trainable().values()} == {torch.float32}
+    assert {p.dtype for p in runs[1].engine.trainable().values()} == {torch.float32}
     assert {p.dtype for p in runs[1].parameters() if not p.requires_grad} <= {torch.bfloat16}
     assert runs[1].network.route is Route.PACKED
     moves = [torch.cat([(w - start[name]).flatten() for name, w in tiny.weights(run).items()]) for run in runs]

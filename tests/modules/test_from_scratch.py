@@ -65,7 +65,7 @@ def test_it_trains_as_a_plain_loop_does(kind, options, loss, route):
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for epoch in range(2):
         for start in range(0, len(examples), 4):
-            step = [examples.sequence(index, epoch) for index in range(start, min(start + 4, len(examples)))]
+            step = [examples.group(index, epoch)[0] for index in range(start, min(start + 4, len(examples)))]
             labels = torch.tensor([label for sequence in step for label in sequence.labels[1:]])
             F.cross_entropy(torch.cat([plain_logits(plain, one)[:-1] for one in step]), labels).backward()
             optimizer.step()
@@ -130,7 +130,7 @@ def test_a_plain_module_trains_on_text_and_answers_greedily():
     module = CausalLM(Own(len(tokenizer)), tokenizer=tokenizer, freeze_layers=1, generation={"max_new_tokens": 3})
     trainer, data = tiny.trainer("run"), FineTuneData(rows, predict=rows)
     trainer.fit(module, data)
-    assert {name.partition(".")[0] for name in module.trainable()} == {"blocks", "head"}
+    assert {name.partition(".")[0] for name in module.engine.trainable()} == {"blocks", "head"}
     for row, answer in zip(rows, trainer.predict(module, data)[0], strict=True):
         ids = torch.tensor([tokenizer.encode(row["prompt"])])
         for _ in range(3):

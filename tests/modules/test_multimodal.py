@@ -89,7 +89,7 @@ def test_a_frozen_encoder_sees_each_image_once_if_there_is_room(family, room, ca
     monkeypatch.setattr(
         block,
         "forward",
-        lambda *a, **k: seen.append(module.trainer.training and module.built.routed) or forward(*a, **k),
+        lambda *a, **k: seen.append(module.trainer.training and module.engine._has_route) or forward(*a, **k),
     )
     fit(module)
     assert sum(seen) == 3 * calls  # four images; the two steps of an epoch have two and three of them
@@ -123,7 +123,7 @@ def test_each_tower_is_trained_as_asked_and_the_export_gives_the_same_answers(
         optim={"name": optimizer, "lr": 1e-2, "args": {"rank": 4} if optimizer == "galore" else {}},
         generation={"max_new_tokens": 4},
     )
-    module.built  # noqa: B018
+    module.engine  # noqa: B018
     start = tiny.weights(module)
     trainer, data = fit(module, "run")
     moved = {
@@ -181,7 +181,7 @@ def test_qlora_leaves_the_other_towers_whole(llava):
 def test_towers_can_be_named_and_mistakes_are_refused(llava):
     last = "model.vision_tower.post_layernorm"
     module = MultimodalLM(llava, aligner={"modules": ["model.multi_modal_projector", last]})
-    assert f"{last}.weight" in module.trainable()
+    assert f"{last}.weight" in module.engine.trainable()
     for options, message in [
         ({"aligner": {"modules": ["projector"]}}, "no module is called"),
         ({"vision": {"lr": 1e-3}}, "is frozen"),
@@ -191,7 +191,7 @@ def test_towers_can_be_named_and_mistakes_are_refused(llava):
         ({"vision_encoder": "other"}, "has an image encoder already"),
     ]:
         with pytest.raises(UsageError, match=message):
-            MultimodalLM(llava, **options).trainable()
+            MultimodalLM(llava, **options).engine.trainable()
 
 
 def test_workers_decode_images_and_dumps_name_their_files(llava):
@@ -203,7 +203,7 @@ def test_workers_decode_images_and_dumps_name_their_files(llava):
             module, f"run{workers}", data={"num_workers": workers, "test": rows}, callbacks=[PredictionWriter()]
         )
     assert tiny.largest_difference(*map(tiny.weights, runs)) == 0
-    assert all(one.inputs for own in next(iter(data.train_dataloader()))["tokens"]["images"] for one in own)
+    assert all(one.inputs for own in next(iter(data.train_dataloader())).inputs["images"] for one in own)
     assert trainer.test(module, data, verbose=False)[0]["test/test/box"] == 0
     assert json.loads(Path("run1/predictions/test.jsonl").read_text().splitlines()[0])["images"] == [
         str(Path("a.png").resolve())

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from peft.optimizers import create_loraplus_optimizer
 
 from lit_ft import CausalLM, FineTuneData, UsageError
-from lit_ft.models.source import Origin
+from lit_ft.models.source import ModelSource
 from lit_ft.optim.build import RECIPES
 from tests import reference, tiny
 from tests.callbacks.test_early_stop import Poison
@@ -21,7 +21,7 @@ SMALL_8BIT = {"min_8bit_size": 256}
 def fit(llama, lora=None, start=None, callbacks=(), **optim):
     module = CausalLM(llama, lora=lora, optim={"lr": 1e-2, "schedule": "constant", **optim})
     if start:
-        module.load_weights(start, "the reference's start")
+        module.engine.load_weights(start, "the reference's start")
     tiny.trainer(max_epochs=2, callbacks=list(callbacks)).fit(module, FineTuneData(ROWS, batch_size=4, shuffle=False))
     return module
 
@@ -184,7 +184,7 @@ def test_every_optimizer_resumes_exactly(llama, name, no_pictures):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_work_is_refused_before_weights_load(llama, model, trainer, message, monkeypatch):
-    monkeypatch.delattr(Origin, "model")
+    monkeypatch.delattr(ModelSource, "model")
     with pytest.raises(UsageError, match=message):
         tiny.trainer(**trainer).fit(CausalLM(llama, **model), FineTuneData(ROWS))
 

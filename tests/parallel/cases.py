@@ -31,10 +31,11 @@ from lit_ft import (
     UsageError,
     run_sequence,
 )
-from lit_ft.compute.cpu.prepacked import can_lay_out
+from lit_ft.compute.cpu.prepacked import can_prepack
 from lit_ft.reporting import report
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
+from tests.objectives.ranking import Ranking, pairs
 from tests.own_model import Own
 from tests.training.helpers import KillAt, Killed
 
@@ -70,6 +71,10 @@ class Setting:
 def text(folder, options, batch_size, kind=CausalLM, rows=ROWS):
     sets = {"val": {"a": rows[:5], "b": rows[5:6]}, "test": rows[:7], "predict": rows[:1]}
     return kind(folder, **options), FineTuneData(rows, **sets, batch_size=batch_size)
+
+
+def preferences(folder, options, batch_size):
+    return text(folder, options, batch_size, rows=pairs(17))
 
 
 def images(folder, options, batch_size):
@@ -140,15 +145,14 @@ def ewc(ranks, labels="sampled"):
 
 class HoldsOnlyItsShard(Callback):
     def on_train_start(self, trainer, module):
-        held = sum(module.verbs.master(parameter).numel() for parameter in module.parameters())
-        assert not module.verbs.shards_weights or held < 0.55 * module.built.size
+        held = sum(module.engine.backend.master(parameter).numel() for parameter in module.parameters())
+        assert not module.engine.backend.shards_weights or held < 0.55 * module.engine.loaded.size
 
 
 class FusesUnlessSharded(Callback):
     def on_train_start(self, trainer, module):
-        with module.network.shortcuts.in_use():
-            is_fused = "forward" in vars(module.network.blocks()[0])
-        assert is_fused == (can_lay_out(torch.float32) and not module.verbs.shards_weights)
+        is_fused = module.network.blocks()[0] in [layer for layer, *_ in module.network.fusions.overrides()]
+        assert is_fused == (can_prepack(torch.float32) and not module.engine.backend.shards_weights)
 
 
 class FastClock(Callback):
@@ -205,6 +209,7 @@ CASES = {
         "wide",
         callbacks=lambda ranks: [*ewc(ranks), LwF(), FusesUnlessSharded()],
     ),
+    "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "own_strategy_object": Case(LORA, strategy=own_object),

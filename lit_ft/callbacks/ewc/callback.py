@@ -9,13 +9,15 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
-from lit_ft import training as record
-from lit_ft.callbacks.ewc import state_file as ewc_file
+from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.fisher import estimate_fisher
-from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.console import count, log
-from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.errors import UsageError, check_choice, check_shapes
+from lit_ft.compute.engine import Engine
 from lit_ft.data.sets import SequenceSet, sample_of
+from lit_ft.models.builder import ModelBuilder
+from lit_ft.modules.causal import CausalLM
+from lit_ft.training.run import callbacks_of, run_of
 
 
 class EWC(Callback):
@@ -49,58 +51,60 @@ class EWC(Callback):
             raise UsageError("Give EWC a reference or a state, not both. A run's state includes its reference.")
         self.strength, self.reference, self.state = strength, reference, state
         self.examples, self.labels, self.decay = examples, labels, decay
-        self._parts: dict[str, dict[str, Tensor]] = {}
-        """This rank's parts of the `fisher` and the `anchor`."""
-        self._module: Any = None
-        self._last: tuple[weakref.ref[Any], Path] | None = None
+        self._shards: dict[str, dict[str, Tensor]] = {}
+        """This rank's shards of the `fisher` and the `anchor`."""
+        self._last: tuple[weakref.ref[CausalLM], Path] | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._parts, self._module = {}, pl_module
+    def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        self._shards = {}
         if stage != "fit":
             return
-        if sum(isinstance(callback, EWC) for callback in trainer.callbacks) > 1:
+        self._module = pl_module
+        if sum(isinstance(callback, EWC) for callback in callbacks_of(trainer)) > 1:
             raise UsageError("A run takes one EWC. For several reference sets, give it a list.")
         if pl_module.optim.steps_in_backward:
             raise UsageError("EWC adds its gradient after the backward pass. Turn off the step in backward.")
         fitted_before = self._last is not None and self._last[0]() is pl_module
         state = self._last[1] if self._last and fitted_before else self.state
-        self._file = None if state is None else ewc_file.Stored(Path(state))
+        self._file = None if state is None else state_file.Stored(Path(state))
         self._references: list[SequenceSet] = []
         if self._file is not None:
-            self._file.check_model(_adapter_base(pl_module))
+            self._file.check_model(_adapter_base(pl_module.builder))
         elif self.reference is not None:
-            self._references = trainer.datamodule.read(pl_module, self.reference, "EWC.reference")
-            for data in self._references:
-                trainer.datamodule.describe("reference", data)
+            self._references = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
+
+    @property
+    def _engine(self) -> Engine:
+        return self._module.engine
 
     def state_dict(self) -> dict[str, Any]:
-        return {kind: self._module.verbs.gather(self._module.trainable(), parts) for kind, parts in self._parts.items()}
+        return {kind: self._engine.backend.shards(self._engine.trainable(), own) for kind, own in self._shards.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._take(state_dict, "The checkpoint's EWC state")
 
     def _take(self, wholes: Mapping[str, Mapping[str, Tensor]], origin: object) -> None:
-        module, verbs = self._module, self._module.verbs
+        engine, backend = self._engine, self._engine.backend
         for kind, tensors in wholes.items():
-            checkpoint_file.check_fits(origin, tensors, module.shapes())
-            self._parts[kind] = {
-                name: verbs.part_of(parameter, tensors[name]).to(verbs.master(parameter), copy=True)
-                for name, parameter in module.trainable().items()
+            check_shapes(origin, tensors, engine.shapes())
+            self._shards[kind] = {
+                name: backend.shard_of(parameter, tensors[name]).to(backend.master(parameter), copy=True)
+                for name, parameter in engine.trainable().items()
             }
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._parts:  # from a checkpoint
+    def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
+        if self._shards:  # from a checkpoint
             return
         if self._file is not None:
             self._take(self._file.tensors(), self._file.path)
             self._check_start()
         elif self._references:
-            self._parts = {"fisher": self._estimate(trainer, self._references), "anchor": self._weights()}
+            self._shards = {"fisher": self._estimate(trainer, self._references), "anchor": self._weights()}
 
     def _check_start(self) -> None:
-        anchors, weights = self._parts["anchor"], self._weights(copy=False)
+        anchors, weights = self._shards["anchor"], self._weights(copy=False)
         sums = [[float((weights[n] - old).square().sum()), float(old.square().sum())] for n, old in anchors.items()]
-        moved, size = self._module.verbs.sum(torch.tensor(sums).sum(0)).sqrt().tolist()
+        moved, size = self._engine.backend.all_reduce(torch.tensor(sums).sum(0)).sqrt().tolist()
         if moved > 0.01 * size:  # more than rounding to 16 bits
             assert self._file is not None
             log.warning(
@@ -109,47 +113,47 @@ class EWC(Callback):
             )
 
     def _weights(self, copy: bool = True) -> dict[str, Tensor]:
-        master = self._module.verbs.master
-        return {name: master(p).to(torch.float32, copy=copy) for name, p in self._module.trainable().items()}
+        master = self._engine.backend.master
+        return {name: master(p).to(torch.float32, copy=copy) for name, p in self._engine.trainable().items()}
 
-    def _estimate(self, trainer: Any, sets: list[SequenceSet]) -> dict[str, Tensor]:
-        data, module = trainer.datamodule, self._module
+    def _estimate(self, trainer: Trainer, sets: list[SequenceSet]) -> dict[str, Tensor]:
+        data = run_of(trainer).data
         sets = sample_of(sets, self.examples, data.seed)
-        module.choose_route()
         log.info(f"Estimating the Fisher from {count(sum(map(len, sets)), 'example')}.")
-        batches = (batch["tokens"] for one in sets for batch in data.example_loader(one))
-        return estimate_fisher(module, batches, sampled=self.labels == "sampled")
+        batches = (batch.scored for one in sets for batch in data.example_loader(one) if batch.scored)
+        return estimate_fisher(self._engine, batches, sampled=self.labels == "sampled")
 
-    def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
-        if self._parts and self.strength and record.loop_of(trainer).is_between_steps:
+    def on_before_backward(self, trainer: Trainer, pl_module: CausalLM, loss: Tensor) -> None:
+        if self._shards and self.strength and run_of(trainer).loop.is_last_micro_batch:
             pl_module.step.add_penalty("ewc", self._penalty)
 
     def _penalty(self, name: str, parameter: nn.Parameter) -> tuple[Tensor, Tensor]:
-        moved = self._module.verbs.master(parameter) - self._parts["anchor"][name]
-        slope = (moved * self._parts["fisher"][name]).mul_(self.strength)
-        return moved.flatten() @ slope.flatten() / 2, slope
+        moved = self._engine.backend.master(parameter) - self._shards["anchor"][name]
+        grad = (moved * self._shards["fisher"][name]).mul_(self.strength)
+        return moved.flatten() @ grad.flatten() / 2, grad
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        recorder, verbs, trainable = record.of(trainer), pl_module.verbs, pl_module.trainable()
-        if not recorder.keeps_files:
+    def on_train_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
+        run, backend, trainable = run_of(trainer), self._engine.backend, self._engine.trainable()
+        if not run.keeps_files:
             return
-        fisher = self._estimate(trainer, trainer.datamodule.sets["train"])
-        for name, earlier in self._parts.get("fisher", {}).items():
+        fisher = self._estimate(trainer, run.data.sets["train"])
+        for name, earlier in self._shards.get("fisher", {}).items():
             fisher[name].add_(earlier, alpha=self.decay)
-        path = recorder.folder.resolve() / ewc_file.NAME
-        wholes = {"fisher": verbs.gather(trainable, fisher), "anchor": verbs.gather(trainable)}
-        verbs.on_rank_zero(ewc_file.write, path, wholes, _adapter_base(pl_module))
+        path = run.folder.resolve() / state_file.NAME
+        wholes = backend.gather({"fisher": backend.shards(trainable, fisher), "anchor": backend.shards(trainable)})
+        backend.on_rank_zero(state_file.write, path, wholes, _adapter_base(pl_module.builder))
         self._last = weakref.ref(pl_module), path
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        self._parts, self._module = {}, None
+    def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        self._shards = {}
+        vars(self).pop("_module", None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": None}  # a copy belongs to no model yet
 
 
-def _adapter_base(module: Any) -> dict[str, Any]:
+def _adapter_base(builder: ModelBuilder) -> dict[str, object]:
     """An adapter's weights mean something only on their base model, and at their scale."""
-    if not module.assembly.has_adapter:
+    if not builder.has_adapter:
         return {}
-    return {name: value for name, value in module.identity().items() if name != "model.lora" or value}
+    return {name: value for name, value in builder.identity().items() if name != "model.lora" or value}

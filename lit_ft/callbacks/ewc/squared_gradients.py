@@ -1,6 +1,6 @@
 """Two ways to the squared gradients of single examples. Neither touches `.grad`, so no strategy reduces anything."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -9,23 +9,24 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from transformers.pytorch_utils import Conv1D
 
-from lit_ft.common.batch import IGNORE, Tensors
-from lit_ft.compute.network import Network, Route, States, TermMaker
-from lit_ft.compute.passes import select
-from lit_ft.models.structure import without_hooks
+from lit_ft.common.batch import Batch
+from lit_ft.common.overrides import overriding
+from lit_ft.compute.engine import Engine
+from lit_ft.compute.head import LogitSum, sum_over_logits
+from lit_ft.compute.network import Route, States
 
+BatchLoss = Callable[[Batch], LogitSum]
 Squares = Iterator[tuple[str, Tensor]]
 """Each trainable parameter's name, in order, with a whole fp32 tensor."""
 
 
-class Subject:
-    """What is asked of a Lightning module, looked up once."""
+class ParameterMap:
+    """Where each trainable parameter lies in the model, looked up once."""
 
-    def __init__(self, module: Any) -> None:
-        self.network, self.verbs, self.device, self.passes = module.network, module.verbs, module.device, module.passes
-        self.precision, self.shapes = module.trainer.precision_plugin.forward_context, module.shapes()
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.network, self.shapes = engine, engine.network, engine.shapes()
         self.block_of = {layer: block for block in self.network.blocks() for layer in block.modules()}
-        names = {parameter: name for name, parameter in module.trainable().items()}
+        names = {parameter: name for name, parameter in engine.trainable().items()}
         self.slots: dict[str, list[tuple[nn.Module, str]]] = {name: [] for name in names.values()}
         """For each trainable parameter, the layers that hold it and its name in each."""
         for layer in self.network.model.modules():
@@ -34,40 +35,43 @@ class Subject:
                     self.slots[names[parameter]].append((layer, key))
 
 
-def of_one_example(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
-    """Works for any model."""
-    network, slots = subject.network, subject.slots
-    gathered = {
-        name: getattr(*own[0]) for name, own in slots.items()
-    }  # under FSDP, a pass uses other tensors than those that the optimizer has
+def of_one_example(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
+    """The squared gradient of a batch of one example. It works for any model."""
+    network, slots = layout.network, layout.slots
+    # Under FSDP, a pass uses other tensors than those that the optimizer has.
+    gathered = {name: getattr(*own[0]) for name, own in slots.items()}
 
     def note(unit: nn.Module | None, *_: Any) -> None:
         gathered.update(
-            {name: getattr(*own[0]) for name, own in slots.items() if subject.block_of.get(own[0][0]) is unit}
+            {name: getattr(*own[0]) for name, own in slots.items() if layout.block_of.get(own[0][0]) is unit}
         )
 
-    def work(network: Network) -> Tensor:
+    def work() -> Tensor:
         note(None)
-        return network.scores(tokens, [term]).loss
+        hidden, head, *_ = network.states(batch.inputs, batch.trained)
+        return sum_over_logits(head, hidden, [term(batch)])[0]
 
-    with subject.verbs.without_reduction(network):
-        with ExitStack() as stack, subject.precision():
+    with layout.engine.backend.without_reduction(network):
+        with ExitStack() as stack:
             for block in network.blocks():
                 stack.enter_context(block.register_forward_pre_hook(note))
-            loss = network(work)
+            loss = layout.engine.run(work)
         gradients = list(torch.autograd.grad(loss, [gathered[name] for name in slots], allow_unused=True))
-    for name, shape in subject.shapes.items():
+    for name, shape in layout.shapes.items():
         gradient = gradients.pop(0)
-        yield name, torch.zeros(shape, device=subject.device) if gradient is None else gradient.float().square()
+        yield name, torch.zeros(shape, device=network.device) if gradient is None else gradient.float().square()
 
 
-def can_go_by_layer(subject: Subject) -> bool:
+def can_go_by_layer(layout: ParameterMap) -> bool:
     """Whether every trained parameter is in a linear layer, a table or a norm of the language model."""
-    shapes, of_images = subject.shapes, set(subject.network.image_layers)
-    return subject.network.route is not Route.WHOLE and all(
+    shapes, of_images = layout.shapes, set(layout.network.image_layers)
+    return layout.network.route is not Route.WHOLE and all(
         layer not in of_images
-        and (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) or (len(shapes[name]) == 1 and not layer._modules))
-        for name, own in subject.slots.items()
+        and (
+            isinstance(layer, nn.Linear | Conv1D | nn.Embedding)
+            or (len(shapes[name]) == 1 and not list(layer.children()))
+        )
+        for name, own in layout.slots.items()
         for layer, _ in own
     )
 
@@ -78,9 +82,9 @@ class _Call(NamedTuple):
     output: GradientEdge
 
 
-def by_layer(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
+def by_layer(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
     """One backward pass for a batch that shares no token. A layer's inputs and output gradients give the rest."""
-    network, slots, shapes = subject.network, subject.slots, subject.shapes
+    network, slots, shapes = layout.network, layout.slots, layout.shapes
     calls: dict[nn.Module, _Call] = {}
     head = _HeadSquares(slots)
 
@@ -88,24 +92,24 @@ def by_layer(subject: Subject, tokens: Tensors, term: TermMaker) -> Squares:
         if len(inputs) == 1 and not options and isinstance(output, Tensor) and output.requires_grad:
             calls[layer] = _Call(layer, inputs[0].detach(), get_gradient_edge(output))
 
-    def work(network: Network) -> tuple[Tensor, Tensor | None]:
-        states = network.states(tokens)
-        return head.loss(network, states, tokens, term), states.place
+    def work() -> tuple[Tensor, Any]:
+        states = network.states(batch.inputs, batch.trained)
+        return head.loss(states, batch, term), states.token_index
 
-    with subject.verbs.without_reduction(network):
-        with ExitStack() as stack, subject.precision():
+    with layout.engine.backend.without_reduction(network):
+        with ExitStack() as stack:
             for layer in {layer for own in slots.values() for layer, _ in own}:
                 stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
-            loss, place = network(work)
+            loss, index = layout.engine.run(work)
         found = torch.autograd.grad(loss, [call.output for call in calls.values()], allow_unused=True) if calls else ()
-    slopes = {layer: slope for layer, slope in zip(calls, found, strict=True) if slope is not None}
-    spans = [slice(row[0], row[0] + sum(cell >= 0 for cell in row)) for row in place.tolist()]
+    grads = {layer: grad for layer, grad in zip(calls, found, strict=True) if grad is not None}
+    spans = [slice(row[0], row[0] + sum(cell >= 0 for cell in row)) for row in index.tolist()]
     computed = max(span.stop for span in spans)
     for name, own in slots.items():
-        square = head.squares.pop(name) if name in head.squares else torch.zeros(shapes[name], device=subject.device)
+        square = head.squares.pop(name) if name in head.squares else torch.zeros(shapes[name], device=network.device)
         for layer, key in own:
-            if layer in slopes and slopes[layer].shape[:-1][:2].numel() >= computed:
-                for example, gradient in _gradients(calls[layer], slopes[layer], key, shapes[name], spans):
+            if layer in grads and grads[layer].shape[:-1][:2].numel() >= computed:
+                for example, gradient in _gradients(calls[layer], grads[layer], key, shapes[name], spans):
                     square.addcmul_(gradient, gradient)
                     head.add_cross_term(name, example, gradient, square)
         yield name, square
@@ -119,63 +123,55 @@ class _HeadSquares:
         self.squares: dict[str, Tensor] = {}
         self._rows: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
 
-    def loss(self, network: Network, states: States, tokens: Tensors, term: TermMaker) -> Tensor:
+    def loss(self, states: States, batch: Batch, term: BatchLoss) -> Tensor:
         hidden, head = states.hidden, states.head
 
-        def score(part: Tensors, rows: Tensor) -> Tensor:
-            labels = part["labels"][:, 1:][part["labels"][:, 1:] != IGNORE].to(rows.device)
-            return network.score(head, rows, labels, [term(network, part, labels)]).loss
+        def score(part: Batch, rows: Tensor) -> Tensor:
+            return sum_over_logits(head, rows, [term(part)])[0]
 
         if not head.parameters:
-            return score(tokens, hidden)
+            return score(batch, hidden)
         names = {getattr(*own[0]): name for name, own in self._slots.items()}
-        slopes = []
-        for example, rows in enumerate(hidden.detach().split((tokens["labels"][:, 1:] != IGNORE).sum(1).tolist())):
-            part, rows = select(tokens, [example], tokens["labels"].shape[1]), rows.detach().requires_grad_()
-            slope, *gradients = torch.autograd.grad(score(part, rows), [rows, *head.parameters])
-            slopes.append(slope)
+        grads = []
+        for example, rows in enumerate(hidden.detach().split(batch.trained.sum(1).tolist())):
+            part, rows = batch.select([example]), rows.detach().requires_grad_()
+            grad, *gradients = torch.autograd.grad(score(part, rows), [rows, *head.parameters])
+            grads.append(grad)
             for parameter, gradient in zip(head.parameters, gradients, strict=True):
                 name, gradient = names[parameter], gradient.float()
                 if len(self._slots[name]) > 1:
-                    ids = part["input_ids"].unique()
+                    ids = part.inputs["input_ids"].unique()
                     self._rows[name, example] = ids, gradient[ids]
                 if name not in self.squares:
                     self.squares[name] = torch.zeros_like(gradient)
                 self.squares[name].addcmul_(gradient, gradient)
-        return (hidden * torch.cat(slopes)).sum()
+        return (hidden * torch.cat(grads)).sum()
 
     def add_cross_term(self, name: str, example: int, gradient: Tensor, square: Tensor) -> None:
-        """Of a table that is tied to the head: (a + b)² has 2ab, and a is zero outside the example's ids."""
+        """For a table that is tied to the head: (a + b)² has 2ab, and a is zero outside the example's ids."""
         if (name, example) in self._rows:
             ids, of_head = self._rows[name, example]
             square[ids] = torch.addcmul(square[ids], gradient[ids], of_head, value=2).clamp_(min=0)
 
 
 def _gradients(
-    call: _Call, slope: Tensor, key: str, shape: torch.Size, spans: list[slice]
+    call: _Call, grad: Tensor, key: str, shape: torch.Size, spans: list[slice]
 ) -> Iterator[tuple[int, Tensor]]:
     layer, inputs = call.layer, call.input
-    if slope.ndim > 2:  # some models have flattened their examples already
-        inputs, slope = inputs.flatten(0, 1), slope.flatten(0, 1)
-    inputs, slope = inputs.float() if inputs.is_floating_point() else inputs, slope.float()
+    if grad.ndim > 2:  # some models have flattened their examples already
+        inputs, grad = inputs.flatten(0, 1), grad.flatten(0, 1)
+    inputs, grad = inputs.float() if inputs.is_floating_point() else inputs, grad.float()
     is_linear = isinstance(layer, nn.Linear | Conv1D)
-    if not is_linear:
-        # Its output is linear in each of its parameters, so any values give the gradient, and none need be gathered.
-        layer = without_hooks(layer)
-        vars(layer).pop("forward", None)
-        vars(layer).update(
-            {
-                name: slope.new_ones(()).expand(shape).requires_grad_()
-                for name, p in layer._parameters.items()
-                if p is not None
-            }
-        )
+    # Another layer's output is linear in each of its parameters, so any values give the gradient, ungathered.
+    ones = {n: grad.new_ones(()).expand(shape).requires_grad_() for n, _ in layer.named_parameters(recurse=False)}
     for example, span in enumerate(spans):
-        x, y = inputs[span], slope[span]
+        x, y = inputs[span], grad[span]
         if not len(x):
             continue
         if not is_linear:
-            yield example, torch.autograd.grad(layer(x), getattr(layer, key), y)[0]
+            with overriding((layer, name, value) for name, value in ones.items()):
+                output = layer.forward(x)  # without its hooks
+            yield example, torch.autograd.grad(output, ones[key], y)[0]
         elif key == "bias":
             yield example, y.flatten(0, -2).sum(0)
         else:

@@ -28,7 +28,7 @@ def write(path: Path, wholes: Mapping[str, Mapping[str, Tensor]], model: dict[st
 
 
 class Stored:
-    """Reads the header at once, and the tensors when asked."""
+    """A state file. It reads the header at once, and the tensors when asked."""
 
     def __init__(self, given: Path) -> None:
         given = given.expanduser()

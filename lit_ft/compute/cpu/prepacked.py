@@ -1,4 +1,4 @@
-"""The constant weight of a matmul: as it is stored, or laid out once in the form that a CPU wants.
+"""The constant weight of a matmul: as it is stored, or prepacked once in the layout that a CPU wants.
 
 A CPU's matmul otherwise rearranges the whole weight in each call, which takes as long as the product for a few tokens.
 """
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_ft._compat.torch import onednn_linear, prepack, write_count
+
 # Here the product takes so long that, in training, copies would save a tenth of the time for twice the weights' memory.
 _TRAINS_WITHOUT_COPIES = {torch.float32}
 
 
-class AsStored:
+class StoredWeight:
     def __init__(self, layer: Any) -> None:
         # Not a transposed view: until backward, it would keep alive the gathered weight that ZeRO 3 frees.
         self._weight, self._is_transposed, self.bias = layer.weight, isinstance(layer, Conv1D), layer.bias
@@ -27,27 +29,27 @@ class AsStored:
         return x @ (self._weight if backward != self._is_transposed else self._weight.T)
 
 
-class LaidOut:
+class PrepackedWeight:
     """Layers that read the same input, as one. The copy for each direction is made when it is first needed."""
 
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, fits: bool) -> None:
-        """If the run `fits`, trained weights change between passes. Otherwise they too are constant."""
-        self.layers, self.dtype, self._fits = layers, dtype, fits
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, training: bool) -> None:
+        """While `training`, trained weights change between passes. Otherwise they too are constant."""
+        self.layers, self.dtype, self._training = layers, dtype, training
         self.widths = [len(_weight(layer)) for layer in layers]
-        self.bytes = sum(layer.weight.numel() for layer in layers) * dtype.itemsize * (1 + fits)
+        self.bytes = sum(layer.weight.numel() for layer in layers) * dtype.itemsize * (1 + training)
         self.bias: Tensor | None = None
         self._copies: dict[bool, Tensor] = {}
         self._stamps: list[tuple[int, int]] = []
         self._first_rows: list[Tensor] = []
 
     def prepare(self) -> bool:
-        """Before each pass: whether it can be used."""
-        own = [p for layer in self.layers for p in layer._parameters.values() if p is not None]
-        trains = (self._fits or torch.is_grad_enabled()) and any(p.requires_grad for p in own)
+        """Say, before each pass, whether it can be used."""
+        own = [p for layer in self.layers for p in layer.parameters(recurse=False)]
+        trains = (self._training or torch.is_grad_enabled()) and any(p.requires_grad for p in own)
         if trains or not all(type(p) is nn.Parameter and p.is_cpu for p in own):
             return False
         # A callback may write to frozen weights. Through `.data`, as peft merges, that shows only in their values.
-        stamps, first_rows = [(p.data_ptr(), _version(p)) for p in own], [p.data[0] for p in own]
+        stamps, first_rows = [(p.data_ptr(), write_count(p)) for p in own], [p.data[0] for p in own]
         if stamps != self._stamps or not all(map(torch.equal, first_rows, self._first_rows)):
             self._copies, self._stamps, self._first_rows = {}, stamps, [row.clone() for row in first_rows]
             biases = [layer.bias for layer in self.layers]
@@ -62,51 +64,40 @@ class LaidOut:
     def times(self, x: Tensor, backward: bool = False) -> Tensor:
         if backward not in self._copies:
             parts = [_weight(layer).detach().to(self.dtype) for layer in self.layers]
-            if self._fits and self.dtype in _TRAINS_WITHOUT_COPIES:
+            if self._training and self.dtype in _TRAINS_WITHOUT_COPIES:
                 return _multiply_in_parts(x, parts, backward)
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-            self._copies[backward] = _lay_out(weight.T if backward else weight)
-        return _multiply(x, self._copies[backward])
+            self._copies[backward] = prepack(weight.T if backward else weight)
+        return onednn_linear(x, self._copies[backward])
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """A plain one: not quantized, and with no weight that a hook computes."""
-    return type(layer) in (nn.Linear, Conv1D) and "weight" in layer._parameters and "forward" not in vars(layer)
+    """Whether it is a plain linear layer: not quantized, and with no weight that a hook computes."""
+    return (
+        type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
+    )
 
 
 @cache
-def can_lay_out(dtype: torch.dtype) -> bool:
+def can_prepack(dtype: torch.dtype) -> bool:
     """The operators are those of torch's compiler and not public, so they must pass a trial."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     weight = torch.arange(6, dtype=dtype).view(2, 3)
     try:
-        forms = weight, weight.T.contiguous().T, _lay_out(weight)
-        return all(torch.equal(_multiply(torch.eye(3, dtype=dtype), form), weight.T) for form in forms)
+        forms = weight, weight.T.contiguous().T, prepack(weight)
+        return all(torch.equal(onednn_linear(torch.eye(3, dtype=dtype), form), weight.T) for form in forms)
     except (AttributeError, RuntimeError):
         return False
 
 
 def _weight(layer: Any) -> Tensor:
-    """(outputs, inputs)."""
+    """The weight as (outputs, inputs)."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _lay_out(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)  # the number of tokens is only a hint
-
-
-def _multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, laid out or not. On AMD's CPUs it is much faster in fp32 than torch's own matmul."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 def _multiply_in_parts(x: Tensor, parts: list[Tensor], backward: bool) -> Tensor:
     if backward:
-        slopes = x.split([len(part) for part in parts], 1)
-        return reduce(Tensor.add_, (_multiply(slope, part.T) for slope, part in zip(slopes, parts, strict=True)))
-    return torch.cat([_multiply(x, part) for part in parts], 1) if len(parts) > 1 else _multiply(x, parts[0])
+        grads = x.split([len(part) for part in parts], 1)
+        return reduce(Tensor.add_, (onednn_linear(grad, part.T) for grad, part in zip(grads, parts, strict=True)))
+    return torch.cat([onednn_linear(x, part) for part in parts], 1) if len(parts) > 1 else onednn_linear(x, parts[0])

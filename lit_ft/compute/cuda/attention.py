@@ -34,7 +34,8 @@ def mask_for(tree: Tree, rule: Rule, device: torch.device) -> Mask:
 
 class KernelMask(Mask):
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
-        self._tree, self._rule, self._device = tree, rule, device
+        self.tree = self._tree = tree
+        self._rule, self._device = rule, device
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         for name, kernel in self.candidates(value.dtype, scoring).items():

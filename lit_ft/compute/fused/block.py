@@ -7,6 +7,7 @@ import itertools
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
@@ -15,18 +16,19 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
+from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.attention import Mask, tree_attention
-from lit_ft.compute.cpu.prepacked import LaidOut, is_linear
+from lit_ft.compute.cpu.prepacked import PrepackedWeight, is_linear
 from lit_ft.compute.fused.elementwise import Gate, Norm
-from lit_ft.compute.fused.layers import FusedLoRALinear, is_copy
+from lit_ft.compute.fused.layers import is_copy, is_lora_linear, plain_adapter
 from lit_ft.compute.fused.projection import Adapter, project
 
 # Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
 _ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
 
 
-def is_llama_block(block: Any) -> bool:
-    """Judged by its code, whatever its family."""
+def is_llama_block(block: llama.LlamaDecoderLayer) -> bool:
+    """Whether the block has the code of Llama's, whatever its family."""
     if not is_copy(type(block), llama.LlamaDecoderLayer):
         return False
     attention, mlp = block.self_attn, block.mlp
@@ -46,20 +48,19 @@ def is_llama_block(block: Any) -> bool:
 class FusedBlock:
     """Stands in for the `forward` of a block."""
 
-    def __init__(self, block: Any, dtype: torch.dtype, fits: bool) -> None:
+    def __init__(self, block: llama.LlamaDecoderLayer, dtype: torch.dtype, training: bool) -> None:
         self.module, self._groups = block, _groups(block)
-        self._weights = [LaidOut([_base(layer) for layer in group], dtype, fits) for group in self._groups]
+        self._weights = [PrepackedWeight([_base(layer) for layer in group], dtype, training) for group in self._groups]
         self.bytes = sum(weight.bytes for weight in self._weights)
         self._inside = list(block.modules())[1:]
         self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
-        self.wanted: Tensor | None = None
-        """The only rows whose output is read. The others pass through unchanged."""
+        self.is_last = False
 
     def prepare(self) -> bool:
-        """Before each pass: whether it can be used."""
+        """Say, before each pass, whether it can be used."""
         attention = self.module.self_attn
         return not (
-            any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in self._inside)
+            any(map(has_hooks, self._inside))
             or (attention.training and attention.attention_dropout)
             or (torch.is_grad_enabled() and any(norm.weight.requires_grad for norm in _norms(self.module)))
             or not all(weight.prepare() for weight in self._weights)
@@ -71,23 +72,32 @@ class FusedBlock:
         for group, weight in zip(self._groups, self._weights, strict=True):
             own: list[Adapter] = []
             for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
-                if isinstance(layer, FusedLoRALinear):
-                    if not (adapter := layer.plain_adapter()) or (own and adapter.scale != own[0].scale):
+                if is_lora_linear(layer):
+                    if not (adapter := plain_adapter(layer)) or (own and adapter.scale != own[0].scale):
                         return None
                     own.append(adapter._replace(start=start))
             found.append(own)
         return found
 
-    def __call__(self, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
-        block, mask, adapters = self.module, options.get("attention_mask"), self._adapters()
+    def __call__(self, block: llama.LlamaDecoderLayer, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+        mask, adapters = options.get("attention_mask"), self._adapters()
         if args or adapters is None or not (isinstance(mask, Mask) and self._weights[0].suits(hidden)):
             return type(block).forward(block, hidden, *args, **options)
-        rows, wanted = hidden.squeeze(0), self.wanted
+        rows, wanted = hidden.squeeze(0), self._output_rows(mask)
         heads = project(rows, self._weights[0], adapters[0], Norm(block.input_layernorm))
         attended = self._attend(heads, mask, *options["position_embeddings"])
         if wanted is None:
             return self._finish(rows, attended, adapters)[None]
         return rows.index_copy(0, wanted, self._finish(rows[wanted], attended[wanted], adapters))[None]
+
+    def _output_rows(self, mask: Mask) -> Tensor | None:
+        """The last block passes the other rows through unchanged, unless a hook might look at them."""
+        tree = mask.tree
+        if not self.is_last or tree is None or tree.outputs is None or has_hooks(self.module):
+            return None
+        is_read = np.isin(np.arange(len(tree)), tree.outputs)
+        count = max(1, -(-int(is_read.sum()) // tree.multiple)) * tree.multiple
+        return torch.from_numpy(np.argsort(~is_read, kind="stable")[:count])
 
     def _finish(self, rows: Tensor, attended: Tensor, adapters: list[list[Adapter]]) -> Tensor:
         """What follows attention, where each row is by itself."""
@@ -116,15 +126,15 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(heads * cos[:, :, None], heads.roll(half, -1), signed)
 
 
-def _groups(block: Any) -> list[list[nn.Module]]:
+def _groups(block: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
     """The linear layers, by the input that they read."""
     a, m = block.self_attn, block.mlp
     return [[a.q_proj, a.k_proj, a.v_proj], [a.o_proj], [m.gate_proj, m.up_proj], [m.down_proj]]
 
 
-def _norms(block: Any) -> list[Any]:
+def _norms(block: llama.LlamaDecoderLayer) -> list[llama.LlamaRMSNorm]:
     return [block.input_layernorm, block.post_attention_layernorm]
 
 
-def _base(layer: nn.Module) -> nn.Module:
-    return layer.base_layer if isinstance(layer, FusedLoRALinear) else layer
+def _base(layer: Any) -> nn.Module:
+    return layer.base_layer if is_lora_linear(layer) else layer

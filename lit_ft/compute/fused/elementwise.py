@@ -9,18 +9,18 @@ from torch import Tensor
 
 Kept = tuple[Tensor, ...]
 Gradient = Callable[[Tensor], Tensor]
-"""From the slope of the output, which it may overwrite, to that of the input."""
+"""From the gradient of the output, which it may overwrite, to that of the input."""
 
 
 class Elementwise:
-    """This one changes nothing."""
+    """The identity, and the interface of the others."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
         return x, (x,)
 
-    def again(self, kept: Kept) -> tuple[Tensor, Gradient]:
-        """The output, and the way back."""
-        return kept[0], lambda slope: slope
+    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
+        """The output again, and its backward function."""
+        return kept[0], lambda grad: grad
 
 
 class Norm(Elementwise):
@@ -33,8 +33,8 @@ class Norm(Elementwise):
         unit, factor = normalize(x, self._epsilon)
         return self._weight * unit, (unit, factor)
 
-    def again(self, kept: Kept) -> tuple[Tensor, Gradient]:
-        return self._weight * kept[0], lambda slope: normalize_slope(self._weight * slope, *kept)
+    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
+        return self._weight * kept[0], lambda grad: normalize_backward(self._weight * grad, *kept)
 
 
 class Gate(Elementwise):
@@ -44,15 +44,15 @@ class Gate(Elementwise):
         gate, up = x.chunk(2, -1)
         return F.silu(gate).mul_(up), (x,)
 
-    def again(self, kept: Kept) -> tuple[Tensor, Gradient]:
+    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
         gate, up = kept[0].chunk(2, -1)
         opened = F.silu(gate)
 
-        def gradient(slope: Tensor) -> Tensor:
+        def gradient(grad: Tensor) -> Tensor:
             both = torch.empty_like(kept[0])
             of_gate, of_up = both.chunk(2, -1)
-            torch.mul(slope, opened, out=of_up)
-            torch.ops.aten.silu_backward.grad_input(slope.mul_(up), gate, grad_input=of_gate)
+            torch.mul(grad, opened, out=of_up)
+            torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=of_gate)
             return both
 
         return opened * up, gradient
@@ -65,6 +65,6 @@ def normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return precise.mul_(factor).to(x.dtype), factor
 
 
-def normalize_slope(slope: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
-    along = (slope * unit).sum(-1, keepdim=True)
-    return torch.addcmul(slope, unit, along, value=-1 / unit.shape[-1]).mul_(factor.to(slope.dtype))
+def normalize_backward(grad: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
+    along = (grad * unit).sum(-1, keepdim=True)
+    return torch.addcmul(grad, unit, along, value=-1 / unit.shape[-1]).mul_(factor.to(grad.dtype))

@@ -1,7 +1,7 @@
 """Single layers, on any device and under any strategy."""
 
 import inspect
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +10,26 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from lit_ft.compute.cpu.prepacked import AsStored, LaidOut
-from lit_ft.compute.fused.elementwise import normalize, normalize_slope
+from lit_ft._compat.torch import has_hooks
+from lit_ft.compute.cpu.prepacked import PrepackedWeight, StoredWeight
+from lit_ft.compute.fused.elementwise import normalize, normalize_backward
 from lit_ft.compute.fused.projection import Adapter, project
 
 
-def fuse(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
-            module.__class__ = FusedLoRALinear
-        elif is_copy(type(module), LlamaRMSNorm) and "forward" not in vars(module):
-            module.forward = partial(_rms_norm, module)
+def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
+    if "forward" in vars(module):
+        return None
+    return _lora_linear if is_lora_linear(module) else _rms_norm if is_copy(type(module), LlamaRMSNorm) else None
 
 
-def is_copy(found: Any, original: Any) -> bool:
+def is_lora_linear(module: nn.Module) -> bool:
+    return type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D)
+
+
+def is_copy(found: object, original: object) -> bool:
     """Many families have Llama's layers and functions under other names. The same code is the same function."""
 
-    def code(item: Any) -> tuple[Any, ...] | None:
+    def code(item: Any) -> tuple[object, ...] | None:
         own = getattr(inspect.unwrap(getattr(item, "forward", item)), "__code__", None)
         return own and (own.co_code, own.co_names, own.co_consts)
 
@@ -34,7 +37,7 @@ def is_copy(found: Any, original: Any) -> bool:
     return wanted is not None and code(found) == wanted
 
 
-def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+def _rms_norm(module: LlamaRMSNorm, hidden_states: Tensor) -> Tensor:
     return module.weight * _Normalize.apply(hidden_states, module.variance_epsilon)
 
 
@@ -48,36 +51,36 @@ class _Normalize(torch.autograd.Function):
         return unit
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
-        return normalize_slope(slope, *ctx.saved_tensors), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return normalize_backward(grad, *ctx.saved_tensors), None
 
 
-class FusedLoRALinear(lora.Linear):
-    def plain_adapter(self) -> Adapter | None:
-        """If all that the layer adds is the product of two matrices, and no hook wants to see it."""
-        name, *others = self.active_adapters or [None]
-        if self.merged or self.disable_adapters or self.lora_variant or others or name not in self.lora_A:
-            return None
-        down, up, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
-        if up.bias is not None or down._forward_hooks or (self.training and not isinstance(dropout, nn.Identity)):
-            return None
-        return Adapter(down.weight, up.weight, self.scaling[name])
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        base = self.base_layer
-        trains_base = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
-        if args or kwargs or trains_base or x.dtype != base.weight.dtype or not (adapter := self.plain_adapter()):
-            return super().forward(x, *args, **kwargs)
-        stand_in = vars(base).get("forward")
-        weight = stand_in.weight if isinstance(stand_in, LaidOutLinear) and stand_in.suits(x) else AsStored(base)
-        return project(x.reshape(-1, x.shape[-1]), weight, [adapter]).unflatten(0, x.shape[:-1])
+def plain_adapter(layer: lora.Linear) -> Adapter | None:
+    """The layer's adapter, if all that it adds is the product of two matrices and no hook wants to see that."""
+    name, *others = layer.active_adapters or [None]
+    if layer.merged or layer.disable_adapters or layer.lora_variant or others or name not in layer.lora_A:
+        return None
+    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    if up.bias is not None or has_hooks(down) or (layer.training and not isinstance(dropout, nn.Identity)):
+        return None
+    return Adapter(down.weight, up.weight, layer.scaling[name])
 
 
-class LaidOutLinear:
+def _lora_linear(layer: lora.Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    base = layer.base_layer
+    trains_base = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
+    if args or kwargs or trains_base or x.dtype != base.weight.dtype or not (adapter := plain_adapter(layer)):
+        return lora.Linear.forward(layer, x, *args, **kwargs)
+    prepacked = getattr(base.forward, "__func__", None)
+    weight = prepacked.weight if isinstance(prepacked, PrepackedLinear) and prepacked.suits(x) else StoredWeight(base)
+    return project(x.reshape(-1, x.shape[-1]), weight, [adapter]).unflatten(0, x.shape[:-1])
+
+
+class PrepackedLinear:
     """Stands in for the `forward` of a linear layer."""
 
-    def __init__(self, layer: nn.Module, dtype: torch.dtype, fits: bool) -> None:
-        self.module, self.weight = layer, LaidOut([layer], dtype, fits)
+    def __init__(self, layer: nn.Module, dtype: torch.dtype, training: bool) -> None:
+        self.module, self.weight = layer, PrepackedWeight([layer], dtype, training)
         self.bytes = self.weight.bytes
 
     def prepare(self) -> bool:
@@ -86,7 +89,7 @@ class LaidOutLinear:
     def suits(self, x: Tensor) -> bool:
         return x.ndim > 1 and x.numel() > 0 and self.weight.suits(x)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.suits(x):
-            return type(self.module).forward(self.module, x)
+            return type(layer).forward(layer, x)
         return project(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_ft.compute.cpu.prepacked import AsStored, LaidOut
+from lit_ft.compute.cpu.prepacked import PrepackedWeight, StoredWeight
 from lit_ft.compute.fused.elementwise import Elementwise
 
 _UNCHANGED = Elementwise()
@@ -25,7 +25,10 @@ class Adapter(NamedTuple):
 
 
 def project(
-    rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter] = (), before: Elementwise = _UNCHANGED
+    rows: Tensor,
+    weight: StoredWeight | PrepackedWeight,
+    adapters: Sequence[Adapter] = (),
+    before: Elementwise = _UNCHANGED,
 ) -> Tensor:
     """From (tokens, inputs) to (tokens, outputs). The adapters must have the same scale."""
     if not torch.is_grad_enabled():
@@ -33,7 +36,9 @@ def project(
     return _Project.apply(rows, weight, adapters, before, *(m for adapter in adapters for m in adapter[:2]))
 
 
-def _forward(rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter], before: Elementwise) -> Any:
+def _forward(
+    rows: Tensor, weight: StoredWeight | PrepackedWeight, adapters: Sequence[Adapter], before: Elementwise
+) -> Any:
     inputs, kept = before.forward(rows)
     inputs = inputs.to(weight.dtype)
     output = weight.times(inputs)
@@ -57,7 +62,7 @@ def _joined(adapters: Sequence[Adapter], outputs: int, dtype: torch.dtype) -> tu
 
 
 def _places(adapters: Sequence[Adapter]) -> list[tuple[slice, slice]]:
-    """Of each adapter's `up` in the joined one."""
+    """Where each adapter's `up` lies in the joined one."""
     places, rank = [], 0
     for adapter in adapters:
         height, width = adapter.up.shape
@@ -69,7 +74,12 @@ def _places(adapters: Sequence[Adapter]) -> list[tuple[slice, slice]]:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: AsStored | LaidOut, adapters: Sequence[Adapter], before: Elementwise, *_: Tensor
+        ctx: Any,
+        rows: Tensor,
+        weight: StoredWeight | PrepackedWeight,
+        adapters: Sequence[Adapter],
+        before: Elementwise,
+        *_: Tensor,
     ) -> Tensor:
         output, saved = _forward(rows, weight, adapters, before)
         ctx.save_for_backward(*saved)
@@ -77,19 +87,19 @@ class _Project(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, before, places, scale), (low, down, up, *kept) = ctx.parts, ctx.saved_tensors
-        onward = weight.times(slope, backward=True) if ctx.needs_input_grad[0] else None
+        onward = weight.times(grad, backward=True) if ctx.needs_input_grad[0] else None
         if not kept:
             return onward, None, None, None
-        inputs, gradient = before.again(kept)
+        inputs, gradient = before.recompute(kept)
         of_matrices: list[Tensor] = []
         if places:
-            low_slope = (slope @ up).mul_(scale)
-            of_down = (low_slope.T @ inputs.to(slope.dtype)).float()
-            of_up = (low.T @ slope).T  # several times faster than slope.T @ low
+            grad_low = (grad @ up).mul_(scale)
+            of_down = (grad_low.T @ inputs.to(grad.dtype)).float()
+            of_up = (low.T @ grad).T  # several times faster than grad.T @ low
             for place in places:
                 of_matrices += of_down[place[1]], of_up[place].to(torch.float32, memory_format=torch.contiguous_format)
             if onward is not None:
-                onward.addmm_(low_slope, down)
+                onward.addmm_(grad_low, down)
         return None if onward is None else gradient(onward), None, None, None, *of_matrices

@@ -11,37 +11,41 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
+from lit_ft._compat.torch import without_hooks
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import accepted
-from lit_ft.models.structure import blocks_of, without_hooks
-from lit_ft.processing.images import Picture, Vision
+from lit_ft.models.builder import ImageTowers
+from lit_ft.models.structure import blocks_of
+from lit_ft.processing.images import LazyImage
 
 _NOT_FOR_THE_DECODER = ("last_hidden_state", "hidden_states", "attentions")
 _SMALL = 64
 
 
 @dataclass
-class _Seen:
+class _Cached:
     inputs: dict[str, tuple[Tensor, torch.dtype]]
     """The processor's tensors, with stand-ins for the pixels."""
     aligner_calls: list[Any]
 
 
 class Features:
-    def __init__(
-        self, model: Any, vision: Vision, encoders: list[nn.Module], aligners: list[nn.Module], cache_bytes: int
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, towers: ImageTowers) -> None:
+        vision, encoders, aligners, cache_bytes = towers
         self._model, self._vision, self._encoders = model, vision, encoders
         self._aligners = [one for part in aligners for one in (part if isinstance(part, nn.ModuleList) else [part])]
         aligned = {parameter for aligner in aligners for parameter in aligner.parameters()}
         self._is_frozen = not any(p.requires_grad and p not in aligned for one in encoders for p in one.parameters())
         self._room = cache_bytes if self._is_frozen and aligners else 0
-        self._seen: dict[tuple[int, torch.dtype], _Seen] = {}
+        self._seen: dict[tuple[int, torch.dtype], _Cached] = {}
         self._returns_tuple: dict[nn.Module, bool] = {}
 
-    def layouts(self, pictures: list[Picture]) -> dict[str, Tensor]:
+    def layouts(self, pictures: list[LazyImage]) -> dict[str, Tensor]:
         """The small tensors that describe the images, such as their grids."""
         found = [
             {n: v for n, v in self._inputs(p).items() if v.numel() <= _SMALL and not v.is_floating_point()}
@@ -49,7 +53,7 @@ class Features:
         ]
         return {name: torch.cat([own[name] for own in found]) for name in found[0]} if found else {}
 
-    def of(self, pictures: list[Picture], device: torch.device) -> Any:
+    def of(self, pictures: list[LazyImage], device: torch.device) -> ModelOutput:
         """What the model's `get_image_features` gives for these images together."""
         backbone, decoder = self._model.base_model, self._model.get_decoder()
         twin = without_hooks(backbone, {decoder: decoder})
@@ -64,20 +68,22 @@ class Features:
         fields = {name: _joined([one[name] for one in each]) for name in each[0] if name not in _NOT_FOR_THE_DECODER}
         return type(each[0])(**fields)
 
-    def _key(self, picture: Picture) -> tuple[int, torch.dtype]:
+    def _key(self, picture: LazyImage) -> tuple[int, torch.dtype]:
         is_mixed = torch.is_autocast_enabled(kind := next(self._model.parameters()).device.type)
         return picture.key, torch.get_autocast_dtype(kind) if is_mixed else torch.float32
 
-    def _inputs(self, picture: Picture) -> dict[str, Tensor]:
+    def _inputs(self, picture: LazyImage) -> dict[str, Tensor]:
         if (seen := self._seen.get(self._key(picture))) is not None:
             return {name: value.to(dtype) for name, (value, dtype) in seen.inputs.items()}
         picture.inputs = self._vision.inputs(picture)
         return picture.inputs
 
-    def _encode(self, picture: Picture, twin: Any, twins: dict[nn.Module, Any], device: torch.device) -> Any:
+    def _encode(
+        self, picture: LazyImage, twin: PreTrainedModel, twins: dict[nn.Module, nn.Module], device: torch.device
+    ) -> ModelOutput:
         seen, inputs = self._seen.get(self._key(picture)), self._inputs(picture)
         calls: list[Any] = []
-        kept = iter(tree_map_only(Tensor, lambda value: value.to(device), seen.aligner_calls) if seen else ())
+        kept = iter(apply_to_collection(seen.aligner_calls, Tensor, Tensor.to, device) if seen else ())
 
         inside_encoder = {module for encoder in self._encoders for module in twins[encoder].modules()}
 
@@ -92,8 +98,8 @@ class Features:
                 stack.enter_context(twins[aligner].register_forward_pre_hook(before_aligner, with_kwargs=True))
             for block in (block for encoder in self._encoders for block in blocks_of(encoder)):
                 if seen:
-                    twins[block].forward = partial(_skip, self._returns_tuple.get(block, False))
-                    stack.callback(delattr, twins[block], "forward")
+                    skip = partial(_skip, self._returns_tuple.get(block, False))
+                    stack.enter_context(overriding([(twins[block], "forward", skip)]))
                 else:
                     stack.enter_context(twins[block].register_forward_hook(partial(self._note_output, block)))
             arguments = accepted(twin.get_image_features, {name: value.to(device) for name, value in inputs.items()})
@@ -105,15 +111,16 @@ class Features:
     def _note_output(self, block: nn.Module, twin: nn.Module, inputs: Any, output: Any) -> None:
         self._returns_tuple[block] = isinstance(output, tuple)
 
-    def _keep(self, picture: Picture, inputs: dict[str, Tensor], calls: list[Any]) -> None:
+    def _keep(self, picture: LazyImage, inputs: dict[str, Tensor], calls: list[Any]) -> None:
         """When it is full it keeps what it has. Epochs pass over every image, so evicting would lose them all."""
         if self._room <= 0:
             return
-        seen = _Seen(
+        seen = _Cached(
             {name: (_stand_in(value.cpu()), value.dtype) for name, value in inputs.items()},
-            tree_map_only(Tensor, lambda value: value.to("cpu", copy=True), calls),
+            apply_to_collection(calls, Tensor, Tensor.to, "cpu", copy=True),
         )
-        tensors = [leaf for leaf in tree_leaves([seen.inputs, seen.aligner_calls]) if isinstance(leaf, Tensor)]
+        tensors: list[Tensor] = []
+        apply_to_collection([seen.inputs, seen.aligner_calls], Tensor, tensors.append)
         self._room -= sum(tensor.untyped_storage().nbytes() for tensor in tensors)
         if self._room >= 0:
             self._seen[self._key(picture)] = seen
@@ -121,9 +128,8 @@ class Features:
 
 def _pair(module: nn.Module, twin: nn.Module) -> dict[nn.Module, nn.Module]:
     pairs = {module: twin}
-    for name, child in module._modules.items() if twin is not module else ():
-        if child is not None:
-            pairs |= _pair(child, twin._modules[name])  # type: ignore[arg-type]
+    for name, child in module.named_children() if twin is not module else ():
+        pairs |= _pair(child, twin.get_submodule(name))
     return pairs
 
 

@@ -10,7 +10,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_ft.common.batch import IGNORE, Encoded
+from transformers import PreTrainedTokenizerBase
+
+from lit_ft.common.batch import IGNORE, Encoded, Group
 from lit_ft.common.errors import first_line
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
@@ -23,7 +25,7 @@ class TooLong(RowError):
 
 @dataclass
 class EncodedRow:
-    sequences: list[Encoded] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
     prompt: Encoded | None = None
     """What generation is given: everything before the last reply."""
     prompt_text: str = ""
@@ -45,7 +47,7 @@ class _Turn:
 class Encoder:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         window: int,
         long_rows: str,
@@ -63,7 +65,9 @@ class Encoder:
 
     def for_training(self, example: Example) -> EncodedRow:
         if example.text is not None:
-            return EncodedRow(self._windows(example))
+            return EncodedRow([[window] for window in self._windows(example)])
+        if example.answers:
+            return self._compared(example)
         turns = self._turns(example)
         sequences: list[Encoded] = []
         for turn in turns:
@@ -74,8 +78,23 @@ class Encoder:
             last.input_ids = turn.prompt + turn.reply
             last.labels[0] = IGNORE
         row = self._query(example, turns[-1])
-        row.sequences, row.cut = self._fit(sequences)
+        sequences, row.cut = self._fit(sequences)
+        row.groups = [[sequence] for sequence in sequences]
         return row
+
+    def _compared(self, example: Example) -> EncodedRow:
+        """One group, with a sequence for each answer. Generation is given the prompt, and the first as its target."""
+        rows = [
+            self.for_training(dataclasses.replace(example, messages=example.messages + answer, answers=[]))
+            for _, answer in example.answers
+        ]
+        if any(len(row.groups) > 1 for row in rows):
+            raise RowError("an answer has several replies, and the chat template rewrites the earlier ones")
+        group = [
+            dataclasses.replace(row.groups[0][0], role=role)
+            for row, (role, _) in zip(rows, example.answers, strict=True)
+        ]
+        return dataclasses.replace(rows[0], groups=[group], cut=next((row.cut for row in rows if row.cut), None))
 
     def for_generation(self, example: Example) -> EncodedRow:
         """The prompt alone. A last reply, if the row has one, is the target."""
@@ -96,7 +115,7 @@ class Encoder:
 
     def _query(self, example: Example, turn: _Turn) -> EncodedRow:
         prompt = Encoded(example.id, turn.prompt, [IGNORE] * len(turn.prompt)) if turn.prompt else None
-        templated = example.text is None and not (example.is_pair and self.raw_pairs)
+        templated = example.text is None and not (example.is_completion and self.raw_pairs)
         return EncodedRow([], prompt, turn.prompt_text, turn.target, used_template=templated, images=example.images)
 
     def _windows(self, example: Example) -> list[Encoded]:
@@ -114,17 +133,17 @@ class Encoder:
             if message["role"] == "assistant" and message.get("weight") != 0
         ]
         if not replies:
-            raise RowError(f"no {'completion' if example.is_pair else 'assistant turn'}, so nothing to train on")
+            raise RowError(f"no {'completion' if example.is_completion else 'assistant turn'}, so nothing to train on")
         if not any(example.messages[i]["content"].strip() or example.messages[i].get("tool_calls") for i in replies):
-            raise RowError(f"the {'completion' if example.is_pair else 'reply'} is empty, so nothing to train on")
-        if example.is_pair and not example.messages[0]["content"].strip():
+            raise RowError(f"the {'completion' if example.is_completion else 'reply'} is empty, so nothing to train on")
+        if example.is_completion and not example.messages[0]["content"].strip():
             raise RowError("the prompt is empty (text without one goes in a `text` column)")
         return [self._turn(example, index) for index in replies]
 
     def _turn(self, example: Example, index: int) -> _Turn:
         """The prompt for the message at `index`, and that message as its reply if it exists."""
         before, reply = example.messages[:index], next(iter(example.messages[index:]), None)
-        if example.is_pair and self.raw_pairs:
+        if example.is_completion and self.raw_pairs:
             text = before[0]["content"] if before else ""
             text = text.replace(MARKER, self.vision.marker) if self.vision else text
             turn = self._raw_turn(self._with_images(text, before, example), reply["content"] if reply else None)

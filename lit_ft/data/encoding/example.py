@@ -23,5 +23,11 @@ class Example:
     """One for each marker in the messages: as the row gave them, and then as pictures."""
     image_texts: list[str] = field(default_factory=list)
     """What the model's processor writes for each."""
-    is_pair: bool = False
+    is_completion: bool = False
     """A prompt and its completion, which need no template if the model has none."""
+    answers: list[tuple[str, list[Message]]] = field(default_factory=list)
+    """Continuations of `messages` that a loss compares, each with its role."""
+
+    @property
+    def kind(self) -> str:
+        return "pairs" if self.answers else "examples"

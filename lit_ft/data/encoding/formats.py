@@ -11,6 +11,7 @@ from lit_ft.processing.images import MARKER
 
 _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("completion", "answer", "output", "response")
+_PAIR = ("chosen", "rejected")
 _IMAGE_PARTS = ("image", "image_url")
 _ROLES = {
     "system": "system",
@@ -82,14 +83,31 @@ def alpaca(cells: Cells) -> Example:
     return Example(messages=messages + _exchange(request, cells.text(*_ANSWERS)))
 
 
-def pair(cells: Cells) -> Example:
+def completion(cells: Cells) -> Example:
     prompt, answer = cells.get(*_PROMPTS), cells.get(*_ANSWERS)
     if not isinstance(prompt, list):
-        return Example(messages=_exchange(cells.text(*_PROMPTS), cells.text(*_ANSWERS)), is_pair=True)
+        return Example(messages=_exchange(cells.text(*_PROMPTS), cells.text(*_ANSWERS)), is_completion=True)
     images: list[Any] = []
     context = [{**message, "weight": 0} for message in _messages(prompt, images)]
     replies = _messages(answer, images) if isinstance(answer, list) else _exchange(None, cells.text(*_ANSWERS))
     return Example(messages=context + replies, images=images)
+
+
+def preference(cells: Cells) -> Example:
+    """A prompt with a `chosen` and a `rejected` answer, each as text or messages."""
+    prompt, images = cells.get(*_PROMPTS), list[Any]()
+    context = _messages(prompt, images) if isinstance(prompt, list) else _exchange(cells.text(*_PROMPTS), None)
+    answers = [
+        (
+            role,
+            _messages(given, images)
+            if isinstance(given := cells.get(role), list)
+            else _exchange(None, cells.text(role)),
+        )
+        for role in _PAIR
+    ]
+    messages = [{**message, "weight": 0} for message in context]
+    return Example(messages=messages, images=images, is_completion=isinstance(prompt, str), answers=answers)
 
 
 def plain_text(cells: Cells) -> Example:
@@ -100,20 +118,21 @@ FORMATS: dict[str, Callable[[Cells], Example]] = {
     "messages": dialogue,
     "conversations": dialogue,
     "instruction": alpaca,
-    **dict.fromkeys(_PROMPTS, pair),
+    **dict.fromkeys(_PROMPTS, completion),
     "text": plain_text,
 }
-COLUMNS = (*FORMATS, *_ANSWERS, "id", "system", "history", "tools", "image", "images")
+COLUMNS = (*FORMATS, *_ANSWERS, *_PAIR, "id", "system", "history", "tools", "image", "images")
 
 
-def to_example(cells: Cells) -> Example | None:
-    """The row as an example, or None if no format fits its columns."""
+def to_example(cells: Cells, wanted: str = "examples") -> Example | None:
+    """The row as an example, or None if no format fits its columns. A row may hold more than the `wanted` kind."""
     # A mapped `input` is Alpaca's if there is an instruction beside it.
     names = [name for name in FORMATS if name != "input" or cells.first(["instruction"]) is None]
     name = cells.first(names)
     if name is None:
         return None
-    example = FORMATS[name](cells)
+    is_pair = wanted == "pairs" and all(cells.first([role]) for role in _PAIR)
+    example = preference(cells) if is_pair else FORMATS[name](cells)
     if example.text is None:
         _add_context(example, cells)
     _add_images(example, cells)
@@ -136,7 +155,7 @@ def _add_context(example: Example, cells: Cells) -> None:
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise RowError("each tool must be an object")
     example.tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools] or None
-    example.is_pair = example.is_pair and not system and not tools
+    example.is_completion = example.is_completion and not system and not tools
 
 
 def _add_images(example: Example, cells: Cells) -> None:

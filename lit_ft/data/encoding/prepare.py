@@ -4,10 +4,9 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock
@@ -45,6 +44,7 @@ class Preparation:
     columns: Mapping[str, str]
     skip_bad_rows: bool
     prompts_only: bool
+    rows: str = "examples"
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
         folder, vision = cache / self._key(source), self.encoder.vision
@@ -74,7 +74,7 @@ class Preparation:
             encoder.chat.template,
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
             encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
-            [self.columns, self.skip_bad_rows, self.prompts_only],
+            [self.columns, self.skip_bad_rows, self.prompts_only, self.rows],
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -87,14 +87,16 @@ class Preparation:
                 summary.rows += part.rows
                 summary.notes += part.notes
                 summary.used_template |= part.used_template
-                for name in ("columns", "used_columns", "mapped_columns"):
+                for name in ("columns", "used_columns", "mapped_columns", "kinds"):
                     _extend(getattr(summary, name), getattr(part, name))
                 stamps.update(own)
                 usable += len(batch)
                 bar.update(part.rows)
                 yield batch
+        origin = source.files[0] if len(source.files) == 1 else source.name
+        if len(summary.kinds) > 1:
+            raise UsageError(f"{origin} mixes {' and '.join(summary.kinds)}. Put each kind in a set of its own.")
         if not usable:
-            origin = source.files[0] if len(source.files) == 1 else source.name
             why = "no row can be used. {1}: {2}".format(*summary.notes[0]) if summary.notes else "no rows"
             raise UsageError(f"{origin}: {why}.")
 
@@ -132,7 +134,7 @@ class Preparation:
         if not isinstance(row.cells, Mapping):
             raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
         cells = Cells(row.cells, self.columns)
-        example = to_example(cells)
+        example = to_example(cells, self.rows)
         if example is None:
             found = ", ".join(f"{key} (null)" if value is None else str(key) for key, value in row.cells.items())
             raise RowError(
@@ -142,6 +144,7 @@ class Preparation:
         _extend(summary.columns, [str(key).strip().lower() for key, value in row.cells.items() if value is not None])
         _extend(summary.used_columns, cells.read)
         _extend(summary.mapped_columns, cells.mapped)
+        _extend(summary.kinds, [example.kind])
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
         self._read_images(example, row, stamps)
@@ -172,6 +175,6 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
         yield chunk
 
 
-def _extend(names: list[str], more: Any) -> None:
+def _extend(names: list[str], more: Iterable[str]) -> None:
     if len(names) < 100:  # rows keyed by data, not by column, would grow the list without end
         names.extend(name for name in more if name not in names)

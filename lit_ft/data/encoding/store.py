@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lit_ft.common.batch import IGNORE, Encoded, Query
+from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encode import EncodedRow
 from lit_ft.data.io.pictures import Stamps
 from lit_ft.data.sets import SequenceSet, Summary
-from lit_ft.processing.images import Picture
+from lit_ft.processing.images import LazyImage
 
-VERSION = 2
+VERSION = 3
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())
@@ -35,10 +35,11 @@ _SCHEMA = pa.schema(
         "length": pa.int32(),
         "trained": pa.int32(),
         "id": pa.string(),
-        "input_ids": _TOKENS,
-        "labels": _TOKENS,
+        "input_ids": pa.list_(_TOKENS),  # a record is a group
+        "labels": pa.list_(_TOKENS),
+        "roles": pa.list_(pa.string()),
         "images": pa.list_(pa.struct(_PICTURE)),  # all of the row's, of which a sequence or a prompt has the first few
-        # The rest is set on the last sequence of each row that generation can answer.
+        # The rest is set on the last group of each row that generation can answer.
         "prompt_ids": _TOKENS,
         "prompt": pa.large_string(),
         "target": pa.large_string(),
@@ -49,15 +50,16 @@ _SCHEMA = pa.schema(
 def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
     records: list[dict[str, Any]] = []
     for number, row in rows:
-        for sequence in row.sequences or [Encoded(row.prompt.id if row.prompt else "", [], [])]:
+        for group in row.groups or [[Encoded(row.prompt.id if row.prompt else "", [], [])]]:
             records.append(
                 {
                     "row": number,
-                    "length": len(sequence.input_ids),
-                    "trained": len(sequence.labels) - sequence.labels.count(IGNORE),
-                    "id": json.dumps(sequence.id),
-                    "input_ids": sequence.input_ids,
-                    "labels": sequence.labels,
+                    "length": sum(len(sequence.input_ids) for sequence in group),
+                    "trained": sum(len(sequence.labels) - sequence.labels.count(IGNORE) for sequence in group),
+                    "id": json.dumps(group[0].id),
+                    "input_ids": [sequence.input_ids for sequence in group],
+                    "labels": [sequence.labels for sequence in group],
+                    "roles": [sequence.role for sequence in group],
                     "images": [_stored(picture) for picture in row.images],
                 }
             )
@@ -66,9 +68,9 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
     return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
 
 
-def _stored(picture: Picture) -> dict[str, Any]:
+def _stored(picture: LazyImage) -> dict[str, Any]:
     kind = "path" if isinstance(picture.source, str) else "bytes"
-    return {kind: picture.source, "place": picture.place, "key": picture.key, "tokens": picture.tokens}
+    return {kind: picture.source, "place": picture.location, "key": picture.key, "tokens": picture.tokens}
 
 
 def stamps(folder: Path) -> Stamps:
@@ -83,7 +85,7 @@ def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, ima
         for batch in batches:
             writer.write_batch(batch)
             keys = batch["images"].flatten().field("key")
-            columns = batch["length"], batch["input_ids"].flatten(), batch["labels"].flatten(), keys
+            columns = batch["length"], batch["input_ids"].flatten().flatten(), batch["labels"].flatten().flatten(), keys
             for digest, column in zip(digests, columns, strict=True):
                 digest.update(column.to_numpy().tobytes())
     summary.digest = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
@@ -120,14 +122,17 @@ class EncodedSet(SequenceSet):
         batch = bisect.bisect_right(self._starts, record) - 1
         return [self._batches[batch][column][record - self._starts[batch]].as_py() for column in columns]
 
-    def sequence(self, index: int, epoch: int = 0) -> Encoded:
-        row_id, input_ids, labels = self._record(index, "id", "input_ids", "labels")
-        return self._with_images(Encoded(json.loads(row_id), input_ids, labels), index)
+    def group(self, index: int, epoch: int = 0) -> Group:
+        row_id, *columns = self._record(index, "id", "input_ids", "labels", "roles")
+        sequences = (
+            Encoded(json.loads(row_id), ids, labels, role=role) for ids, labels, role in zip(*columns, strict=True)
+        )
+        return [self._with_images(sequence, index) for sequence in sequences]
 
-    def query(self, index: int, place: int) -> tuple[Query, Encoded]:
+    def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
         prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
-        return Query(place, prompt.id, text, target), prompt
+        return Query(number, prompt.id, text, target), prompt
 
     def _with_images(self, sequence: Encoded, index: int) -> Encoded:
         if self.summary.placeholder is None:
@@ -137,7 +142,7 @@ class EncodedSet(SequenceSet):
         for stored in self._record(index, "images")[0]:
             if len(places):
                 sequence.images.append(
-                    Picture(stored.pop("path") or stored["bytes"], stored["place"], stored["key"], stored["tokens"])
+                    LazyImage(stored.pop("path") or stored["bytes"], stored["place"], stored["key"], stored["tokens"])
                 )
                 keys[places[: stored["tokens"]]], places = stored["key"], places[stored["tokens"] :]
         sequence.extras["image_keys"] = keys.tolist()

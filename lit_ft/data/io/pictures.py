@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from PIL import ExifTags, Image
 
 from lit_ft.data.encoding.example import RowError
-from lit_ft.processing.images import ImageError, Picture, Vision
+from lit_ft.processing.images import ImageError, LazyImage, Vision
 
 Stamps = dict[str, list[int] | None]
 """The size and time of each image file, by which the cache notices a change."""
@@ -28,14 +28,14 @@ def stamp(path: str) -> list[int] | None:
     return [found.st_size, found.st_mtime_ns]
 
 
-def read_picture(given: Any, folder: Path, place: str, vision: Vision, stamps: Stamps) -> tuple[Picture, str]:
+def read_picture(given: Any, folder: Path, place: str, vision: Vision, stamps: Stamps) -> tuple[LazyImage, str]:
     """The picture, and the text that stands for it."""
     source = _source(given, folder)
     if isinstance(source, str):
         stamps[source] = stamp(source)
         if stamps[source] is None or not Path(source).is_file():
             raise RowError(f"the image {source} does not exist")
-    picture = Picture(source, place)
+    picture = LazyImage(source, place)
     try:
         with picture.opened() as image:
             size = image.size

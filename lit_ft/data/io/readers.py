@@ -1,6 +1,5 @@
 """Files to rows. Nothing here knows what the columns mean, and no cell is retyped."""
 
-import codecs
 import csv
 import gzip
 import itertools
@@ -8,10 +7,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
+import chardet
 import pyarrow as pa
 
 from lit_ft.common.console import log
@@ -23,6 +24,9 @@ from lit_ft.data.io.sheets import sheet_lines
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
 _BLOCK = 2**20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Windows-1252 decodes almost anything: also UTF-8 with a broken byte, and code pages whose letters come in runs.
+_NOT_WESTERN = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 _KINDS = {
     ".jsonl": "json",
     ".ndjson": "json",
@@ -105,40 +109,23 @@ def without_nulls(value: Any) -> Any:
 def open_text(path: Path, newline: str | None = None) -> TextIO:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as stream:
-        encoding = _encoding(stream, path)
-    return opener(path, "rt", encoding=encoding, newline=newline)
-
-
-def _encoding(stream: IO[bytes], path: Path) -> str:
-    block = stream.read(_BLOCK)
-    if block.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in block[:2]:
-        return "utf-16-be" if block[0] == 0 else "utf-16-le"
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    line, first_bad_line, has_utf8 = 1, None, False
-    for part in itertools.chain([block], iter(lambda: stream.read(_BLOCK), b""), [b""]):
-        text = decoder.decode(part, final=not part)
-        if not text.isascii():
-            has_utf8 = has_utf8 or re.search("[^\0-\x7f\udc80-\udcff]", text) is not None
-            if first_bad_line is None and (bad := re.search("[\udc80-\udcff]", text)):
-                first_bad_line = line + text.count("\n", 0, bad.start())
-            # Western text has an accented letter here and there; other code pages have them in runs.
-            if first_bad_line and (has_utf8 or re.search("[\udc80-\udcff]{4}", text)):
-                raise UsageError(f"{path} row {first_bad_line}: not valid UTF-8. Save the file as UTF-8.")
-        line += text.count("\n")
-    if first_bad_line is None:
-        return "utf-8-sig"
-    log.warning(f"{path} row {first_bad_line} is not UTF-8, so the file is read as Windows-1252.")
-    return "cp1252"
+        blocks = iter(partial(stream.read, _BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", max_bytes=_BLOCK)
+    encoding = found["encoding"] or "utf-8"
+    if encoding == "Windows-1252" and _NOT_WESTERN.search(sample):
+        encoding = "utf-8"
+    if encoding == "Windows-1252":
+        log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    return opener(path, "rt", encoding=encoding, errors="surrogateescape", newline=newline)  # a bad row is then named
 
 
 def _lines(stream: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{path} row {number}: longer than {MAX_ROW_CHARACTERS:,} characters. Split it.")
+        if not line.isascii() and re.search("[\udc80-\udcff]", line):
+            raise UsageError(f"{path} row {number}: not valid UTF-8. Save the file as UTF-8.")
         yield line
 
 
@@ -199,8 +186,8 @@ def _json_values(stream: TextIO, path: Path) -> Iterator[Any]:
 
 
 def _csv_rows(path: Path, columns: Mapping[str, str]) -> Iterator[tuple[int, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    with open_text(path, newline="") as stream:
+    with open_text(path, newline="") as stream, ExitStack() as undo:
+        undo.callback(csv.field_size_limit, csv.field_size_limit(MAX_ROW_CHARACTERS))
         top = list(itertools.islice(_lines(stream, path), 20))
         above, delimiter = _find_header(top, columns)
         # Only if the header shows that spaces are layout. Otherwise they are the start of a completion.

@@ -14,6 +14,7 @@ from typing import Any
 
 from PIL import Image
 
+from lit_ft._compat.datasets import fingerprint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.encoding.example import RowError
@@ -59,8 +60,8 @@ class Source:
         for path in self.files:
             with path.open("rb") as stream:
                 digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
-        if _is_dataset(self.objects):
-            digest.update(self.objects._fingerprint.encode())
+        if own := fingerprint(self.objects):
+            digest.update(own.encode())
         else:
             for cells in self.objects:
                 digest.update(ascii(_by_content(within_depth(cells))).encode())
@@ -229,4 +230,4 @@ def _is_splits(value: object) -> bool:
 
 
 def _is_dataset(value: object) -> bool:
-    return hasattr(value, "_fingerprint")  # spares the import of `datasets` for those who read files
+    return fingerprint(value) is not None  # spares the import of `datasets` for those who read files

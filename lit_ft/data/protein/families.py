@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_ft.common.batch import BLANK, IGNORE, Encoded, Query
+from lit_ft.common.batch import BLANK, IGNORE, Encoded, Group, Query
 from lit_ft.data.protein import fim
 from lit_ft.data.protein.fasta import Protein
 from lit_ft.data.sets import SequenceSet, Summary
@@ -34,8 +34,8 @@ class FamilySet(SequenceSet):
         summary = dataclasses.replace(summary, digest=digest)
         super().__init__(name, summary, np.arange(len(lengths)), lengths, trained, np.zeros(len(lengths), dtype=bool))
 
-    def sequence(self, index: int, epoch: int = 0) -> Encoded:
-        return self._draw(int(self._records[index]), epoch if self._redraws else 0)
+    def group(self, index: int, epoch: int = 0) -> Group:
+        return [self._draw(int(self._records[index]), epoch if self._redraws else 0)]
 
     def _draw(self, record: int, epoch: int) -> Encoded:
         (name, group), random = self._groups[record], np.random.default_rng([self._seed, epoch, record, 1])
@@ -77,7 +77,7 @@ class InfillSet(SequenceSet):
         none = np.zeros(len(self._asked), dtype=int)
         super().__init__(name, summary, np.arange(len(none)), none, none, none == 0)
 
-    def query(self, index: int, place: int) -> tuple[Query, Encoded]:
+    def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         family, protein = self._asked[self._records[index]]
         room, context = self._max_length - len(protein.residues) - fim.MOST_ADDED, []
         for residues in self._context[family]:
@@ -91,4 +91,4 @@ class InfillSet(SequenceSet):
             proteins.BLANK if at >= own and token == proteins.UNK else IGNORE
             for at, token in enumerate(prompt.input_ids)
         ]
-        return Query(place, protein.name, protein.residues, None), prompt
+        return Query(number, protein.name, protein.residues, None), prompt

@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_ft.common.batch import BLANK, Encoded, Tensors
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.data.base import PlannedData
+from lit_ft.data.base import HasInputSpec, PlannedData
 from lit_ft.data.protein import fim
 from lit_ft.data.protein.families import Families, FamilySet, InfillSet, blanks_of
 from lit_ft.data.protein.fasta import Protein, find_families, read_family
@@ -65,20 +65,17 @@ class ProteinData(PlannedData):
         check_choice("data.hold_out", hold_out, ("proteins", "families"))
         if max_length <= fim.MOST_ADDED:
             raise UsageError(f"data.max_length must be above {fim.MOST_ADDED}, which a protein's masks may take.")
-        self.train_on, self.hold_out, self.max_length = train_on, hold_out, max_length
+        self.train_on, self.hold_out = train_on, hold_out
+        self.max_length: int = max_length
         self.test_collator = _with_choices
 
-    def load(self, model: Any, stages: tuple[str, ...]) -> None:
-        model.default_tokenizer = proteins.NAME
-        if (
-            model.tokenizer.convert_ids_to_tokens(list(range(min(len(model.tokenizer), len(proteins.TOKENS)))))
-            != proteins.TOKENS
-        ):
+    def connect(self, model: HasInputSpec, default_tokenizer: str | None = proteins.NAME) -> None:
+        tokenizer = model.input_spec(default_tokenizer).tokenizer
+        if tokenizer.convert_ids_to_tokens(list(range(min(len(tokenizer), len(proteins.TOKENS))))) != proteins.TOKENS:
             raise UsageError("ProteinData needs a model of its own vocabulary. Set model.tokenizer=protein.")
-        super().load(model, stages)
+        super().connect(model)
 
-    def read(self, model: Any, given: Any, stage: str) -> list[SequenceSet]:
-        self.check_max_length(model, self.max_length)
+    def read(self, given: Any, stage: str) -> list[SequenceSet]:
         sets: list[SequenceSet] = []
         for name, files in find_families(given, stage).items():
             summary = Summary()
@@ -123,7 +120,7 @@ class ProteinData(PlannedData):
             return [FamilySet(name, families, summary, fim_only=self.train_on == "fim", **options)]
         whole = FamilySet(f"{name}_all", families, summary, fim_only=False, **options)
         filled = FamilySet(f"{name}_fim", families, Summary(), fim_only=True, **options)
-        (whole if self.train_on == "fim" else filled).apart = True
+        (whole if self.train_on == "fim" else filled).in_overall_loss = False
         return [whole, filled]
 
     def split(self, data: SequenceSet) -> tuple[SequenceSet, list[SequenceSet]]:

@@ -4,26 +4,27 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lit_ft.common.batch import IGNORE, Batch, Encoded, Tensors
+from lit_ft.common.batch import IGNORE, MAIN, Batch, Encoded, EvalBatch, Group, totals_of
 from lit_ft.common.errors import UsageError
 from lit_ft.data.sampling.collate import Collator, pad_right
-from lit_ft.data.sampling.plan import Plan, deal
+from lit_ft.data.sampling.plan import Plan, assign, overlap
 from lit_ft.data.sets import SequenceSet
 from lit_ft.processing.images import Vision
 
 
 @dataclass
-class Seat:
-    """Where this process sits in the run, and what it takes at a time."""
+class LoaderConfig:
+    """Which rank this process is, and how it loads its batches."""
 
     batch_size: int
     pad_id: int
@@ -33,12 +34,24 @@ class Seat:
     workers: int = 0
     vision: Vision | None = None
 
-    def deal(self, sequences: list[Encoded], batch_size: int) -> list[list[list[Encoded]]]:
-        """For each rank and micro-batch, its sequences."""
-        hands = deal([_identity(sequence) for sequence in sequences], self.ranks, self.micro_batches, batch_size)
-        return [[[sequences[index] for index in batch] for batch in hand] for hand in hands]
+    def assign(self, groups: list[Group], batch_size: int) -> list[list[list[Group]]]:
+        """For each rank and micro-batch, its groups."""
+        shares = assign([_distinct_tokens(group) for group in groups], self.ranks, self.micro_batches, batch_size)
+        return [[[groups[index] for index in batch] for batch in share] for share in shares]
 
-    def fetch(self, source: Any, indices: range) -> Iterator[Any]:
+    def collate(self, collator: Collator, groups: list[Group], streams: list[str], like: Encoded) -> Batch:
+        groups, streams = (groups, streams) if groups else ([[filler(like)]], [""])
+        sequences = [sequence for group in groups for sequence in group]
+        collated = collator(sequences, self.pad_id)
+        if len(collated["input_ids"]) == len(sequences):
+            return Batch.of(collated, groups, streams)
+        if len(sequences) > len(groups) or len(set(streams)) > 1:
+            raise UsageError(
+                "With pairs or reference data, a collator must return one row for each sequence, in order."
+            )
+        return Batch.of(collated, None, streams[:1] * len(collated["input_ids"]))
+
+    def fetch(self, source: "TrainLoader | EvalLoader", indices: range) -> Iterator[Any]:
         if not self.workers:
             return (source[index] for index in indices)
         # Its own generator, because DataLoader would otherwise draw from the model's random numbers.
@@ -48,21 +61,25 @@ class Seat:
             "batch_size": None,
         }
         return iter(
-            DataLoader(source, sampler=indices, num_workers=self.workers, worker_init_fn=_outlive_sigterm, **options)
+            DataLoader(
+                cast(Any, source), sampler=indices, num_workers=self.workers, worker_init_fn=_outlive_sigterm, **options
+            )
         )
 
-    def _decode_images(self, item: Batch | list[Batch]) -> Batch | list[Batch]:
-        """In a worker. Without workers the model decodes an image itself, and only if it hasn't seen it."""
-        for batch in (item if isinstance(item, list) else [item]) if self.vision else ():
-            parts: list[Any] = [batch.get("tokens", {}), batch.get("prompts", {})]
-            for picture in (picture for part in parts for own in part.get("images", ()) for picture in own):
+    def _decode_images(self, item: EvalBatch | list[Batch]) -> EvalBatch | list[Batch]:
+        """Runs in a worker. Without workers the model decodes an image itself, and only if it hasn't seen it."""
+        parts = (
+            [b.inputs for b in item] if isinstance(item, list) else [getattr(item.scored, "inputs", None), item.prompts]
+        )
+        for part in filter(None, parts) if self.vision else ():
+            for picture in (picture for own in part.get("images", ()) for picture in own):
                 with suppress(UsageError):  # the model will meet it too, and raise it without a worker's traceback
                     picture.inputs = self.vision.inputs(picture)  # type: ignore[union-attr]
         return item
 
 
-class Numbered:
-    """Several sets as one, with their sequences numbered through."""
+class Concatenated:
+    """Several sets as one, with their groups numbered through."""
 
     def __init__(self, sets: Sequence[SequenceSet]) -> None:
         self._sets, self._starts = sets, np.cumsum([0, *map(len, sets)])
@@ -70,37 +87,36 @@ class Numbered:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def sequence(self, number: int, epoch: int) -> Encoded:
+    def group(self, number: int, epoch: int) -> Group:
         index = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return self._sets[index].sequence(number - self._starts[index], epoch)
+        return self._sets[index].group(number - self._starts[index], epoch)
 
 
-class References(NamedTuple):
-    """Examples that go along with each step for a loss term of their own, and are not trained on."""
+class Stream(NamedTuple):
+    """Examples that go along with each step for an objective of their own."""
 
     sets: Sequence[SequenceSet]
     per_step: int
 
 
 class TrainLoader:
-    """Every step has the same number of micro-batches on every rank, and each carries the step's token count."""
+    """Every step has the same number of micro-batches on every rank, and each carries the step's totals."""
 
     def __init__(
         self,
         sets: Sequence[SequenceSet],
         plan: Plan,
-        seat: Seat,
+        config: LoaderConfig,
         collator: Collator,
-        references: References | None = None,
+        streams: Mapping[str, Stream] = {},
     ) -> None:
-        self.examples, self.plan, self.seat, self.collator = Numbered(sets), plan, seat, collator
-        self.references = references
-        self._filler = filler(sets[0].sequence(0))
+        self.examples, self.plan, self.config, self.collator = Concatenated(sets), plan, config, collator
+        self.streams, self._like = streams, sets[0].group(0)[0]
         self.sampler = self  # Lightning announces epochs through `sampler.set_epoch`
         self._epoch = self._first_step = 0
 
     def __len__(self) -> int:
-        return self.plan.steps * self.seat.micro_batches
+        return self.plan.steps * self.config.micro_batches
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -112,78 +128,82 @@ class TrainLoader:
     def __iter__(self) -> Iterator[Batch]:
         self._order = self.plan.epoch(self._epoch)
         first, self._first_step = self._first_step, 0
-        for micro_batches in self.seat.fetch(self, range(first, self.plan.steps)):
+        for micro_batches in self.config.fetch(self, range(first, self.plan.steps)):
             yield from micro_batches
 
     def __getitem__(self, step: int) -> list[Batch]:
-        seat = self.seat
-        own = [self.examples.sequence(number, self._epoch) for number in self.plan.step(self._order, step)]
-        extra = self._references(step)
-        hands = seat.deal(own, seat.batch_size)
-        extra_hands = seat.deal(extra, math.ceil(len(extra) / (seat.ranks * seat.micro_batches)))
+        config = self.config
+        groups = {MAIN: [self.examples.group(number, self._epoch) for number in self.plan.step(self._order, step)]}
+        shares = {MAIN: config.assign(groups[MAIN], config.batch_size)}
+        for name, (sets, per_step) in self.streams.items():
+            examples, size = Concatenated(sets), math.ceil(per_step / (config.ranks * config.micro_batches))
+            groups[name] = [
+                examples.group(n, self._epoch) for n in self.plan.stream(len(examples), self._epoch, step, per_step)
+            ]
+            shares[name] = config.assign(groups[name], size)[::-1]  # the last ranks have the fewest of the step's own
 
-        def collate(rank: int) -> Iterator[Tensors]:
-            for hand, more in zip(hands[rank], extra_hands[-1 - rank], strict=True):
-                tokens = self.collator([*hand, *more] or [self._filler], seat.pad_id)
-                places = torch.arange(len(tokens["input_ids"]))
-                yield {**tokens, "is_reference": places >= len(hand)} if extra else tokens
+        def collate(rank: int) -> Iterator[Batch]:
+            for number in range(config.micro_batches):
+                own = [(group, name) for name, share in shares.items() for group in share[rank][number]]
+                yield config.collate(self.collator, [g for g, _ in own], [name for _, name in own], self._like)
 
-        batches = list(collate(seat.rank))
-        if self.collator is pad_right:
-            counts = [sum(len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in part) for part in (own, extra)]
-        else:  # a user's collator may change what is trained, so count what it really gives every rank
-            counts = [0, 0]
-            for tokens in (
-                one for rank in range(seat.ranks) for one in (batches if rank == seat.rank else collate(rank))
-            ):
-                trained = (tokens["labels"][:, 1:] != IGNORE).sum(1)
-                of_references = int((trained * tokens.get("is_reference", 0)).sum())
-                counts = [counts[0] + int(trained.sum()) - of_references, counts[1] + of_references]
-        return [{"tokens": tokens, "step_tokens": counts[0], "reference_tokens": counts[1]} for tokens in batches]
-
-    def _references(self, step: int) -> list[Encoded]:
-        if self.references is None:
-            return []
-        examples = Numbered(self.references.sets)
-        numbers = self.plan.references(len(examples), self._epoch, step, self.references.per_step)
-        return [examples.sequence(number, self._epoch) for number in numbers]
+        batches = list(collate(config.rank))
+        totals: dict[str, Any] = {
+            name: Counter(_totals(own if self.collator is pad_right else [])) for name, own in groups.items()
+        }
+        for rank in range(config.ranks) if self.collator is not pad_right else ():
+            for batch in batches if rank == config.rank else collate(rank):  # it may change what is trained
+                for name in totals:
+                    totals[name].update(batch.select(np.flatnonzero(batch.streams == name)).totals)
+        return [replace(batch, step_totals=totals) for batch in batches]
 
 
 class EvalLoader:
-    """Every sequence goes to exactly one rank, and every rank gets the same number of batches."""
+    """Every group goes to exactly one rank, and every rank gets the same number of batches."""
 
     def __init__(
-        self, data: SequenceSet, seat: Seat, collator: Collator | None, prompt_collator: Collator | None
+        self, data: SequenceSet, config: LoaderConfig, collator: Collator | None, prompt_collator: Collator | None
     ) -> None:
-        self.data, self.seat, self.collator, self.prompt_collator = data, seat, collator, prompt_collator
-        self._places = np.cumsum(data.has_query) - 1
+        self.data, self.config, self.collator, self.prompt_collator = data, config, collator, prompt_collator
+        self._numbers = np.cumsum(data.has_query) - 1
 
     def __len__(self) -> int:
-        return math.ceil(len(self.data) / (self.seat.batch_size * self.seat.ranks))
+        return math.ceil(len(self.data) / (self.config.batch_size * self.config.ranks))
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self.seat.fetch(self, range(len(self)))
+    def __iter__(self) -> Iterator[EvalBatch]:
+        return self.config.fetch(self, range(len(self)))
 
-    def __getitem__(self, index: int) -> Batch:
-        data, seat = self.data, self.seat
-        size = seat.batch_size * seat.ranks
-        own = range(index * size, min((index + 1) * size, len(data)))[seat.rank :: seat.ranks]
-        batch: Batch = {"set": data.name, "apart": data.apart}
+    def __getitem__(self, index: int) -> EvalBatch:
+        data, config = self.data, self.config
+        size = config.batch_size * config.ranks
+        own = range(index * size, min((index + 1) * size, len(data)))[config.rank :: config.ranks]
+        batch = EvalBatch(data.name, data.kind, data.in_overall_loss)
         if self.collator is not None:
-            batch["tokens"] = self.collator([data.sequence(i) for i in own] or [filler(data.sequence(0))], seat.pad_id)
-        if self.prompt_collator is not None and self._places[-1] >= 0:
-            asked = [data.query(i, int(self._places[i])) for i in own if data.has_query[i]]
+            batch.scored = config.collate(
+                self.collator, [data.group(i) for i in own], [MAIN] * len(own), data.group(0)[0]
+            )
+        if self.prompt_collator is not None and self._numbers[-1] >= 0:
+            asked = [data.query(i, int(self._numbers[i])) for i in own if data.has_query[i]]
             prompts = [prompt for _, prompt in asked] or [filler(data.query(int(data.has_query.argmax()), 0)[1])]
-            batch["queries"] = [query for query, _ in asked]
-            batch["prompts"] = self.prompt_collator(prompts, seat.pad_id)
+            batch.queries, batch.prompts = [query for query, _ in asked], self.prompt_collator(prompts, config.pad_id)
         return batch
 
 
-def _identity(sequence: Encoded) -> list[int]:
-    """Its tokens, with those of an image told apart by the image."""
-    if not sequence.images:
-        return sequence.input_ids
-    return [key or token for key, token in zip(sequence.extras["image_keys"], sequence.input_ids, strict=True)]
+def _totals(groups: list[Group]) -> dict[str, int]:
+    sequences = [sequence for group in groups for sequence in group]
+    trained = np.array([len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in sequences], dtype=int)
+    return totals_of(trained, np.array([sequence.role for sequence in sequences], dtype=str), len(groups))
+
+
+def _distinct_tokens(group: Group) -> list[int]:
+    """The first sequence's tokens, then what the others add to them. An image's tokens are told apart by the image."""
+    first, *others = (
+        [key or token for key, token in zip(s.extras["image_keys"], s.input_ids, strict=True)]
+        if s.images
+        else s.input_ids
+        for s in group
+    )
+    return first + [token for other in others for token in other[overlap(first, other) :]]
 
 
 def filler(like: Encoded) -> Encoded:

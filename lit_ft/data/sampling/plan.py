@@ -40,8 +40,8 @@ class Plan:
     def _is_replay(self) -> np.ndarray:
         """For each place of an epoch. Replayed examples are spread evenly, so that every step has its share."""
         own, share = sum(self.sizes), Fraction(self.replay_share).limit_denominator(1000)
-        places = np.arange(own + math.floor(own * share / (1 - share)) + 1)
-        return np.diff(places * share.numerator // share.denominator).astype(bool)
+        positions = np.arange(own + math.floor(own * share / (1 - share)) + 1)
+        return np.diff(positions * share.numerator // share.denominator).astype(bool)
 
     def epoch(self, epoch: int) -> np.ndarray:
         own = np.arange(sum(self.sizes)) if self.weights is None else self._mix(epoch, self.weights)
@@ -57,8 +57,8 @@ class Plan:
             order[self._is_replay] = len(own) + self.draw(_REPLAY, self.replay_size, epoch * replayed, replayed)
         return order
 
-    def references(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
-        """The examples of a reference set that go along with a step."""
+    def stream(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
+        """The examples of a callback's stream that go along with a step."""
         return self.draw(_REFERENCE, size, (epoch * self.steps + step) * count, count)
 
     def step(self, order: np.ndarray, step: int) -> np.ndarray:
@@ -85,7 +85,7 @@ class Plan:
         return np.random.default_rng([self.seed, *map(int, key)])
 
 
-def deal(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
+def assign(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
     """For each rank and micro-batch, the indices of the examples that it computes. Some may be empty.
 
     The longest example goes first, to the rank that then has the fewest tokens. A prefix that the rank has already
@@ -93,22 +93,22 @@ def deal(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, batc
     """
     order = sorted(range(len(examples)), key=lambda index: list(examples[index]))
     lengths = np.array([len(examples[index]) for index in order], dtype=int)
-    overlaps = np.array([_overlap(examples[a], examples[b]) for a, b in itertools.pairwise(order)], dtype=int)
+    overlaps = np.array([overlap(examples[a], examples[b]) for a, b in itertools.pairwise(order)], dtype=int)
     loads, counts, owners = np.zeros(ranks), np.zeros(ranks), np.zeros(len(order), dtype=int)
     held = np.zeros((ranks, len(order)))  # how much of each example's start each rank computes anyway
-    for place in np.argsort(-lengths, kind="stable") if ranks > 1 else ():
-        after = np.where(counts < micro_batches * batch_size, loads + lengths[place] - held[:, place], np.inf)
-        rank = owners[place] = after.argmin()
+    for at in np.argsort(-lengths, kind="stable") if ranks > 1 else ():
+        after = np.where(counts < micro_batches * batch_size, loads + lengths[at] - held[:, at], np.inf)
+        rank = owners[at] = after.argmin()
         loads[rank], counts[rank] = after[rank], counts[rank] + 1
-        before, behind = np.minimum.accumulate(overlaps[:place][::-1])[::-1], np.minimum.accumulate(overlaps[place:])
+        before, behind = np.minimum.accumulate(overlaps[:at][::-1])[::-1], np.minimum.accumulate(overlaps[at:])
         np.maximum(held[rank], np.concatenate([before, [0], behind]), out=held[rank])
     # With little to share, examples of like length go together instead, which spares a padded model its padding.
-    places = np.arange(len(order)) if 5 * overlaps.sum() > lengths.sum() else np.argsort(-lengths, kind="stable")
-    hands = [[order[place] for place in places[owners[places] == rank]] for rank in range(ranks)]
-    return [[hand[i * batch_size : (i + 1) * batch_size] for i in range(micro_batches)] for hand in hands]
+    positions = np.arange(len(order)) if 5 * overlaps.sum() > lengths.sum() else np.argsort(-lengths, kind="stable")
+    shares = [[order[at] for at in positions[owners[positions] == rank]] for rank in range(ranks)]
+    return [[share[i * batch_size : (i + 1) * batch_size] for i in range(micro_batches)] for share in shares]
 
 
-def _overlap(first: Sequence[int], second: Sequence[int]) -> int:
+def overlap(first: Sequence[int], second: Sequence[int]) -> int:
     return next(
         (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )

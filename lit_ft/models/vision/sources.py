@@ -9,12 +9,13 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice, explained
-from lit_ft.models.source import Origin
-from lit_ft.models.vocabulary import fit_vocabulary
+from lit_ft.models.source import ModelSource
+from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.images import MARKER, Vision
 
@@ -30,13 +31,13 @@ _HEAD_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 @dataclass
-class NativeOrigin(Origin):
+class NativeSource(ModelSource):
     auto_class: Any = transformers.AutoModelForImageTextToText
-    processor: Any = None
+    processor: ProcessorMixin | Mapping[str, Any] | None = None
     """A processor, or changes to the settings of the model's own."""
 
     @cached_property
-    def _processor(self) -> Any:
+    def _processor(self) -> ProcessorMixin:
         if self.processor is not None and not isinstance(self.processor, Mapping):
             return self.processor
         name, revision = self.home_of("processor_config.json")
@@ -46,14 +47,14 @@ class NativeOrigin(Origin):
             )
         return _changed(processor, self.processor or {})
 
-    def _read_tokenizer(self, name: str | None) -> Any:
+    def _read_tokenizer(self, name: str | None) -> PreTrainedTokenizerBase:
         if getattr(self.config, "vision_config", None) is None:
             raise UsageError(f"{self.name} takes no images. To give it an encoder, set model.vision_encoder.")
         tokenizer = self._processor.tokenizer if name is None else super()._read_tokenizer(name)
         tokenizer.chat_template = self._processor.chat_template or tokenizer.chat_template
         return tokenizer
 
-    def vision(self, tokenizer: Any) -> Vision:
+    def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision:
         processor = self._processor
         if not getattr(processor, "image_token", None) or not hasattr(self.config, "image_token_id"):
             raise UsageError(f"{self.name} is not supported: its processor puts no image tokens into the text.")
@@ -64,7 +65,7 @@ class NativeOrigin(Origin):
 
 
 @dataclass
-class ComposedOrigin(Origin):
+class ComposedSource(ModelSource):
     """`pretrained`, the config and the tokenizer are the language model's."""
 
     encoder: str = ""
@@ -72,8 +73,8 @@ class ComposedOrigin(Origin):
     processor: Mapping[str, Any] | None = None
 
     @cached_property
-    def _encoder(self) -> Origin:
-        origin = Origin(
+    def _encoder(self) -> ModelSource:
+        origin = ModelSource(
             self.encoder,
             {},
             None,
@@ -89,8 +90,8 @@ class ComposedOrigin(Origin):
             )
         return origin
 
-    def tokenizer(self, *options: Any) -> tuple[Any, list[int]]:
-        tokenizer, added = super().tokenizer(*options)
+    def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
+        tokenizer, added = super().tokenizer(options)
         tokenizer.add_tokens([MARKER], special_tokens=True)  # its embedding is never used, so it isn't trained
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # for batches in plain transformers
         tokenizer.chat_template = _JOIN_PARTS + Chat(tokenizer).template
@@ -98,7 +99,7 @@ class ComposedOrigin(Origin):
         return tokenizer, added
 
     @cached_property
-    def _processor(self) -> Any:
+    def _processor(self) -> ProcessorMixin:
         config, tokenizer = self._encoder.config, self._tokenizer
         with explained(f"model.vision_encoder: can't load an image processor from {self.encoder}"):
             images = transformers.AutoImageProcessor.from_pretrained(
@@ -118,10 +119,10 @@ class ComposedOrigin(Origin):
         self._image_tokens = features - (features > patches)
         return processor
 
-    def vision(self, tokenizer: Any) -> Vision:
+    def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision:
         return Vision(self._processor, tokenizer.convert_tokens_to_ids(MARKER))
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> Any:
+    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
         if options or self.has_adapter:
             raise UsageError(
                 "A composed model starts from whole weights. Merge any adapter, and remove model.quantize."
@@ -155,7 +156,7 @@ class ComposedOrigin(Origin):
         return f"{super().fingerprint()} with {self._encoder.fingerprint()}"
 
 
-def _changed(processor: Any, changes: Mapping[str, Any]) -> Any:
+def _changed(processor: ProcessorMixin, changes: Mapping[str, Any]) -> ProcessorMixin:
     images = processor.image_processor
     of_images = {**dict.fromkeys(images.valid_kwargs.__annotations__), **images.to_dict()}
     own = [name for name, value in vars(processor).items() if isinstance(value, int | float | str | None)]

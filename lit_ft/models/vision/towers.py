@@ -11,14 +11,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.compute.network import Network
-from lit_ft.compute.vision.network import VisionNetwork
-from lit_ft.models.builder import Assembly, Built
+from lit_ft.models.builder import ImageTowers, ModelBuilder
 from lit_ft.models.lora import LoRA, add_adapter, is_adaptable, matching_layers
 from lit_ft.models.structure import blocks_of
+from lit_ft.models.vision.sources import ComposedSource
 from lit_ft.optim.groups import Trainable
-from lit_ft.parallel import Verbs
-from lit_ft.processing.images import Vision
+from lit_ft.parallel import Backend
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Tower:
             raise UsageError("Give a tower either lr or lr_factor, and not a negative one.")
 
 
-def find_towers(model: Any, towers: Mapping[str, Tower]) -> dict[str, str]:
+def find_towers(model: PreTrainedModel, towers: Mapping[str, Tower]) -> dict[str, str]:
     """From names of modules to their tower. The longest name decides, and what none covers is the language model's."""
     names = {module: name for name, module in model.named_modules()}
     vision, decoder = model.get_encoder("image"), model.get_decoder()
@@ -69,7 +67,7 @@ def find_towers(model: Any, towers: Mapping[str, Tower]) -> dict[str, str]:
     return found
 
 
-def _leads_to_text(child: nn.Module, vision: nn.Module, model: Any) -> bool:
+def _leads_to_text(child: nn.Module, vision: nn.Module, model: PreTrainedModel) -> bool:
     linear = [module for module in child.modules() if isinstance(module, nn.Linear)]
     holds_blocks = set(child.modules()) & set(blocks_of(vision))
     return bool(linear) and not holds_blocks and linear[-1].out_features == model.config.get_text_config().hidden_size
@@ -82,10 +80,8 @@ def tower_of(name: str, found: Mapping[str, str]) -> str:
 
 
 @dataclass
-class TowerAssembly(Assembly):
+class VisionModelBuilder(ModelBuilder):
     towers: Mapping[str, Tower] = field(default_factory=dict)
-    vision: Vision | None = None
-    """Set once the tokenizer is read."""
     cache_bytes: int = 0
 
     def __post_init__(self) -> None:
@@ -110,11 +106,15 @@ class TowerAssembly(Assembly):
     @property
     def trains_beside_adapter(self) -> bool:
         """An adapter's folder can hold a trained encoder or aligner, but not a whole language model."""
-        return self.has_adapter and not self.origin.has_adapter and self.mode("language") == "full"
+        return self.has_adapter and not self.source.has_adapter and self.mode("language") == "full"
 
-    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: dict[str, Any]) -> Any:
+    @property
+    def exports_merged(self) -> bool:
+        return self.trains_beside_adapter or (isinstance(self.source, ComposedSource) and self.has_adapter)
+
+    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: Mapping[str, Any]) -> PreTrainedModel:
         if options:
-            skeleton = self.origin.model(dtype, with_values=False)
+            skeleton = self.source.model(dtype, with_values=False)
             if self.trains_beside_adapter:
                 raise UsageError("model.quantize holds the language model's weights. Give it LoRA, or freeze it.")
             others = [name for name, tower in find_towers(skeleton, self.towers).items() if tower != "language"]
@@ -124,15 +124,15 @@ class TowerAssembly(Assembly):
         self._found = find_towers(model.get_base_model() if isinstance(model, PeftModel) else model, self.towers)
         return model
 
-    def _adapt(self, model: Any, new_tokens: list[int]) -> PeftModel | None:
-        if self.origin.has_adapter or not self.has_adapter:
+    def _adapt(self, model: PreTrainedModel, new_tokens: list[int]) -> PeftModel | None:
+        if self.source.has_adapter or not self.has_adapter:
             return super()._adapt(model, new_tokens)
         lora = self.lora or LoRA()
         targets = self._lora_targets(model, lora)
         whole = [*(lora.modules_to_save or []), *self._trained_in_full(model, targets)]
         lora = dataclasses.replace(lora, target_modules=None, modules_to_save=whole or None)
         return add_adapter(
-            model, lora, targets, [] if self.trains_beside_adapter else new_tokens, revision=self.origin.revision
+            model, lora, targets, [] if self.trains_beside_adapter else new_tokens, revision=self.source.revision
         )
 
     def _lora_targets(self, model: nn.Module, lora: LoRA) -> list[str]:
@@ -172,7 +172,7 @@ class TowerAssembly(Assembly):
     def _freeze_towers(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters():
             tower = tower_of(name, self._found)
-            if self.origin.has_adapter:  # it has decided what is trained, and the options can only freeze some of that
+            if self.source.has_adapter:  # it has decided what is trained, and the options can only freeze some of that
                 parameter.requires_grad &= tower in self.towers and self.towers[tower].train != "frozen"
             elif self.mode(tower) == "frozen":
                 parameter.requires_grad &= ".trainable_tokens_" in name
@@ -186,16 +186,16 @@ class TowerAssembly(Assembly):
                     "If model.pretrained is an adapter, merge it first with `lit-ft export --merge`."
                 )
 
-    def _network(self, model: nn.Module) -> Network:
+    def _towers(self, model: nn.Module) -> ImageTowers:
         assert self.vision is not None
         parts = {
             kind: [model.get_submodule(n) for n, tower in self._found.items() if tower == kind]
             for kind in ("vision", "aligner")
         }
-        return VisionNetwork(model, self.vision, parts["vision"], parts["aligner"], self.cache_bytes)
+        return ImageTowers(self.vision, parts["vision"], parts["aligner"], self.cache_bytes)
 
-    def describe(self, built: Built, verbs: Verbs, lr: float) -> dict[str, Trainable]:
-        described = super().describe(built, verbs, lr)
+    def describe(self, model: nn.Module, backend: Backend, lr: float) -> dict[str, Trainable]:
+        described = super().describe(model, backend, lr)
         for name, trainable in described.items():
             trainable.tower = tower_of(name, self._found)
             own = self.towers[trainable.tower]

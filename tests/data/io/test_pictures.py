@@ -9,7 +9,7 @@ from PIL import Image
 
 from lit_ft import FineTuneData, MultimodalLM, UsageError
 from lit_ft.processing import images
-from lit_ft.processing.images import Picture
+from lit_ft.processing.images import LazyImage
 from tests import tiny, tiny_vision
 from tests.data.helpers import load, sequences
 
@@ -58,7 +58,7 @@ def test_every_way_of_giving_an_image_gives_the_same_example(model):
     sets = {"file": tiny.write_jsonl("set/a.jsonl", rows), "table": table, "objects": [{**PAIR, "image": IMAGE}]}
     found = sequences(read(model, {**sets, "parquet": "set/table.parquet", "csv": "set/sheet.csv"}))
     ids, labels, _ = tiny_vision.encode(
-        model.image_processing.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
+        model.builder.vision.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
     )
     assert [(one.input_ids, one.labels) for one in found] == [(ids[0].tolist(), labels[0].tolist())] * 10
     assert {one.images[0].decode().tobytes() for one in found} == {IMAGE.tobytes()}
@@ -70,7 +70,7 @@ def test_exif_rotation_decides_the_pixels_and_the_tokens(model, kind):
     exif[274] = 6
     [one] = sequences(read(model, [{**PAIR, "image": as_bytes(IMAGE, kind, exif=exif)}]))
     assert one.images[0].decode().size == (16, 24)
-    assert model.image_processing.inputs(one.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
+    assert model.builder.vision.inputs(one.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_exif_rotation_decides_the_pixels_and_the_tokens(model, kind):
     ids=lambda value: getattr(value, "mode", ""),
 )
 def test_any_colour_mode_becomes_the_rgb_that_a_person_sees(image, kind, expected):
-    assert Picture(as_bytes(image, kind)).decode().getpixel((0, 0)) == expected
+    assert LazyImage(as_bytes(image, kind)).decode().getpixel((0, 0)) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ import pytest
 from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.sampling.collate import pad_left, pad_right
-from lit_ft.data.sampling.loaders import EvalLoader, Seat, TrainLoader
-from lit_ft.data.sampling.plan import Plan, deal
+from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, TrainLoader
+from lit_ft.data.sampling.plan import Plan, assign
 from tests import tiny
 from tests.data.helpers import load, marked, sequences
 
 
-def trained_rows(tokens):
-    rows = zip(tokens["input_ids"], tokens["attention_mask"].bool(), tokens["labels"], strict=True)
+def trained_rows(batch):
+    rows = zip(batch.inputs["input_ids"], batch.inputs["attention_mask"].bool(), batch.labels, strict=True)
     return [tuple(ids[real].tolist()) for ids, real, labels in rows if (labels != -100).any()]
 
 
@@ -24,32 +24,30 @@ def test_any_division_of_a_step_has_the_same_examples_and_count(seed):
     ranks, micro_batches, batch_size = (rng.randint(1, 3) for _ in range(3))
     data = load(tiny.rows(rng.randint(1, 30), seed)).sets["train"]
     plan = Plan([len(data[0])], ranks * micro_batches * batch_size, seed)
-    whole = list(TrainLoader(data, plan, Seat(plan.step_size, 1), pad_right))
-    dealt = [
-        list(TrainLoader(data, plan, Seat(batch_size, 1, rank, ranks, micro_batches), pad_right))
+    whole = list(TrainLoader(data, plan, LoaderConfig(plan.step_size, 1), pad_right))
+    assigned = [
+        list(TrainLoader(data, plan, LoaderConfig(batch_size, 1, rank, ranks, micro_batches), pad_right))
         for rank in range(ranks)
     ]
-    assert {len(batches) for batches in dealt} == {len(whole) * micro_batches}
+    assert {len(batches) for batches in assigned} == {len(whole) * micro_batches}
     for step, batch in enumerate(whole):
-        parts = [part for batches in dealt for part in batches[step * micro_batches :][:micro_batches]]
-        assert Counter(row for part in parts for row in trained_rows(part["tokens"])) == Counter(
-            trained_rows(batch["tokens"])
-        )
-        assert {part["step_tokens"] for part in parts} == {int((batch["tokens"]["labels"] != -100).sum())}
-        assert max(len(part["tokens"]["input_ids"]) for part in parts) <= batch_size
-    assert sum(len(batch["tokens"]["input_ids"]) for batch in whole) == len(data[0])
+        parts = [part for batches in assigned for part in batches[step * micro_batches :][:micro_batches]]
+        assert Counter(row for part in parts for row in trained_rows(part)) == Counter(trained_rows(batch))
+        assert {part.step_totals["loss"]["tokens"] for part in parts} == {int((batch.labels != -100).sum())}
+        assert max(len(part) for part in parts) <= batch_size
+    assert sum(len(batch) for batch in whole) == len(data[0])
 
 
 @pytest.mark.parametrize(("rows", "ranks"), [(1, 3), (7, 2), (12, 3)])
-def test_evaluation_deals_each_row_once_and_every_rank_as_many_batches(rows, ranks):
+def test_evaluation_assigns_each_row_once_and_every_rank_as_many_batches(rows, ranks):
     [data] = load(tiny.rows(rows)).sets["train"]
-    dealt = [list(EvalLoader(data, Seat(2, 1, rank, ranks), pad_right, pad_left)) for rank in range(ranks)]
-    assert len({len(batches) for batches in dealt}) == 1
-    batches = [batch for batches in dealt for batch in batches]
-    assert sorted((query.place, query.id) for b in batches for query in b["queries"]) == [
+    assigned = [list(EvalLoader(data, LoaderConfig(2, 1, rank, ranks), pad_right, pad_left)) for rank in range(ranks)]
+    assert len({len(batches) for batches in assigned}) == 1
+    batches = [batch for batches in assigned for batch in batches]
+    assert sorted((query.number, query.id) for b in batches for query in b.queries) == [
         (i, f"r{i}") for i in range(rows)
     ]
-    assert sum(len(trained_rows(batch["tokens"])) for batch in batches) == rows
+    assert sum(len(trained_rows(batch.scored)) for batch in batches) == rows
 
 
 def test_the_order_follows_from_the_seed_and_the_epoch():
@@ -101,7 +99,7 @@ def test_a_collator_that_changes_the_labels_is_still_normalised_by_the_step(llam
         module = CausalLM(llama, optim={"name": "sgd", "lr": 0.1})
         data = FineTuneData(tiny.rows(6), batch_size=6 // accumulation, **options)
         tiny.trainer(accumulate_grad_batches=accumulation).fit(module, data)
-        return tiny.weights(module), next(iter(data.train_dataloader()))["step_tokens"]
+        return tiny.weights(module), next(iter(data.train_dataloader())).step_totals["loss"]["tokens"]
 
     (whole, count), (split, _) = (fit(accumulation, train_collator=first_reply_token_only) for accumulation in (1, 3))
     assert count == 6
@@ -125,9 +123,10 @@ def test_generation_sees_left_padded_prompts_and_no_target(llama):
 def test_workers_give_the_same_batches():
     data = load(tiny.rows(9)).sets["train"]
     batches = [
-        list(TrainLoader(data, Plan([9], 4, 0), Seat(2, 1, micro_batches=2, workers=n), pad_right)) for n in (0, 2)
+        list(TrainLoader(data, Plan([9], 4, 0), LoaderConfig(2, 1, micro_batches=2, workers=n), pad_right))
+        for n in (0, 2)
     ]
-    assert [trained_rows(b["tokens"]) for b in batches[0]] == [trained_rows(b["tokens"]) for b in batches[1]]
+    assert [trained_rows(b) for b in batches[0]] == [trained_rows(b) for b in batches[1]]
 
 
 def test_the_cache_is_used_until_anything_changes(monkeypatch, tmp_path):
@@ -144,11 +143,11 @@ def test_the_cache_is_used_until_anything_changes(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_dealing_gives_each_example_once_and_ranks_about_equal_tokens(seed):
+def test_assignment_gives_each_example_once_and_ranks_about_equal_tokens(seed):
     rng = random.Random(seed)
     ranks, micro_batches, batch_size = (rng.randint(1, 4) for _ in range(3))
     examples = [[index] * rng.randint(1, 50) for index in range(rng.randint(0, ranks * micro_batches * batch_size))]
-    hands = deal(examples, ranks, micro_batches, batch_size)
+    hands = assign(examples, ranks, micro_batches, batch_size)
     assert sorted(index for hand in hands for batch in hand for index in batch) == list(range(len(examples)))
     assert max(len(batch) for hand in hands for batch in hand) <= batch_size
     loads = [sum(len(examples[index]) for batch in hand for index in batch) for hand in hands]
@@ -156,7 +155,7 @@ def test_dealing_gives_each_example_once_and_ranks_about_equal_tokens(seed):
 
 
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 1), (1, 2)])
-def test_examples_with_a_common_prefix_are_dealt_together(ranks, micro_batches):
+def test_examples_with_a_common_prefix_are_assigned_together(ranks, micro_batches):
     examples = [[kind] * 100 + [9] * extra + [8] for extra, kind in enumerate([1, 2, 2, 1, 1, 2, 2, 1])]
-    batches = [batch for hand in deal(examples, ranks, micro_batches, 4) for batch in hand]
+    batches = [batch for hand in assign(examples, ranks, micro_batches, 4) for batch in hand]
     assert [len({examples[index][0] for index in batch}) for batch in batches] == [1, 1]

@@ -1,0 +1,1 @@
+"""Lightning's private names. They are why its minor version is pinned."""

@@ -1,0 +1,109 @@
+"""A loaded model on the devices of a run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lit_ft._compat.torch import persistent_buffers
+from lit_ft.common.batch import Batch
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError, check_shapes
+from lit_ft.common.overrides import in_eval_mode
+from lit_ft.compute.network import Network, Route
+from lit_ft.compute.passes import default_budget, split_into_passes
+from lit_ft.compute.routes import choose_route
+from lit_ft.compute.vision.network import VisionNetwork
+from lit_ft.models.builder import ModelBuilder
+from lit_ft.parallel import Backend, Shard, backend_for
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Owns the network, and is how the step, the callbacks and generation run it under any strategy."""
+
+    def __init__(
+        self, builder: ModelBuilder, dtype: torch.dtype = torch.float32, backend: Backend | None = None
+    ) -> None:
+        self.builder, self.backend = builder, backend or backend_for(None)
+        with_values = self.backend.rank == 0 or not self.backend.shards_weights
+        self.loaded = loaded = builder.load(dtype, self.backend.device, with_values)
+        self.network = Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)
+        self.network.checkpointed = loaded.checkpointed
+        self.pass_tokens: int | None = None
+        self.splits_batches = True
+        """Whether a micro-batch may take more than one backward pass."""
+        self._sharded_by: str | None = None
+        self._has_route = False
+        self.place(dtype, self.backend)
+
+    def place(self, dtype: torch.dtype, backend: Backend) -> None:
+        """Cast and shard the model for a trainer. It may have been under another one."""
+        network, self.backend = self.network, backend
+        network.device = torch.device("cpu") if backend.device.type == "cpu" else backend.device
+        if self._sharded_by is None:
+            self.builder.cast(network.model, dtype)
+            network.compute_dtype = dtype
+            backend.shard_model(network, network.blocks(), dtype)
+            self._sharded_by = backend.name if backend.shards_weights else None
+        elif (self._sharded_by, network.compute_dtype) != (backend.name, dtype):
+            raise UsageError(
+                f"This model is sharded by {self._sharded_by}, in {network.compute_dtype}. "
+                "For another strategy or precision, load the run's model/ folder into a new one."
+            )
+
+    def prepare(self, packing: Literal["auto"] | bool, training: bool) -> None:
+        """Settle how a run computes its batches, once the strategy is set up."""
+        network = self.network
+        prepacks = network.device.type == "cpu" and not (self.backend.shards_weights or self.builder.saves_memory)
+        network.fusions.find(network.model, network.compute_dtype if prepacks else None, training)
+        if self._has_route:
+            return
+        with self.inference():
+            # In a list, because ZeRO 3 looks into whatever a forward pass returns.
+            [reason] = self.run(lambda: [choose_route(network, packing is not False, network.device)])
+        route = network.route = self.backend.broadcast(network.route)
+        if packing is True and route is not Route.PACKED:
+            raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
+        log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
+        self._has_route = True
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work` as a forward pass of the network, in the run's precision. All ranks call this together."""
+        with self.backend.strategy.precision_plugin.forward_context():
+            return self.network(work)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        with in_eval_mode(self.network), torch.no_grad(), self.backend.inference(self.network):
+            yield
+
+    def passes(self, batch: Batch) -> list[Batch]:
+        """The batch in parts that fit. Where ranks must keep in step, each gets as many as any other."""
+        if not self.splits_batches:
+            return [batch]
+        budget = self.pass_tokens or default_budget(self.network.device, self.network.compute_dtype)
+        passes = split_into_passes(batch, budget, packed=self.network.route is Route.PACKED)
+        return [batch.filler() for _ in range(self.backend.passes_for_all(len(passes)) - len(passes))] + passes
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters that are trained, under the names that they have in the model."""
+        return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+
+    def shapes(self) -> dict[str, torch.Size]:
+        """The whole shapes of the trainable parameters, however they are sharded."""
+        return {name: self.backend.shape(parameter) for name, parameter in self.trainable().items()}
+
+    def weights(self) -> dict[str, Shard | Tensor]:
+        """What a checkpoint holds of the model: the trained weights and the buffers."""
+        return {**self.backend.shards(self.trainable()), **persistent_buffers(self.network.model)}
+
+    def load_weights(self, weights: Mapping[str, Tensor], origin: object) -> None:
+        buffers = persistent_buffers(self.network.model)
+        check_shapes(origin, weights, {**self.shapes(), **{name: buffer.shape for name, buffer in buffers.items()}})
+        self.backend.load_weights(self.trainable(), weights)
+        for name, buffer in buffers.items():
+            buffer.copy_(weights[name])

@@ -1,0 +1,35 @@
+"""Supervised fine-tuning."""
+
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_ft.common.batch import Batch
+from lit_ft.common.errors import UsageError
+from lit_ft.compute.head import TokenLoss, cross_entropy
+from lit_ft.compute.output import ModelOutput
+from lit_ft.objectives.objective import Objective, Terms
+
+
+class Supervised(Objective):
+    """The mean loss of the trained tokens. Validation always reports plain cross-entropy."""
+
+    def __init__(self, loss: TokenLoss | None = None, label_smoothing: float = 0.0) -> None:
+        if not 0 <= label_smoothing < 1 or (label_smoothing and loss is not None):
+            raise UsageError("model.label_smoothing must be from 0 to below 1, and is for the built-in loss only.")
+        smoothed = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
+        self.loss: TokenLoss = smoothed if label_smoothing else loss or cross_entropy
+
+    def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        return {"loss": (output.over_logits(self.loss), "tokens")}
+
+    def validate(self, output: ModelOutput, batch: Batch) -> Terms:
+        return {
+            "loss": (output.over_logits(cross_entropy), "tokens"),
+            "token_accuracy": (output.over_logits(_is_correct), "tokens"),
+        }
+
+
+def _is_correct(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.argmax(-1) == labels

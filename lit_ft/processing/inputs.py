@@ -1,0 +1,16 @@
+"""What a data module needs to know of a model."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from lit_ft.processing.images import Vision
+
+
+@dataclass
+class InputSpec:
+    tokenizer: PreTrainedTokenizerBase
+    context_length: int | None = None
+    vision: Vision | None = None
+    rows: str = "examples"
+    """The kind of rows that its objective takes."""

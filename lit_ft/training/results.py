@@ -1,0 +1,100 @@
+"""The files that describe a run, and at its end the model and the report."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lit_ft.common.console import count, log
+from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.files import atomic, write_text
+from lit_ft.generation.predictor import Predictor
+from lit_ft.reporting import folder, report, summary
+from lit_ft.training.config import config_text
+from lit_ft.training.export import gathered_writer
+from lit_ft.training.run import Run, RunCallback
+
+_SAMPLED_SETS, _SAMPLES_PER_SET, _SAMPLE_TOKENS = 3, 4, 48
+
+
+class Results(RunCallback):
+    def on_train_start(self, *_: object) -> None:
+        self.run.status = "running"
+        if self.run.writes:
+            write_text(self.run.folder / "config.yaml", config_text(self.run))
+            write_run(self.run)
+
+    def on_train_end(self, trainer: Trainer, *_: object) -> None:
+        run, engine = self.run, self.run.module.engine
+        if run.checkpoints is not None and run.keeps_files:
+            run.checkpoints.save_if_new(run)
+        if run.export_from is not None:
+            engine.load_weights(run.export_from.weights, run.export_from.path)
+        if run.status == "running":
+            run.status = f"finished after {count(trainer.global_step, 'step')}"
+        if run.keeps_files:
+            run.backend.on_rank_zero(self._export, gathered_writer(engine, run.data.chat_template))
+            self._samples = _samples(run)
+
+    def _export(self, write: Callable[[Path], None]) -> None:
+        try:
+            with atomic(self.run.folder / "model") as draft:
+                write(draft)
+        except Exception as error:
+            # safetensors has its own type for a full disk
+            if not isinstance(error, OSError) and os.strerror(errno.ENOSPC) not in str(error):
+                raise
+            raise UsageError(
+                f"Could not write {self.run.folder / 'model'}: {first_line(error)}. Make room, then use ckpt_path=last."
+            ) from None
+
+    def on_fit_end(self, *_: object) -> None:
+        if self.run.writes:
+            write_run(self.run, self._samples)
+            report.write_report(self.run.folder)
+            log.info(summary.of_fit(self.run.folder))
+
+    def teardown(self, *_: object, **__: object) -> None:
+        if not self.run.is_fit and self.run.writes and (self.run.folder / "run.json").exists():
+            report.write_report(self.run.folder)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        run = self.run
+        if run.status.startswith(("running", "stopped by")) and run.writes:
+            run.status = run.status.replace("running", f"failed: {first_line(exception)}")
+            with suppress(OSError):
+                write_run(run)
+                report.write_report(run.folder)
+
+
+def write_run(run: Run, samples: list[dict[str, Any]] | None = None) -> None:
+    data = [
+        {
+            "stage": stage,
+            "name": one.name,
+            "rows": one.row_count,
+            "notes": [dict(zip(("action", "place", "cause"), note, strict=True)) for note in one.summary.notes],
+        }
+        for stage in ("train", "replay", "val")
+        for one in run.data.sets.get(stage, [])
+    ]
+    state = {"status": run.status, "exported_step": run.export_from and run.export_from.step, "restarts": run.restarts}
+    folder.write_run(run.folder, {**state, "data": data, "samples": samples or []})
+
+
+def _samples(run: Run) -> list[dict[str, Any]]:
+    """Answers to a few validation rows, or to training rows if there are none. All ranks call this together."""
+    predictor, limit = Predictor(run.module.engine, run.module.generation), run.module.generation["max_new_tokens"]
+    samples, limit = [], min(_SAMPLE_TOKENS, limit)
+    for one in (run.data.sets["val"] or run.data.sets["train"])[:_SAMPLED_SETS]:
+        few = one.first(_SAMPLES_PER_SET)
+        of_ranks = run.backend.all_gather_object(predictor(run.data.eval_loader(few)[0], limit))
+        for row in sorted((row for rows in of_ranks for row in rows), key=lambda row: row.number):
+            shown = {name: getattr(row, name) for name in ("set", "id", "prompt", "prediction", "target")}
+            thumbnails = [image.thumbnail() for image in few.query(row.number, 0)[1].images]
+            samples.append({**shown, "cut": len(row.token_ids) >= limit, "thumbnails": thumbnails})
+    return samples

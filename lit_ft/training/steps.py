@@ -1,0 +1,106 @@
+"""The callbacks that drive the module through a run, so that a subclass may override any hook without harm."""
+
+import torch
+from lightning.pytorch import Trainer
+
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
+from lit_ft.training.run import Run, RunCallback, callbacks_of
+from lit_ft.training.signals import Sigterm
+
+
+class Prepare(RunCallback):
+    """Goes before the user's callbacks, which may run the model."""
+
+    def setup(self, *_: object, stage: str) -> None:
+        if stage == "fit":
+            _check_epoch(self.run.trainer, len(self.run.data.train_dataloader()))
+
+    def on_fit_start(self, *_: object) -> None:
+        self.run.module.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
+        self.run.module.engine.prepare(self.run.module.packing, training=True)
+
+    def on_validation_start(self, *_: object) -> None:
+        self.run.module.evaluation.reset()
+        if not self.run.is_fit:
+            self.run.module.engine.prepare(self.run.module.packing, training=False)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def teardown(self, *_: object, **__: object) -> None:
+        if hasattr(self.run.module, "network"):
+            self.run.module.network.fusions.clear()
+
+    on_exception = teardown
+
+
+class Steps(RunCallback):
+    """Goes after the user's callbacks, which may change the gradients or the trainer's settings."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._sigterm = Sigterm()
+
+    def on_sanity_check_start(self, *_: object) -> None:
+        self._sigterm.listen()
+
+    def on_train_start(self, *_: object) -> None:
+        self._sigterm.listen()
+        self._micro_batches = self.run.trainer.accumulate_grad_batches
+        self.after_step()
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
+        if trainer.accumulate_grad_batches != self._micro_batches:
+            raise UsageError("Steps are planned ahead, so trainer.accumulate_grad_batches can't change during a run.")
+        if isinstance(share := getattr(trainer, "val_check_interval", None), float):  # the same steps, however divided
+            trainer.val_check_batch = max(1, int(self.run.loop.steps_per_epoch * share)) * self._micro_batches
+
+    def on_before_optimizer_step(self, *_: object) -> None:
+        self.run.module.step.before_update()
+
+    def after_step(self) -> None:
+        """Save, then call each callback's `between_steps`. After a kill they are called again, in the same state."""
+        run, trainer, checkpoints = self.run, self.run.trainer, self.run.checkpoints
+        scores, run.scores = run.scores, {}
+        flags = torch.tensor(
+            [self._sigterm.received, bool(checkpoints and checkpoints.is_overdue)], dtype=torch.float32
+        )
+        signalled, overdue = run.backend.all_reduce(flags).bool().tolist()
+        if checkpoints is not None and run.keeps_files:
+            checkpoints.after_step(run, scores, urgent=signalled or overdue)
+        if signalled:
+            run.status = f"stopped by SIGTERM after step {trainer.global_step}"
+            log.info(f"Run {run.status}." + (" ckpt_path=last resumes it." if checkpoints else ""))
+            self._sigterm.exit(trainer)
+        for callback in callbacks_of(trainer):
+            if hasattr(callback, "between_steps"):
+                callback.between_steps(trainer)
+        if run.is_stuck and not trainer.should_stop:
+            raise UsageError(
+                f"The loss or gradient was not finite in {run.skipped_in_a_row} steps in a row, up to step "
+                f"{trainer.global_step}. None of them reached the weights. Lower model.optim.lr, or add the "
+                "EarlyStopWithRestart callback, which rolls back and lowers it."
+            )
+
+
+def _check_epoch(trainer: Trainer, batches: int) -> None:
+    """Refuse limits that don't fit an epoch of this many micro-batches, before any weights load."""
+    limit, interval = trainer.limit_train_batches, getattr(trainer, "val_check_interval", None)
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    if getattr(trainer, "overfit_batches", 0):
+        raise UsageError("trainer.overfit_batches is not supported. Give a few rows as both data.train and data.val.")
+    if not batches or (batches % trainer.accumulate_grad_batches and not getattr(trainer, "fast_dev_run", False)):
+        raise UsageError(
+            f"trainer.limit_train_batches leaves {batches} micro-batches, which is not a whole number of steps. "
+            f"Make it a multiple of trainer.accumulate_grad_batches ({trainer.accumulate_grad_batches})."
+        )
+    if (
+        isinstance(interval, int)
+        and interval > batches
+        and trainer.check_val_every_n_epoch
+        and trainer.limit_val_batches
+    ):
+        raise UsageError(
+            f"trainer.val_check_interval is {interval}, and an epoch has {batches} micro-batches. "
+            "To count across epochs, set trainer.check_val_every_n_epoch=null."
+        )
