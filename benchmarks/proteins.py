@@ -31,7 +31,8 @@ with tempfile.TemporaryDirectory() as folder:
 labels, counts = trained_tokens(held_out), trained_tokens(train).bincount(minlength=len(proteins.TOKENS)) + 1.0
 is_residue = (torch.arange(len(counts)) > proteins.UNK) & (torch.arange(len(counts)) < proteins.BLANK)
 with torch.no_grad():
-    states = [cli.model.network.eval().states(batch["tokens"]) for batch in cli.datamodule.eval_loader(held_out)]
+    batches = [batch.scored for batch in cli.datamodule.eval_loader(held_out)]
+    states = [cli.model.network.eval().states(batch.inputs, batch.trained) for batch in batches]
     logits = torch.cat([one.head(one.hidden) for one in states])
 lines = []
 for name, scores in (("the model", logits), ("frequencies", counts.log().expand_as(logits))):
