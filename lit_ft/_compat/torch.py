@@ -1,7 +1,7 @@
 """torch's private names."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -69,3 +69,25 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def flash_forward(inputs: Sequence[Tensor], layout: Sequence[Any], dropout: float, **options: Any) -> list[Tensor]:
+    """Causal attention over sequences of any lengths: the output, its log-sum-exp, and the state of its dropout.
+
+    `varlen_attn` calls the same kernel, but hides its backward pass and can't differentiate the log-sum-exp.
+    """
+    return torch.ops.aten._flash_attention_forward(*inputs, *layout, dropout, True, False, **options)[:4]
+
+
+def flash_backward(
+    tensors: Sequence[Tensor], layout: Sequence[Any], dropout: float, state: Sequence[Tensor], **options: Any
+) -> list[Tensor]:
+    """From the output's gradient, the inputs, the output and its log-sum-exp to the inputs' gradients."""
+    return torch.ops.aten._flash_attention_backward(*tensors, *layout, dropout, True, *state, **options)
+
+
+def with_any_length(tensor: Tensor, dimension: int = 0) -> Tensor:
+    """An alias for which `torch.compile` makes code that serves every size of this dimension."""
+    tensor = tensor.detach()
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor

@@ -187,4 +187,5 @@ class Prediction:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it to finish its work."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    pins = device.type == "cuda" and tensor.is_cpu  # a copy from pageable memory would wait
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True) if pins else tensor.to(device)

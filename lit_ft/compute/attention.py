@@ -7,12 +7,14 @@ rule for that kind of layer (a sliding window, say) to the attention function.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from lit_ft._compat.transformers import ATTENTION_IMPLEMENTATION
@@ -22,7 +24,9 @@ from lit_ft.compute.tree import Tree
 
 _NAME = "lit_ft_tree"
 _SPAN = {"cpu": 128}
-_SPAN_ELSEWHERE = 2048
+_SPAN_ELSEWHERE = 512
+# Beyond this, keeping each span's keys and mask would be quadratic, so they are made again in backward.
+_MOST_KEYS_PER_TOKEN = 10
 _KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kernel, but keep their weights for backward
 
 Rule = Callable[..., Tensor]
@@ -67,46 +71,73 @@ class Mask:
 
 
 class TreeMask(Mask):
+    """The portable way: each span of queries against the keys that any of them sees."""
+
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
-        self.tree = tree
-        spans = list(tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE)))
-        seen = [tree.keys_seen_by(*span) for span in spans]
-        real = [len(keys) for keys in seen]
-        seen = [np.pad(keys, (0, -len(keys) % tree.multiple)) for keys in seen]
-        self.queries = [stop - start for start, stop in spans]
-        self.keys = [len(keys) for keys in seen]
-        self.key_index = upload(torch.from_numpy(np.concatenate(seen)), device)
-        self._allowed = []
-        depth, end = (upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end))
-        zero = depth.new_zeros(())
-        for (start, stop), keys, count in zip(spans, self.key_index.split(self.keys), real, strict=True):
-            queries = torch.arange(start, stop, device=device)[:, None]
-            is_ancestor = (keys <= queries) & (queries < end[keys])
-            is_ancestor[:, count:] = False
-            self._allowed.append(is_ancestor & rule(zero, zero, depth[queries], depth[keys][None]))
+        self.tree = self._tree = tree
+        self._device, self._first = device, first_visible(rule, tree.depth)
+        self._on_device = [upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end, self._first)]
+        self._spans = tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE))
+        self._is_long = sum(len(self._keys(*span)) for span in self._spans) > _MOST_KEYS_PER_TOKEN * len(tree)
         self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
 
-    def biases(self, group: int, dtype: torch.dtype) -> list[Tensor]:
-        """For each span, what to add to the scores when each query row is repeated for the heads of its group."""
-        if (group, dtype) not in self._biases:
-            self._biases[group, dtype] = [
-                torch.where(allowed, 0.0, -torch.inf).to(dtype).repeat_interleave(group, 0) for allowed in self._allowed
-            ]
-        return self._biases[group, dtype]
+    def _keys(self, start: int, stop: int) -> np.ndarray:
+        keys = self._tree.keys_seen_by(start, stop)
+        return keys[self._tree.depth[keys] >= self._first[start:stop].min()]
+
+    def _index(self, start: int, stop: int) -> tuple[Tensor, int]:
+        """A span's keys, rounded up, and how many of them are real."""
+        keys = self._keys(start, stop)
+        return upload(torch.from_numpy(np.pad(keys, (0, -len(keys) % self._tree.multiple))), self._device), len(keys)
+
+    def _bias(self, start: int, stop: int, keys: Tensor, real: int, group: int, dtype: torch.dtype) -> Tensor:
+        """What to add to a span's scores, when each query row is repeated for the heads of its group."""
+        (depth, end, first), queries = self._on_device, torch.arange(start, stop, device=self._device)[:, None]
+        allowed = (keys <= queries) & (queries < end[keys]) & (depth[keys] >= first[queries])
+        allowed[:, real:] = False
+        return torch.where(allowed, 0.0, -torch.inf).to(dtype).repeat_interleave(group, 0)
+
+    @cached_property
+    def _indices(self) -> tuple[Tensor, list[tuple[Tensor, int]]]:
+        each = [self._index(*span) for span in self._spans]
+        return torch.cat([keys for keys, _ in each]), each
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        group = len(query) // len(key)
-        spans = zip(
-            grouped(query, len(key)).split([count * group for count in self.queries], 1),
-            *(part.index_select(1, self.key_index).split(self.keys, 1) for part in (key, value)),
-            self.biases(group, value.dtype),
-            strict=True,
-        )
+        group, dtype = len(query) // len(key), value.dtype
+        queries = grouped(query, len(key)).split([(stop - start) * group for start, stop in self._spans], 1)
+        if self._is_long:
+            one = partial(self._attend_span, key=key, value=value, group=group, scoring=scoring)
+            one = partial(checkpoint, one, use_reentrant=False) if torch.is_grad_enabled() else one
+            return ungrouped(torch.cat(list(map(one, queries, self._spans)), 1), group)
+        index, each = self._indices
+        if (group, dtype) not in self._biases:
+            pairs = zip(self._spans, each, strict=True)
+            self._biases[group, dtype] = [self._bias(*span, *keys, group, dtype) for span, keys in pairs]
+        parts = (part.index_select(1, index).split([len(keys) for keys, _ in each], 1) for part in (key, value))
         # Each matmul, forward and backward, would otherwise make its own contiguous copies.
         outputs = [
-            attend_batched(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring) for q, k, v, bias in spans
+            attend_batched(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring)
+            for q, k, v, bias in zip(queries, *parts, self._biases[group, dtype], strict=True)
         ]
         return ungrouped(torch.cat(outputs, 1), group)
+
+    def _attend_span(
+        self, query: Tensor, span: tuple[int, int], key: Tensor, value: Tensor, group: int, scoring: Scoring
+    ) -> Tensor:
+        keys, real = self._index(*span)
+        bias = self._bias(*span, keys, real, group, value.dtype)
+        return attend_batched(query.contiguous(), key.index_select(1, keys), value.index_select(1, keys), bias, scoring)
+
+
+def first_visible(rule: Rule, depths: np.ndarray) -> np.ndarray:
+    """For each position, the earliest that it sees. A causal rule hides only the far past, so bisection finds it."""
+    zero, high = torch.zeros((), dtype=torch.long), torch.arange(depths.max() + 1)
+    own, low = high, torch.zeros_like(high)
+    for _ in range(0 if rule(zero, zero, own, low).all() else len(own).bit_length()):
+        middle = (low + high) // 2
+        sees = rule(zero, zero, own, middle)
+        low, high = low.where(sees, middle + 1), middle.where(sees, high)
+    return low.numpy()[depths]
 
 
 def grouped(query: Tensor, key_heads: int) -> Tensor:

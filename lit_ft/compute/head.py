@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from lit_ft._compat.torch import without_hooks
+from lit_ft.compute.cuda import elementwise as on_gpu
+from lit_ft.compute.cuda.elementwise import Fused
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
@@ -58,6 +60,7 @@ class CrossEntropy(ClosedForm):
 
 
 cross_entropy = CrossEntropy()
+_CROSS_ENTROPY = Fused(on_gpu.cross_entropy, on_gpu.cross_entropy)
 
 
 class Head:
@@ -157,6 +160,10 @@ def _sum_chunk(
     logits: Tensor, terms: Sequence[LogitSum], weights: list[float], chunk: slice, sums: Tensor
 ) -> Tensor | None:
     """Add to `sums`, and return the gradient of the logits. A CPU works through rows that fit its cache."""
+    if logits.is_cuda and weights == [1.0] and terms[0].function is cross_entropy:
+        losses, gradient = _CROSS_ENTROPY(logits, terms[0].targets(chunk)[:, None])
+        sums += losses.sum()
+        return gradient
     rows = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(logits)
     grad, targets = torch.empty_like(logits) if any(weights) else None, [term.targets(chunk) for term in terms]
     # Made once, because glibc seldom reuses a freed block for an aligned one of the same size.

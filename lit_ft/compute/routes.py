@@ -108,7 +108,13 @@ def _agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
         return False
     errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
     # In 16 bits, rounding now and then sends a token to another expert.
-    return bool(errors.max() < 1e-4 if network.compute_dtype == torch.float32 else errors.quantile(0.7) < 0.08)
+    return bool(errors.max() < 1e-4 if _is_precise(network) else errors.quantile(0.7) < 0.08)
+
+
+def _is_precise(network: Network) -> bool:
+    """`set_float32_matmul_precision` lets fp32 matmuls round as 16 bits do."""
+    matmul = (torch.backends.cuda if network.device.type == "cuda" else torch.backends.mkldnn).matmul
+    return network.compute_dtype == torch.float32 and matmul.fp32_precision in ("ieee", "none")
 
 
 def _fault(network: Network, probe: Batch, expected: Tensor) -> str | None:
@@ -134,5 +140,5 @@ def _leak(network: Network) -> str | None:
     errors = (before - after).norm(dim=-1) / before.norm(dim=-1)
     # An expert's matmul rounds differently when it is given other numbers of tokens.
     is_routed = any(hasattr(module, "experts") for module in network.model.modules())
-    leaks = errors.median() > 0.02 if is_routed and network.compute_dtype != torch.float32 else errors.max() > 1e-4
+    leaks = errors.median() > 0.02 if is_routed and not _is_precise(network) else errors.max() > 1e-4
     return "one example changed the others in a trial batch" if leaks else None

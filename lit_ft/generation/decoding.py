@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from lit_ft.common.batch import Tensors, per_token
-from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, attend_batched, grouped, ungrouped
+from lit_ft.compute.attention import Mask, Rule, Scoring, attend_batched, grouped, ungrouped
+from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.head import Head
 from lit_ft.compute.network import Network
 from lit_ft.compute.tree import Tree
@@ -116,9 +117,9 @@ class _KVCache:
         return tensor.flatten(0, 1)
 
 
-class _PromptMask(TreeMask):
+class _PromptMask(Mask):
     def __init__(self, past: _KVCache, tree: Tree, rule: Rule, device: torch.device) -> None:
-        super().__init__(tree, rule, device)
+        self.tree, self._mask = tree, mask_for(tree, rule, device)
         place = torch.from_numpy(tree.index).to(device).clamp(min=0)
         self._past, self._place = past, F.pad(place, (0, past.room - place.shape[1]))
 
@@ -126,7 +127,7 @@ class _PromptMask(TreeMask):
         self._past.tensors += [
             part.index_select(1, self._place.flatten()).unflatten(1, self._place.shape) for part in (key, value)
         ]
-        return super().attend(query, key, value, scoring)
+        return self._mask.attend(query, key, value, scoring)
 
 
 class _StepMask(Mask):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelSummary, RichModelSummary, RichProgressBar, TQDMProgressBar
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_ft import parallel
 from lit_ft._compat.lightning import trainer as lightning
@@ -49,6 +50,8 @@ def attach(module: "CausalLM") -> list[Callback]:
     undo.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
     if device.type == "cpu":
         undo.enter_context(tuned_malloc(sharded=not run.backend.is_replicated))
+    elif device.type == "cuda":  # cuDNN's attention would build a plan for each new length
+        undo.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
     return [steps, _Undo(undo)]
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from packaging.requirements import Requirement
 
 from lit_ft._compat import datasets, transformers
 from lit_ft._compat.torch import has_hooks, persistent_buffers, without_hooks, write_count
@@ -92,7 +93,7 @@ def test_no_other_package_uses_a_private_name():
     found = set()
     for path, tree in sources():
         uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-        own = {node.attr for node in uses if ast.unparse(node.value) in ("self", "cls")} | {"_replace"}
+        own = {node.attr for node in uses if ast.unparse(node.value) in ("self", "cls", "super()")} | {"_replace"}
         private = {node.attr for node in uses if node.attr.startswith("_") and not node.attr.endswith("__")}
         found |= {(str(path), name) for name in private - own if path.parts[0] != "_compat"} - {(str(path), "_exit")}
     found |= {(own, name) for own, name in imports() if "._" in name.replace("lit_ft._compat", "") and own != "_compat"}
@@ -103,7 +104,7 @@ def test_everything_that_is_imported_is_declared():
     def normal(name):
         return name.lower().replace("_", "-")
 
-    declared = {normal(line.partition(">")[0].partition("[")[0]) for line in requires("lit-ft")}
+    declared = {normal(Requirement(line).name) for line in requires("lit-ft")}
     imported = {name.partition(".")[0] for _, name in imports()} - {"lit_ft", *sys.stdlib_module_names}
     providers = packages_distributions()
     assert {name for name in imported if not declared & set(map(normal, providers.get(name, [name])))} == set()

@@ -117,19 +117,19 @@ def test_when_restarts_are_used_up_it_stops_and_exports_the_best_weights(llama, 
 def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
     values = [5, 4, 3, 9], [1]
     unbroken = run(llama, Scripted(*values), folder="unbroken")
-    rotate = Checkpoints._rotate
+    remove = Checkpointer.remove
 
     def kill(*arguments):
         raise Killed
 
-    def kill_when_back(self, folder, step):
-        (kill if saved_steps(folder)[-1] > step else rotate)(self, folder, step)
+    def kill_when_back(self, steps):
+        (kill if saved_steps(self.folder)[-1] in steps else remove)(self, steps)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         if moment == "before going back":
             patch.setattr("lit_ft.callbacks.early_stop.move_to", kill)
         elif moment != "afterwards":
-            patch.setattr(Checkpoints, "_rotate", kill_when_back)
+            patch.setattr(Checkpointer, "remove", kill_when_back)
         run(llama, Scripted(*values), KillAt(6))
     resumed = run(llama, Scripted(*values), trainer={"ckpt_path": "last"})
     assert tiny.largest_difference(tiny.weights(resumed), tiny.weights(unbroken)) == 0

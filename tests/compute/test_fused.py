@@ -90,6 +90,13 @@ def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
     assert used["copies"] and bool(used["blocks"]) == fuses
 
 
+@pytest.mark.parametrize(("family", "changes"), [("qwen2", {}), ("qwen3", {}), ("llama", {"mlp_bias": True})], ids=str)
+def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, monkeypatch):
+    monkeypatch.setattr(fusions, "_MOST_BYTES", 0)
+    assert difference_from_plain_loop(with_lora(family, changes)) < 1e-5
+    assert used["blocks"] and not used["copies"]
+
+
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_training_in_fp32_keeps_no_copies(family, used, monkeypatch):
     monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", WITHOUT_COPIES)
@@ -189,11 +196,11 @@ def test_predictions_are_those_of_generate(family, used):
 
 def test_copies_stay_within_their_room_and_saving_memory_makes_none(used, monkeypatch):
     fit(with_lora("llama"), activation_checkpointing=True)
-    assert not used
+    assert not used["copies"] and used.pop("blocks")
     model = with_lora("llama").get_base_model()
     monkeypatch.setattr(fusions, "_MOST_BYTES", 2 * 4 * model.lm_head.weight.numel())
     fit(with_lora("llama"))
-    assert used == {"copies": 2}
+    assert used["copies"] == 2
 
 
 def test_an_interrupted_run_leaves_the_model_as_it_was():

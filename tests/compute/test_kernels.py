@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from lit_ft import CausalLM
 from lit_ft.common.batch import Batch
 from lit_ft.compute.attention import Scoring, TreeMask
 from lit_ft.compute.cuda import attention as kernels
+from lit_ft.compute.cuda import elementwise as on_gpu
+from lit_ft.compute.cuda import trial
+from lit_ft.compute.fused import elementwise
 from lit_ft.compute.network import Route
 from lit_ft.compute.tree import build_tree
 from lit_ft.data.sampling.collate import pad_right
@@ -20,59 +24,139 @@ from tests import tiny
 from tests.data.helpers import load, sequences
 
 CPU, PLAIN = torch.device("cpu"), Scoring(0.25, 0.0, None, None)
-WINDOW = sliding_window_causal_mask_function(9)
-CASES = [(0, causal_mask_function, None), (20, causal_mask_function, 2.0), (20, WINDOW, None), (0, WINDOW, None)]
+RULES = {"full": causal_mask_function, "window": sliding_window_causal_mask_function(9)}
+RULES["wide window"] = sliding_window_causal_mask_function(300)
 
 
 @pytest.fixture(autouse=True)
 def no_verdicts(monkeypatch):
-    monkeypatch.setattr(kernels, "_verdicts", {})
+    monkeypatch.setattr(trial, "_verdicts", {})
 
 
-def case(shared, device=CPU, dtype=torch.float32, lengths=(70, 31, 55)):
-    ids = np.arange(3 * 70).reshape(3, 70, 1)
-    ids[:, :shared] = 0
+def case(shared, lengths=(70, 31, 55), heads=(4, 2, 2), sizes=(16, 16, 16)):
+    ids = np.arange(len(lengths) * max(lengths)).reshape(len(lengths), -1, 1)
+    ids[:, :shared], ids[:2, shared : 2 * shared] = 0, 1
     tree, generator = build_tree(ids, np.array(lengths)), torch.Generator().manual_seed(0)
-    return tree, [torch.randn(heads, len(tree), 16, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
+    return tree, [torch.randn(n, len(tree), size, generator=generator) for n, size in zip(heads, sizes, strict=True)]
+
+
+def dense(tree, rule, query, key, value, scoring):
+    """With the whole matrix of scores, and each example's own mask."""
+    allowed, zero = torch.zeros(len(tree), len(tree), dtype=torch.bool), torch.tensor(0)
+    for path in (torch.from_numpy(row[row >= 0]) for row in tree.index):
+        positions = torch.arange(len(path))
+        allowed[path[:, None], path] = rule(zero, zero, positions[:, None], positions)
+    key, value = (part.repeat_interleave(len(query) // len(part), 0) for part in (key, value))
+    scores = query @ key.mT * scoring.scale
+    scores = scores if scoring.softcap is None else (scores / scoring.softcap).tanh() * scoring.softcap
+    weights = scores.exp() * allowed.to(query.device)
+    sinks = 0 if scoring.sinks is None else scoring.sinks.view(-1, 1, 1).exp()
+    return (weights / (weights.sum(-1, keepdim=True) + sinks) @ value).transpose(0, 1)
+
+
+@pytest.mark.parametrize("most_keys", [0, 1000], ids=["recomputed", "kept"])
+@pytest.mark.parametrize("rule", RULES)
+def test_the_portable_way_equals_dense_attention(rule, most_keys, monkeypatch):
+    monkeypatch.setattr("lit_ft.compute.attention._MOST_KEYS_PER_TOKEN", most_keys)
+    tree, inputs = case(60, (500, 131, 255))
+    inputs = [part.requires_grad_() for part in inputs]
+    outputs = TreeMask(tree, RULES[rule], CPU).attend(*inputs, PLAIN), dense(tree, RULES[rule], *inputs, PLAIN)
+    for found, expected in zip(*([one, *torch.autograd.grad(one, inputs, outputs[1])] for one in outputs), strict=True):
+        assert torch.allclose(found, expected, atol=1e-4)
+
+
+def test_what_the_portable_way_keeps_grows_with_the_length():
+    def kept(length):
+        (tree, inputs), sizes = case(0, (length,)), {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = TreeMask(tree, causal_mask_function, CPU).attend(*(p.requires_grad_() for p in inputs), PLAIN)
+        assert output.requires_grad
+        return sum(sizes.values())
+
+    assert kept(6000) <= 11 * kept(600)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("shared", [0, 1, 200])
+def test_flexs_blocks_are_those_that_torch_finds_or_more(shared, rule):
+    tree, _ = case(shared, (900, 431, 555))
+    ours = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLEX)._mask
+    theirs = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, "cpu")
+    assert (ours.to_dense() >= theirs.to_dense()).all() and ours.to_dense().sum() < 2 * theirs.to_dense().sum()
+    assert ours.full_kv_num_blocks.equal(theirs.full_kv_num_blocks)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("shared", "rule", "softcap"), CASES)
-def test_flex_attention_gives_the_portable_ways_output(shared, rule, softcap):
+@pytest.mark.parametrize(("shared", "rule", "softcap"), [(0, "full", None), (20, "full", 2.0), (20, "window", 2.0)])
+def test_flex_attention_equals_dense_attention(shared, rule, softcap):
     (tree, inputs), scoring = case(shared), PLAIN._replace(softcap=softcap)
-    found = kernels.KernelMask(tree, rule, CPU).flex(*inputs, scoring).transpose(0, 1)
-    assert torch.allclose(found, TreeMask(tree, rule, CPU).attend(*inputs, scoring), atol=1e-5)
+    found = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLEX)(*inputs, scoring)
+    assert torch.allclose(found, dense(tree, RULES[rule], *inputs, scoring), atol=1e-5)
 
 
-def test_only_plain_packing_goes_to_the_variable_length_kernel_with_each_examples_bounds():
-    masks = [kernels.KernelMask(case(shared)[0], rule, CPU) for shared, rule, _ in CASES]
-    assert [len(mask.candidates(torch.bfloat16, PLAIN)) for mask in masks] == [2, 1, 1, 1]
-    assert not masks[0].candidates(torch.bfloat16, PLAIN._replace(dropout=0.1))
-    (tree, inputs), bounds = case(0), masks[0].bounds[0].tolist()
-    apart = [
-        F.scaled_dot_product_attention(*examples, is_causal=True, scale=0.25, enable_gqa=True)
-        for examples in zip(*(part.tensor_split(bounds[1:-1], 1) for part in inputs), strict=True)
-    ]
-    expected = TreeMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN)
-    assert torch.allclose(torch.cat(apart, 1).transpose(0, 1), expected, atol=1e-5)
+@pytest.mark.parametrize("rule", ["full", "window"])
+@pytest.mark.parametrize("shared", [0, 1, 12])
+def test_each_branch_is_given_the_keys_that_it_sees(shared, rule, monkeypatch):
+    monkeypatch.setattr("lit_ft.compute.cuda.flash._KEYS_PER_CALL", 1)
+    tree, (query, key, value) = case(shared, (70, 31, *[shared + 1] * 30))
+    flash, outputs = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLASH), []
+    for call in flash.calls:
+        queries, keys = (bounds[1:-1].tolist() for bounds in call.layout[:2])
+        gathered = (part[:, call.keys].tensor_split(keys, 1) for part in (key, value))
+        for q, k, v in zip(query[:, call.queries].tensor_split(queries, 1), *gathered, strict=True):
+            behind = torch.arange(k.shape[1])[-q.shape[1] :, None] - torch.arange(k.shape[1])
+            allowed = (behind >= 0) & ((behind <= flash.window) | (flash.window < 0))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, allowed, scale=0.25, enable_gqa=True))
+    expected = dense(tree, RULES[rule], query, key, value, PLAIN)
+    assert torch.allclose(torch.cat(outputs, 1).transpose(0, 1), expected, atol=1e-5)
+    assert shared < 12 or len(flash.calls) > 1
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_kernels_that_do_not_run_here_are_passed_over_with_one_line_each(capsys):
-    tree, inputs = case(0, dtype=torch.bfloat16)
+    tree, inputs = case(0)
+    inputs = [part.bfloat16() for part in inputs]
     for _ in range(2):
         found = kernels.KernelMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN)
     assert found.equal(TreeMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN))
     assert capsys.readouterr().err.count("is not used") == 2
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1.0, True), (1.01, False)])
+@pytest.mark.parametrize(("factor", "passes"), [(1.0, True), (1.05, False), (torch.nan, False)])
 def test_the_trial_accepts_only_a_kernel_that_agrees(factor, passes):
-    tree, inputs = case(20)
-    mask = kernels.KernelMask(tree, WINDOW, CPU)
-    assert passes == mask._passes_trial(
-        "It", lambda *given: factor * mask._portable.attend(*given).transpose(0, 1), inputs, PLAIN
+    ones = torch.ones(4)
+    assert passes == trial.passes_trial("It", (), lambda: [ones, factor * ones], lambda: [ones, ones])
+
+
+def elementwise_cases(rows, width):
+    x, other, weight, factor = (
+        torch.randn(rows, width),
+        torch.randn(rows, width),
+        torch.randn(width),
+        torch.rand(rows, 1),
     )
+    angles = [torch.randn(rows, 1, width // 4) for _ in range(2)]
+    return [
+        (elementwise.NORM, x, weight, 1e-5),
+        (elementwise.NORM_BACKWARD, x, other, factor, weight),
+        (elementwise.GATE, x),
+        (elementwise.GATE_BACKWARD, torch.randn(rows, width // 2), x),
+        (elementwise.ROTARY, x.view(rows, 4, -1), *angles),
+    ]
+
+
+def test_the_gpus_elementwise_steps_equal_the_portable_ones():
+    for fused, *arguments in elementwise_cases(5, 16):
+        torch.testing.assert_close(fused.on_gpu(*arguments), fused.portable(*arguments))
+    logits, targets = torch.randn(5, 9, requires_grad=True), torch.tensor([0, 8, 3, 3, 1])
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    expected = losses[:, None], *torch.autograd.grad(losses.sum(), logits)
+    torch.testing.assert_close(on_gpu.cross_entropy(logits, targets[:, None]), expected)
 
 
 @pytest.mark.parametrize("lora", [None, {}])

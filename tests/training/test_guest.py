@@ -60,7 +60,7 @@ def test_the_trainer_then_serves_another_module(llama):
     trainer, other = Trainer(**QUIET), Other()
     trainer.validate(small(llama), FineTuneData(val=ROWS), verbose=False)
     trainer.datamodule = None
-    trainer.fit(other, [torch.ones(())])
+    trainer.fit(other, torch.utils.data.DataLoader([1.0]))
     assert other.weight == 0
     assert StrategyRegistry["fsdp"]["strategy"] is FSDPStrategy
 

@@ -1,4 +1,4 @@
-"""The constant weight of a matmul: as it is stored, or prepacked once in the layout that a CPU wants.
+"""The constant weight of a matmul, prepacked once in the layout that a CPU wants.
 
 A CPU's matmul otherwise rearranges the whole weight in each call, which takes as long as the product for a few tokens.
 """
@@ -16,17 +16,6 @@ from lit_ft._compat.torch import onednn_linear, prepack, write_count
 
 # Here the product takes so long that, in training, copies would save a tenth of the time for twice the weights' memory.
 _TRAINS_WITHOUT_COPIES = {torch.float32}
-
-
-class StoredWeight:
-    def __init__(self, layer: Any) -> None:
-        # Not a transposed view: until backward, it would keep alive the gathered weight that ZeRO 3 frees.
-        self._weight, self._is_transposed, self.bias = layer.weight, isinstance(layer, Conv1D), layer.bias
-        self.dtype = self._weight.dtype
-
-    def times(self, x: Tensor, backward: bool = False) -> Tensor:
-        """x @ weight.T, or x @ weight on the way `backward`."""
-        return x @ (self._weight if backward != self._is_transposed else self._weight.T)
 
 
 class PrepackedWeight:
@@ -57,10 +46,6 @@ class PrepackedWeight:
             self.bias = None if all(bias is None for bias in biases) else torch.cat(filled).to(self.dtype)
         return True
 
-    def suits(self, x: Tensor) -> bool:
-        """Whether the layers themselves would compute in this dtype here."""
-        return self.dtype == (torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype)
-
     def times(self, x: Tensor, backward: bool = False) -> Tensor:
         if backward not in self._copies:
             parts = [_weight(layer).detach().to(self.dtype) for layer in self.layers]
@@ -69,13 +54,6 @@ class PrepackedWeight:
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
             self._copies[backward] = prepack(weight.T if backward else weight)
         return onednn_linear(x, self._copies[backward])
-
-
-def is_linear(layer: nn.Module) -> bool:
-    """Whether it is a plain linear layer: not quantized, and with no weight that a hook computes."""
-    return (
-        type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
-    )
 
 
 @cache

@@ -1,31 +1,23 @@
-"""Attention over the tree on a GPU: the variable-length kernel for plain packing, and FlexAttention for the rest.
-
-A kernel is used only once its output and gradients have matched the portable way on a real batch. If they don't, or
-it doesn't compile, the log says so and the portable way stays.
-"""
+"""Which kernel computes a layer's attention over the tree on a GPU."""
 
 from collections.abc import Callable
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.attention.varlen import varlen_attn
 
-from lit_ft.common.batch import upload
 from lit_ft.common.console import log
-from lit_ft.common.errors import first_line
-from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask
-from lit_ft.compute.tree import Tree
+from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, first_visible
+from lit_ft.compute.cuda.flash import Flash, window_of
+from lit_ft.compute.cuda.flex import Flex
+from lit_ft.compute.cuda.trial import passes_trial
+from lit_ft.compute.tree import Tree, build_tree
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
-"""Takes and returns (heads, tokens, size), with fewer heads for the keys and values."""
+"""As `Mask.attend`."""
 
-_BLOCK = 128
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
-_verdicts: dict[tuple[Any, ...], bool] = {}
+FLASH, FLEX = "FlashAttention", "FlexAttention"
 
 
 def mask_for(tree: Tree, rule: Rule, device: torch.device) -> Mask:
@@ -35,105 +27,57 @@ def mask_for(tree: Tree, rule: Rule, device: torch.device) -> Mask:
 class KernelMask(Mask):
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
         self.tree = self._tree = tree
-        self._rule, self._device = rule, device
+        self._rule, self._device, self._first = rule, device, first_visible(rule, tree.depth)
+        self._window, self._kernels = window_of(self._first, tree.depth), dict[str, Kernel]()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        for name, kernel in self.candidates(value.dtype, scoring).items():
-            # Whatever may make the compiler choose another kernel gets a trial of its own.
-            shape = query.shape[::2], len(key), value.shape[2], query.shape[1] > _BLOCK
-            kind = name, shape, value.dtype, scoring.softcap, self._rule.__code__
-            if kind not in _verdicts:
-                _verdicts[kind] = self._passes_trial(name, kernel, [query, key, value], scoring)
-            if _verdicts[kind]:
-                return kernel(query, key, value, scoring).transpose(0, 1)
-        return self._portable.attend(query, key, value, scoring)
+        shapes = tuple(part.shape[::2] for part in (query, key, value))
+        kind = shapes, value.dtype, scoring.softcap, scoring.sinks is None
+        for name in self.candidates(key, value, scoring):
+            ours, portable = (partial(_trial, one, shapes, value, scoring) for one in (name, None))
+            if passes_trial(name, kind, ours, portable):
+                return self.kernel(name)(query, key, value, scoring)
+        _say_once("No fused kernel takes this attention, so it is computed in spans. Most take bf16-mixed.")
+        return self.portable.attend(query, key, value, scoring)
 
-    def candidates(self, dtype: torch.dtype, scoring: Scoring) -> dict[str, Kernel]:
-        if scoring.dropout or scoring.sinks is not None:
-            return {}
-        is_plain = dtype != torch.float32 and scoring.softcap is None and self._is_plain
-        return {**({"The variable-length kernel": self.varlen} if is_plain else {}), "FlexAttention": self.flex}
+    def candidates(self, key: Tensor, value: Tensor, scoring: Scoring) -> list[str]:
+        size = key.shape[-1]
+        takes = {
+            FLASH: scoring.softcap is None and self._window is not None and value.shape[-1] <= size <= 256,
+            FLEX: scoring.sinks is None and not scoring.dropout and size >= 16,
+        }
+        return [name for name in takes if takes[name] and value.dtype != torch.float32 and not size % 8]
 
-    def _passes_trial(self, name: str, kernel: Kernel, inputs: list[Tensor], scoring: Scoring) -> bool:
-        query, key, value = inputs = [part.detach().requires_grad_() for part in inputs]
-        try:
-            # Its own tensors for backward, which activation checkpointing must not count as the block's.
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                outputs = (
-                    kernel(query, key, value, scoring),
-                    self._portable.attend(query, key, value, scoring).transpose(0, 1),
-                )
-                ours, portable = ([one, *torch.autograd.grad(one, inputs, outputs[1].detach())] for one in outputs)
-            scale = max(float(part.detach().float().norm()) for part in portable[1:])
-            errors = [
-                (a - b).float().norm() / b.float().norm().clamp(min=0.1 * scale)
-                for a, b in zip(ours, portable, strict=True)
-            ]
-            fault = (
-                None if max(errors) < (1e-3 if inputs[0].dtype == torch.float32 else 0.05) else "it gave other values"
-            )
-        except Exception as error:  # compilers and drivers each have their own
-            fault = first_line(error)
-        if fault is not None:
-            log.info(f"{name} is not used: {fault}.")
-        return fault is None
+    def kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            tree, window, device = self._tree, self._window, self._device
+            is_flash = name == FLASH and window is not None
+            self._kernels[name] = Flash(tree, window or 0, device) if is_flash else Flex(tree, self._first, device)
+        return self._kernels[name]
 
     @cached_property
-    def _portable(self) -> TreeMask:
+    def portable(self) -> TreeMask:
         return TreeMask(self._tree, self._rule, self._device)
 
-    @cached_property
-    def _is_plain(self) -> bool:
-        """No token is shared, and no example is longer than a window."""
-        tree, zero = self._tree, torch.zeros((), dtype=torch.long)
-        if tree.real != len(tree) or tree.depth[tree.starts].any():
-            return False
-        return bool(self._rule(zero, zero, torch.tensor(tree.depth.max()), zero))
 
-    @cached_property
-    def bounds(self) -> tuple[Tensor, int]:
-        bounds = np.array([*self._tree.starts, len(self._tree)], dtype=np.int32)
-        return upload(torch.from_numpy(bounds), self._device), int(np.diff(bounds).max())
-
-    def varlen(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        (bounds, longest), (query, key, value) = self.bounds, (part.transpose(0, 1) for part in (query, key, value))
-        output: Any = varlen_attn(
-            query,
-            key,
-            value,
-            bounds,
-            bounds,
-            longest,
-            longest,
-            scale=scoring.scale,
-            window_size=(-1, 0),
-            **_GROUPED,
-        )
-        return output.transpose(0, 1)
-
-    @cached_property
-    def _blocks(self) -> Any:
-        size, rule = len(self._tree), self._rule
-        # The kernel reads whole blocks, also past the row's end.
-        depth, end = (
-            upload(torch.from_numpy(np.pad(a, (0, -size % _BLOCK))), self._device)
-            for a in (self._tree.depth, self._tree.end)
-        )
-
-        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < end[key]) & rule(batch, head, depth[query], depth[key])
-
-        return _compiled(create_block_mask, self._device.type)(sees, None, None, size, size, self._device)
-
-    def flex(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        cap = scoring.softcap
-        capped = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
-        attend = _compiled(flex_attention, self._device.type)
-        output = attend(query[None], key[None], value[None], capped, self._blocks, scoring.scale, enable_gqa=True)
-        return output.squeeze(0)
+def _trial(name: str | None, shapes: tuple[torch.Size, ...], like: Tensor, scoring: Scoring) -> list[Tensor]:
+    """The output and gradients for a small tree with a window: by a kernel, or else the portable way in fp32."""
+    ids = np.arange(3 * 200).reshape(3, 200, 1)
+    ids[:, :90] = 0
+    tree = build_tree(ids, np.array([200, 91, 150]))
+    mask = KernelMask(tree, lambda batch, head, query, key: query - key < 70, like.device)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(like.device.type, enabled=False):
+        generator, dtype = torch.Generator().manual_seed(0), like.dtype if name else torch.float32
+        sizes: list[tuple[int, ...]] = [(heads, len(tree), size) for heads, size in shapes]
+        sizes += [] if scoring.sinks is None else [scoring.sinks.shape]
+        inputs = [torch.randn(size, generator=generator).to(like).to(dtype).requires_grad_() for size in sizes]
+        inputs[0].detach().mul_(shapes[0][1] ** -0.5 / scoring.scale)  # scores near 1, whatever the model's scale
+        scoring = Scoring(scoring.scale, 0.0, scoring.softcap, inputs[3] if inputs[3:] else None)
+        query, key, value = inputs[:3]
+        output = (mask.kernel(name) if name else mask.portable.attend)(query, key, value, scoring)
+        return [output, *torch.autograd.grad(output, inputs, output.detach())]
 
 
 @cache
-def _compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
-    """Once, for all lengths."""
-    return torch.compile(function, dynamic=True) if device == "cuda" else function
+def _say_once(text: str) -> None:
+    log.info(text)

@@ -1,10 +1,11 @@
 """A whole block of Llama's kind over a packed row, with its seven linear layers as four.
 
-In a small model on a CPU, a third of the time goes into starting operations rather than into computing them.
+It starts fewer operations, passes over memory less often, and keeps less for backward.
 """
 
 import itertools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from lit_ft._compat.torch import has_hooks
+from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Mask, tree_attention
-from lit_ft.compute.cpu.prepacked import PrepackedWeight, is_linear
-from lit_ft.compute.fused.elementwise import Gate, Norm
-from lit_ft.compute.fused.layers import is_copy, is_lora_linear, plain_adapter
+from lit_ft.compute.cpu.prepacked import PrepackedWeight
+from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
+from lit_ft.compute.fused.layers import has_own_kernel, is_copy, is_lora_linear, plain_adapter
 from lit_ft.compute.fused.projection import Adapter, project
+from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_4bit, is_linear
 
 # Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
 _ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
@@ -40,90 +43,93 @@ def is_llama_block(block: llama.LlamaDecoderLayer) -> bool:
         and is_copy(type(mlp), llama.LlamaMLP)
         and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
         and all(is_copy(type(norm), llama.LlamaRMSNorm) for norm in _norms(block))
-        and all(is_linear(_base(layer)) for group in _groups(block) for layer in group)
+        and all(is_linear(_base(layer)) or is_4bit(_base(layer)) for group in _groups(block) for layer in group)
         and not any("forward" in vars(part) for part in (block, attention, mlp))
     )
 
 
-class FusedBlock:
-    """Stands in for the `forward` of a block."""
+_Projection = tuple[StoredWeight | PrepackedWeight, list[Adapter]]
 
-    def __init__(self, block: llama.LlamaDecoderLayer, dtype: torch.dtype, training: bool) -> None:
+
+class FusedBlock:
+    """Stands in for the `forward` of a block. With `prepack_in`, it keeps copies of the weights for a CPU."""
+
+    def __init__(self, block: llama.LlamaDecoderLayer, prepack_in: torch.dtype | None, training: bool) -> None:
         self.module, self._groups = block, _groups(block)
-        self._weights = [PrepackedWeight([_base(layer) for layer in group], dtype, training) for group in self._groups]
-        self.bytes = sum(weight.bytes for weight in self._weights)
+        self._bases = [[_base(layer) for layer in group] for group in self._groups]
+        self._prepacked = [PrepackedWeight(bases, prepack_in, training) for bases in self._bases] if prepack_in else []
+        self.bytes = sum(weight.bytes for weight in self._prepacked)
         self._inside = list(block.modules())[1:]
         self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
         self.is_last = False
 
     def prepare(self) -> bool:
         """Say, before each pass, whether it can be used."""
-        attention = self.module.self_attn
+        attention, constant = self.module.self_attn, itertools.chain(_norms(self.module), *self._bases)
+        trains = any(p.requires_grad for layer in constant for p in layer.parameters(recurse=False))
         return not (
             any(map(has_hooks, self._inside))
             or (attention.training and attention.attention_dropout)
-            or (torch.is_grad_enabled() and any(norm.weight.requires_grad for norm in _norms(self.module)))
-            or not all(weight.prepare() for weight in self._weights)
+            or (trains and torch.is_grad_enabled())
+            or not all(weight.prepare() for weight in self._prepacked)
         )
 
-    def _adapters(self) -> list[list[Adapter]] | None:
+    def _projections(self, hidden: Tensor) -> list[_Projection] | None:
         """Looked up in each call, because a teacher puts its own weights in their place."""
-        found = []
-        for group, weight in zip(self._groups, self._weights, strict=True):
+        found: list[_Projection] = []
+        weights: Iterable[StoredWeight | PrepackedWeight] = self._prepacked or map(StoredWeight, self._bases)
+        for group, weight in zip(self._groups, weights, strict=True):
             own: list[Adapter] = []
             for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
                 if is_lora_linear(layer):
                     if not (adapter := plain_adapter(layer)) or (own and adapter.scale != own[0].scale):
                         return None
                     own.append(adapter._replace(start=start))
-            found.append(own)
+            if not computes_in(weight.dtype, hidden) or has_own_kernel(_base(group[0])):
+                return None
+            found.append((weight, own))
         return found
 
     def __call__(self, block: llama.LlamaDecoderLayer, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
-        mask, adapters = options.get("attention_mask"), self._adapters()
-        if args or adapters is None or not (isinstance(mask, Mask) and self._weights[0].suits(hidden)):
+        mask = options.get("attention_mask")
+        if args or not isinstance(mask, Mask) or (projections := self._projections(hidden)) is None:
             return type(block).forward(block, hidden, *args, **options)
-        rows, wanted = hidden.squeeze(0), self._output_rows(mask)
-        heads = project(rows, self._weights[0], adapters[0], Norm(block.input_layernorm))
-        attended = self._attend(heads, mask, *options["position_embeddings"])
+        rows, wanted = hidden.squeeze(0), self._output_rows(mask, hidden.device)
+        heads = project(rows, *projections[0], Norm(block.input_layernorm))
+        attended = self._attend(heads, projections[0][0].widths, mask, *options["position_embeddings"])
         if wanted is None:
-            return self._finish(rows, attended, adapters)[None]
-        return rows.index_copy(0, wanted, self._finish(rows[wanted], attended[wanted], adapters))[None]
+            return self._finish(rows, attended, projections)[None]
+        finished = self._finish(rows.index_select(0, wanted), attended.index_select(0, wanted), projections)
+        return rows.index_copy(0, wanted, finished)[None]
 
-    def _output_rows(self, mask: Mask) -> Tensor | None:
+    def _output_rows(self, mask: Mask, device: torch.device) -> Tensor | None:
         """The last block passes the other rows through unchanged, unless a hook might look at them."""
         tree = mask.tree
         if not self.is_last or tree is None or tree.outputs is None or has_hooks(self.module):
             return None
         is_read = np.isin(np.arange(len(tree)), tree.outputs)
         count = max(1, -(-int(is_read.sum()) // tree.multiple)) * tree.multiple
-        return torch.from_numpy(np.argsort(~is_read, kind="stable")[:count])
+        return upload(torch.from_numpy(np.argsort(~is_read, kind="stable")[:count]), device)
 
-    def _finish(self, rows: Tensor, attended: Tensor, adapters: list[list[Adapter]]) -> Tensor:
+    def _finish(self, rows: Tensor, attended: Tensor, projections: list[_Projection]) -> Tensor:
         """What follows attention, where each row is by itself."""
-        _, out_of_attention, into_mlp, out_of_mlp = zip(self._weights, adapters, strict=True)
+        _, out_of_attention, into_mlp, out_of_mlp = projections
         rows = rows + project(attended, *out_of_attention)
         wide = project(rows, *into_mlp, Norm(self.module.post_attention_layernorm))
         return rows + project(wide, *out_of_mlp, Gate())
 
-    def _attend(self, heads: Tensor, mask: Mask, cos: Tensor, sin: Tensor) -> Tensor:
+    def _attend(self, heads: Tensor, widths: list[int], mask: Mask, cos: Tensor, sin: Tensor) -> Tensor:
         attention = self.module.self_attn
-        queries, keys, values = (width // attention.head_dim for width in self._weights[0].widths)
-        turning, value = heads.view(1, heads.shape[0], -1, attention.head_dim).split([queries + keys, values], 2)
+        queries, keys, values = (width // attention.head_dim for width in widths)
+        turning, value = heads.view(len(heads), -1, attention.head_dim).split([queries + keys, values], 1)
         if self._norms_heads:
-            query, key = turning.split([queries, keys], 2)
-            turning = torch.cat([attention.q_norm(query), attention.k_norm(key)], 2)
-        query, key = _rotated(turning, cos, sin).split([queries, keys], 2)
-        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+            query, key = turning.split([queries, keys], 1)
+            turning = torch.cat([attention.q_norm(query), attention.k_norm(key)], 1)
+        query, key = Rotary.apply(turning, cos[0, :, None], sin[0, :, None]).split([queries, keys], 1)
+        value = value.contiguous()  # a view would keep the unrotated queries and keys until backward
+        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
         output, _ = tree_attention(attention, query, key, value, mask, scaling=attention.scaling)
-        return output.reshape(heads.shape[0], -1)
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Takes (1, tokens, heads, size). Llama's `rotate_half` swaps the halves and negates the first."""
-    half = heads.shape[-1] // 2
-    signed = torch.cat([-sin[..., None, :half], sin[..., None, half:]], -1)
-    return torch.addcmul(heads * cos[:, :, None], heads.roll(half, -1), signed)
+        return output.reshape(len(heads), -1)
 
 
 def _groups(block: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:

@@ -1,15 +1,16 @@
 """Steps between matmuls, with their gradients by hand. Backward computes their output again, to save memory."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from lit_ft.compute.cuda import elementwise as on_gpu
+from lit_ft.compute.cuda.elementwise import Fused
 
 Kept = tuple[Tensor, ...]
-Gradient = Callable[[Tensor], Tensor]
-"""From the gradient of the output, which it may overwrite, to that of the input."""
 
 
 class Elementwise:
@@ -18,44 +19,53 @@ class Elementwise:
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
         return x, (x,)
 
-    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
-        """The output again, and its backward function."""
-        return kept[0], lambda grad: grad
+    def output(self, kept: Kept) -> Tensor:
+        return self.forward(*kept)[0]
+
+    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
+        """The output again, and the input's gradient. It may overwrite `grad`."""
+        return kept[0], grad
 
 
 class Norm(Elementwise):
     """Llama's RMSNorm, with a constant weight."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: LlamaRMSNorm) -> None:
         self._weight, self._epsilon = module.weight, module.variance_epsilon
 
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
-        unit, factor = normalize(x, self._epsilon)
-        return self._weight * unit, (unit, factor)
+        output, *kept = NORM(x, self._weight, self._epsilon)
+        return output, tuple(kept)
 
-    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
-        return self._weight * kept[0], lambda grad: normalize_backward(self._weight * grad, *kept)
+    def output(self, kept: Kept) -> Tensor:
+        return self._weight * kept[0]
+
+    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
+        return NORM_BACKWARD(grad, *kept, self._weight)
 
 
 class Gate(Elementwise):
     """The SiLU of the first half of the features, times the second half."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate).mul_(up), (x,)
+        return GATE(x)[0], (x,)
 
-    def recompute(self, kept: Kept) -> tuple[Tensor, Gradient]:
-        gate, up = kept[0].chunk(2, -1)
-        opened = F.silu(gate)
+    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
+        return GATE_BACKWARD(grad, *kept)
 
-        def gradient(grad: Tensor) -> Tensor:
-            both = torch.empty_like(kept[0])
-            of_gate, of_up = both.chunk(2, -1)
-            torch.mul(grad, opened, out=of_up)
-            torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=of_gate)
-            return both
 
-        return opened * up, gradient
+class Rotary(torch.autograd.Function):
+    """Llama's rotation of (tokens, heads, size). Its `rotate_half` swaps the halves and negates the first."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = sin.chunk(2, -1)
+        ctx.save_for_backward(cos, torch.cat([second, -first], -1))
+        return ROTARY(heads, cos, torch.cat([-first, second], -1))[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ROTARY(grad, *ctx.saved_tensors)[0], None, None
 
 
 def normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -68,3 +78,34 @@ def normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
 def normalize_backward(grad: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
     along = (grad * unit).sum(-1, keepdim=True)
     return torch.addcmul(grad, unit, along, value=-1 / unit.shape[-1]).mul_(factor.to(grad.dtype))
+
+
+def _norm(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    unit, factor = normalize(x, epsilon)
+    return weight * unit, unit, factor
+
+
+def _norm_backward(grad: Tensor, unit: Tensor, factor: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return weight * unit, normalize_backward(weight * grad, unit, factor)
+
+
+def _gate(x: Tensor) -> tuple[Tensor]:
+    gate, up = x.chunk(2, -1)
+    return (F.silu(gate).mul_(up),)
+
+
+def _gate_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    (gate, up), both = x.chunk(2, -1), torch.empty_like(x)
+    opened, (of_gate, of_up) = F.silu(gate), both.chunk(2, -1)
+    torch.mul(grad, opened, out=of_up)
+    torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=of_gate)
+    return opened.mul_(up), both
+
+
+def _rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
+    return (torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin).to(heads.dtype),)
+
+
+NORM, NORM_BACKWARD = Fused(on_gpu.norm, _norm), Fused(on_gpu.norm_backward, _norm_backward)
+GATE, GATE_BACKWARD = Fused(on_gpu.gate, _gate), Fused(on_gpu.gate_backward, _gate_backward)
+ROTARY = Fused(on_gpu.rotary, _rotary)

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from lit_ft.common.overrides import Override, new_forward
-from lit_ft.compute.cpu.prepacked import can_prepack, is_linear
+from lit_ft.compute.cpu.prepacked import can_prepack
 from lit_ft.compute.fused.block import FusedBlock, is_llama_block
 from lit_ft.compute.fused.layers import PrepackedLinear, fused_forward
+from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
 _MOST_BYTES = 2**30  # what doesn't fit goes without; the gain is that of small layers anyway
@@ -22,7 +23,7 @@ class Fusions:
 
     def clear(self) -> None:
         self._layers: list[Override] = []
-        self._prepacked: list[FusedBlock | PrepackedLinear] = []
+        self._conditional: list[FusedBlock | PrepackedLinear] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusions, ()  # oneDNN's tensors can't be copied or pickled
@@ -32,11 +33,18 @@ class Fusions:
         self._layers = [
             new_forward(module, forward) for module in model.modules() if (forward := fused_forward(module))
         ]
-        self._prepacked = _prepack(model, prepack_in, training) if prepack_in and can_prepack(prepack_in) else []
+        prepacked = _prepack(model, prepack_in, training) if prepack_in and can_prepack(prepack_in) else []
+        taken = {fused.module for fused in prepacked}
+        blocks = blocks_of(decoder_of(model))
+        others = (block for block in blocks if is_llama_block(block) and taken.isdisjoint(block.modules()))
+        self._conditional = [*prepacked, *(FusedBlock(block, None, training) for block in others)]
+        for fused in self._conditional:
+            if isinstance(fused, FusedBlock) and fused.module in blocks[-1:]:
+                fused.is_last = True
 
     def overrides(self) -> Iterator[Override]:
         yield from self._layers
-        for fused in self._prepacked:
+        for fused in self._conditional:
             if "forward" not in vars(fused.module) and fused.prepare():
                 yield new_forward(fused.module, fused)
 
@@ -52,10 +60,6 @@ def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[Fused
         if fused and _FEWEST_BYTES <= fused.bytes <= room and fused.prepare():
             found.append(fused)
             room -= fused.bytes
-        else:
+        elif not (isinstance(fused, FusedBlock) and fused.prepare()):  # such a block is fused on its stored weights
             unvisited += [child for name, child in module.named_children() if not name.startswith("lora_")]
-    last = blocks_of(decoder_of(model))[-1:]
-    for fused in found:
-        if isinstance(fused, FusedBlock) and fused.module in last:
-            fused.is_last = True
     return found

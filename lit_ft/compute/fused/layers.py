@@ -11,9 +11,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft._compat.torch import has_hooks
-from lit_ft.compute.cpu.prepacked import PrepackedWeight, StoredWeight
+from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import normalize, normalize_backward
 from lit_ft.compute.fused.projection import Adapter, project
+from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_4bit
 
 
 def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
@@ -23,6 +24,8 @@ def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
 
 
 def is_lora_linear(module: nn.Module) -> bool:
+    if type(module).__module__ == "peft.tuners.lora.bnb":
+        return is_4bit(module.base_layer)
     return type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D)
 
 
@@ -66,13 +69,19 @@ def plain_adapter(layer: lora.Linear) -> Adapter | None:
     return Adapter(down.weight, up.weight, layer.scaling[name])
 
 
+def has_own_kernel(layer: nn.Module) -> bool:
+    """Without a gradient, bitsandbytes multiplies a few rows without dequantizing."""
+    return is_4bit(layer) and not torch.is_grad_enabled()
+
+
 def _lora_linear(layer: lora.Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     base = layer.base_layer
     trains_base = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
-    if args or kwargs or trains_base or x.dtype != base.weight.dtype or not (adapter := plain_adapter(layer)):
-        return lora.Linear.forward(layer, x, *args, **kwargs)
+    stored, adapter = StoredWeight([base]), plain_adapter(layer)
+    if args or kwargs or trains_base or x.dtype != stored.dtype or not adapter or has_own_kernel(base):
+        return type(layer).forward(layer, x, *args, **kwargs)
     prepacked = getattr(base.forward, "__func__", None)
-    weight = prepacked.weight if isinstance(prepacked, PrepackedLinear) and prepacked.suits(x) else StoredWeight(base)
+    weight = prepacked.weight if isinstance(prepacked, PrepackedLinear) and prepacked.suits(x) else stored
     return project(x.reshape(-1, x.shape[-1]), weight, [adapter]).unflatten(0, x.shape[:-1])
 
 
@@ -87,7 +96,7 @@ class PrepackedLinear:
         return self.weight.prepare()
 
     def suits(self, x: Tensor) -> bool:
-        return x.ndim > 1 and x.numel() > 0 and self.weight.suits(x)
+        return x.ndim > 1 and x.numel() > 0 and computes_in(self.weight.dtype, x)
 
     def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.suits(x):

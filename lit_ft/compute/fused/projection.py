@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_ft.compute.cpu.prepacked import PrepackedWeight, StoredWeight
+from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import Elementwise
+from lit_ft.compute.fused.stored import StoredWeight
 
 _UNCHANGED = Elementwise()
 
@@ -92,14 +93,15 @@ class _Project(torch.autograd.Function):
         onward = weight.times(grad, backward=True) if ctx.needs_input_grad[0] else None
         if not kept:
             return onward, None, None, None
-        inputs, gradient = before.recompute(kept)
+        grad_low = (grad @ up).mul_(scale) if places else None
+        if onward is None:
+            inputs = before.output(kept)
+        else:
+            inputs, onward = before.backward(onward if grad_low is None else onward.addmm_(grad_low, down), kept)
         of_matrices: list[Tensor] = []
-        if places:
-            grad_low = (grad @ up).mul_(scale)
+        if grad_low is not None:
             of_down = (grad_low.T @ inputs.to(grad.dtype)).float()
             of_up = (low.T @ grad).T  # several times faster than grad.T @ low
             for place in places:
                 of_matrices += of_down[place[1]], of_up[place].to(torch.float32, memory_format=torch.contiguous_format)
-            if onward is not None:
-                onward.addmm_(grad_low, down)
-        return None if onward is None else gradient(onward), None, None, None, *of_matrices
+        return onward, None, None, None, *of_matrices

@@ -1,0 +1,66 @@
+"""The constant weight of a matmul, used as it is stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class StoredWeight:
+    """Layers that read the same input, as one. It is made for one call, because strategies swap a layer's weights."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        # No transposed views: until backward, they would keep alive the gathered weights that ZeRO 3 frees.
+        self._weights, self._is_transposed = [layer.weight for layer in layers], isinstance(layers[0], Conv1D)
+        self.widths = [layer.nf if self._is_transposed else layer.out_features for layer in layers]
+        self.dtype = layers[0].compute_dtype if is_4bit(layers[0]) else layers[0].weight.dtype
+        self.bias = None
+        if any(layer.bias is not None for layer in layers):
+            zeros = self._weights[0].new_zeros
+            pairs = zip(layers, self.widths, strict=True)
+            self.bias = torch.cat(
+                [zeros(n, dtype=self.dtype) if one.bias is None else one.bias.data for one, n in pairs]
+            )
+
+    def _matrix(self, weight: Any) -> Tensor:
+        """As (outputs, inputs). A quantized one exists for one product only."""
+        if getattr(weight, "quant_state", None) is not None:
+            from bitsandbytes.functional import dequantize_4bit
+
+            return dequantize_4bit(weight.data, weight.quant_state).to(self.dtype)
+        return weight.T if self._is_transposed else weight
+
+    def times(self, x: Tensor, backward: bool = False) -> Tensor:
+        """x @ weight.T, or x @ weight on the way `backward`."""
+        matrices = map(self._matrix, self._weights)
+        if backward:
+            first, *others = x.split(self.widths, 1)
+            output = first @ next(matrices)
+            for part in others:
+                output.addmm_(part, next(matrices))
+            return output
+        output = x.new_empty(len(x), sum(self.widths))
+        for part in output.split(self.widths, 1):
+            torch.mm(x, next(matrices).T, out=part)
+        return output
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Whether it is a plain linear layer: not quantized, and with no weight that a hook computes."""
+    return (
+        type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
+    )
+
+
+def is_4bit(layer: object) -> bool:
+    """By name, so that bitsandbytes need not be imported."""
+    return (type(layer).__module__, type(layer).__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
+
+
+def computes_in(dtype: torch.dtype, x: Tensor) -> bool:
+    """Whether a linear layer would compute this input in `dtype`."""
+    kind = x.device.type
+    is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return dtype == (torch.get_autocast_dtype(kind) if is_mixed else x.dtype)
