@@ -95,7 +95,7 @@ def long_examples():
     data.load(module, ("train",))
     [windows] = data.sets["train"]
     whole = [
-        {"text": module.tokenizer.decode(windows.sequence(i).input_ids[:-1])}
+        {"text": module.tokenizer.decode(windows.group(i)[0].input_ids[:-1])}
         for i in (windows.lengths == 2048).nonzero()[0][:8]
     ]
     data = FineTuneData(whole, max_length=2048)

@@ -13,7 +13,7 @@ from lit_ft.training.run import run_of
 
 
 def trained_tokens(data):
-    return torch.tensor([label for i in range(len(data)) for label in data.sequence(i).labels if label != -100])
+    return torch.tensor([label for i in range(len(data)) for label in data.group(i)[0].labels if label != -100])
 
 
 with tempfile.TemporaryDirectory() as folder:

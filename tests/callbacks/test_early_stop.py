@@ -8,6 +8,7 @@ from lightning import Callback
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, Checkpoints, EarlyStopWithRestart, FineTuneData, UsageError
+from lit_ft.checkpoints.checkpointer import Checkpointer
 from lit_ft.training.run import run_of
 from tests import reference, tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
