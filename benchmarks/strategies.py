@@ -6,6 +6,7 @@ export's logits in plain transformers with those of the run's own `model/` and o
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from common import MODEL, in_own_process, machine, peak_gib, print_table, report
 from lightning import Callback
 
 from lit_ft.cli import main as cli
-from lit_ft.parallel.host_memory import return_freed_memory
+from lit_ft.parallel.host_memory import tuned_malloc
 
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
 
@@ -99,7 +100,8 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:2] in (["fit"], ["predict"]):
-        return_freed_memory()  # the sharding strategies do this by themselves; DDP gets it too, to be fair
-        cli()
+        with tuned_malloc(sharded=True):  # the sharding strategies do this by themselves; DDP gets it too, to be fair
+            os.environ["MALLOC_TOP_PAD_"] = "131072"  # glibc's default, which keeps the run from changing the setting
+            cli()
     else:
         main()
