@@ -114,7 +114,8 @@ def trainer(folder=None, **options):
 
 
 def weights(module):
-    return {name: tensor.clone() for name, tensor in module.engine.backend.gather(module.engine.weights()).items()}
+    backend = module.engine.backend
+    return {name: tensor.clone() for name, tensor in backend.broadcast(backend.gather(module.engine.weights())).items()}
 
 
 def exported(folder):

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
-import torch
 from lightning import Callback
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
@@ -31,7 +30,6 @@ from lit_ft import (
     UsageError,
     run_sequence,
 )
-from lit_ft.compute.cpu.prepacked import can_prepack
 from lit_ft.reporting import report
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
@@ -149,10 +147,9 @@ class HoldsOnlyItsShard(Callback):
         assert not module.engine.backend.shards_weights or held < 0.55 * module.engine.loaded.size
 
 
-class FusesUnlessSharded(Callback):
+class Fuses(Callback):
     def on_train_start(self, trainer, module):
-        is_fused = module.network.blocks()[0] in [layer for layer, *_ in module.network.fusions.overrides()]
-        assert is_fused == (can_prepack(torch.float32) and not module.engine.backend.shards_weights)
+        assert module.network.blocks()[0] in [layer for layer, *_ in module.network.fusions.overrides()]
 
 
 class FastClock(Callback):
@@ -207,7 +204,7 @@ CASES = {
         {**LORA, "pass_tokens": 25},
         resume,
         "wide",
-        callbacks=lambda ranks: [*ewc(ranks), LwF(), FusesUnlessSharded()],
+        callbacks=lambda ranks: [*ewc(ranks), LwF(), Fuses()],
     ),
     "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),

@@ -33,12 +33,12 @@ def strategy_name(trainer: Trainer) -> str | None:
 
 def replace_strategy(trainer: Trainer, strategy: Strategy) -> None:
     """Swap the strategy after the processes have been launched, and before their group is set up."""
-    connector, old = trainer._accelerator_connector, trainer.strategy
+    connector, old, module = trainer._accelerator_connector, trainer.strategy, trainer.lightning_module
     connector.strategy = strategy
     connector.precision_plugin = connector._check_and_init_precision()
     connector._lazy_init_strategy()
     strategy._launcher = old.launcher
-    strategy.connect(trainer.lightning_module)
+    strategy.connect(module)
 
 
 class DataParallelOnly(ModelParallelStrategy):
