@@ -1,6 +1,7 @@
 """Generated answers, written to disk as they come."""
 
 import json
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
 from lit_ft.common.console import log
-from lit_ft.common.files import atomic, draft_of, file_name, publish, remove
+from lit_ft.common.files import atomic, draft_of, file_name, publish, remove, sole_writer, writing
 from lit_ft.modules.causal import CausalLM
 
 
@@ -47,19 +48,21 @@ class PredictionWriter(Callback):
         rows = [row for rows in pl_module.engine.backend.all_gather_object(outputs) for row in rows]
         if not trainer.is_global_zero:
             return
-        if batch.set not in self._dumps:
-            folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
-            if trainer.state.fn == "fit":
-                folder /= f"step-{trainer.global_step:08d}"
-            self._dumps[batch.set] = _Dump(folder / f"{file_name(batch.set)}.jsonl", self.token_ids)
-        self._dumps[batch.set].add(rows)
+        folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
+        folder /= f"step-{trainer.global_step:08d}" if trainer.state.fn == "fit" else ""
+        with writing(path := folder / f"{file_name(batch.set)}.jsonl"):
+            if batch.set not in self._dumps:
+                self._dumps[batch.set] = _Dump(path, self.token_ids)
+            self._dumps[batch.set].add(rows)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         while self._dumps:
-            dump = self._dumps.pop(next(iter(self._dumps)))
-            dump.finish()
+            name, dump = next(iter(self._dumps.items()))
+            with writing(dump.path):
+                dump.finish()
+            del self._dumps[name]
             if trainer.state.fn != "fit":
                 log.info(f"Predictions: {dump.path}")
 
@@ -76,6 +79,8 @@ class _Dump:
     def __init__(self, path: Path, token_ids: bool) -> None:
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = ExitStack()
+        self._lock.enter_context(sole_writer(path, path.with_name(f".{path.name}.lock"), "write to another folder"))
         self._lines = draft_of(path).open("w", encoding="utf-8")
         self._ids = draft_of(path.with_suffix(".ids")).open("w+") if token_ids else None
         self._waiting: dict[int, Prediction] = {}
@@ -88,6 +93,7 @@ class _Dump:
 
     def _write(self, row: Prediction) -> None:
         fields: dict[str, Any] = {"id": row.id, "prompt": row.prompt, "prediction": row.prediction}
+        fields |= {"reasoning": row.reasoning, "answer": row.answer} if row.answer != row.prediction else {}
         fields |= {"images": row.images} if row.images else {}
         line = json.dumps(fields if row.target is None else {**fields, "target": row.target}, ensure_ascii=False)
         for separator in "\x85\u2028\u2029":  # legal in JSON, but some readers end a line there
@@ -105,14 +111,17 @@ class _Dump:
         publish(draft_of(self.path), self.path)
         if self._ids is not None:
             self._ids.seek(0)
-            with atomic(self.path.with_suffix(".npy")) as draft:
-                array = np.lib.format.open_memmap(draft, "w+", "<i4", (self._written, self._width))
-                for row, line in zip(array, self._ids, strict=True):
-                    row[:] = [*map(int, ids := line.split()), *[IGNORE] * (self._width - len(ids))]
-                array.flush()
+            # Not `open_memmap`: a mapped file on a full disk kills the process.
+            with atomic(self.path.with_suffix(".npy")) as draft, draft.open("wb") as stream:
+                header = {"descr": "<i4", "fortran_order": False, "shape": (self._written, self._width)}
+                np.lib.format.write_array_header_1_0(stream, header)
+                for ids in map(str.split, self._ids):
+                    stream.write(np.array([*map(int, ids), *[IGNORE] * (self._width - len(ids))], "<i4").tobytes())
         self.discard()
 
     def discard(self) -> None:
         for stream in filter(None, (self._lines, self._ids)):
-            stream.close()
+            with suppress(OSError):  # on a full disk, it fails to write what it has buffered
+                stream.close()
             remove(Path(stream.name))
+        self._lock.close()

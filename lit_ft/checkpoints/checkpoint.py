@@ -9,6 +9,8 @@ from torch import Tensor
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.errors import UsageError
 
+ENCODING = 2
+"""Raised whenever a release gives the same rows other tokens."""
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
 _IN_WORDS = {
     "train_hash": "the hash of the training data's tokens",
@@ -21,7 +23,7 @@ _IN_WORDS = {
 _PLACES = ("pretrained", "tokenizer", "vision_encoder")
 _STRUCTURE = (
     *("lora", "quantize", "freeze_layers", "freeze", "packing", "generation", "special_tokens", "config", "revision"),
-    *("projector", "vision", "aligner", "language", "processor"),
+    *("projector", "vision", "aligner", "language", "processor", "chat_template_kwargs"),
 )
 
 
@@ -45,10 +47,15 @@ class Checkpoint:
     def check_model(self, identity: dict[str, Any], way_out: str = "Use the model options that made it.") -> None:
         self._check_same(self.ours["model"], identity, way_out)
 
-    def check_run(self, identity: dict[str, Any]) -> None:
-        self._check_same(self.ours["run"], identity, _START_ANEW)
+    def check_run(self, identity: dict[str, Any], is_revised: bool = False) -> bool:
+        """Return whether other tokens were excused: those of data that has been encoded differently since."""
+        stored = self.ours["run"]
+        excused = [name for name in stored if name.endswith("_hash") and stored[name] and identity.get(name)]
+        excused = excused if is_revised and self.ours.get("encoding", 1) < ENCODING else []
+        self._check_same(stored, {name: identity[name] for name in identity if name not in excused}, _START_ANEW)
         if not self.contents.get("optimizer_states"):
             raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")
+        return any(stored[name] != identity[name] for name in excused)
 
     def _check_same(self, stored: dict[str, Any], now: dict[str, Any], way_out: str) -> None:
         for name, value in now.items():

@@ -10,7 +10,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import first_line
-from lit_ft.common.files import atomic
+from lit_ft.common.files import NoRoom, atomic
 from lit_ft.parallel import Backend
 
 
@@ -31,9 +31,9 @@ class Checkpointer:
     def _write(path: Path, state: dict[str, Any]) -> bool:
         try:
             checkpoint_file.write(path, state)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as either
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            log.warning(f"Could not write {path}: {first_line(cause)}. Earlier checkpoints are untouched.")
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, NoRoom) else f"Could not write {path}: {first_line(error)}."
+            log.warning(f"{cause} Earlier checkpoints are untouched.")
             return False
         return True
 

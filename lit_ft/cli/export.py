@@ -9,7 +9,7 @@ from huggingface_hub import HfApi
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import atomic
+from lit_ft.common.files import atomic, sole_writer
 from lit_ft.runs.export import find_checkpoint, write_export
 
 _DTYPES = {
@@ -39,8 +39,11 @@ def main(command: str, options: list[str]) -> None:
     overrides = {"trust_remote_code": given.trust_remote_code, "allow_pickle": given.allow_pickle}
     overrides |= {"pretrained": given.pretrained} if given.pretrained else {}
     try:
-        with atomic(given.folder) as draft:
+        lock = given.folder.resolve().with_name(f".{given.folder.resolve().name}.lock")
+        with sole_writer(given.folder, lock, "choose another folder"), atomic(given.folder) as draft:
             write_export(Checkpoint.open(path), draft, given.merge, _DTYPES[given.dtype], overrides)
+    except UsageError:
+        raise
     except OSError as error:
         raise UsageError(f"Could not write {given.folder}: {first_line(error)}.") from None
     log.info(f"Exported {path} to {given.folder}")

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.cli import config_files
 from lit_ft.cli.parser import Command
 from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_writer
@@ -39,6 +40,7 @@ class TrainerCommand(Command):
             return []
         config = path.parent.parent / "config.yaml"
         if self.command == "fit" and config.exists():
+            config_files.checked(["-c", str(config)])
             stored = yaml.safe_load(config.read_text(encoding="utf-8"))
             if self.config.trainer.callbacks:  # they would be added to the stored ones
                 stored["trainer"].pop("callbacks", None)

@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
+from lit_ft.cli import config_files
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.models.lora import LoRA
 from lit_ft.parallel import require_installed
@@ -101,7 +102,7 @@ class Command(LightningCLI):
                     "description": None,
                     "dump_header": [f"lit-ft {lit_ft.__version__}"],
                 },
-                args=options,
+                args=config_files.checked(options),
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,

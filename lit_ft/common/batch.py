@@ -107,6 +107,7 @@ class Batch:
         }
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if len(self):
+            inputs["input_ids"] += plain_token(self.inputs)
             inputs = select_inputs(self.inputs, [0], 1) | inputs
         nothing = np.array([""])
         return type(self)(inputs, torch.tensor([[IGNORE]]), np.array([0]), nothing, nothing, self.step_totals)
@@ -127,6 +128,13 @@ def per_token(inputs: Tensors) -> Tensors:
         for name, value in inputs.items()
         if isinstance(value, Tensor) and value.shape[:2] == shape and name not in ("labels", "attention_mask")
     }
+
+
+def plain_token(inputs: Tensors) -> Tensor:
+    """A token of the batch's text, to pad with. A pad token's embedding may be zero, which gives some models NaN."""
+    is_text = inputs["attention_mask"].bool() & (inputs.get("image_keys", 0) == 0)
+    first = is_text.flatten().int().argmax(keepdim=True)
+    return (inputs["input_ids"] * is_text).flatten()[first]
 
 
 def select_inputs(inputs: Tensors, sequences: list[int], width: int) -> Tensors:
@@ -183,6 +191,10 @@ class Prediction:
     token_ids: list[int]
     images: tuple[str, ...] = ()
     """The paths of those that are files."""
+    reasoning: str = ""
+    answer: str = ""
+    """The prediction without its reasoning, and without what the template has a model write around an answer."""
+    target_answer: str | None = None
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -46,6 +46,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # the Hub client, safetensors, tokenizers and transformers each have their own
         hints = {
+            "gated repo": "Ask for access on its page on the Hub, then log in with `hf auth login`.",
             "trust_remote_code": "If you trust its code, set model.trust_remote_code.",
             "model.safetensors": "If it has pickled weights that you trust, set model.allow_pickle.",
         }

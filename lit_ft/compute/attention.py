@@ -69,6 +69,12 @@ class Mask:
         """Takes (heads, tokens, size), with fewer heads for the keys and values, and returns (tokens, heads, size)."""
         raise NotImplementedError
 
+    def __getitem__(self, index: tuple[object, ...]) -> "Mask":
+        """Some models cut their mask to the positions whose logits are wanted, which here are all."""
+        if not all(part in (slice(None), slice(0, None), ...) for part in index):
+            raise NotPackable("it cuts its attention mask")
+        return self
+
 
 class TreeMask(Mask):
     """The portable way: each span of queries against the keys that any of them sees."""

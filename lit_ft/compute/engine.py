@@ -14,7 +14,7 @@ from lit_ft.common.errors import UsageError, check_shapes
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.network import Network, Route
 from lit_ft.compute.passes import default_budget, split_into_passes
-from lit_ft.compute.routes import choose_route
+from lit_ft.compute.routes import choose_route, gradient_fault
 from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.parallel import Backend, Shard, backend_for
@@ -29,15 +29,15 @@ class Engine:
         self, builder: ModelBuilder, dtype: torch.dtype = torch.float32, backend: Backend | None = None
     ) -> None:
         self.builder, self.backend = builder, backend or backend_for(None)
-        with_values = self.backend.rank == 0 or not self.backend.shards_weights
-        self.loaded = loaded = builder.load(dtype, self.backend.device, with_values)
+        self.loaded = loaded = builder.load(dtype, self.backend)
         self.network = Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)
         self.network.checkpointed = loaded.checkpointed
         self.pass_tokens: int | None = None
         self.splits_batches = True
         """Whether a micro-batch may take more than one backward pass."""
         self._sharded_by: str | None = None
-        self._has_route = False
+        self._checked_for: set[bool] = set()
+        """Whether the route has been tried for training, and for inference."""
         self.place(dtype, self.backend)
 
     def place(self, dtype: torch.dtype, backend: Backend) -> None:
@@ -45,6 +45,11 @@ class Engine:
         network, self.backend = self.network, backend
         network.device = torch.device("cpu") if backend.device.type == "cpu" else backend.device
         if self._sharded_by is None:
+            if not (self.builder.unlearnt or backend.shards_weights) and self.builder.find_unlearnt(network.model):
+                log.warning(
+                    "The base model never learnt some of the template's tokens, and this adapter, which was made "
+                    "before the data was known, can't train them. Let `fit` load the model."
+                )
             self.builder.cast(network.model, dtype)
             network.compute_dtype = dtype
             backend.shard_model(network, network.blocks(), dtype)
@@ -60,16 +65,27 @@ class Engine:
         network = self.network
         prepacks = network.device.type == "cpu" and not (self.backend.shards_weights or self.builder.saves_memory)
         network.fusions.find(network.model, network.compute_dtype if prepacks else None, training)
-        if self._has_route:
+        if self._checked_for & {True, training}:
             return
         with self.inference():
             # In a list, because ZeRO 3 looks into whatever a forward pass returns.
             [reason] = self.run(lambda: [choose_route(network, packing is not False, network.device)])
-        route = network.route = self.backend.broadcast(network.route)
+        network.route = self.backend.broadcast(network.route)
+        while training and network.route is not Route.WHOLE:
+            if (fault := self.backend.broadcast(gradient_fault(network, self._gradient))) is None:
+                break
+            reason, network.route = fault, Route.PADDED if network.route is Route.PACKED else Route.WHOLE
+        route = network.route
         if packing is True and route is not Route.PACKED:
             raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
         log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
-        self._has_route = True
+        self._checked_for.add(training)
+
+    def _gradient(self, loss: Callable[[], Tensor], of: Tensor) -> Tensor:
+        with in_eval_mode(self.network), torch.enable_grad(), self.backend.without_reduction(self.network):
+            value = self.run(loss)
+            found = torch.autograd.grad(value, of, allow_unused=True)[0] if value.requires_grad else None
+        return torch.zeros_like(of) if found is None else found
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work` as a forward pass of the network, in the run's precision. All ranks call this together."""

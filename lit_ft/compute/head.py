@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from lit_ft._compat.torch import without_hooks
 from lit_ft.compute.cuda import elementwise as on_gpu
 from lit_ft.compute.cuda.elementwise import Fused
+from lit_ft.models.structure import backbone_of
 
 _CHUNK_LOGITS = {"cpu": 2**23}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
@@ -71,7 +72,7 @@ class Head:
     """
 
     def __init__(self, model: PreTrainedModel, output: ModelOutput) -> None:
-        backbone, self.vocabulary = model.base_model, model.config.get_text_config().vocab_size
+        backbone, self.vocabulary = backbone_of(model), model.config.get_text_config().vocab_size
         self._replay = _Replay(backbone, output)
         self._model = without_hooks(model, {backbone: self._replay})
         outside = [p for child in model.children() if child is not backbone for p in child.parameters()]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from lit_ft.common.batch import Tensors, per_token, upload
+from lit_ft.common.batch import Tensors, per_token, plain_token, upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.activation_checkpointing import checkpointed
 from lit_ft.compute.attention import Mask, MaskMaker, Rule, attending_with
@@ -23,7 +23,7 @@ from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.fused.fusions import Fusions
 from lit_ft.compute.head import Head, NoHead
 from lit_ft.compute.tree import Tree, build_tree, keys_of
-from lit_ft.models.structure import blocks_of
+from lit_ft.models.structure import backbone_of, blocks_of
 
 T = TypeVar("T")
 
@@ -74,13 +74,13 @@ class Network(nn.Module):
 
     def states(self, inputs: Tensors, wanted: Tensor) -> States:
         """Run the backbone. `wanted` marks the cells of the batch whose hidden states are needed."""
-        inputs = self.with_positions(inputs)
+        real = inputs["attention_mask"].bool()
+        inputs = self.with_positions({**inputs, "input_ids": inputs["input_ids"].where(real, plain_token(inputs))})
         if self.route is Route.WHOLE:
             arguments = self.arguments_for(self.model, inputs)
             output = self.model(arguments.pop("input_ids", upload(inputs["input_ids"], self.device)), **arguments)
             logits = output if isinstance(output, Tensor) else output[0] if type(output) is tuple else output.logits
             return States(self._rows(logits.flatten(0, 1), wanted.flatten().nonzero()[:, 0]), NoHead(logits.shape[-1]))
-        real = inputs["attention_mask"].bool()
         if self.route is Route.PACKED:
             # Nothing after the last wanted position matters, except to a router's statistics.
             output, index = self.run_packed(inputs, real if self._router_weight else wanted)
@@ -112,7 +112,7 @@ class Network(nn.Module):
         return prompts
 
     def run_backbone(self, inputs: Tensors) -> ModelOutput:
-        backbone = self.model.base_model
+        backbone = backbone_of(self.model)
         return backbone(**self.arguments_for(backbone, inputs))
 
     def run_packed(
@@ -126,6 +126,7 @@ class Network(nn.Module):
         tree = build_tree(keys_of(inputs), lengths, multiple)
         tree.outputs = tree.index[is_needed]
         row = {**inputs, **{name: tree.flatten(value) for name, value in per_token(inputs).items()}}
+        row["input_ids"][:, tree.real :] = plain_token(inputs)
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
         return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.index).to(needed.device)
 

@@ -1,5 +1,7 @@
 """The fastest route that is exact for a model: ruled out from its structure, then checked against its own forward."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from PIL import Image
@@ -10,10 +12,12 @@ from transformers import PreTrainedModel
 from lit_ft._compat.transformers import can_replace_attention
 from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError, explained, first_line
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.attention import NotPackable
+from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
 from lit_ft.compute.network import Network, Route, accepted
 from lit_ft.compute.vision.network import VisionNetwork
-from lit_ft.models.structure import blocks_of
+from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.processing.images import LazyImage
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
@@ -30,10 +34,33 @@ def choose_route(network: Network, try_packing: bool, device: torch.device) -> s
     return reason
 
 
+def gradient_fault(network: Network, gradient: Callable[[Callable[[], Tensor], Tensor], Tensor]) -> str | None:
+    """Compare the gradient that reaches the embeddings with the model's own. `gradient` runs a pass and backward."""
+    probe, route, found = _probe(network.config.vocab_size), network.route, []
+    table = network.model.get_input_embeddings()
+    shift = torch.zeros(64, device=network.device, requires_grad=True)
+
+    def shifted(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return output + shift.repeat(-(-output.shape[-1] // len(shift)))[: output.shape[-1]].to(output.dtype)
+
+    def loss() -> Tensor:
+        with table.register_forward_hook(shifted):
+            hidden, head, *_ = network.states(probe.inputs, probe.trained)
+        labels = LogitSum(cross_entropy, probe.targets.to(network.device).__getitem__)
+        return sum_over_logits(head, hidden, [labels])[0]
+
+    for one in (Route.WHOLE, route):
+        with overriding([(network, "route", one)]):
+            found.append(gradient(loss, shift))
+    gap, size = (found[1] - found[0]).norm(), found[0].norm()
+    is_off = size.isfinite() and not gap <= (1e-2 if _is_precise(network) else 0.7) * size
+    return "it gave another gradient than its own forward on a trial batch" if is_off else None
+
+
 def _try_routes(network: Network, try_packing: bool, device: torch.device) -> str | None:
     network.route = Route.WHOLE
     model = network.model
-    if not isinstance(model, PreTrainedModel) or model.base_model is model:
+    if not isinstance(model, PreTrainedModel) or backbone_of(model) is model:
         return "its backbone can't be told from its head"
     probe = _image_probe(network, device) if isinstance(network, VisionNetwork) else _probe(network.config.vocab_size)
     expected = network.states(probe.inputs, probe.trained).hidden.float()
@@ -55,7 +82,8 @@ def _structural_reason(network: Network) -> str | None:
         return "its convolution or recurrent layers mix neighbouring tokens outside attention"
     if other := set(getattr(network.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
         return f"it has {min(other)} layers"
-    if getattr(network.config, "alibi", False) or not accepted(model.base_model, {"position_ids": None}):
+    by_place = any(getattr(network.config, name, False) for name in ("alibi", "attn_temperature_tuning"))
+    if by_place or not accepted(backbone_of(model), {"position_ids": None}):
         return "it takes positions from a token's place in the row, as ALiBi does"
     if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_types:
         return "the tokens of an image attend to each other in both directions"

@@ -158,7 +158,7 @@ class PlannedData(LightningDataModule):
         rows = self.held_out_count(data.row_count, f"rows of {data.name}")
         held_out, train = data.split(rows, self.seed)
         held_out.summary = Summary(
-            rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder
+            rows, kinds=data.summary.kinds, is_revised=data.summary.is_revised, placeholder=data.summary.placeholder
         )  # cuts are reported with the rest
         return train, [held_out]
 
@@ -186,10 +186,12 @@ class PlannedData(LightningDataModule):
             line += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
         if unused := [name for name in data.summary.columns if name not in data.summary.used_columns]:
             line += f" (columns not used: {', '.join(unused)})"
-        for action in ("cut", "skipped"):
-            if notes := [f"{place}: {cause}" for kind, place, cause in data.summary.notes if kind == action]:
-                more = [f"and {len(notes) - 5:,} more, which `lit-ft preview` lists"] if len(notes) > 5 else []
-                line += "\n    ".join([f"\n  {count(len(notes), 'row')} {action}:", *notes[:5], *more])
+        for action in dict.fromkeys(note[0] for note in data.summary.notes):
+            notes = list(
+                {place: f"{place}: {why}" for kind, place, why in data.summary.notes if kind == action}.values()
+            )
+            more = [f"and {len(notes) - 5:,} more, which `lit-ft preview` lists"] if len(notes) > 5 else []
+            line += "\n    ".join([f"\n  {count(len(notes), 'row')} {action}:", *notes[:5], *more])
         if line not in self._said:
             self._said.add(line)
             log.info(line)
@@ -242,6 +244,17 @@ class PlannedData(LightningDataModule):
         """The template that training rows were rendered with, which the export must carry."""
         used = any(data.summary.used_template for data in self.sets.get("train", []))
         return Chat(self.spec.tokenizer).template if used else None
+
+    @property
+    def template_tokens(self) -> list[int]:
+        sets = self.sets.get("train") or self.sets.get("val", [])
+        return sorted({token for data in sets for token in data.summary.template_tokens})
+
+    @property
+    def is_revised(self) -> bool:
+        """Whether the first release may have given these files other tokens."""
+        sets = [*self.sets.values(), *(stream.sets for stream in self.streams.values())]
+        return any(data.summary.is_revised for own in sets for data in own)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be resumed."""

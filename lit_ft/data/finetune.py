@@ -1,5 +1,6 @@
 """The data module for dialogues, pairs and text."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +41,7 @@ class FineTuneData(PlannedData):
         long_rows: What to do with a row that is longer than `max_length`. Cut and skipped rows are listed.
         bad_rows: What to do with a row that is broken or has nothing to train.
         raw_prompts: Join prompts and completions as they are, even if the model has a chat template.
+        documents: Whether each line of a `.txt` file is a document, or the whole file is. A `.md` file always is.
         seed: Decides the order, the split and the sample. The default is the run's seed.
         num_workers: Processes that collate batches ahead of the model.
         cache_dir: Where encoded data is kept. The default is `$LIT_FT_CACHE`, or else `~/.cache/lit_ft`.
@@ -69,6 +71,7 @@ class FineTuneData(PlannedData):
         long_rows: Literal["cut", "skip", "error"] = "cut",
         bad_rows: Literal["error", "skip"] = "error",
         raw_prompts: bool = False,
+        documents: Literal["lines", "files"] = "lines",
         seed: int | None = None,
         num_workers: int = 0,
         cache_dir: str | Path | None = None,
@@ -79,16 +82,18 @@ class FineTuneData(PlannedData):
         super().__init__(locals())
         for ours in columns or {}:
             check_choice("data.columns maps our names to yours", ours, COLUMNS)
-        self.columns, self.raw_prompts = dict(columns or {}), raw_prompts
+        check_choice("data.documents", documents, ("lines", "files"))
+        self.columns, self.raw_prompts, self.documents = dict(columns or {}), raw_prompts, documents
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
     def read(self, given: Any, stage: str) -> list[SequenceSet]:
         spec = self.spec
         max_length = self.max_length or spec.context_length or 2**31 - 1
         window = self.max_length or min(max_length, _TEXT_WINDOW)
-        encoder = Encoder(spec.tokenizer, max_length, window, self.long_rows, self.raw_prompts, spec.vision)
+        encoder = Encoder(spec, max_length, window, self.long_rows, self.raw_prompts)
         preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows)
-        return [preparation.load(source, self.cache_dir) for source in find_sources(given, stage)]
+        sources = (replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage))
+        return [preparation.load(source, self.cache_dir) for source in sources]
 
     def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
         super().check(loaded)

@@ -16,13 +16,17 @@ class Summary:
 
     rows: int = 0
     notes: list[tuple[str, str, str]] = field(default_factory=list)
-    """For each row that is `cut` or `skipped`: that word, its place and the cause."""
+    """For each row that is `cut`, `skipped` or otherwise changed: that action, its place and the cause."""
     columns: list[str] = field(default_factory=list)
     used_columns: list[str] = field(default_factory=list)
     mapped_columns: list[str] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
     """The kind of its rows: `examples` or `pairs`."""
     used_template: bool = False
+    template_tokens: list[int] = field(default_factory=list)
+    """The template's own tokens that its sequences have."""
+    is_revised: bool = False
+    """Whether the first release may have given its rows other tokens."""
     placeholder: int | None = None
     """The id of the tokens that image features replace."""
     digest: str = ""

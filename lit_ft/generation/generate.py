@@ -12,6 +12,7 @@ from transformers.generation import GenerationMode
 from lit_ft._compat.transformers import generation_config
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network, Route
 from lit_ft.generation.decoding import Decoding
 
@@ -43,6 +44,16 @@ def generate(
     network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
 ) -> list[list[int]]:
     """Each prompt's new tokens, without the one at which it stopped."""
+    own = network.model.generation_config
+    # A model's own penalties and beams are for sampling or chat. Greedy decoding takes the likeliest token.
+    plain = GenerationConfig(**{name: getattr(own, name) for name in ("bos_token_id", "suppress_tokens")})
+    with overriding([] if settings["do_sample"] else [(network.model, "generation_config", plain)]):
+        return _generate(network, prompts, settings, stop_ids, context)
+
+
+def _generate(
+    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
+) -> list[list[int]]:
     model, width = network.model, prompts["input_ids"].shape[1]
     room = torch.full_like(prompts["input_ids"][:, 0], settings["max_new_tokens"])
     if context is not None:

@@ -11,12 +11,14 @@ from lit_ft.compute.engine import Engine
 from lit_ft.generation.generate import generate
 from lit_ft.generation.infilling import fill, with_blanks
 from lit_ft.processing.chat import Chat
+from lit_ft.processing.reasoning import Reasoning
 
 
 class Predictor:
     def __init__(self, engine: Engine, settings: dict[str, Any]) -> None:
         self._engine, self._settings, self._tokenizer = engine, settings, engine.builder.tokenizer
         self._chat = Chat(self._tokenizer)
+        self._reasoning = Reasoning(self._chat)
 
     def __call__(self, batch: EvalBatch, max_new_tokens: int | None = None) -> list[Prediction]:
         """All ranks call this together."""
@@ -31,9 +33,10 @@ class Predictor:
             text = self._filled(query, ids) if "choices" in prompts else self._reply(query, ids)
             images = prompts["images"][index] if "images" in prompts else ()
             paths = tuple(image.source for image in images if isinstance(image.source, str))
-            predictions.append(
-                Prediction(batch.set, query.number, query.id, query.prompt, text, query.target, ids, paths)
-            )
+            parts = self._reasoning.split(text, query.prompt)
+            wanted = query.target and self._reasoning.split(query.target).answer
+            own = query.number, query.id, query.prompt, text, query.target, ids, paths
+            predictions.append(Prediction(batch.set, *own, parts.reasoning, parts.answer, wanted))
         return predictions
 
     def _new_tokens(self, prompts: Tensors, settings: dict[str, Any]) -> list[list[int]]:

@@ -1,6 +1,6 @@
 """From a model's source to one that is ready to train: load, adapt, freeze, cast."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,14 +10,17 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from lit_ft._compat.bitsandbytes import import_without_hub_kernel
 from lit_ft._compat.transformers import fp32_modules
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed
 from lit_ft.models import quantize
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
-from lit_ft.models.lora import LoRA, add_adapter, linear_layers, resume_adapter
+from lit_ft.models.lora import LoRA, add_adapter, describe_adapter, linear_layers, resume_adapter
 from lit_ft.models.source import ModelSource
 from lit_ft.models.structure import blocks_of, embeddings_of, head_of
+from lit_ft.models.tables import stored_tables, unlearnt_tokens
 from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
 from lit_ft.optim.groups import Trainable
 from lit_ft.parallel import Backend
@@ -40,6 +43,8 @@ class LoadedModel:
     checkpointed: list[nn.Module]
     """The blocks whose activations are computed again in backward."""
     towers: ImageTowers | None
+    brings_tables: bool
+    """Whether the adapter came with embeddings of its own, which its export must keep."""
 
 
 @dataclass
@@ -53,6 +58,10 @@ class ModelBuilder:
     freeze_layers: int | None
     freeze: list[str]
     activation_checkpointing: bool
+    template_tokens: Sequence[int] = ()
+    """The template's tokens in the data. A new adapter trains the rows of those that the base never learnt."""
+    unlearnt: list[int] | None = None
+    """Those rows, once they have been found or a checkpoint has named them."""
 
     def __post_init__(self) -> None:
         if self.source.pretrained is None and (self.lora is not None or self.source.revision is not None):
@@ -97,25 +106,41 @@ class ModelBuilder:
             "model.lora": lora and {name: lora.peft_arguments()[name] for name in ("r", "lora_alpha", "use_rslora")},
         }
 
-    def load(self, dtype: torch.dtype, device: torch.device, with_values: bool) -> LoadedModel:
-        options = quantize.loading_options(self.quantize, dtype, device)
+    def load(self, dtype: torch.dtype, backend: Backend) -> LoadedModel:
+        with_values = backend.rank == 0 or not backend.shards_weights
+        if self.has_adapter or self.quantize or self.source.quantized_by:
+            import_without_hub_kernel()
+        options = quantize.loading_options(self.quantize, dtype, backend.device)
         if options and not isinstance(self.source.pretrained, str):
             raise UsageError("model.quantize applies as weights load. Give a name or a folder, not an object.")
         tokenizer, new_tokens = self.tokenizer, self._tokenizer_and_new_tokens[1]
         with torch.random.fork_rng(devices=[]):  # adapters and added tokens start the same under every strategy
             torch.default_generator.manual_seed(run_seed())
             model = self._read_weights(dtype, with_values, options)
+            tables = {} if self.source.adapter is None else stored_tables(model, self.source.adapter)
             if new_tokens or self.source.adapter is not None:
-                fit_vocabulary(model, len(tokenizer), with_values)
-            adapter = self._adapt(model, new_tokens)
+                fit_vocabulary(model, max(tables.values(), default=len(tokenizer)), with_values, exactly=bool(tables))
+            if self.unlearnt is None:
+                self.unlearnt = backend.broadcast(self.find_unlearnt(model) if with_values else [])
+            adapter = self._adapt(model, sorted({*new_tokens, *self.unlearnt}))
         model = model if adapter is None else adapter.get_base_model()
+        if adapter is not None:
+            log.info(describe_adapter(model))
+        if names := tokenizer.convert_ids_to_tokens(self.unlearnt):
+            log.info(f"The base model never learnt {', '.join(names)}, so their embeddings are trained too.")
         self._freeze_towers(model)
         if self.freeze_layers is not None:
             freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
         quantize.keep_differentiable(model)
         size = adapter.get_nb_trainable_parameters()[1] if adapter else sum(p.numel() for p in model.parameters())
-        return LoadedModel(model, adapter, size, self._checkpointed(model), self._towers(model))
+        return LoadedModel(model, adapter, size, self._checkpointed(model), self._towers(model), bool(tables))
+
+    def find_unlearnt(self, model: nn.Module) -> list[int]:
+        if self.lora is None or self.source.has_adapter or "trainable_token_indices" in self.lora.args:
+            return []
+        new_tokens = self._tokenizer_and_new_tokens[1]
+        return unlearnt_tokens(model, [token for token in self.template_tokens if token not in new_tokens])
 
     def _read_weights(self, dtype: torch.dtype, with_values: bool, options: Mapping[str, Any]) -> PreTrainedModel:
         return self.source.model(dtype if self.has_adapter else torch.float32, with_values, **options)

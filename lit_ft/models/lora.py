@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft.common.errors import UsageError, check_choice, first_line
-from lit_ft.models.structure import blocks_of, decoder_of
+from lit_ft.models.structure import blocks_of, decoder_of, expert_matrices, experts_of
+
+_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
 
 @dataclass
@@ -30,6 +33,8 @@ class LoRA:
         use_rslora: Scale by alpha / sqrt(r).
         use_dora: Train each row's magnitude apart from its direction.
         modules_to_save: Modules that are trained in full beside the adapters.
+        experts: Whether the routed experts of a mixture get adapters. By default they do where `target_modules`
+            names their matrices, and the log says which way it went.
         args: Any other argument of peft's `LoraConfig`.
     """
 
@@ -41,6 +46,7 @@ class LoRA:
     use_dora: bool = False
     modules_to_save: list[str] | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    experts: bool | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.r, int) and self.r >= 1):
@@ -77,10 +83,7 @@ def add_adapter(
     model: PreTrainedModel, lora: LoRA, default_targets: list[str], new_tokens: list[int], **more: Any
 ) -> PeftModel:
     arguments = {**more, **lora.peft_arguments()}
-    if arguments["target_modules"] in (None, "all-linear"):
-        arguments["target_modules"] = default_targets
-    else:
-        matching_layers(model, arguments["target_modules"])
+    arguments |= _targets(model, lora, default_targets)
     if new_tokens:
         arguments.setdefault("trainable_token_indices", _token_rows(model, new_tokens, arguments) or None)
     try:
@@ -88,6 +91,45 @@ def add_adapter(
         return get_peft_model(model, LoraConfig(**{"task_type": task, **arguments}))
     except (ValueError, TypeError) as error:
         raise UsageError(f"model.lora: {first_line(error)}.") from None
+
+
+def _targets(model: nn.Module, lora: LoRA, defaults: list[str]) -> dict[str, Any]:
+    """peft's arguments for what is adapted. In some families, it takes a dense layer's name for the experts' too."""
+    is_default = lora.target_modules in (None, "all-linear")
+    targets, stacks = defaults if is_default else lora.target_modules or [], experts_of(model)
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    of_experts = [t for t in targets if t in _EXPERT_NAMES and t not in names] if stacks else []
+    targets = [target for target in targets if target not in of_experts] if of_experts else targets
+    layers, wanted = matching_layers(model, targets), bool(of_experts) or None if lora.experts is None else lora.experts
+    obstacle = "dropout" if lora.dropout else "use_dora" if lora.use_dora else None
+    if wanted and not stacks:
+        raise UsageError("model.lora.experts is true, but the model has no stacks of experts. Remove it.")
+    if wanted and obstacle:
+        raise UsageError(f"peft's adapters for experts have no {obstacle}. Remove it, or set model.lora.experts=false.")
+    if not stacks or (wanted is None and not obstacle):
+        return {"target_modules": targets}
+    short = {".".join(name.split(".")[-2:]) for name in layers}
+    found: dict[str, Any] = {
+        "target_modules": sorted(short if {*matching_layers(model, [*short])} == {*layers} else layers)
+    }
+    if wanted:
+        own = {f"{name.rpartition('.')[2]}.{key}" for name, one in stacks.items() for key in expert_matrices(one)}
+        fused = [rf".*\.{re.escape(name)}" for name in own if name.endswith("gate_up_proj")]  # two matrices in one
+        for option, name in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+            found[option] = dict.fromkeys(fused, 2 * lora.peft_arguments()[name]) | lora.args.get(option, {})
+        found["target_parameters"] = sorted({*own, *lora.args.get("target_parameters", ())})
+    return found
+
+
+def describe_adapter(model: nn.Module) -> str:
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer)]
+    names = dict.fromkeys(name.rpartition(".")[2] for name, one in layers if not isinstance(one, ParamWrapper))
+    stacks = {module for one in experts_of(model).values() for module in one.modules()}
+    if any(module.get_base_layer() in stacks for _, module in layers):
+        return f"LoRA adapts {', '.join([*names, 'and the experts'])} (model.lora.experts=false leaves those out)."
+    return f"LoRA adapts {', '.join(names)}." + " The experts are frozen (model.lora.experts=true adapts them)." * bool(
+        stacks
+    )
 
 
 def matching_layers(model: nn.Module, targets: list[str] | str) -> list[str]:
@@ -127,7 +169,7 @@ def is_adaptable(name: str, modules: dict[str, nn.Module]) -> bool:
     parent_name, _, own = name.rpartition(".")
     parent = modules[parent_name]
     reads_weights = hasattr(parent, "A_log") and own in ("out_proj", "dt_proj")
-    is_linear = isinstance(modules[name], nn.Linear | Conv1D)
+    is_linear = isinstance(modules[name], nn.Linear | Conv1D) and not type(modules[name]).__name__.endswith("Router")
     return is_linear and not reads_weights and not isinstance(parent, nn.MultiheadAttention)
 
 

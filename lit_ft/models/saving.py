@@ -9,15 +9,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft._compat.torch import persistent_buffers
+from lit_ft.models.tables import tables_of
 
 _PEFT_PREFIX = "base_model.model."
 
 
-def exported_parameters(model: nn.Module, adapter: PeftModel | None) -> dict[str, nn.Parameter]:
+def exported_parameters(
+    model: nn.Module, adapter: PeftModel | None, with_tables: bool = False
+) -> dict[str, nn.Parameter]:
     """What an export holds: every parameter, or under an adapter those that peft added and any that are trained."""
     marks = ("lora_", ".modules_to_save.", ".trainable_tokens_")
+    tables = {p for table in tables_of(model).values() for p in table.parameters()} if with_tables else set()
     named = model.named_parameters()
-    return {n: p for n, p in named if adapter is None or p.requires_grad or any(mark in n for mark in marks)}
+    return {n: p for n, p in named if not adapter or p.requires_grad or p in tables or any(m in n for m in marks)}
 
 
 def write_model(
@@ -36,7 +40,9 @@ def write_model(
             str(folder),
             ["default"] if "default" in adapter.peft_config else None,
             state_dict=state,
-            save_embedding_layers=False,
+            save_embedding_layers=any(
+                f"{name}{part}.weight" in weights for name in tables_of(model) for part in ("", ".base_layer")
+            ),
         )
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
     elif isinstance(model, PreTrainedModel):

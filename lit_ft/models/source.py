@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,15 @@ from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+)
+from transformers.utils import is_mistral_common_available
 
 from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.common.options import listed
 from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
@@ -94,13 +100,26 @@ class ModelSource:
         length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return length if length and length > 0 else None
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return listed(getattr(self.config and self.config.get_text_config(), "eos_token_id", None))
+
     def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
         """The tokenizer, and the ids of the tokens that were added to it."""
         given = options.tokenizer
         tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
+        if type(tokenizer).__name__ == "MistralCommonBackend":
+            raise UsageError("A tokenizer of mistral-common has no template. Load it with mistral_format=False.")
         return tokenizer, adapt_tokenizer(tokenizer, options)
 
     def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
+        return None
+
+    def file(self, name: str) -> Path | None:
+        """One of the whole model's files, if it has it."""
+        with suppress(OSError):
+            found = self.base[0] and transformers.utils.cached_file(self.base[0], name, revision=self.base[1])
+            return Path(found) if found else None
         return None
 
     def home_of(self, file: str) -> tuple[str, str | None]:
@@ -110,6 +129,12 @@ class ModelSource:
         has_own = not Path(self.name).is_dir() and transformers.utils.has_file(self.name, file, self.revision)
         return (self.name, self.revision) if has_own else self.base
 
+    @property
+    def tokenizer_options(self) -> dict[str, bool]:
+        """Where mistral-common is installed, transformers would choose its tokenizer, which has no template."""
+        plain = {"mistral_format": False} if is_mistral_common_available() else {}
+        return {"trust_remote_code": self.trust_remote_code, **plain}
+
     def _read_tokenizer(self, name: str | None) -> PreTrainedTokenizerBase:
         if name == proteins.NAME:
             return proteins.protein_tokenizer()
@@ -118,9 +143,7 @@ class ModelSource:
             raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
         self.config  # noqa: B018 (a wrong name is explained best by the config's error)
         with explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=self.trust_remote_code
-            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **self.tokenizer_options)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder without one
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
         return tokenizer
@@ -136,7 +159,7 @@ class ModelSource:
                 with suppress(OSError):  # not every model has the file
                     model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
                 return model
-            return self.auto_class.from_pretrained(
+            return self._class.from_pretrained(
                 name,
                 config=self.config,
                 revision=revision,
@@ -147,9 +170,24 @@ class ModelSource:
                 **options,
             )
 
+    @property
+    def _class(self) -> Any:
+        """A model with an image encoder and no class for text alone, such as Mistral 3, is loaded whole."""
+        kind, is_causal = type(self.config), self.auto_class is transformers.AutoModelForCausalLM
+        only_whole = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return transformers.AutoModelForImageTextToText if is_causal and only_whole else self.auto_class
+
+    def published(self, model: nn.Module, with_values: bool) -> PreTrainedModel | None:
+        """The base in the class of its checkpoint, if `model` is only the language model of that."""
+        is_part = type(getattr(model, "config", None)) is not type(self.config) and isinstance(self.pretrained, str)
+        if not (is_part and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+            return None
+        whole = replace(self, auto_class=transformers.AutoModelForImageTextToText)
+        return whole.model(whole.config.dtype or torch.float32, with_values)
+
     def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
         with init_empty_weights(include_buffers=False):
-            model = self.auto_class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            model = self._class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
         _give_storage(model)
         model.tie_weights()
         return model

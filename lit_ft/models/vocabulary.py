@@ -8,7 +8,8 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft.common.errors import UsageError, check_choice, explained
-from lit_ft.processing.chat import builtin_template
+from lit_ft.common.options import plain
+from lit_ft.processing.chat import Chat, Kwargs, builtin_template, with_defaults
 
 _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
 
@@ -18,6 +19,7 @@ class TokenizerOptions:
     tokenizer: str | PreTrainedTokenizerBase | None
     special_tokens: Mapping[str, str | list[str]]
     chat_template: str | None
+    chat_template_kwargs: Kwargs
 
 
 def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOptions) -> list[int]:
@@ -40,12 +42,25 @@ def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOption
         with explained("model.chat_template must be `builtin`, a template or its file"):
             is_text = "{{" in chat_template or "{%" in chat_template
             tokenizer.chat_template = chat_template if is_text else Path(chat_template).read_text(encoding="utf-8")
+    _set_template_defaults(tokenizer, options.chat_template_kwargs)
     return list(range(size, len(tokenizer)))
 
 
-def fit_vocabulary(model: PreTrainedModel, size: int, has_values: bool) -> None:
+def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, kwargs: Kwargs) -> None:
+    if not kwargs:
+        return
+    chat, values = Chat(tokenizer), plain(kwargs)
+    if unread := [name for name in values if not chat.reads(name)]:
+        raise UsageError(f"model.chat_template_kwargs: the chat template has no variable {unread[0]!r}. Remove it.")
+    if isinstance(chat.template, str):
+        tokenizer.chat_template = with_defaults(chat.template, values)
+    else:
+        tokenizer.chat_template = {name: with_defaults(one, values) for name, one in chat.template.items()}
+
+
+def fit_vocabulary(model: PreTrainedModel, size: int, has_values: bool, exactly: bool = False) -> None:
     """Give added tokens rows, near the mean of the others."""
-    if hasattr(model, "resize_token_embeddings") and size > model.get_input_embeddings().weight.shape[0]:
+    if hasattr(model, "resize_token_embeddings") and (exactly or size > len(model.get_input_embeddings().weight)):
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         model.resize_token_embeddings(size, mean_resizing=has_values)

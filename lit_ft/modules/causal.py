@@ -59,6 +59,8 @@ class CausalLM(NotesCheckpointPath):
         special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
             embeddings, which are trained and saved.
         chat_template: A Jinja template, its file, or `builtin`, in place of the tokenizer's.
+        chat_template_kwargs: Values for the template's variables, such as `{enable_thinking: false}`. They become the
+            defaults of the exported template. A row's own `chat_template_kwargs` win.
         config: Changes to the model's transformers config, such as `{attention_dropout: 0.1}`. From scratch, it is
             the whole config, with a `model_type`.
         revision: A branch, tag or commit on the Hub.
@@ -86,6 +88,7 @@ class CausalLM(NotesCheckpointPath):
         tokenizer: Any = None,
         special_tokens: dict[str, str | list[str]] | None = None,
         chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         config: dict[str, Any] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
@@ -104,7 +107,7 @@ class CausalLM(NotesCheckpointPath):
         source = ScratchSource if pretrained is None else ModelSource
         self.builder = ModelBuilder(
             source(pretrained, config or {}, revision, trust_remote_code, allow_pickle),
-            TokenizerOptions(tokenizer, special_tokens or {}, chat_template),
+            TokenizerOptions(tokenizer, special_tokens or {}, chat_template, chat_template_kwargs or {}),
             None if lora is None else from_dict(LoRA, lora, "model.lora"),
             quantize,
             freeze_layers,
@@ -155,7 +158,8 @@ class CausalLM(NotesCheckpointPath):
         builder = self.builder
         if builder.tokenizer_options.tokenizer is None and not builder.source.name:
             builder.tokenizer_options.tokenizer = default_tokenizer
-        return InputSpec(builder.tokenizer, builder.source.context_length, builder.vision, self.objective.rows)
+        source = builder.source
+        return InputSpec(builder.tokenizer, source.context_length, builder.vision, self.objective.rows, source.stop_ids)
 
     def configure_callbacks(self) -> list[Callback]:
         return attach(self)
@@ -166,6 +170,7 @@ class CausalLM(NotesCheckpointPath):
     def configure_model(self) -> None:
         trainer = trainer_of(self)
         dtype, backend = refusals.compute_dtype(trainer.precision) if trainer else torch.float32, backend_for(trainer)
+        self.builder.template_tokens = getattr(getattr(trainer, "datamodule", None), "template_tokens", ())
         if self._engine is None:
             self._engine = Engine(self.builder, dtype, backend)
         else:

@@ -56,7 +56,7 @@ class Evaluation:
             self._texts[batch.set] = {
                 key: one.clone().to(engine.network.device) for key, one in self.text_metrics.items()
             }
-        pairs = [(row.prediction, row.target) for row in predictions if row.target is not None]
+        pairs = [(row.answer, row.target_answer) for row in predictions if row.target is not None]
         for metric in self._texts[batch.set].values() if pairs else ():
             metric.update(*map(list, zip(*pairs, strict=True)))
         return predictions

@@ -17,7 +17,7 @@ from lit_ft.common.errors import UsageError, first_line
 
 MARKER = "<image>"
 """Where an image stands in a message."""
-MAX_PIXELS = 80_000_000
+MAX_PIXELS, MAX_ASPECT = 80_000_000, 200
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
 
 
@@ -51,6 +51,8 @@ class LazyImage:
                 ) as image:
                     if image.width * image.height > MAX_PIXELS:
                         raise Image.DecompressionBombError
+                    if max(image.size) > MAX_ASPECT * min(image.size):  # a processor scales up its short side
+                        raise ValueError(f"it is {image.width}×{image.height}, over {MAX_ASPECT} times as long as wide")
                     yield image
         except Image.DecompressionBombError:
             raise ImageError(f"{self.name} has more than {MAX_PIXELS:,} pixels") from None

@@ -1,5 +1,6 @@
 """What a data module needs to know of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
@@ -14,3 +15,5 @@ class InputSpec:
     vision: Vision | None = None
     rows: str = "examples"
     """The kind of rows that its objective takes."""
+    stop_ids: Sequence[int] = ()
+    """The end tokens that its config names."""

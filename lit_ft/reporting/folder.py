@@ -2,14 +2,15 @@
 
 import itertools
 import json
-import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.errors import UsageError
-from lit_ft.common.files import write_text
+from lit_ft.common.files import sole_writer, write_text
 from lit_ft.reporting.history import History
 
 RUN_VERSION = 1
@@ -39,11 +40,30 @@ def choose(given: str | None, ckpt_path: str | None, fitting: bool, writes: bool
         )
     try:
         folder = new_folder() if unnamed else folder
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"Can't write to {folder}: {error.strerror}. Set trainer.default_root_dir.") from None
+        raise UsageError(f"Can't make a folder in runs: {error.strerror}. Set trainer.default_root_dir.") from None
     return folder, start
+
+
+@contextmanager
+def held(folder: Path, is_new: bool = False) -> Iterator[None]:
+    """Be the folder's one writer. A folder that is made for this and stays empty is removed again."""
+    is_new = is_new or not folder.exists()
+    with ExitStack() as stack:
+        if is_new:
+            stack.callback(_remove_if_empty, folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(sole_writer(folder, folder / ".lock", "set another trainer.default_root_dir"))
+        except OSError as error:
+            cause = error.strerror or "no room"
+            raise UsageError(f"Can't write to {folder}: {cause}. Set trainer.default_root_dir.") from None
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def new_folder() -> Path:

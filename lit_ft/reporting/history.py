@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from lit_ft.common.errors import UsageError
-from lit_ft.common.files import write_text
+from lit_ft.common.files import write_text, writing
 
 Row = dict[str, float]
 
@@ -43,7 +43,7 @@ class History:
         new = self.rows[self._written :]
         if self._columns and all(name in self._columns for row in new for name in row):
             columns, self._columns = self._columns, []  # if this fails half-way, the next call rewrites
-            with path.open("a", encoding="utf-8", newline="") as stream:
+            with writing(path), path.open("a", encoding="utf-8", newline="") as stream:
                 stream.write(_as_csv(columns, new, header=False))
             self._columns = columns
         else:

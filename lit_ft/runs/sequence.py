@@ -9,6 +9,7 @@ import gc
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -79,6 +80,10 @@ class TaskSequence:
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
         self._check(ckpt_path)
         self.folder = self._choose_folder()
+        with folder.held(self.folder) if self._trainer(0).is_global_zero else nullcontext():
+            return self._run(ckpt_path)
+
+    def _run(self, ckpt_path: str | None) -> dict[str, Any]:
         self._open(may_change=ckpt_path is not None)
         for row in range(len(self.tasks) + 1):
             if row == len(self.measured):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_ft.common.errors import UsageError
-from lit_ft.data.io.sources import Source, split_files
+from lit_ft.data.io.folders import split_files
+from lit_ft.data.io.sources import Source
 
 
 @dataclass

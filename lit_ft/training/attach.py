@@ -40,7 +40,7 @@ def attach(module: "CausalLM") -> list[Callback]:
         given.append(Checkpoints())  # it stays, for `best_model_path`
     first = [FailureWatch(), Resume(run), Prepare(run), MetricsLog(run), Results(run)]
     vars(trainer).update(lit_ft_run=run, callbacks=[*first, *_without_defaults(trainer, given)])
-    steps, undo = Steps(run), ExitStack()
+    steps, undo = Steps(run), run.changes
     undo.callback(vars(trainer).update, callbacks=given)
     undo.callback(setattr, run, "is_over", True)
     undo.enter_context(overriding(_settings(trainer)))

@@ -1,6 +1,7 @@
 """A model as a Hugging Face folder: at the end of a fit, or from a checkpoint."""
 
 import copy
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from lit_ft.compute.engine import Engine
-from lit_ft.models import saving
+from lit_ft.models import published, saving
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.models.merging import merged
 from lit_ft.processing.chat import Chat
@@ -18,7 +19,8 @@ from lit_ft.processing.chat import Chat
 def gathered_writer(engine: Engine, chat_template: str | None) -> Callable[[Path], None]:
     """All ranks gather the weights together. What this returns writes them, on rank 0."""
     builder, backend, model, adapter = engine.builder, engine.backend, engine.loaded.model, engine.loaded.adapter
-    own = engine.weights() if builder.exports_merged else backend.shards(saving.exported_parameters(model, adapter))
+    exported = saving.exported_parameters(model, adapter, engine.loaded.brings_tables)
+    own = engine.weights() if builder.exports_merged else backend.shards(exported)
     weights = backend.gather(own)
 
     def write(folder: Path) -> None:
@@ -42,7 +44,8 @@ def write_unsharded(
             builder.quantize = None
             unquantized = _rebuilt(builder, engine.backend.gather(engine.weights())).loaded.adapter
         model, adapter = merged(adapter, unquantized), None
-    weights = {name: p.detach().to(dtype) for name, p in saving.exported_parameters(model, adapter).items()}
+    exported = saving.exported_parameters(model, adapter, engine.loaded.brings_tables)
+    weights = {name: p.detach().to(dtype) for name, p in exported.items()}
     _write(folder, engine.builder, model, adapter, weights, chat_template)
 
 
@@ -60,7 +63,16 @@ def _write(
     weights: dict[str, Tensor],
     chat_template: str | None,
 ) -> None:
-    saving.write_model(folder, model, adapter, weights, Chat(builder.tokenizer).stop_ids(model))
+    stop_ids, source = Chat(builder.tokenizer).stop_ids(model), builder.source
+    whole = None if builder.vision else source.published(model, with_values=adapter is None)
+    if whole is not None and adapter is None:
+        model, weights = whole, published.with_towers(weights, model, whole)
+    saving.write_model(folder, model, adapter, weights, stop_ids)
+    if whole is not None and adapter is not None:
+        published.rename_adapter(folder, model, whole)
+    if builder.vision is None and adapter is None and hasattr(getattr(model, "config", None), "vision_config"):
+        for path in filter(None, map(source.file, published.PROCESSOR_FILES)):
+            shutil.copyfile(path, folder / path.name)
     if builder.vision is None:
         saving.write_tokenizer(folder, builder.tokenizer, chat_template)
     else:

@@ -64,7 +64,9 @@ class MetricsLog(RunCallback):
             self._write_failed = False
         except OSError as error:
             if not self._write_failed:
-                log.warning(f"Could not write metrics.csv: {error.strerror}. The rows are kept for the next try.")
+                log.warning(
+                    f"Could not write metrics.csv: {error.strerror or 'no room'}. The rows are kept for the next try."
+                )
             self._write_failed = True
 
     on_exception = between_steps

@@ -1,7 +1,5 @@
 """The files that describe a run, and at its end the model and the report."""
 
-import errno
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +28,12 @@ class Results(RunCallback):
 
     def on_train_end(self, trainer: Trainer, *_: object) -> None:
         run, engine = self.run, self.run.module.engine
+        skipped = [row["train/skipped"] for row in run.history.rows if "train/skipped" in row]
+        if skipped and all(skipped):
+            raise UsageError(
+                f"The model has learnt nothing: the loss or gradient was not finite in {count(len(skipped), 'step')} "
+                f"of {len(skipped):,}. Check the starting model with `lit-ft validate`, or try another precision."
+            )
         if run.checkpoints is not None and run.keeps_files:
             run.checkpoints.save_if_new(run)
         if run.export_from is not None:
@@ -44,13 +48,9 @@ class Results(RunCallback):
         try:
             with atomic(self.run.folder / "model") as draft:
                 write(draft)
-        except Exception as error:
-            # safetensors has its own type for a full disk
-            if not isinstance(error, OSError) and os.strerror(errno.ENOSPC) not in str(error):
-                raise
-            raise UsageError(
-                f"Could not write {self.run.folder / 'model'}: {first_line(error)}. Make room, then use ckpt_path=last."
-            ) from None
+        except OSError as error:
+            cause = error if isinstance(error, UsageError) else f"Could not write the model: {first_line(error)}."
+            raise UsageError(f"{cause} Then ckpt_path=last finishes the run.") from None
 
     def on_fit_end(self, *_: object) -> None:
         if self.run.writes:

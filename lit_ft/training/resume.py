@@ -1,14 +1,14 @@
 """What a checkpoint holds of a run, and putting a run where a checkpoint was."""
 
 import math
-from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 
 from lit_ft._compat.lightning import trainer as lightning
 from lit_ft.checkpoints import checkpoint_file
-from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.checkpoints.checkpoint import ENCODING, Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
 from lit_ft.reporting import folder
@@ -24,7 +24,6 @@ class Resume(RunCallback):
     """Chooses the run's folder, and restores `ckpt_path` in the same way under every strategy."""
 
     _start: Checkpoint | None = None
-    _made_folder = False
 
     def setup(self, trainer: Trainer, *_: object, stage: str) -> None:
         run, requested, unnamed = (
@@ -34,21 +33,36 @@ class Resume(RunCallback):
         )
         run.data  # noqa: B018 (it refuses other data)
         given = None if unnamed else trainer.default_root_dir
-        place, path = run.backend.on_rank_zero(folder.choose, given, requested, run.is_fit, run.keeps_files)
+        place, path = run.backend.on_rank_zero(self._choose, given, requested)
         if run.keeps_files:
             lightning.set_folder(trainer, place)
-        self._made_folder = unnamed and run.writes
         if path is not None:
             self._start = Checkpoint.open(path)
             self._start.check_model(run.module.builder.identity())
+            run.module.builder.unlearnt = self._start.ours.get("unlearnt", [])
             if run.is_fit:
-                self._start.check_run(run.identity())
+                self._start.check_run(run.identity(), run.data.is_revised)
+        elif requested == "last":
+            log.info(f"{place} has no checkpoint yet, so the run starts from the beginning.")
+
+    def _choose(self, given: str | None, requested: str | None) -> tuple[Path, Path | None]:
+        run = self.run
+        if given is not None and run.keeps_files and "://" not in given:
+            run.changes.enter_context(folder.held(Path(given)))
+        place, path = folder.choose(given, requested, run.is_fit, run.keeps_files)
+        if given is None and run.keeps_files:
+            run.changes.enter_context(folder.held(place, is_new=True))
+        return place, path
 
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
         run, start = self.run, self._start
         if start is None:
             return
-        start.check_run(run.identity())  # again, now that callbacks have added their data
+        if start.check_run(run.identity(), run.data.is_revised):  # again, now that callbacks have added their data
+            log.warning(
+                f"{start.path} is from a release that gave some of these rows other tokens, so a change of the data "
+                "can't be ruled out. The run goes on with the corrected tokens."
+            )
         if run.checkpoints is not None and run.keeps_files:
             run.checkpointer.take_over(start)
             if 0 in run.checkpoints.needed and 0 not in run.checkpointer.steps():
@@ -71,11 +85,6 @@ class Resume(RunCallback):
             self._start = None
 
     on_test_start = on_predict_start = on_validation_start
-
-    def on_exception(self, *_: object) -> None:
-        with suppress(OSError):
-            if self._made_folder:
-                self.run.folder.rmdir()  # only if nothing was written
 
 
 def move_to(run: Run, checkpoint: Checkpoint) -> None:
@@ -100,6 +109,9 @@ def complete_checkpoint(module: "CausalLM", checkpoint: dict[str, Any]) -> None:
     options = {name: value for name, value in module.options.items() if not is_placeholder(value)}
     if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
         options["chat_template"] = builder.tokenizer.chat_template
+    if builder.unlearnt:  # so that the options alone rebuild the adapter
+        rows = {"trainable_token_indices": module.engine.loaded.adapter.peft_config["default"].trainable_token_indices}  # type: ignore[union-attr]
+        options["lora"] = {**options["lora"], "args": options["lora"].get("args", {}) | rows}
     if options.get("tokenizer") is None and not builder.source.name:
         options.pop("tokenizer", None)
     names = {"pretrained": builder.source.name or None, "tokenizer": builder.tokenizer.name_or_path or None}
@@ -111,6 +123,8 @@ def complete_checkpoint(module: "CausalLM", checkpoint: dict[str, Any]) -> None:
         "model": builder.identity(),
         "run": run.identity() if run.is_fit else {},
         "chat_template": run.data.chat_template,
+        "encoding": ENCODING,
+        "unlearnt": builder.unlearnt,
         "history": run.history.text(),
         "restarts": run.restarts,
         "skipped_in_a_row": run.skipped_in_a_row,

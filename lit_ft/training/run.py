@@ -1,5 +1,6 @@
 """The state of one call of `fit`, `validate`, `test` or `predict`, which its callbacks share."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ class Run:
         """A checkpoint whose weights are to be exported in place of the last ones."""
         self.keeps_shards = False
         """Whether a checkpoint that is being made goes to the checkpointer, which needs nothing gathered."""
+        self.changes = ExitStack()
+        """What is undone or released when the run ends."""
         self.is_over = False
 
     @property

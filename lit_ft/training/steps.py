@@ -1,12 +1,13 @@
 """The callbacks that drive the module through a run, so that a subclass may override any hook without harm."""
 
-import torch
+from typing import NoReturn
+
 from lightning.pytorch import Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.training.run import Run, RunCallback, callbacks_of
-from lit_ft.training.signals import Sigterm
+from lit_ft.training.signals import Signals, name_of
 
 
 class Prepare(RunCallback):
@@ -39,13 +40,36 @@ class Steps(RunCallback):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._sigterm = Sigterm()
+        self._signals = Signals(run.trainer)
 
-    def on_sanity_check_start(self, *_: object) -> None:
-        self._sigterm.listen()
+    def on_validation_start(self, *_: object) -> None:
+        self._signals.listen()
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        if not self.run.is_fit and (number := self._agreed()[0]):
+            log.info(f"Stopped by {name_of(number)}. Earlier scores and predictions are untouched.")
+            self._signals.exit(number)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def _agreed(self) -> tuple[int, bool]:
+        """The signal that any rank has received, and whether any rank's clock says that a checkpoint is due."""
+        own = self._signals.received, bool(self.run.is_fit and self.run.checkpoints and self.run.checkpoints.is_overdue)
+        numbers, overdue = zip(*self.run.backend.all_gather_object(own), strict=True)
+        return max(numbers), any(overdue)
+
+    def _stop(self, number: int) -> NoReturn:
+        run = self.run
+        run.status = f"stopped by {name_of(number)} after step {run.trainer.global_step}"
+        saved = run.checkpointer.steps() if run.checkpoints and run.keeps_files else []
+        way_on = f"ckpt_path=last resumes it after step {saved[-1]}." if saved else "It has no checkpoint."
+        log.info(f"Run {run.status}. {way_on}")
+        self._signals.exit(number)
 
     def on_train_start(self, *_: object) -> None:
-        self._sigterm.listen()
+        self._signals.listen()
         self._micro_batches = self.run.trainer.accumulate_grad_batches
         self.after_step()
 
@@ -62,16 +86,11 @@ class Steps(RunCallback):
         """Save, then call each callback's `between_steps`. After a kill they are called again, in the same state."""
         run, trainer, checkpoints = self.run, self.run.trainer, self.run.checkpoints
         scores, run.scores = run.scores, {}
-        flags = torch.tensor(
-            [self._sigterm.received, bool(checkpoints and checkpoints.is_overdue)], dtype=torch.float32
-        )
-        signalled, overdue = run.backend.all_reduce(flags).bool().tolist()
+        signalled, overdue = self._agreed()
         if checkpoints is not None and run.keeps_files:
-            checkpoints.after_step(run, scores, urgent=signalled or overdue)
+            checkpoints.after_step(run, scores, urgent=bool(signalled) or overdue)
         if signalled:
-            run.status = f"stopped by SIGTERM after step {trainer.global_step}"
-            log.info(f"Run {run.status}." + (" ckpt_path=last resumes it." if checkpoints else ""))
-            self._sigterm.exit(trainer)
+            self._stop(signalled)
         for callback in callbacks_of(trainer):
             if hasattr(callback, "between_steps"):
                 callback.between_steps(trainer)

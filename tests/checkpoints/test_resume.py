@@ -226,3 +226,19 @@ def test_a_baseline_may_be_taken_before_the_fit(llama):
     trainer.test(module, data, verbose=False)
     trainer.fit(module, data)
     assert ["test/loss" in row for row in history("run")] == [True, False, False, False]
+
+
+def test_a_checkpoint_from_before_a_correction_of_its_tokens_resumes_with_a_warning(llama, capsys):
+    def rows(flag):
+        turns = [("user", "the"), ("assistant", "cat"), ("user", "a"), ("assistant", "dog")]
+        return [{"messages": [{"role": r, "content": c, "loss": c == "dog" or flag, "id": 1} for r, c in turns]}] * 8
+
+    with pytest.raises(Killed):
+        fit(llama, "run", [KillAt(3)], data={"train": rows(True)})  # as if the flag were not honoured
+    with pytest.raises(UsageError, match="training data's tokens has changed"):
+        fit(llama, "run", data={"train": rows(False)}, ckpt_path="last")
+    stored = torch.load(path := "run/checkpoints/step-00000002.ckpt")
+    del stored["lit_ft"]["encoding"]
+    torch.save(stored, path)
+    assert fit(llama, "run", data={"train": rows(False)}, ckpt_path="last").trainer.global_step == 6
+    assert "goes on with the corrected tokens" in capsys.readouterr().err

@@ -1,4 +1,9 @@
+import importlib.util
+import re
+from pathlib import Path
 from types import SimpleNamespace
+
+import pytest
 
 from lit_ft import FineTuneData
 from lit_ft.processing.inputs import InputSpec
@@ -29,3 +34,22 @@ def marked(train, tokenizer=None, **options):
             stretches[-1][1].append(token)
         texts.append("".join(("⟦{}⟧" if on else "{}").format(data.spec.tokenizer.decode(ids)) for on, ids in stretches))
     return texts
+
+
+def templates():
+    """The chat templates that `trl` ships, by name."""
+    trl = importlib.util.find_spec("trl")
+    return {path.stem: path for path in sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))} if trl else {}
+
+
+def with_template(name):
+    """The tiny tokenizer with a family's template and control tokens."""
+    template = (templates() or pytest.skip("needs trl"))[name].read_text(encoding="utf-8")
+    tokenizer = tiny.tokenizer(chat_template=template)
+    control = r"<[|｜][^<>\s]+[|｜]>|<(?:start|end)_of_\w+>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]"
+    tokenizer.add_tokens(sorted(set(re.findall(control, template))), special_tokens=True)
+    return tokenizer
+
+
+def trained_parts(texts):
+    return [part for text in texts for part in re.findall("⟦(.*?)⟧", text, re.S)]

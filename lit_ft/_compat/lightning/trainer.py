@@ -52,6 +52,11 @@ def validation_seconds(trainer: Trainer) -> float | None:
     return getattr(trainer, "_val_check_time_interval", None)
 
 
+def cluster_environment(trainer: Trainer) -> object:
+    """Also on one device, whose strategy has none."""
+    return trainer._accelerator_connector.cluster_environment
+
+
 def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer
 

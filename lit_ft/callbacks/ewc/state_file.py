@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import atomic
+from lit_ft.common.files import NoRoom, atomic
 
 NAME = "ewc.safetensors"
 VERSION = 1
@@ -23,8 +23,8 @@ def write(path: Path, wholes: Mapping[str, Mapping[str, Tensor]], model: dict[st
     try:
         with atomic(path) as draft:
             save_file(tensors, draft, {_KEY: json.dumps({"version": VERSION, "model": model})})
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"Could not write {path}: {first_line(error)}. Make room, then use ckpt_path=last.") from None
+    except NoRoom as error:
+        raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
 
 class Stored:

@@ -1,22 +1,23 @@
 """Examples to tokens. This is the one place that makes labels of text.
 
-A reply is trained after exactly the tokens that generation would be given for it. So each reply is found by rendering
-the dialogue up to it, and no template needs markers. Replies share a sequence for as long as each prompt continues the
-tokens so far; where a template rewrites earlier turns, the next reply starts a sequence of its own.
+A reply is trained after exactly the tokens that generation would be given for it. Replies share a sequence for as long
+as each prompt continues the tokens so far; where a template rewrites earlier turns, the next starts one of its own.
 """
 
 import dataclasses
-import os
 from dataclasses import dataclass, field
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from functools import cached_property
+from typing import NamedTuple
 
 from lit_ft.common.batch import IGNORE, Encoded, Group
-from lit_ft.common.errors import first_line
+from lit_ft.data.encoding.coverage import Coverage, dropped
+from lit_ft.data.encoding.dialogue import LEFT_OUT, Dialogue, NotLocal, Turn
 from lit_ft.data.encoding.example import Example, RowError
-from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
-from lit_ft.processing.images import MARKER, Vision
+from lit_ft.data.encoding.tokens import ControlTokens, Tokenization
+from lit_ft.processing.chat import QUESTION, REPLY, Chat, start_ids
+from lit_ft.processing.images import MARKER, LazyImage
+from lit_ft.processing.inputs import InputSpec
+from lit_ft.processing.reasoning import Reasoning
 
 
 class TooLong(RowError):
@@ -30,57 +31,87 @@ class EncodedRow:
     """What generation is given: everything before the last reply."""
     prompt_text: str = ""
     target: str | None = None
-    cut: str | None = None
-    """What was cut, for the user."""
+    notes: list[tuple[str, str]] = field(default_factory=list)
+    """What the user is told of it: an action, such as `cut`, and its cause."""
+    unused: list[str] = field(default_factory=list)
+    """Fields inside its columns that reach no token."""
     used_template: bool = False
-    images: list[Any] = field(default_factory=list)
+    is_revised: bool = False
+    """Whether the first release may have given it other tokens."""
+    is_unfinished: bool = False
+    """Whether its text is so far past `max_length` that the rest was not tokenized."""
+    images: list[LazyImage] = field(default_factory=list)
 
 
-@dataclass
-class _Turn:
+class _Exchange(NamedTuple):
     prompt_text: str
     prompt: list[int]
-    reply: list[int] = field(default_factory=list)
-    target: str | None = None
+    reply: list[int]
+    target: str | None
 
 
 class Encoder:
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        window: int,
-        long_rows: str,
-        raw_prompts: bool,
-        vision: Vision | None = None,
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.max_length = max_length
-        self.window = window
-        self.long_rows = long_rows
-        self.vision = vision
-        self.chat = Chat(tokenizer, takes_images=vision is not None)
-        self.raw_pairs = raw_prompts or (self.chat.is_builtin and vision is None)
-        self._start = start_ids(tokenizer)
+    def __init__(self, spec: InputSpec, max_length: int, window: int, long_rows: str, raw_prompts: bool) -> None:
+        self.tokenizer, self.vision, self.stop_ids = spec.tokenizer, spec.vision, spec.stop_ids
+        self.max_length, self.window, self.long_rows = max_length, window, long_rows
+        self.chat = Chat(self.tokenizer, takes_images=self.vision is not None)
+        self.raw_pairs = raw_prompts or (self.chat.is_builtin and self.vision is None)
+        self._start, self._coverage = start_ids(self.tokenizer), Coverage(self.chat)
+        self._no_control = ControlTokens(self.tokenizer, {})
+
+    @cached_property
+    def _reasoning(self) -> Reasoning:
+        return Reasoning(self.chat)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        tokenizer, added = self.tokenizer, self.tokenizer.added_tokens_decoder
+        ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self.stop_ids
+        ids = self.chat.written_tokens | {added[index].content: index for index in ends if index in added}
+        markers = {MARKER, *self._reasoning.markers, *([self.vision.marker] if self.vision else [])}
+        return ControlTokens(tokenizer, {token: index for token, index in ids.items() if token not in markers})
+
+    @cached_property
+    def _call_tags(self) -> list[str]:
+        """Tokens such as `<tool_call>`, which a model writes as part of its text. A reply may hold its calls so."""
+        plain = self.chat.probe([QUESTION, REPLY]) + self.chat.probe(
+            [QUESTION, REPLY, {"role": "tool", "content": "?"}]
+        )
+        return [token for token in self._control.ids if token not in self.chat.special_tokens and token not in plain]
 
     def for_training(self, example: Example) -> EncodedRow:
         if example.text is not None:
-            return EncodedRow([[window] for window in self._windows(example)])
+            return self._windows(example)
         if example.answers:
             return self._compared(example)
-        turns = self._turns(example)
-        sequences: list[Encoded] = []
-        for turn in turns:
-            last = sequences[-1] if sequences else None
-            if last is None or turn.prompt[: len(last.input_ids)] != last.input_ids:
-                sequences.append(last := Encoded(example.id, [], []))
-            last.labels += [IGNORE] * (len(turn.prompt) - len(last.input_ids)) + turn.reply
-            last.input_ids = turn.prompt + turn.reply
-            last.labels[0] = IGNORE
-        row = self._query(example, turns[-1])
-        sequences, row.cut = self._fit(sequences)
-        row.groups = [[sequence] for sequence in sequences]
-        return row
+        if example.tokens is not None:
+            row = self._tokenized(example, example.tokens)
+        elif self._is_raw(example):
+            _trained_replies(example)
+            row = self._raw(example, trains=True)
+        else:
+            row = self._templated(example, _trained_replies(example))
+        return self._fit(row)
+
+    def for_generation(self, example: Example) -> EncodedRow:
+        """The prompt alone. A last reply, if the row has one, is the target."""
+        if example.tokens is not None:
+            row = self._tokenized(example, example.tokens, trains=False)
+        elif example.text is None and not example.messages:
+            raise RowError("no messages")
+        elif self._is_raw(example):
+            row = self._raw(example, trains=False)
+        else:
+            row = self._templated(example, [len(example.messages) - (example.messages[-1]["role"] == "assistant")])
+        if row.prompt is None:
+            raise RowError("the prompt is empty")
+        if (length := len(row.prompt.input_ids)) >= self.max_length:
+            size = f"{'over ' * row.is_unfinished}{length:,}"
+            raise TooLong(f"the prompt has {size} tokens, and data.max_length is {self.max_length:,}")
+        return dataclasses.replace(row, groups=[])
+
+    def _is_raw(self, example: Example) -> bool:
+        return example.text is not None or (example.is_completion and self.raw_pairs)
 
     def _compared(self, example: Example) -> EncodedRow:
         """One group, with a sequence for each answer. Generation is given the prompt, and the first as its target."""
@@ -94,166 +125,182 @@ class Encoder:
             dataclasses.replace(row.groups[0][0], role=role)
             for row, (role, _) in zip(rows, example.answers, strict=True)
         ]
-        return dataclasses.replace(rows[0], groups=[group], cut=next((row.cut for row in rows if row.cut), None))
+        notes = dict(note for row in rows for note in row.notes)
+        return dataclasses.replace(rows[0], groups=[group], notes=list(notes.items()))
 
-    def for_generation(self, example: Example) -> EncodedRow:
-        """The prompt alone. A last reply, if the row has one, is the target."""
-        if example.text is not None:
-            turn = self._raw_turn(example.text, None)
-        elif not example.messages:
-            raise RowError("no messages")
-        elif example.messages[-1]["role"] == "assistant":
-            turn = self._turn(example, len(example.messages) - 1)
-        else:
-            turn = self._turn(example, len(example.messages))
-        row = self._query(example, turn)
-        if row.prompt is None:
-            raise RowError("the prompt is empty")
-        if len(turn.prompt) >= self.max_length:
-            raise TooLong(f"the prompt has {len(turn.prompt):,} tokens, and data.max_length is {self.max_length:,}")
+    def _windows(self, example: Example) -> EncodedRow:
+        """A long text becomes several sequences. They overlap by one token, so each token is trained once."""
+        if not example.text or example.text.isspace():
+            raise RowError("the text is empty, so nothing to train on")
+        ids = self._with_end(self._with_start(Tokenization(self._no_control)(example.text)))
+        windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
+        groups = [[Encoded(example.id, window, [IGNORE, *window[1:]])] for window in windows]
+        return EncodedRow(groups, is_revised=len(example.text) > 2**20)
+
+    def _tokenized(self, example: Example, tokens: Encoded, trains: bool = True) -> EncodedRow:
+        """Generation is given what comes before the last trained stretch, or all if that starts the row."""
+        ids, labels, size = tokens.input_ids, [IGNORE, *tokens.labels[1:]], len(self.tokenizer)
+        known = [*ids, *(label for label in labels if label != IGNORE)]
+        if (odd := next((token for token in known if not 0 <= token < size), None)) is not None:
+            raise RowError(f"has the id {odd}, and the tokenizer has {size:,} tokens")
+        if self.vision and self.vision.placeholder in ids:
+            raise RowError("has image tokens, and a tokenized row can't carry their images")
+        starts = [at for at in range(1, len(ids)) if labels[at] != IGNORE and labels[at - 1] == IGNORE]
+        if trains and not starts:
+            raise RowError("no token is trained")
+        row, at = (
+            EncodedRow([[Encoded(example.id, list(ids), labels)]]),
+            starts[-1] if starts and starts[-1] > 1 else None,
+        )
+        if at is not None or not trains:
+            reply = [] if at is None else [label for label in labels[at:] if label != IGNORE]
+            reply = reply[:-1] if reply and reply[-1] in self.chat.stop_ids(None) else reply
+            text, target = (
+                self.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (ids[:at], reply)
+            )
+            row.prompt, row.prompt_text, row.target = _untrained(example, ids[:at]), text, target or None
         return row
 
-    def _query(self, example: Example, turn: _Turn) -> EncodedRow:
-        prompt = Encoded(example.id, turn.prompt, [IGNORE] * len(turn.prompt)) if turn.prompt else None
-        templated = example.text is None and not (example.is_completion and self.raw_pairs)
-        return EncodedRow([], prompt, turn.prompt_text, turn.target, used_template=templated, images=example.images)
+    def _raw(self, example: Example, trains: bool) -> EncodedRow:
+        """A prompt and perhaps its completion, joined as they are."""
+        contents = {message["role"]: message["content"] for message in example.messages}
+        text, completion = example.text or contents.get("user", ""), contents.get("assistant")
+        text = text.replace(MARKER, self.vision.marker) if self.vision else text
+        tokens, expanded = Tokenization(self._no_control, self.max_length), self._with_images(text, example, 1)
+        prompt = tokens(expanded)
+        reply = self._with_end(tokens.after(expanded, prompt, completion)) if trains and completion is not None else []
+        exchange, sequences = _Exchange(text, self._with_start(prompt), reply, completion), list[Encoded]()
+        _extend(sequences, exchange, example)
+        unused = [f"chat_template_kwargs.{name}" for name in example.template_kwargs]
+        return dataclasses.replace(_row(example, sequences, exchange, tokens), unused=unused)
 
-    def _windows(self, example: Example) -> list[Encoded]:
-        """A long text becomes several sequences. They overlap by one token, so each token is trained once."""
-        if not (example.text or "").strip():
-            raise RowError("the text is empty, so nothing to train on")
-        ids = self._with_end(self._raw_turn(example.text or "", None).prompt)
-        windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
-        return [Encoded(example.id, window, [IGNORE, *window[1:]]) for window in windows]
+    def _templated(self, example: Example, replies: list[int]) -> EncodedRow:
+        escape, found = self._control.escaped, set[str]()
+        kwargs = {name: value for name, value in example.template_kwargs.items() if self.chat.reads(name)}
+        messages = [escape(m, found, self._call_tags if m["role"] == "assistant" else ()) for m in example.messages]
+        tools, escaped_kwargs = escape(example.tools, found, self._call_tags), escape(kwargs, found)
+        dialogue = Dialogue(self._coverage, self._reasoning, messages, tools, escaped_kwargs)
+        tokens = Tokenization(self._control, self.max_length, has_stand_ins=bool(found))
+        try:
+            row = _row(example, *self._sequences(example, dialogue, replies, tokens), tokens)
+        except NotLocal:
+            dialogue.joins = False
+            row = _row(example, *self._sequences(example, dialogue, replies, tokens), tokens)
+        row.notes += dialogue.notes
+        if found:
+            row.notes.append(("with control tokens as text", f"{', '.join(sorted(found))} in a message"))
+            row.prompt_text, row.target = (
+                self._control.restored(row.prompt_text),
+                row.target and self._control.restored(row.target),
+            )
+        if replies[-1] < len(messages) - 1:
+            row.notes.append((LEFT_OUT, "the turns after the last trained reply are not used"))
+        row.unused = [f"{m['role']}.{name}" for m in example.messages for name in self._coverage.unused_fields(m)]
+        row.unused += [f"chat_template_kwargs.{name}" for name in example.template_kwargs if name not in kwargs]
+        is_plain = all(message.keys() == {"role", "content"} and message["content"] for message in messages)
+        row.used_template, row.is_revised = True, bool(found or kwargs or dialogue.reasons or not is_plain)
+        return row
 
-    def _turns(self, example: Example) -> list[_Turn]:
-        replies = [
-            index
-            for index, message in enumerate(example.messages)
-            if message["role"] == "assistant" and message.get("weight") != 0
-        ]
-        if not replies:
-            raise RowError(f"no {'completion' if example.is_completion else 'assistant turn'}, so nothing to train on")
-        if not any(example.messages[i]["content"].strip() or example.messages[i].get("tool_calls") for i in replies):
-            raise RowError(f"the {'completion' if example.is_completion else 'reply'} is empty, so nothing to train on")
-        if example.is_completion and not example.messages[0]["content"].strip():
-            raise RowError("the prompt is empty (text without one goes in a `text` column)")
-        return [self._turn(example, index) for index in replies]
+    def _sequences(
+        self, example: Example, dialogue: Dialogue, replies: list[int], tokens: Tokenization
+    ) -> tuple[list[Encoded], _Exchange]:
+        """Past `max_length`, turns are passed over: all but the last, and any that a rewrite may bring back."""
+        sequences: list[Encoded] = []
+        previous, is_past, may_return = None, False, True
+        for index in replies:
+            if is_past and index != replies[-1] and not (may_return and example.messages[index - 1]["role"] == "user"):
+                dialogue.confirm(previous)
+                previous = None
+                continue
+            previous = dialogue.turn(index, previous)
+            exchange = self._exchange(example, previous, tokens)
+            may_return = len(exchange.prompt) < self.max_length or not is_past
+            is_past = len(exchange.prompt) + len(exchange.reply) >= self.max_length
+            _extend(sequences, exchange, example)
+        dialogue.confirm(previous)
+        return sequences, exchange
 
-    def _turn(self, example: Example, index: int) -> _Turn:
-        """The prompt for the message at `index`, and that message as its reply if it exists."""
-        before, reply = example.messages[:index], next(iter(example.messages[index:]), None)
-        if example.is_completion and self.raw_pairs:
-            text = before[0]["content"] if before else ""
-            text = text.replace(MARKER, self.vision.marker) if self.vision else text
-            turn = self._raw_turn(self._with_images(text, before, example), reply["content"] if reply else None)
-            return dataclasses.replace(turn, prompt_text=text)
-        prompt_text = self._render_prompt(before, example.tools)
-        expanded = self._with_images(prompt_text, before, example)
-        turn = _Turn(prompt_text, self._ids(expanded))
-        if reply is not None:
-            text = self._render_reply(before, reply, example.tools, prompt_text)
-            turn.reply = self._continuation(expanded, turn.prompt, text)
-            turn.target = text.removesuffix(self.chat.ending) if reply.get("tool_calls") else reply["content"]
-            # Generation stops at special tokens only, so a template that writes none needs one added.
-            is_last = index == len(example.messages) - 1
-            if self.chat.end_of_turn is None and (is_last or not self.chat.ending):
-                turn.reply = self._with_end(turn.reply)
-        return turn
+    def _exchange(self, example: Example, turn: Turn, tokens: Tokenization) -> _Exchange:
+        expanded = self._with_images(turn.prompt, example, turn.index)
+        prompt = tokens(expanded)
+        if turn.reply is None:
+            return _Exchange(turn.prompt, prompt, [], None)
+        reply, message = tokens.after(expanded, prompt, turn.reply), example.messages[turn.index]
+        # Generation stops at special tokens only, so a template that writes none needs one added.
+        if self.chat.end_of_turn is None and (turn.index == len(example.messages) - 1 or not self.chat.ending):
+            reply = self._with_end(reply)
+        target = turn.reply.removesuffix(self.chat.ending) if message.get("tool_calls") else message["content"]
+        if message.get("tool_calls") and reply[-1] in self.chat.special_tokens.values() and target == turn.reply:
+            target = target.removesuffix(self.tokenizer.convert_ids_to_tokens(reply[-1]))  # a call's own end token
+        return _Exchange(turn.prompt, prompt, reply, target)
 
-    def _with_images(self, text: str, messages: list[Message], example: Example) -> str:
-        """The text as the processor would give it to the tokenizer."""
+    def _with_images(self, text: str, example: Example, messages: int) -> str:
+        """The text of the first few messages, as the processor would give it to the tokenizer."""
         if self.vision is None:
             return text
         first, *rest = text.split(self.vision.marker)
-        if len(rest) != sum(message["content"].count(MARKER) for message in messages):
-            raise _dropped("an image")
+        if len(rest) != sum(message["content"].count(MARKER) for message in example.messages[:messages]):
+            raise dropped("an image")
         return first + "".join(image + part for image, part in zip(example.image_texts, rest, strict=False))
 
-    def _raw_turn(self, prompt_text: str, completion: str | None) -> _Turn:
-        ids = self._ids(prompt_text)
-        start = [] if ids[: len(self._start)] == self._start else self._start
-        reply = [] if completion is None else self._with_end(self._continuation(prompt_text, ids, completion))
-        return _Turn(prompt_text, start + ids, reply, completion)
-
-    def _render_prompt(self, messages: list[Message], tools: list[Any] | None) -> str:
-        if not messages:
-            return self._render([{"role": "assistant", "content": PROBE}], tools).partition(PROBE)[0]
-        text = self._render(messages, tools, to_reply=True)
-        for message in messages:
-            if message["role"] != "assistant" and not _shows(text, message["content"]):
-                raise _dropped(f"a {message['role']} message")
-        if tools and not all(tool.get("function", tool).get("name", "") in text for tool in tools):
-            raise _dropped("the tools")
-        return text
-
-    def _render_reply(self, before: list[Message], reply: Message, tools: list[Any] | None, prompt: str) -> str:
-        whole = self._render([*before, reply], tools)
-        if whole.startswith(prompt):
-            text = whole[len(prompt) :]
-        else:  # the generation prompt has something that the history lacks, such as an opening <think>
-            probed = self._render([*before, {"role": "assistant", "content": PROBE}], tools)
-            text = whole[len(os.path.commonprefix([whole, probed.partition(PROBE)[0]])) :]  # noqa: RUF071
-        if calls := reply.get("tool_calls"):
-            if not all(call["function"]["name"] in text for call in calls):
-                raise _dropped("tool calls")
-        elif not _shows(text, reply["content"]):  # the template drops reasoning even from the last reply
-            opened = prompt[prompt.rfind("<") :]
-            return reply["content"].removeprefix(opened) + self.chat.ending
-        closing = self.chat.end_of_turn
-        return text[: text.rindex(closing) + len(closing)] if closing and closing in text else text.rstrip()
-
-    def _render(self, messages: list[Message], tools: list[Any] | None, to_reply: bool = False) -> str:
-        try:
-            return self.chat.render(messages, tools, to_reply=to_reply)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RowError(f"the model's chat template refuses it: {first_line(error)}") from None
-
-    def _continuation(self, prompt_text: str, prompt: list[int], text: str) -> list[int]:
-        """The tokens of `text` as they follow the prompt, never merged with the prompt's last token."""
-        for context, context_ids in ((prompt_text, prompt), ("\n", None), ("#", None)):
-            context_ids = self._ids(context) if context_ids is None else context_ids
-            ids = self._ids(context + text)  # alone, some tokenizers would put a space before it
-            if ids[: len(context_ids)] == context_ids:
-                return ids[len(context_ids) :]
-        return self._ids(text)
-
-    def _ids(self, text: str) -> list[int]:
-        try:
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        except TypeError:
-            raise RowError("the text has half of a Unicode character (a lone surrogate)") from None
+    def _with_start(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     def _with_end(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
         return ids if ids[-1:] == [end] else [*ids, end]
 
-    def _fit(self, sequences: list[Encoded]) -> tuple[list[Encoded], str | None]:
+    def _fit(self, row: EncodedRow) -> EncodedRow:
+        sequences = [sequence for [sequence] in row.groups]
         limit, longest = self.max_length, max(len(sequence.input_ids) for sequence in sequences)
         if longest <= limit:
-            return sequences, None
+            return row
+        size = f"{'over ' * row.is_unfinished}{longest:,}"
         if self.long_rows != "cut":
-            raise TooLong(f"{longest:,} tokens, and data.max_length is {limit:,}")
+            raise TooLong(f"{size} tokens, and data.max_length is {limit:,}")
         if self.vision and any(self.vision.placeholder in sequence.input_ids[limit:] for sequence in sequences):
-            raise TooLong(f"{longest:,} tokens, and a cut to data.max_length ({limit:,}) would cut an image")
+            raise TooLong(f"{size} tokens, and a cut to data.max_length ({limit:,}) would cut an image")
         for sequence in sequences:
             del sequence.input_ids[limit:], sequence.labels[limit:]
-        kept = [sequence for sequence in sequences if any(label != IGNORE for label in sequence.labels)]
-        if not kept:
+        row.groups = [[sequence] for sequence in sequences if any(label != IGNORE for label in sequence.labels)]
+        if not row.groups:
             raise TooLong(f"the prompt alone fills data.max_length ({limit:,} tokens), so nothing to train on")
-        return kept, f"cut from {longest:,} to {limit:,} tokens"
+        if row.is_unfinished:
+            row.prompt = None
+        row.notes.append(("cut", f"cut from {size} to {limit:,} tokens" + ", and not answered" * row.is_unfinished))
+        return row
 
 
-def _shows(rendered: str, content: str) -> bool:
-    """Whether the content's words survive in order. Templates may trim it, escape it or rewrite its tags."""
-    at = 0
-    for word in content.split():
-        if word.isascii() and word.isalnum():
-            at = rendered.find(word, at)
-            if at < 0:
-                return False
-    return True
+def _trained_replies(example: Example) -> list[int]:
+    messages = example.messages
+    replies = [
+        at for at, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0
+    ]
+    if not replies:
+        raise RowError(f"no {'completion' if example.is_completion else 'assistant turn'}, so nothing to train on")
+    if not any(messages[at]["content"].strip() or messages[at].get("tool_calls") for at in replies):
+        raise RowError(f"the {'completion' if example.is_completion else 'reply'} is empty, so nothing to train on")
+    if example.is_completion and not messages[0]["content"].strip():
+        raise RowError("the prompt is empty (text without one goes in a `text` column)")
+    return replies
 
 
-def _dropped(what: str) -> RowError:
-    return RowError(f"the model's chat template leaves out {what} (model.chat_template=builtin writes everything)")
+def _extend(sequences: list[Encoded], exchange: _Exchange, example: Example) -> None:
+    """Add a reply to the last sequence if its prompt continues that, and else to a new one."""
+    last = sequences[-1] if sequences else None
+    if last is None or exchange.prompt[: len(last.input_ids)] != last.input_ids:
+        sequences.append(last := Encoded(example.id, [], []))
+    last.labels += [IGNORE] * (len(exchange.prompt) - len(last.input_ids)) + exchange.reply
+    last.input_ids = exchange.prompt + exchange.reply
+    last.labels[:1] = [IGNORE] * bool(last.labels)
+
+
+def _row(example: Example, sequences: list[Encoded], last: _Exchange, tokens: Tokenization) -> EncodedRow:
+    groups, prompt = [[sequence] for sequence in sequences], _untrained(example, last.prompt)
+    return EncodedRow(
+        groups, prompt, last.prompt_text, last.target, is_unfinished=tokens.stopped_early, images=example.images
+    )
+
+
+def _untrained(example: Example, ids: list[int]) -> Encoded | None:
+    return Encoded(example.id, ids, [IGNORE] * len(ids)) if ids else None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lit_ft.common.batch import Encoded
 from lit_ft.processing.chat import Message
 
 
@@ -12,7 +13,7 @@ class RowError(ValueError):
 
 @dataclass
 class Example:
-    """A dialogue or a text."""
+    """A dialogue, a text or tokens."""
 
     id: str | int = ""
     messages: list[Message] = field(default_factory=list)
@@ -27,6 +28,9 @@ class Example:
     """A prompt and its completion, which need no template if the model has none."""
     answers: list[tuple[str, list[Message]]] = field(default_factory=list)
     """Continuations of `messages` that a loss compares, each with its role."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tokens: Encoded | None = None
+    """The ids and labels of a row that comes tokenized."""
 
     @property
     def kind(self) -> str:

@@ -1,12 +1,12 @@
 """A source to an encoded set, through the cache."""
 
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock
@@ -19,8 +19,10 @@ from lit_ft.common.files import atomic
 from lit_ft.data.encoding import store
 from lit_ft.data.encoding.encode import EncodedRow, Encoder, TooLong
 from lit_ft.data.encoding.example import Example, RowError
-from lit_ft.data.encoding.formats import Cells, to_example
+from lit_ft.data.encoding.formats import to_example
+from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.store import EncodedSet
+from lit_ft.data.encoding.values import Cells
 from lit_ft.data.encoding.workers import parallel_map
 from lit_ft.data.io.pictures import Stamps, read_picture, stamp
 from lit_ft.data.io.readers import Row
@@ -28,7 +30,7 @@ from lit_ft.data.io.sources import Source
 from lit_ft.data.sets import Summary
 from lit_ft.processing.images import MARKER
 
-_CHUNK = 500
+_CHUNK, _CHUNK_CHARACTERS = 500, 2**21
 
 
 def default_cache() -> Path:
@@ -53,12 +55,14 @@ class Preparation:
             # The first process of a node or a shared folder encodes; the others wait here and then read.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
-                    summary = Summary(placeholder=vision.placeholder if vision else None)
+                    summary = Summary(placeholder=vision.placeholder if vision else None, is_revised=source.is_revised)
                     stamps: Stamps = {}
                     with atomic(folder) as draft:
                         store.write(draft, self._encode(source, summary, stamps), summary, stamps)
         except OSError as error:
-            raise UsageError(f"Can't write to the cache {cache}: {error}. Set data.cache_dir.") from None
+            raise UsageError(
+                f"Can't write to the cache {cache}: {error.strerror or 'no room'}. Set data.cache_dir."
+            ) from None
         return EncodedSet(source.name, folder)
 
     def _key(self, source: Source) -> str:
@@ -71,7 +75,7 @@ class Preparation:
             [str(path) for path in source.files] or source.name,  # messages quote them
             backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
             tokenizer.special_tokens_map,
-            encoder.chat.template,
+            [encoder.chat.template, list(encoder.stop_ids), source.whole_files],
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
             encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
             [self.columns, self.skip_bad_rows, self.prompts_only, self.rows],
@@ -87,8 +91,12 @@ class Preparation:
                 summary.rows += part.rows
                 summary.notes += part.notes
                 summary.used_template |= part.used_template
+                summary.is_revised |= part.is_revised
                 for name in ("columns", "used_columns", "mapped_columns", "kinds"):
                     _extend(getattr(summary, name), getattr(part, name))
+                if part.used_template:
+                    ids = batch["input_ids"].flatten().flatten().unique().to_pylist()
+                    _extend(summary.template_tokens, {*ids} & {*self.encoder.chat.written_tokens.values()})
                 stamps.update(own)
                 usable += len(batch)
                 bar.update(part.rows)
@@ -123,14 +131,17 @@ class Preparation:
                 raise UsageError(f"{place}: {error}. {fix}=skip.") from None
             summary.notes.append(("skipped", place, str(error)))
             return None
-        if encoded.cut:
-            summary.notes.append(("cut", place, encoded.cut))
+        summary.notes += [(action, place, cause) for action, cause in encoded.notes]
         summary.used_template |= encoded.used_template
+        summary.is_revised |= encoded.is_revised
+        _extend(summary.columns, encoded.unused)
         return encoded
 
     def _example(self, row: Row, summary: Summary, stamps: Stamps) -> Example:
         if isinstance(row.cells, RowError):
             raise row.cells
+        if is_dialogue(row.cells):
+            row = row._replace(cells={"messages": row.cells})
         if not isinstance(row.cells, Mapping):
             raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
         cells = Cells(row.cells, self.columns)
@@ -145,6 +156,8 @@ class Preparation:
         _extend(summary.used_columns, cells.read)
         _extend(summary.mapped_columns, cells.mapped)
         _extend(summary.kinds, [example.kind])
+        turns = (turn for cell in row.cells.values() if is_dialogue(cell) for turn in cell if isinstance(turn, Mapping))
+        summary.is_revised |= bool(example.tools) or any(isinstance(turn.get("content"), list) for turn in turns)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
         self._read_images(example, row, stamps)
@@ -170,11 +183,17 @@ class Preparation:
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
-    numbered = enumerate(rows)
-    while chunk := list(itertools.islice(numbered, _CHUNK)):
+    chunk, size = [], 0
+    for index, row in enumerate(rows):
+        chunk.append((index, row))
+        size += row.size
+        if len(chunk) == _CHUNK or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
         yield chunk
 
 
-def _extend(names: list[str], more: Iterable[str]) -> None:
+def _extend(names: list[Any], more: Iterable[Any]) -> None:
     if len(names) < 100:  # rows keyed by data, not by column, would grow the list without end
-        names.extend(name for name in more if name not in names)
+        names.extend(name for name in dict.fromkeys(more) if name not in names)

@@ -18,7 +18,7 @@ from lit_ft.data.io.pictures import Stamps
 from lit_ft.data.sets import SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 3
+VERSION = 4
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.data.io.text import MAX_ROW_CHARACTERS
 
 _LINES_ABOVE_HEADER = 20
 
@@ -22,6 +23,9 @@ def sheet_lines(path: Path, is_header: Callable[[list[str]], int]) -> Iterator[t
 
     try:
         with warnings.catch_warnings(), path.open("rb") as stream:
+            for part in zipfile.ZipFile(stream).infolist():  # openpyxl would unpack its strings whole
+                if part.file_size > max(MAX_ROW_CHARACTERS, 200 * part.compress_size):
+                    raise UsageError(f"{path} unpacks to {part.file_size:,} bytes, far more than a sheet of its size.")
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and validation, which don't matter
             with closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book:
 

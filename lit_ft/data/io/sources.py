@@ -15,18 +15,17 @@ from typing import Any
 from PIL import Image
 
 from lit_ft._compat.datasets import fingerprint
-from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.encoding.example import RowError
+from lit_ft.data.encoding.messages import is_dialogue
+from lit_ft.data.io.arrow import without_nulls
+from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
 from lit_ft.data.io.pictures import encoded
-from lit_ft.data.io.readers import Row, file_kind, read_file, within_depth, without_nulls
+from lit_ft.data.io.readers import Row, file_kind, measured, read_file
 
-_SPLIT_NAMES = {
-    "train": ("train",),
-    "val": ("validation", "val", "valid", "dev"),
-    "test": ("test",),
-    "predict": ("predict", "test"),
-}
+_HUB = re.compile(
+    r"(?P<name>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>[^:]+))?(?::(?:(?P<config>[^:\[]+):)?(?P<split>.+))?"
+)
 
 
 @dataclass
@@ -36,17 +35,21 @@ class Source:
     name: str
     files: list[Path] = field(default_factory=list)
     objects: Any = ()
+    whole_files: bool = False
+    """Whether a text file is one document, rather than one for each line."""
+    is_revised: bool = False
+    """Whether it has files that the first release passed over."""
 
     def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
         for path in self.files:
-            yield from read_file(path, columns)
+            yield from read_file(path, columns, self.whole_files)
         from_arrow = _is_dataset(self.objects)
         for number, cells in enumerate(_undecoded(self.objects) if from_arrow else self.objects, 1):
-            yield Row(self.name, number, without_nulls(cells) if from_arrow else within_depth(cells))
+            yield measured(self.name, number, without_nulls(cells) if from_arrow else cells)
 
     def estimate_rows(self) -> int | None:
         """For a progress bar, where it is cheap to tell."""
-        if any(path.suffix.lower() not in (".jsonl", ".ndjson", ".txt") for path in self.files):
+        if self.whole_files or any(path.suffix.lower() not in (".jsonl", ".ndjson", ".txt") for path in self.files):
             return None
         lines = 0
         for path in self.files:
@@ -63,8 +66,8 @@ class Source:
         if own := fingerprint(self.objects):
             digest.update(own.encode())
         else:
-            for cells in self.objects:
-                digest.update(ascii(_by_content(within_depth(cells))).encode())
+            for number, cells in enumerate(self.objects, 1):
+                digest.update(ascii(_by_content(measured(self.name, number, cells).cells)).encode())
         return digest.hexdigest()
 
 
@@ -89,15 +92,6 @@ def _by_content(value: Any) -> Any:
     return [_by_content(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def option_of(stage: str) -> str:
-    """The option that names a stage's sets. A callback's data goes by its full name, as in `EWC.reference`."""
-    return stage if "." in stage else f"data.{stage}"
-
-
-def _splits(stage: str) -> tuple[str, ...]:
-    return _SPLIT_NAMES.get(stage, _SPLIT_NAMES["train"])
-
-
 def find_sources(given: Any, stage: str) -> list[Source]:
     """The sets that the option for `stage` names, each under a name of its own."""
     if given is None:
@@ -107,7 +101,7 @@ def find_sources(given: Any, stage: str) -> list[Source]:
         for source, name in zip(sources, given, strict=True):
             source.name = str(name)
         return sources
-    several = isinstance(given, list | tuple) and given and not isinstance(given[0], Mapping)
+    several = isinstance(given, list | tuple) and given and not (isinstance(given[0], Mapping) or is_dialogue(given[0]))
     sources = [_source(one, stage) for one in (given if several else [given])]
     uses = Counter(source.name for source in sources)
     for source in sources:
@@ -133,15 +127,18 @@ def _source(given: Any, stage: str) -> Source:
         )
     path = Path(given).expanduser()
     if path.is_dir():
-        return Source(path.resolve().name, files_in(path, stage))
+        files = files_in(path, stage)
+        is_revised = any(one.parent != path or one.suffix in (".txt", ".md", ".zst", ".bz2", ".xz") for one in files)
+        return Source(path.resolve().name, files, is_revised=is_revised)
     if path.exists():
         return Source(stem(path), [path])
     if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        return Source(stage, _without_other_splits([Path(one) for one in matches if Path(one).is_file()], stage))
+        return Source(stage, without_other_splits([Path(one) for one in matches if Path(one).is_file()], stage))
     in_a_local_folder = len(path.parts) > 1 and path.parent.is_dir()
-    if file_kind(path) or in_a_local_folder or path.is_absolute() or glob.has_magic(str(path)):
+    spec = _HUB.fullmatch(str(given))
+    if spec is None or file_kind(Path(spec["name"])) or in_a_local_folder:
         raise UsageError(f"{option_of(stage)}: {given} does not exist (the working folder is {Path.cwd()}).")
-    return _from_hub(str(given), stage)
+    return _from_hub(spec, stage)
 
 
 def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
@@ -150,76 +147,23 @@ def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
     return files
 
 
-def stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem
-
-
-def files_in(folder: Path, stage: str) -> list[Path]:
-    """A folder's data files. If it is divided into splits, only this stage's, so that no test row is trained."""
-    files = _data_files(folder)
-    labelled = [path for path in files if _is_a_split(path)]
-    if labelled:
-        if not (own := split_files(folder, stage)):
-            lack = f"{folder} is divided into splits and has no {_splits(stage)[0]} file"
-            raise UsageError(f"{option_of(stage)}: {lack}. Name the files.")
-        if others := [path.name for path in files if path not in labelled]:
-            log.warning(f"{folder} is divided into splits, so these files are not read: {', '.join(others)}.")
-        return own
-    if not files:
-        raise UsageError(f"{option_of(stage)}: {folder} holds no JSONL, JSON, CSV, Excel, Parquet or text file.")
-    return files
-
-
-def split_files(folder: Path, stage: str) -> list[Path]:
-    """The files whose names have this stage's word."""
-    return _of_stage(_data_files(folder), stage)
-
-
-def _of_stage(files: list[Path], stage: str) -> list[Path]:
-    return next(filter(None, ([path for path in files if name in _words(path)] for name in _splits(stage))), [])
-
-
-def _is_a_split(path: Path) -> bool:
-    return any(_words(path).intersection(names) for names in _SPLIT_NAMES.values())
-
-
-def _without_other_splits(files: list[Path], stage: str) -> list[Path]:
-    """For a glob that caught this stage's files and those of another."""
-    own = _of_stage(files, stage)
-    if others := [path for path in files if own and path not in own and _is_a_split(path)]:
-        log.warning(f"{option_of(stage)} leaves out the files of other splits: {', '.join(map(str, others[:5]))}.")
-    return [path for path in files if path not in others]
-
-
-def _data_files(folder: Path) -> list[Path]:
-    found = (path for path in folder.iterdir() if path.is_file() and file_kind(path))
-    return sorted(
-        p for p in found if not p.name.startswith((".", "~$")) and stem(p).upper() not in ("README", "LICENSE")
-    )
-
-
-def _words(path: Path) -> set[str]:
-    return set(re.split(r"[\W_\d]+", stem(path).lower()))
-
-
-def _from_hub(spec: str, stage: str) -> Source:
-    """`name`, `name:split` or `name:config:split`."""
+def _from_hub(spec: re.Match[str], stage: str) -> Source:
+    """`name[@revision][[:config]:split]`, where the split may be a slice."""
     import datasets
 
-    name, *rest = spec.split(":", 2)
-    config = rest[0] if len(rest) == 2 else None
     try:
-        loaded = datasets.load_dataset(name, config, split=rest[-1] if rest else None)
+        loaded = datasets.load_dataset(spec["name"], spec["config"], split=spec["split"], revision=spec["revision"])
     except Exception as error:  # the Hub client, fsspec and datasets each have their own
         raise UsageError(
-            f"{option_of(stage)}: {spec} is not a file or folder, "
+            f"{option_of(stage)}: {spec[0]} is not a file or folder, "
             f"and did not load as a Hub data set: {first_line(error)}."
         ) from None
-    return Source(name.rpartition("/")[2], objects=loaded if rest else _own_split(loaded, stage, spec, f"{spec}:SPLIT"))
+    rows = loaded if spec["split"] else _own_split(loaded, stage, spec[0], f"{spec[0]}:SPLIT")
+    return Source(spec["name"].rpartition("/")[2], objects=rows)
 
 
 def _own_split(splits: Mapping[str, Any], stage: str, what: str, how_to_choose: str) -> Any:
-    split = next((split for split in _splits(stage) if split in splits), None)
+    split = next((split for split in split_names(stage) if split in splits), None)
     if split is None:
         raise UsageError(f"{option_of(stage)}: {what} has the splits {', '.join(splits)}. Choose one: {how_to_choose}.")
     return splits[split]

@@ -3,15 +3,14 @@
 import glob
 import os
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_ft.common.batch import BLANK
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.data.io.readers import open_text
-from lit_ft.data.io.sources import option_of, stem
+from lit_ft.data.io.folders import option_of, stem
+from lit_ft.data.io.text import READ_ERRORS, TextFile
 
 SUFFIXES = (".a3m", ".a2m", ".fasta", ".fa", ".faa", ".fas", ".afa")
 _ANNOTATIONS = ("ss_pred", "ss_conf", "ss_dssp", "sa_dssp")  # HH-suite stores these as if they were proteins
@@ -72,23 +71,22 @@ def read_family(path: Path) -> Iterator[tuple[Protein, str | None]]:
             elif odd := re.search(r"[^A-Za-z?]", residues):
                 fault = f"{odd[0]!r} is not a residue"
             yield Protein(name, residues.upper(), f"{path} row {number}"), fault
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except READ_ERRORS as error:
         raise UsageError(f"{path} can't be read: {first_line(error)}.") from None
 
 
 def _records(path: Path) -> Iterator[tuple[int, str, str]]:
     header = None
     lines: list[str] = []
-    with open_text(path) as stream:
-        for number, text in enumerate(stream, 1):
-            line = text.strip(" \t\n\0\ufeff")
-            if line.startswith(">"):
-                if header:
-                    yield *header, "".join(lines)
-                header, lines = (number, line[1:]), []
-            elif line and not line.startswith(("#", ";")):
-                if header is None:
-                    raise UsageError(f"{path} row {number}: a FASTA file starts with a line that begins with >.")
-                lines.append(line)
+    for number, text in enumerate(TextFile(path).lines(), 1):
+        line = text.strip(" \t\n\0\ufeff")
+        if line.startswith(">"):
+            if header:
+                yield *header, "".join(lines)
+            header, lines = (number, line[1:]), []
+        elif line and not line.startswith(("#", ";")):
+            if header is None:
+                raise UsageError(f"{path} row {number}: a FASTA file starts with a line that begins with >.")
+            lines.append(line)
     if header:
         yield *header, "".join(lines)

@@ -208,17 +208,20 @@ def _distinct_tokens(group: Group) -> list[int]:
 
 def filler(like: Encoded) -> Encoded:
     """One token that trains nothing. It keeps a rank with no examples in step with the others."""
-    return Encoded("", [0], [IGNORE], {name: [0] for name in like.extras})
+    keys = like.extras.get("image_keys") or [0]
+    token = like.input_ids[keys.index(0)] if 0 in keys and like.input_ids else 0
+    return Encoded("", [token], [IGNORE], {name: [0] for name in like.extras})
 
 
 def _outlive_sigterm(worker: int) -> None:
-    """A scheduler signals every process. Workers are needed until the run has saved, so they obey only it."""
+    """Ctrl-C and schedulers signal every process. Workers must last until the run has saved, so they obey it."""
 
     def obey_parent() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
             pass
         os._exit(0)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=obey_parent, daemon=True).start()

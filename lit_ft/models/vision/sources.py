@@ -42,9 +42,7 @@ class NativeSource(ModelSource):
             return self.processor
         name, revision = self.home_of("processor_config.json")
         with explained(f"Can't load a processor from {name}"):
-            processor = transformers.AutoProcessor.from_pretrained(
-                name, revision=revision, trust_remote_code=self.trust_remote_code
-            )
+            processor = transformers.AutoProcessor.from_pretrained(name, revision=revision, **self.tokenizer_options)
         return _changed(processor, self.processor or {})
 
     def _read_tokenizer(self, name: str | None) -> PreTrainedTokenizerBase:

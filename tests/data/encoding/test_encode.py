@@ -1,9 +1,7 @@
 """Masks under real chat templates, read from the installed `trl` package."""
 
-import importlib.util
 import json
 import re
-from pathlib import Path
 
 import pytest
 import transformers
@@ -11,7 +9,7 @@ import transformers
 from lit_ft import UsageError
 from tests import tiny
 from tests.conftest import SHARED, SMOLLM
-from tests.data.helpers import load, marked, sequences
+from tests.data.helpers import load, marked, sequences, trained_parts, with_template
 
 # What each template's model writes at the end of a reply.
 ENDINGS = {
@@ -39,18 +37,6 @@ TURNS = [
     ("assistant", "ANSWER2"),
 ]
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
-
-
-def with_template(name):
-    trl = importlib.util.find_spec("trl") or pytest.skip("needs trl")
-    template = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
-    tokenizer = tiny.tokenizer(chat_template=template)
-    tokenizer.add_tokens(re.findall(r"<[|｜][^<>\s]+[|｜]>|<(?:start|end)_of_\w+>", template), special_tokens=True)
-    return tokenizer
-
-
-def trained_parts(texts):
-    return [part for text in texts for part in re.findall("⟦(.*?)⟧", text, re.S)]
 
 
 @pytest.mark.parametrize("name", ENDINGS)

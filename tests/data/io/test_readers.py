@@ -60,7 +60,7 @@ def test_a_file_gives_the_examples_of_the_clean_rows(name):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_text_survives_every_reader(seed, monkeypatch):
-    monkeypatch.setattr(readers, "_BLOCK", 16)  # so that values and characters straddle the reads
+    monkeypatch.setattr(readers, "BLOCK", 16)  # so that values and characters straddle the reads
     rng = random.Random(seed)
     rows = [
         {key: "x" + "".join(rng.choices(",;\t\"'\\\n []{}é漢😀\u2028 0", k=rng.randrange(40))) for key in ROWS[0]}

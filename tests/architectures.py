@@ -1,0 +1,71 @@
+"""Tiny models of current architectures, made by shrinking each one's default config."""
+
+import torch
+import transformers
+
+from tests import tiny
+
+_SMALL = {
+    **dict.fromkeys(("hidden_size", "n_embd"), 32),
+    **dict.fromkeys(("num_hidden_layers", "n_layer"), 4),
+    **dict.fromkeys(("num_attention_heads", "n_head"), 4),
+    **dict.fromkeys(("num_key_value_heads", "num_experts_per_tok", "top_k_experts", "linear_num_key_heads"), 2),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "linear_num_value_heads"), 4),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"), 1),
+    **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "shared_intermediate_size"), 48),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"), 16),
+    **dict.fromkeys(("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "global_head_dim"), 8),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"), 8),
+    **dict.fromkeys(("sliding_window", "attention_chunk_size"), 5),
+    **dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout", "hidden_dropout"), 0.0),
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tiny.tokenizer())),
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_LATENT = {"num_key_value_heads": 4}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+
+PACKED = {
+    **{name: {} for name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "glm4", "gemma2")},
+    **{name: {} for name in ("smollm3", "starcoder2", "seed_oss", "apertus", "ernie4_5", "ministral3", "gpt_neox")},
+    **dict.fromkeys(("gemma3_text", "cohere2", "olmo3", "exaone4", "gpt_oss"), _WINDOWS),
+    **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "granitemoe", "minimax_m2")},
+    "deepseek_v3": _LATENT,
+    "gemma4_text": {**_WINDOWS, "num_kv_shared_layers": 2, "initializer_range": 0.02},
+    "gemma3n_text": {**_WINDOWS, "num_kv_shared_layers": 2, "laurel_rank": 4, "activation_sparsity_pattern": [0.5] * 4},
+}
+HYBRIDS = {
+    **{name: {} for name in ("qwen3_5_text", "qwen3_next")},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 16},
+    "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
+    "nemotron_h": {
+        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8},
+        **{"layers_block_type": ["mamba", "moe", "attention", "mlp"], "moe_shared_expert_intermediate_size": 16},
+    },
+}
+# Llama 4 scales its queries by their place in the row.
+ALL = (
+    PACKED | HYBRIDS | {"llama4_text": {"no_rope_layers": [1, 0] * 2, "floor_scale": 4, "interleave_moe_layer_step": 2}}
+)
+
+
+def config(family, **changes):
+    default = transformers.AutoConfig.for_model(family).to_dict()
+    small = {name: value for name, value in _SMALL.items() if name in default}
+    return transformers.AutoConfig.for_model(family, **{**small, **ALL[family], **changes})
+
+
+def model(family, **changes):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config(family, **changes))
+
+
+def save(family, folder, **changes):
+    model(family, **changes).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)

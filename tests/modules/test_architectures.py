@@ -1,0 +1,58 @@
+"""Current architectures give the loss and the gradient of plain transformers, with windows shorter than the rows."""
+
+import pytest
+import torch
+from peft import PeftModel
+
+from lit_ft import CausalLM, FineTuneData
+from lit_ft.compute.network import Route
+from tests import architectures, reference, tiny
+
+ROWS = tiny.rows(4)
+SGD = {"name": "sgd", "lr": 1.0, "schedule": "constant"}
+QUICK = ("llama4_text", "gemma4_text", "gemma3n_text")
+EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in architectures.ALL]
+
+
+def step(folder, precision="32-true", **options):
+    module, data = CausalLM(folder, optim=SGD, tokenizer=tiny.tokenizer(), **options), FineTuneData(ROWS)
+    tiny.trainer(precision=precision).fit(module, data)
+    return module
+
+
+def plain_step(model, dtype=torch.float32):
+    def loss(*arguments):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            return reference.own_loss(*arguments)
+
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
+    reference.train(model, tiny.tokenizer(), ROWS, len(ROWS), [optimizer], loss=loss)
+    return reference.trained(model)
+
+
+def trained(module):
+    return {name: parameter.detach() for name, parameter in module.engine.trainable().items()}
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_a_step_equals_plain_transformers(family):
+    folder = architectures.save(family, "base")
+    start, expected = reference.trained(reference.load(folder)), plain_step(reference.load(folder))
+    rounding = tiny.update_error(start, plain_step(reference.load(folder), torch.bfloat16), expected)
+    for precision, most in (("32-true", 1e-4), ("bf16-mixed", min(0.5, max(0.05, 2.5 * rounding)))):
+        module = step(folder, precision)
+        assert module.network.route is (Route.PACKED if family in architectures.PACKED else Route.PADDED)
+        assert tiny.update_error(start, trained(module), expected) < most
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_a_step_of_default_lora_equals_plain_peft(family):
+    folder = architectures.save(family, "base")
+    adapter = CausalLM(folder, lora={"r": 2}, tokenizer=tiny.tokenizer()).model
+    for name, parameter in adapter.named_parameters():
+        if ".lora_B." in name:
+            torch.nn.init.normal_(parameter, std=0.02, generator=torch.Generator().manual_seed(0))
+    adapter.save_pretrained("adapter")
+    plain = PeftModel.from_pretrained(reference.load(folder), "adapter", is_trainable=True)
+    start = reference.trained(plain)
+    assert tiny.update_error(start, trained(step("adapter")), plain_step(plain)) < 1e-4
