@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import MethodType
 from typing import Any
 
@@ -69,6 +70,22 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> timedelta:
+    if dist.get_backend(group) == "fake":
+        return timedelta()
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    if dist.get_backend(group) != "fake":
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def unscale_before_step(optimizer: Any) -> None:
+    """A fused optimizer would take a loss scale out of the gradients inside its step, too late for clipping."""
+    optimizer._step_supports_amp_scaling = False
 
 
 def flash_forward(inputs: Sequence[Tensor], layout: Sequence[Any], dropout: float, **options: Any) -> list[Tensor]:

@@ -46,6 +46,10 @@ class LwF(Callback):
         self._stored: Mapping[str, Tensor] | None = None
 
     @property
+    def weight_copies(self) -> int:
+        return int(self.strength > 0)
+
+    @property
     def wants_replay(self) -> bool:
         return isinstance(self.reference, str) and self.reference == "replay"
 

@@ -1,4 +1,8 @@
-"""The checkpoint format: one file of whole tensors, the same under every strategy and world size."""
+"""The checkpoint formats, which open under every strategy and world size.
+
+Version 1 is one file of whole tensors. Version 2, for large state, is a folder: such a file with a note in the place of
+each large tensor, and the `parts` that hold their values.
+"""
 
 import pickle
 import re
@@ -9,16 +13,22 @@ from typing import Any
 
 import torch
 
+from lit_ft.checkpoints import parts
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic
 
 KEY = "lit_ft"
-VERSION = 1
+ONE_FILE, VERSION = 1, 2
+INDEX = "index.ckpt"
 
 
 def path_for(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"step-{step:08d}.ckpt"
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.is_file() or (path / INDEX).is_file()
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -33,6 +43,8 @@ def write(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def damage(path: Path) -> str | None:
     """What is wrong with the file, if anything. `torch.load` ignores the checksums that `torch.save` writes."""
+    if path.is_dir():
+        return damage(path / INDEX) or parts.damage(path, _pieces(_read_file(path / INDEX)))
     try:
         with zipfile.ZipFile(path) as archive:
             return None if archive.testzip() is None else "a checksum is wrong"
@@ -62,7 +74,7 @@ def locate(requested: str, folder: Path) -> Path | None:
             raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
         requested = str(path_for(folder, best))
     path = Path(requested).expanduser()
-    if not path.is_file():
+    if not is_checkpoint(path):
         raise UsageError(f"The checkpoint {path} does not exist, or is not a file.")
     if (fault := damage(path)) is not None:
         raise UsageError(f"{path} is damaged or is not a checkpoint ({fault}).")
@@ -70,7 +82,19 @@ def locate(requested: str, folder: Path) -> Path | None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Tensors are mapped, not loaded, so a rank reads only its own parts."""
+    """Tensors are not loaded yet, so a rank reads only its own parts."""
+    if not path.is_dir():
+        return _read_file(path)
+    index = _read_file(path / INDEX)
+    return parts.with_tensors(index, path, _pieces(index))
+
+
+def _pieces(index: dict[str, Any]) -> list[parts.Piece]:
+    pieces = [parts.Piece(*piece) for piece in index[KEY]["pieces"]]
+    return [piece._replace(file=Path(piece.file).name) for piece in pieces]
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:

@@ -14,6 +14,7 @@ _COMMANDS = {
     "predict": ("fit", "Generate answers"),
     "sequence": ("sequence", "Train on tasks in turn, and score all of them after each"),
     "preview": ("preview", "Show what would be trained, without loading weights"),
+    "plan": ("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
     "export": ("export", "Turn a checkpoint into a Hugging Face folder; merge it; push it"),
     "report": ("report", "Write report.html for a run that is live, killed or finished"),
 }
@@ -40,5 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
+        sys.exit(f"error: {error}")
     except BrokenPipeError:  # as under `| head`
         sys.stdout = None

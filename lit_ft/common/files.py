@@ -67,13 +67,17 @@ def atomic(path: Path) -> Iterator[Path]:
             remove(draft)
 
 
+def sync(file: Path) -> None:
+    with file.open("rb+") as stream:
+        os.fsync(stream.fileno())
+
+
 def publish(draft: Path, path: Path) -> None:
     for file in draft.rglob("*") if draft.is_dir() else [draft]:
         if file.is_file():
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
+            sync(file)
     replaced = path.with_name(f".{path.name}.replaced")
-    if path.is_dir():  # a rename can't replace a folder that holds files
+    if path.is_dir() or (draft.is_dir() and path.exists()):  # a rename replaces only a file, by a file
         remove(replaced)
         path.rename(replaced)
     draft.replace(path)

@@ -21,6 +21,7 @@ from lit_ft._compat.transformers import ATTENTION_IMPLEMENTATION
 from lit_ft.common.batch import upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.tree import Tree
+from lit_ft.parallel import SequenceGroup
 
 _NAME = "lit_ft_tree"
 _SPAN = {"cpu": 128}
@@ -133,6 +134,24 @@ class TreeMask(Mask):
         keys, real = self._index(*span)
         bias = self._bias(*span, keys, real, group, value.dtype)
         return attend_batched(query.contiguous(), key.index_select(1, keys), value.index_select(1, keys), bias, scoring)
+
+
+class SharedMask(Mask):
+    """For ranks that each have a part of the row. Each attends over the whole row, with some of the heads."""
+
+    def __init__(self, make_mask: MaskMaker, ranks: SequenceGroup, rule: Rule, device: torch.device) -> None:
+        self._mask, self._ranks = make_mask(rule, device), ranks
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        ranks = self._ranks
+        if len(key) % ranks.size:  # then each query head gets its own keys, so that the ranks are about even
+            key, value = (part.repeat_interleave(len(query) // len(part), 0) for part in (key, value))
+        of_keys = [len(own) for own in np.array_split(range(len(key)), ranks.size)]
+        of_queries = [count * len(query) // len(key) for count in of_keys]
+        if scoring.sinks is not None:
+            scoring = scoring._replace(sinks=scoring.sinks.view(len(key), -1, 1).split(of_keys)[ranks.rank])
+        own = ranks.to_heads(query, of_queries), ranks.to_heads(key, of_keys), ranks.to_heads(value, of_keys)
+        return ranks.to_tokens(self._mask.attend(*own, scoring), of_queries)
 
 
 def first_visible(rule: Rule, depths: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal, TypeVar
 
 import torch
@@ -12,11 +13,15 @@ from lit_ft.common.batch import Batch
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_shapes
 from lit_ft.common.overrides import in_eval_mode
+from lit_ft.compute.budget import MemoryOptions, free_memory, ways_out
+from lit_ft.compute.memory import Footprint, Setting
 from lit_ft.compute.network import Network, Route
-from lit_ft.compute.passes import default_budget, split_into_passes
+from lit_ft.compute.passes import split_into_passes
 from lit_ft.compute.routes import choose_route, gradient_fault
 from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.quantize import prepare_for_sharding
+from lit_ft.models.structure import blocks_of
 from lit_ft.parallel import Backend, Shard, backend_for
 
 T = TypeVar("T")
@@ -26,19 +31,23 @@ class Engine:
     """Owns the network, and is how the step, the callbacks and generation run it under any strategy."""
 
     def __init__(
-        self, builder: ModelBuilder, dtype: torch.dtype = torch.float32, backend: Backend | None = None
+        self,
+        builder: ModelBuilder,
+        dtype: torch.dtype = torch.float32,
+        backend: Backend | None = None,
+        is_lazy: bool = False,
     ) -> None:
         self.builder, self.backend = builder, backend or backend_for(None)
-        self.loaded = loaded = builder.load(dtype, self.backend)
+        self.loaded = loaded = builder.load(dtype, self.backend, is_lazy)
         self.network = Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)
-        self.network.checkpointed = loaded.checkpointed
-        self.pass_tokens: int | None = None
+        self.pass_tokens = 2048
         self.splits_batches = True
         """Whether a micro-batch may take more than one backward pass."""
         self._sharded_by: str | None = None
         self._checked_for: set[bool] = set()
         """Whether the route has been tried for training, and for inference."""
-        self.place(dtype, self.backend)
+        if not is_lazy:
+            self.place(dtype, self.backend)
 
     def place(self, dtype: torch.dtype, backend: Backend) -> None:
         """Cast and shard the model for a trainer. It may have been under another one."""
@@ -52,7 +61,10 @@ class Engine:
                 )
             self.builder.cast(network.model, dtype)
             network.compute_dtype = dtype
-            backend.shard_model(network, network.blocks(), dtype)
+            shapes = prepare_for_sharding(network.model, dtype) if backend.shards_weights else {}
+            backend.shard_model(network, network.blocks(), dtype, has_own=self.builder.has_files)
+            for name, size in shapes.items():
+                network.model.get_parameter(name).unpacked_size = size
             self._sharded_by = backend.name if backend.shards_weights else None
         elif (self._sharded_by, network.compute_dtype) != (backend.name, dtype):
             raise UsageError(
@@ -60,10 +72,35 @@ class Engine:
                 "For another strategy or precision, load the run's model/ folder into a new one."
             )
 
+    def budget(self, options: MemoryOptions, setting: Setting) -> None:
+        """Choose the size of a pass and the blocks to repeat, alike on all ranks."""
+        network, backend = self.network, self.backend
+        self.footprint = footprint = Footprint(self.loaded, self.builder, setting)
+        if getattr(network.model, "is_activation_checkpointing", False) and options.activation_checkpointing == "auto":
+            options = replace(options, activation_checkpointing=True)
+        if not (getattr(network.model, "supports_gradient_checkpointing", True) and footprint.blocks):
+            if options.activation_checkpointing not in ("auto", False) or options.activation_offload:
+                name = type(network.model).__name__
+                raise UsageError(f"{name} does not support model.activation_checkpointing. Turn it off.")
+            options = replace(options, activation_checkpointing=False)
+        memory = min(backend.all_gather_object(free_memory(network.device, backend.local_ranks)))
+        budget = options.budget(footprint, memory, self.splits_batches)
+        count, total = budget.checkpointed, len(footprint.blocks)
+        network.checkpointed = blocks_of(network.model) if count and count == total else footprint.blocks[:count]
+        self.pass_tokens, network.offloads = budget.pass_tokens, options.activation_offload
+        self.ways_out = ways_out(footprint, options, self.builder.has_adapter, bool(self.builder.quantize), budget)
+        if setting.optim is not None:
+            sizes = f"about {budget.estimate.total / 1e9:.1f} of {memory / 1e9:.1f} GB"
+            repeats = f", with activation checkpointing in {count} of {total} blocks" * bool(count)
+            log.info(f"Passes of up to {max(self.pass_tokens, setting.longest):,} tokens{repeats}: {sizes}.")
+            if not budget.fits:
+                log.warning(f"The run may not fit. {self.ways_out}")
+
     def prepare(self, packing: Literal["auto"] | bool, training: bool) -> None:
         """Settle how a run computes its batches, once the strategy is set up."""
         network = self.network
-        prepacks = network.device.type == "cpu" and not (self.backend.shards_weights or self.builder.saves_memory)
+        saves_memory = self.backend.shards_weights or self.builder.quantize or network.checkpointed
+        prepacks = network.device.type == "cpu" and not saves_memory
         network.fusions.find(network.model, network.compute_dtype if prepacks else None, training)
         if self._checked_for & {True, training}:
             return
@@ -77,7 +114,9 @@ class Engine:
             reason, network.route = fault, Route.PADDED if network.route is Route.PACKED else Route.WHOLE
         route = network.route
         if packing is True and route is not Route.PACKED:
-            raise UsageError(f"model.packing is true, but packing is not exact for this model: {reason}. Use auto.")
+            raise UsageError(
+                f"Packing is not exact for this model: {reason}. Use model.packing=auto, and no sequence_parallel."
+            )
         log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
         self._checked_for.add(training)
 
@@ -101,8 +140,10 @@ class Engine:
         """The batch in parts that fit. Where ranks must keep in step, each gets as many as any other."""
         if not self.splits_batches:
             return [batch]
-        budget = self.pass_tokens or default_budget(self.network.device, self.network.compute_dtype)
-        passes = split_into_passes(batch, budget, packed=self.network.route is Route.PACKED)
+        multiple = self.network.multiple if self.pass_tokens > self.network.multiple else 1
+        passes = split_into_passes(
+            batch, self.pass_tokens // multiple * multiple, packed=self.network.route is Route.PACKED
+        )
         return [batch.filler() for _ in range(self.backend.passes_for_all(len(passes)) - len(passes))] + passes
 
     def trainable(self) -> dict[str, nn.Parameter]:

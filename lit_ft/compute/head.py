@@ -71,7 +71,11 @@ class Head:
     weights but not the hooks, so ranks may call it different numbers of times under any sharding.
     """
 
-    def __init__(self, model: PreTrainedModel, output: ModelOutput) -> None:
+    share = (0, 1)
+    """If several ranks have the same hidden states: this one's number, and how many divide the positions."""
+
+    def __init__(self, model: PreTrainedModel, output: ModelOutput, loss_scale: float | None = None) -> None:
+        self.loss_scale = loss_scale
         backbone, self.vocabulary = backbone_of(model), model.config.get_text_config().vocab_size
         self._replay = _Replay(backbone, output)
         self._model = without_hooks(model, {backbone: self._replay})
@@ -94,6 +98,7 @@ class NoHead:
     """For a model whose backbone can't be told from its head: the hidden states are the logits."""
 
     parameters: Sequence[Tensor] = ()
+    loss_scale, share = None, (0, 1)
 
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary
@@ -124,9 +129,14 @@ class _Replay:
         return True
 
 
-def chunks(head: Head | NoHead, hidden: Tensor) -> list[slice]:
-    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // head.vocabulary)
-    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+def chunk_logits(device: str) -> int:
+    return _CHUNK_LOGITS.get(device, _CHUNK_LOGITS_ELSEWHERE)
+
+
+def chunks(head: Head | NoHead, hidden: Tensor, share: tuple[int, int] = (0, 1)) -> list[slice]:
+    rows = max(1, chunk_logits(hidden.device.type) // head.vocabulary)
+    first, last = (len(hidden) * part // share[1] for part in (share[0], share[0] + 1))
+    return [slice(start, min(start + rows, last)) for start in range(first, last, rows)]
 
 
 def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSum]) -> tuple[Tensor, Tensor]:
@@ -135,11 +145,12 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
     The total's gradient is taken a chunk at a time, here and now, so that no logits are kept.
     """
     unit = next((term.weight for term in terms if term.weight), 1.0)  # the usual single term then needs no scaling
+    unit = 1 / head.loss_scale if head.loss_scale else unit  # in fp16, small gradients survive only at that scale
     weights = [term.weight / unit if torch.is_grad_enabled() else 0.0 for term in terms]
     sums = hidden.new_zeros(len(terms), dtype=torch.float32)
     grad_hidden = torch.zeros_like(hidden)
     totals: dict[Tensor, Tensor] = {}  # made when first needed: a head's gradient is large
-    for chunk in chunks(head, hidden) if terms else ():
+    for chunk in chunks(head, hidden, head.share) if terms else ():
         states = hidden[chunk].detach().requires_grad_(any(weights))
         logits = head(states)
         grad = _sum_chunk(logits.detach(), terms, weights, chunk, sums)

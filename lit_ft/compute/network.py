@@ -4,6 +4,7 @@ A batch stays on the host, where the row and its indices are worked out, so a pa
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache, partial
@@ -18,12 +19,13 @@ from transformers.utils import ModelOutput
 from lit_ft.common.batch import Tensors, per_token, plain_token, upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.activation_checkpointing import checkpointed
-from lit_ft.compute.attention import Mask, MaskMaker, Rule, attending_with
+from lit_ft.compute.attention import Mask, MaskMaker, Rule, SharedMask, attending_with
 from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.fused.fusions import Fusions
 from lit_ft.compute.head import Head, NoHead
 from lit_ft.compute.tree import Tree, build_tree, keys_of
 from lit_ft.models.structure import backbone_of, blocks_of
+from lit_ft.parallel import SequenceGroup
 
 T = TypeVar("T")
 
@@ -55,6 +57,11 @@ class Network(nn.Module):
         self.device = torch.device("cpu")
         self.image_layers: list[nn.Module] = []
         self.checkpointed: Sequence[nn.Module] = ()
+        self.offloads = False
+        self.sequence_group: SequenceGroup | None = None
+        self.loss_scale: float | None = None
+        self.computed = Counter[str]()
+        """The `tokens` that the blocks have computed, and the `positions` that reached the head."""
         self.fusions = Fusions()
 
     @property
@@ -63,13 +70,18 @@ class Network(nn.Module):
         config: PreTrainedConfig = getattr(self.model, "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
+    @property
+    def multiple(self) -> int:
+        """What a packed row is rounded up to. A CPU compiles a bf16 matmul for each new shape, and keeps it."""
+        return 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
+
     def blocks(self) -> list[nn.Module]:
         """What strategies gather one at a time. Every pass runs each of them once."""
         return blocks_of(self.model)
 
     def forward(self, work: Callable[[], T]) -> T:
         """Run `work` with the weights outside the blocks gathered, and with our forms of the layers in place."""
-        with overriding(self.fusions.overrides()), overriding(checkpointed(self.checkpointed)):
+        with overriding(self.fusions.overrides()), overriding(checkpointed(self.checkpointed, self.offloads)):
             return work()
 
     def states(self, inputs: Tensors, wanted: Tensor) -> States:
@@ -85,9 +97,12 @@ class Network(nn.Module):
             # Nothing after the last wanted position matters, except to a router's statistics.
             output, index = self.run_packed(inputs, real if self._router_weight else wanted)
         else:
-            output = self.run_backbone(inputs)
+            # No token sees the padding after it. Told of it, the model would build a mask of width × width.
+            output = self.run_backbone({**inputs, "attention_mask": torch.ones_like(inputs["attention_mask"])})
             index = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-        hidden, head = output.last_hidden_state.flatten(0, 1), Head(self.model, output)
+        hidden, head = output.last_hidden_state.flatten(0, 1), Head(self.model, output, self.loss_scale)
+        head.share = (self.sequence_group.rank, self.sequence_group.size) if self.sequence_group else (0, 1)
+        self.computed.update(tokens=len(hidden) // head.share[1], positions=int(wanted.sum()) // head.share[1])
         router_losses = self._router_losses(head, output, index, real) if self._router_weight else None
         return States(self._rows(hidden, index[wanted]), head, index, router_losses)
 
@@ -119,16 +134,20 @@ class Network(nn.Module):
         self, inputs: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for
     ) -> tuple[ModelOutput, Tensor]:
         """The backbone's output for the row, which holds for the `needed` cells only, and each cell's index in it."""
-        is_needed = needed.cpu().numpy()
+        is_needed, ranks = needed.cpu().numpy(), self.sequence_group
         lengths = (is_needed * np.arange(1, needed.shape[1] + 1)).max(1)
-        # A CPU compiles a bf16 matmul for each new shape and keeps it, so shapes should be few.
-        multiple = 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
-        tree = build_tree(keys_of(inputs), lengths, multiple)
+        tree = build_tree(keys_of(inputs), lengths, self.multiple * (ranks.size if ranks else 1))
         tree.outputs = tree.index[is_needed]
         row = {**inputs, **{name: tree.flatten(value) for name, value in per_token(inputs).items()}}
         row["input_ids"][:, tree.real :] = plain_token(inputs)
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
-        return self.run_row(row, partial(mask, tree)), torch.from_numpy(tree.index).to(needed.device)
+        make_mask, index = partial(mask, tree), torch.from_numpy(tree.index).to(needed.device)
+        if ranks is None:
+            return self.run_row(row, make_mask), index
+        row |= {name: value.chunk(ranks.size, 1)[ranks.rank] for name, value in per_token(row).items()}
+        output = self.run_row(row, partial(SharedMask, make_mask, ranks))
+        output.last_hidden_state = ranks.all_tokens(output.last_hidden_state[0])[None]
+        return output, index
 
     def run_row(self, row: Tensors, make_mask: MaskMaker) -> ModelOutput:
         with attending_with(make_mask, self.config):

@@ -72,9 +72,9 @@ class ModelOutput:
             [per_token] = torch.autograd.grad(total, self.log_probs)
             terms.append(LogitSum(_PerTokenWeights(), torch.stack([self.labels.float(), -per_token], 1).__getitem__))
         rest, sums = sum_over_logits(self.states.head, self.states.hidden, terms)
-        found = iter(sums)
-        own = [next(found) * v.weight if isinstance(v, LogitSum) else v.detach().float().sum() for v in values]
-        return total.detach() + rest, own
+        found, ranks = iter(sums), self.states.head.share[1]  # each has its part of `sums`, and all of the rest
+        own = [next(found) * v.weight if isinstance(v, LogitSum) else v.detach().float().sum() / ranks for v in values]
+        return total.detach() / ranks + rest, own
 
 
 class _PerTokenWeights(ClosedForm):

@@ -67,10 +67,14 @@ def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tupl
     previous = keys[0, :0]
     for example in sorted(np.flatnonzero(lengths), key=lambda example: keys[example, : lengths[example]].tobytes()):
         own = keys[example, : lengths[example]]
-        both = min(len(own), len(previous))
-        differs = (own[:both] != previous[:both]).any(-1)
-        yield int(example), int(differs.argmax()) if differs.any() else both
+        yield int(example), overlap(own, previous)
         previous = own
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> int:
+    both = min(len(first), len(second))
+    differs = (first[:both] != second[:both]).any(-1)
+    return int(differs.argmax()) if differs.any() else both
 
 
 def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree:

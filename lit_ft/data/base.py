@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol, Self, cast
 
 from lightning.pytorch import LightningDataModule
@@ -41,6 +42,7 @@ class PlannedData(LightningDataModule):
     long_rows: str = "cut"
     bad_rows: str = "error"
     num_workers: int = 0
+    streaming: bool = False
     train_collator: Collator | None = None
     eval_collator: Collator | None = None
     test_collator: Collator | None = None
@@ -179,7 +181,7 @@ class PlannedData(LightningDataModule):
         return data.sample(size, self.seed)
 
     def describe(self, stage: str, data: SequenceSet) -> None:
-        line = f"{stage} set {data.name}: {count(data.row_count, 'row')}"
+        line = f"{stage} set {data.name}: {'a sample of ' * (self.streaming and stage == 'train')}{count(data.row_count, 'row')}"
         if len(data) != data.row_count:
             line += f" in {count(len(data), 'sequence')}"
         if stage != "predict":
@@ -200,20 +202,36 @@ class PlannedData(LightningDataModule):
     def _replay_share(self) -> float:
         return 0 if not self.sets.get("replay") else _REPLAY_SHARE if self.replay_share is None else self.replay_share
 
-    def train_dataloader(self) -> TrainLoader:
-        assert self.trainer is not None
+    def plan(self, step_size: int) -> Plan:
         sets, memory = self.sets["train"], self.sets.get("replay", [])
-        config = self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches)
-        plan = Plan(
+        return Plan(
             sizes=[len(data) for data in sets],
-            step_size=config.batch_size * config.micro_batches * config.ranks,
+            step_size=step_size,
             seed=self.seed,
             shuffle=self.shuffle,
             weights=[self.weights[data.name] for data in sets] if self.weights else None,
             replay_size=sum(map(len, memory)),
             replay_share=self._replay_share,
         )
-        return TrainLoader([*sets, *memory], plan, config, self.train_collator or pad_right, self.streams)
+
+    def train_dataloader(self) -> TrainLoader:
+        assert self.trainer is not None
+        sharing, config = (
+            self.spec.sequence_parallel,
+            self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches),
+        )
+        plan = self.plan(config.batch_size * config.micro_batches * config.ranks)
+        config = replace(
+            config,
+            batch_size=config.batch_size * sharing,
+            rank=config.rank // sharing,
+            ranks=max(1, config.ranks // sharing),
+        )
+        sets = [*self.sets["train"], *self.sets.get("replay", [])]
+        return self.train_loader(sets, plan, config, self.train_collator or pad_right, self.streams)
+
+    def train_loader(self, *arguments: Any) -> TrainLoader:
+        return TrainLoader(*arguments)
 
     def val_dataloader(self) -> list[EvalLoader]:
         return [self.eval_loader(data) for data in self.sets["val"]]

@@ -1,6 +1,8 @@
 """The data module for dialogues, pairs and text."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +11,14 @@ from lit_ft.data.base import PlannedData
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
 from lit_ft.data.encoding.prepare import Preparation, default_cache
-from lit_ft.data.io.sources import find_sources
+from lit_ft.data.io.readers import Row
+from lit_ft.data.io.sources import Source, find_sources
 from lit_ft.data.sampling.collate import Collator
+from lit_ft.data.sampling.loaders import TrainLoader
+from lit_ft.data.sampling.streaming import RowStream, StreamLoader
 from lit_ft.data.sets import SequenceSet
 
-_TEXT_WINDOW = 1024
+_TEXT_WINDOW, _SAMPLED_ROWS = 1024, 500
 
 
 class FineTuneData(PlannedData):
@@ -42,6 +47,8 @@ class FineTuneData(PlannedData):
         bad_rows: What to do with a row that is broken or has nothing to train.
         raw_prompts: Join prompts and completions as they are, even if the model has a chat template.
         documents: Whether each line of a `.txt` file is a document, or the whole file is. A `.md` file always is.
+        streaming: Read and encode the training sets as the run goes, for corpora that are too large to encode first.
+            It needs `trainer.max_steps`.
         seed: Decides the order, the split and the sample. The default is the run's seed.
         num_workers: Processes that collate batches ahead of the model.
         cache_dir: Where encoded data is kept. The default is `$LIT_FT_CACHE`, or else `~/.cache/lit_ft`.
@@ -72,6 +79,7 @@ class FineTuneData(PlannedData):
         bad_rows: Literal["error", "skip"] = "error",
         raw_prompts: bool = False,
         documents: Literal["lines", "files"] = "lines",
+        streaming: bool = False,
         seed: int | None = None,
         num_workers: int = 0,
         cache_dir: str | Path | None = None,
@@ -83,6 +91,9 @@ class FineTuneData(PlannedData):
         for ours in columns or {}:
             check_choice("data.columns maps our names to yours", ours, COLUMNS)
         check_choice("data.documents", documents, ("lines", "files"))
+        ways = {"val_split": "name data.val", "replay": "mix by data.weights", "num_workers": "remove it"}
+        if streaming and (name := next((name for name in ways if getattr(self, name, replay)), None)):
+            raise UsageError(f"data.streaming takes no data.{name}: {ways[name]}.")
         self.columns, self.raw_prompts, self.documents = dict(columns or {}), raw_prompts, documents
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
@@ -92,8 +103,46 @@ class FineTuneData(PlannedData):
         window = self.max_length or min(max_length, _TEXT_WINDOW)
         encoder = Encoder(spec, max_length, window, self.long_rows, self.raw_prompts)
         preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows)
-        sources = (replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage))
+        streams = self.streaming and stage == "train"
+        sources = [replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage, streams)]
+        if streams and sources:
+            self._stream = self._stream_of(sources, preparation)
+            sources = [source.sample(self.columns, _SAMPLED_ROWS) for source in sources]
         return [preparation.load(source, self.cache_dir) for source in sources]
+
+    def _stream_of(self, sources: list[Source], preparation: Preparation) -> RowStream:
+        if self.spec.vision is not None:
+            raise UsageError("data.streaming takes no images. Without it, only their paths are kept anyway.")
+        if len(sources) > 1 and self.weights is None:
+            raise UsageError("The sizes of streamed sets are not known. Give their shares in data.weights.")
+
+        def rows(source: Source, epoch: int) -> Iterator[Row]:
+            return (source.reordered([self.seed, epoch]) if self.shuffle else source).rows(self.columns)
+
+        weights = [(self.weights or {}).get(source.name, 1) for source in sources]
+        self._sizes = [[path.stat().st_size for path in source.files] for source in sources]
+        return RowStream([partial(rows, one) for one in sources], weights, self.seed, self.shuffle, preparation.groups)
+
+    def setup(self, stage: str) -> None:
+        if self.streaming and stage == "fit" and self.trainer is not None and self.trainer.max_steps < 1:
+            raise UsageError("A stream has no epochs, so data.streaming needs trainer.max_steps.")
+        super().setup(stage)
+
+    def train_loader(self, *arguments: Any) -> TrainLoader:
+        assert self.trainer is not None
+        return (
+            StreamLoader(self._stream, self.trainer.max_steps, *arguments)
+            if self.streaming
+            else TrainLoader(*arguments)
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """A stream is known by the tokens of its first rows, and by the sizes of its files."""
+        return (
+            super().identity()
+            | ({"the size of the streamed files": self._sizes} if self.streaming else {})
+            | {"data.streaming": self.streaming}
+        )
 
     def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
         super().check(loaded)

@@ -2,12 +2,14 @@
 
 import copy
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from lit_ft.common.batch import Encoded, Group, Query
+from lit_ft.common.batch import IGNORE, Encoded, Group, Query
+from lit_ft.data.sampling.plan import overlap
 
 
 @dataclass
@@ -33,6 +35,26 @@ class Summary:
     """A hash of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
 
+class Outline(NamedTuple):
+    """What every rank must know of a group to divide a step. Only the rank that computes it reads the rest."""
+
+    tokens: np.ndarray
+    """The first sequence's, then what the others add to them. An image's tokens are told apart by the image."""
+    trained: list[int]
+    roles: list[str]
+    read: Callable[[], Group]
+
+    @classmethod
+    def of(cls, group: Group) -> "Outline":
+        first, *others = (
+            np.where(keys := s.extras["image_keys"], keys, s.input_ids) if s.images else np.array(s.input_ids)
+            for s in group
+        )
+        tokens = np.concatenate([first, *(other[overlap(first, other) :] for other in others)])
+        trained = [len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in group]
+        return cls(tokens, trained, [sequence.role for sequence in group], lambda: group)
+
+
 class SequenceSet:
     """A list of groups. A row of the user's file gives one group or, if it is split, several in a row."""
 
@@ -55,6 +77,9 @@ class SequenceSet:
 
     def group(self, index: int, epoch: int = 0) -> Group:
         raise NotImplementedError
+
+    def outline(self, index: int, epoch: int = 0) -> Outline:
+        return Outline.of(self.group(index, epoch))
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         """The row that generation is to answer, and its prompt."""

@@ -1,22 +1,26 @@
 """From a model's source to one that is ready to train: load, adapt, freeze, cast."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft._compat.bitsandbytes import import_without_hub_kernel
+from lit_ft._compat.deepspeed import whole_shape
 from lit_ft._compat.transformers import fp32_modules
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed
-from lit_ft.models import quantize
+from lit_ft.models import experts, quantize
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
+from lit_ft.models.loading import Placement
 from lit_ft.models.lora import LoRA, add_adapter, describe_adapter, linear_layers, resume_adapter
 from lit_ft.models.source import ModelSource
 from lit_ft.models.structure import blocks_of, embeddings_of, head_of
@@ -40,8 +44,6 @@ class LoadedModel:
     adapter: PeftModel | None
     """peft's wrapper, kept apart so that parameters have the model's own names."""
     size: int
-    checkpointed: list[nn.Module]
-    """The blocks whose activations are computed again in backward."""
     towers: ImageTowers | None
     brings_tables: bool
     """Whether the adapter came with embeddings of its own, which its export must keep."""
@@ -57,7 +59,6 @@ class ModelBuilder:
     quantize: str | None
     freeze_layers: int | None
     freeze: list[str]
-    activation_checkpointing: bool
     template_tokens: Sequence[int] = ()
     """The template's tokens in the data. A new adapter trains the rows of those that the base never learnt."""
     unlearnt: list[int] | None = None
@@ -81,8 +82,8 @@ class ModelBuilder:
         return False
 
     @property
-    def saves_memory(self) -> bool:
-        return self.activation_checkpointing or self.quantize is not None
+    def has_files(self) -> bool:
+        return isinstance(self.source.pretrained, str)
 
     @cached_property
     def _tokenizer_and_new_tokens(self) -> tuple[PreTrainedTokenizerBase, list[int]]:
@@ -106,35 +107,52 @@ class ModelBuilder:
             "model.lora": lora and {name: lora.peft_arguments()[name] for name in ("r", "lora_alpha", "use_rslora")},
         }
 
-    def load(self, dtype: torch.dtype, backend: Backend) -> LoadedModel:
-        with_values = backend.rank == 0 or not backend.shards_weights
+    def load(self, dtype: torch.dtype, backend: Backend, is_lazy: bool = False) -> LoadedModel:
+        """Under sharding, a rank reads its own part of a model's files. Any other model comes from rank 0."""
+        if self.quantize and not isinstance(self.source.pretrained, str):
+            raise UsageError("model.quantize applies as weights load. Give a name or a folder, not an object.")
+        placement = Placement(dtype, backend.load_device, self.quantize, is_lazy=is_lazy)
+        if backend.shards_weights and not (self.lora and self.lora.use_dora):  # which starts from whole rows' norms
+            placement.own_part = backend.own_part
+        awaits_values = backend.shards_weights and backend.rank > 0 and self.source.pretrained is None
+        loaded = self._build(dtype, None if awaits_values else placement)
+        if awaits_values:
+            _give_storage(loaded.model)
+        if loaded.adapter is not None:
+            log.info(describe_adapter(loaded.model))
+        if names := self.tokenizer.convert_ids_to_tokens(self.unlearnt or []):
+            log.info(f"The base model never learnt {', '.join(names)}, so their embeddings are trained too.")
+        return loaded
+
+    def skeleton(self, dtype: torch.dtype) -> LoadedModel:
+        """The model's structure with its adapters, from its config alone."""
+        with warnings.catch_warnings(action="ignore"), init_empty_weights(include_buffers=False):
+            return self._build(dtype, None)
+
+    def _build(self, dtype: torch.dtype, placement: Placement | None) -> LoadedModel:
         if self.has_adapter or self.quantize or self.source.quantized_by:
             import_without_hub_kernel()
-        options = quantize.loading_options(self.quantize, dtype, backend.device)
-        if options and not isinstance(self.source.pretrained, str):
-            raise UsageError("model.quantize applies as weights load. Give a name or a folder, not an object.")
         tokenizer, new_tokens = self.tokenizer, self._tokenizer_and_new_tokens[1]
-        with torch.random.fork_rng(devices=[]):  # adapters and added tokens start the same under every strategy
-            torch.default_generator.manual_seed(run_seed())
-            model = self._read_weights(dtype, with_values, options)
+        gpus = [placement.device] if placement and placement.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):  # adapters and added tokens start the same under every strategy
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[one.index] for one in gpus)):
+                generator.manual_seed(run_seed())
+            model = self._read_weights(dtype, placement)
             tables = {} if self.source.adapter is None else stored_tables(model, self.source.adapter)
             if new_tokens or self.source.adapter is not None:
-                fit_vocabulary(model, max(tables.values(), default=len(tokenizer)), with_values, exactly=bool(tables))
-            if self.unlearnt is None:
-                self.unlearnt = backend.broadcast(self.find_unlearnt(model) if with_values else [])
-            adapter = self._adapt(model, sorted({*new_tokens, *self.unlearnt}))
+                rows = max(tables.values(), default=len(tokenizer))
+                fit_vocabulary(model, rows, has_values=placement is not None, exactly=bool(tables))
+            if self.unlearnt is None and placement is not None:
+                self.unlearnt = self.find_unlearnt(model)
+            adapter = self._adapt(model, sorted({*new_tokens, *(self.unlearnt or ())}))
         model = model if adapter is None else adapter.get_base_model()
-        if adapter is not None:
-            log.info(describe_adapter(model))
-        if names := tokenizer.convert_ids_to_tokens(self.unlearnt):
-            log.info(f"The base model never learnt {', '.join(names)}, so their embeddings are trained too.")
         self._freeze_towers(model)
         if self.freeze_layers is not None:
             freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
         quantize.keep_differentiable(model)
-        size = adapter.get_nb_trainable_parameters()[1] if adapter else sum(p.numel() for p in model.parameters())
-        return LoadedModel(model, adapter, size, self._checkpointed(model), self._towers(model), bool(tables))
+        experts.unpack_on_use(model)
+        return LoadedModel(model, adapter, sum(map(size_of, model.parameters())), self._towers(model), bool(tables))
 
     def find_unlearnt(self, model: nn.Module) -> list[int]:
         if self.lora is None or self.source.has_adapter or "trainable_token_indices" in self.lora.args:
@@ -142,21 +160,14 @@ class ModelBuilder:
         new_tokens = self._tokenizer_and_new_tokens[1]
         return unlearnt_tokens(model, [token for token in self.template_tokens if token not in new_tokens])
 
-    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: Mapping[str, Any]) -> PreTrainedModel:
-        return self.source.model(dtype if self.has_adapter else torch.float32, with_values, **options)
+    def _read_weights(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
+        return self.source.model(dtype if self.has_adapter else torch.float32, placement)
 
     def _freeze_towers(self, model: nn.Module) -> None:
         freeze_other_towers(model)
 
     def _towers(self, model: nn.Module) -> ImageTowers | None:
         return None
-
-    def _checkpointed(self, model: nn.Module) -> list[nn.Module]:
-        if not (self.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)):
-            return []
-        if not (getattr(model, "supports_gradient_checkpointing", True) and blocks_of(model)):
-            raise UsageError(f"{type(model).__name__} does not support model.activation_checkpointing. Turn it off.")
-        return blocks_of(model)
 
     def _adapt(self, model: PreTrainedModel, new_tokens: list[int]) -> PeftModel | None:
         if self.source.has_adapter and new_tokens:
@@ -192,3 +203,20 @@ class ModelBuilder:
                 is_embedding = parameter in embeddings or ".trainable_tokens_" in name or ".lora_embedding_" in name
                 described[name] = Trainable(parameter, shape, is_embedding, parameter in hidden and len(shape) == 2)
         return described
+
+
+def size_of(parameter: Any) -> int:
+    """How many weights it stands for, whether or not they are packed."""
+    state = getattr(parameter, "quant_state", None)
+    return (
+        getattr(parameter, "unpacked_size", None)
+        or torch.Size(state.shape if state else whole_shape(parameter)).numel()
+    )
+
+
+def _give_storage(model: nn.Module) -> None:
+    """Memory that is never written is never taken."""
+    empty = {p: nn.Parameter(torch.empty_like(p, device="cpu"), p.requires_grad) for p in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, empty[parameter])

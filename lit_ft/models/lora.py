@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft.common.errors import UsageError, check_choice, first_line
-from lit_ft.models.structure import blocks_of, decoder_of, expert_matrices, experts_of
+from lit_ft.models.experts import experts_of, stacks_of
+from lit_ft.models.structure import blocks_of, decoder_of
 
 _EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
@@ -113,7 +114,7 @@ def _targets(model: nn.Module, lora: LoRA, defaults: list[str]) -> dict[str, Any
         "target_modules": sorted(short if {*matching_layers(model, [*short])} == {*layers} else layers)
     }
     if wanted:
-        own = {f"{name.rpartition('.')[2]}.{key}" for name, one in stacks.items() for key in expert_matrices(one)}
+        own = {f"{name.rpartition('.')[2]}.{key}" for name, one in stacks.items() for key in stacks_of(one)}
         fused = [rf".*\.{re.escape(name)}" for name in own if name.endswith("gate_up_proj")]  # two matrices in one
         for option, name in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
             found[option] = dict.fromkeys(fused, 2 * lora.peft_arguments()[name]) | lora.args.get(option, {})
@@ -191,6 +192,8 @@ def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> P
                 )
         config.lora_dropout = lora.dropout
     config.inference_mode = False
+    if next(model.parameters()).is_meta:
+        return get_peft_model(model, config)
     adapter = PeftModel.from_pretrained(model, str(folder), is_trainable=True, config=config, torch_device="cpu")
     if rounded := [p for p in adapter.parameters() if p.requires_grad and p.dtype != torch.float32]:
         for parameter in rounded:  # peft gives `modules_to_save` the base's dtype

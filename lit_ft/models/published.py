@@ -1,6 +1,7 @@
 """The export of a language model that was published inside a larger one, such as Qwen3.5, in that one's form."""
 
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -26,17 +27,21 @@ def renamed(
 
 
 def rename_adapter(folder: Path, part: PreTrainedModel, whole: PreTrainedModel) -> None:
-    """peft takes these names back when the adapter is put on the language model alone."""
+    """Store each weight under both names. peft passes over those that the class it is given lacks."""
     path = folder / "adapter_model.safetensors"
-    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(renamed(weights, part, whole, "base_model.model."), path, {"format": "pt"})
+    weights = load_file(path)
+    both = weights | renamed(weights, part, whole, "base_model.model.")
+    save_file({name: tensor.clone() for name, tensor in both.items()}, path, {"format": "pt"})
 
 
-def with_towers(weights: dict[str, Tensor], part: PreTrainedModel, whole: PreTrainedModel) -> dict[str, Tensor]:
+def with_towers(
+    units: Iterator[dict[str, Tensor]], part: PreTrainedModel, whole: PreTrainedModel
+) -> Iterator[dict[str, Tensor]]:
     """The weights of the whole, whose config becomes that of the trained language model."""
+    for unit in units:
+        yield renamed(unit, part, whole)
     language = {p for module in (whole.get_decoder(), head_of(whole)) if module for p in module.parameters()}
     whole.config.text_config = copy.deepcopy(part.config)
     whole.config.tie_word_embeddings = part.config.tie_word_embeddings
-    dtype = next(iter(weights[name].dtype for name, _ in part.named_parameters()))
-    towers = {n: t.detach() for n, t in whole.state_dict(keep_vars=True).items() if t not in language}
-    return {n: t.to(dtype) if t.is_floating_point() else t for n, t in towers.items()} | renamed(weights, part, whole)
+    dtype = next(iter(unit.values())).dtype
+    yield {name: p.detach().to(dtype) for name, p in whole.named_parameters() if p not in language}

@@ -1,14 +1,19 @@
 """A trained model as a Hugging Face folder."""
 
 import copy
+import json
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
 
 from lit_ft._compat.torch import persistent_buffers
+from lit_ft._compat.transformers import as_published
 from lit_ft.models.tables import tables_of
 
 _PEFT_PREFIX = "base_model.model."
@@ -24,39 +29,64 @@ def exported_parameters(
     return {n: p for n, p in named if not adapter or p.requires_grad or p in tables or any(m in n for m in marks)}
 
 
-def write_model(
-    folder: Path, model: PreTrainedModel, adapter: PeftModel | None, weights: dict[str, Tensor], stop_ids: list[int]
-) -> None:
-    """`weights` are whole and on the CPU; `model` may be sharded, and gives only its structure."""
-    folder.mkdir(exist_ok=True)
+def write_adapter(folder: Path, adapter: PeftModel, weights: dict[str, Tensor]) -> None:
+    """`weights` are whole and on the CPU. The model may be sharded, and gives only its structure."""
+    model = adapter.get_base_model()
     weights = {**{name: buffer.cpu() for name, buffer in persistent_buffers(model).items()}, **weights}
-    if adapter is not None:
-        shared = {id(p): name for name, p in model.named_parameters()}
-        for name, parameter in model.named_parameters(remove_duplicate=False):  # peft looks under each name
-            if shared[id(parameter)] in weights:
-                weights.setdefault(name, weights[shared[id(parameter)]])
-        state = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
-        adapter.save_pretrained(
-            str(folder),
-            ["default"] if "default" in adapter.peft_config else None,
-            state_dict=state,
-            save_embedding_layers=any(
-                f"{name}{part}.weight" in weights for name in tables_of(model) for part in ("", ".base_layer")
-            ),
-        )
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
-    elif isinstance(model, PreTrainedModel):
-        dtype = next(iter(weights[name].dtype for name, _ in model.named_parameters()))
-        model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
-        config = copy.deepcopy(model.config)
-        config.dtype = dtype  # the live model's may be the one that it computes in
-        config.save_pretrained(folder)
-    else:
-        save_file(
-            {name: tensor.contiguous() for name, tensor in weights.items()},
-            folder / "model.safetensors",
-            {"format": "pt"},
-        )
+    shared = {id(p): name for name, p in model.named_parameters()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):  # peft looks under each name
+        if shared[id(parameter)] in weights:
+            weights.setdefault(name, weights[shared[id(parameter)]])
+    tables = (f"{name}{part}.weight" for name in tables_of(model) for part in ("", ".base_layer"))
+    adapter.save_pretrained(
+        str(folder),
+        ["default"] if "default" in adapter.peft_config else None,
+        state_dict={_PEFT_PREFIX + name: tensor for name, tensor in weights.items()},
+        save_embedding_layers=any(name in weights for name in tables),
+    )
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+
+
+def write_model(folder: Path, model: nn.Module, units: Iterator[dict[str, Tensor]], file_bytes: float) -> None:
+    """Write each file as soon as its units have come. The model gives only its structure and its buffers."""
+    waiting = {name: buffer.cpu() for name, buffer in persistent_buffers(model).items()}
+    is_own, files, size = not isinstance(model, PreTrainedModel), list[list[str]](), 0
+
+    def flush() -> None:
+        named = waiting if is_own else as_published(model, waiting)
+        save_file({n: t.contiguous() for n, t in named.items()}, folder / f"{len(files)}.part", {"format": "pt"})
+        files.append(list(named))
+
+    for unit in units:
+        sizes = [sum(tensor.nbytes for tensor in one.values()) for one in (waiting, unit)]
+        if waiting and sum(sizes) > file_bytes and not is_own:
+            flush()
+            waiting = {}
+        waiting, size, dtype = waiting | unit, size + sizes[1], next(iter(unit.values())).dtype
+    flush()
+    names = [f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
+    for number, name in enumerate(names if len(files) > 1 else ["model.safetensors"]):
+        (folder / f"{number}.part").rename(folder / name)
+    if len(files) > 1:
+        places = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+    if not is_own:
+        write_config(folder, model, dtype)
+
+
+def write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype  # the live model's may be the one that it computes in
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+
+
+def write_generation_config(folder: Path, model: PreTrainedModel, stop_ids: list[int]) -> None:
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
         generation.eos_token_id = stop_ids

@@ -1,5 +1,6 @@
 """Where a model comes from: a Hub id, a model folder, an adapter folder or an object."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from transformers.utils import is_mistral_common_available
 
 from lit_ft.common.errors import UsageError, check_choice, explained
 from lit_ft.common.options import listed
+from lit_ft.models.loading import Placement
+from lit_ft.models.quantize import DEQUANTIZED
 from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
@@ -148,27 +151,27 @@ class ModelSource:
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
         return tokenizer
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
-        """The base model. Without values it takes no memory, and rank 0 will send them."""
+    def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
+        """The base model. Without a placement it has no values, and takes no memory."""
         if not isinstance(self.pretrained, str):
             return self.pretrained
-        name, revision = self.base
+        (name, revision), config, unpacks = self.base, copy.deepcopy(self.config), self._stored_as in DEQUANTIZED
         with explained(f"{self.option}: can't load {name}"):
-            if not with_values:
-                model = self._empty(dtype)
-                with suppress(OSError):  # not every model has the file
-                    model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
-                return model
-            return self._class.from_pretrained(
-                name,
-                config=self.config,
-                revision=revision,
-                dtype=dtype,
-                trust_remote_code=self.trust_remote_code,
-                use_safetensors=None if self.allow_pickle else True,
-                use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
-                **options,
-            )
+            if placement is None:
+                return self._empty(dtype)
+            if unpacks:
+                config.quantization_config = {**config.quantization_config, "dequantize": True}
+            with placement.watching(bool(self._stored_as)):
+                return self._class.from_pretrained(
+                    name,
+                    config=config,
+                    revision=revision,
+                    dtype=dtype,
+                    trust_remote_code=self.trust_remote_code,
+                    use_safetensors=None if self.allow_pickle else True,
+                    use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
+                    **placement.options(bool(self._stored_as)),
+                )
 
     @property
     def _class(self) -> Any:
@@ -183,12 +186,13 @@ class ModelSource:
         if not (is_part and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
             return None
         whole = replace(self, auto_class=transformers.AutoModelForImageTextToText)
-        return whole.model(whole.config.dtype or torch.float32, with_values)
+        return whole.model(whole.config.dtype or torch.float32, Placement(is_lazy=True) if with_values else None)
 
     def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
         with init_empty_weights(include_buffers=False):
-            model = self._class.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
-        _give_storage(model)
+            model = self._class.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
         model.tie_weights()
         return model
 
@@ -206,7 +210,11 @@ class ModelSource:
 
     @property
     def quantized_by(self) -> str | None:
-        """The method, if the model comes quantized."""
+        """The method, if the model comes quantized and stays so."""
+        return None if self._stored_as in DEQUANTIZED and isinstance(self.pretrained, str) else self._stored_as
+
+    @property
+    def _stored_as(self) -> str | None:
         stored = getattr(self.config, "quantization_config", None)
         return stored and (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
 
@@ -252,9 +260,9 @@ class ScratchSource(ModelSource):
             raise UsageError(f"model.config.vocab_size is below the tokenizer's {len(tokenizer):,}. Leave it out.")
         return tokenizer, []
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
+    def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
         with explained("model.config"):
-            return self.auto_class.from_config(self.config, dtype=dtype) if with_values else self._empty(dtype)
+            return self.auto_class.from_config(self.config, dtype=dtype) if placement else self._empty(dtype)
 
 
 def located(pretrained: Any) -> Any:
@@ -263,11 +271,3 @@ def located(pretrained: Any) -> Any:
         return pretrained
     folder = Path(pretrained).expanduser()
     return str(folder.resolve() if folder.is_dir() else pretrained)
-
-
-def _give_storage(model: nn.Module) -> None:
-    """Memory that is never written is never taken, and unlike meta tensors it suits all of peft's set-up code."""
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            empty = torch.empty_like(parameter, device="cpu")
-            module.register_parameter(name, nn.Parameter(empty, parameter.requires_grad))

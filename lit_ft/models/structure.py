@@ -48,20 +48,6 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     return inner[0] if model.base_model is model and len(inner) == 1 else model.base_model
 
 
-def experts_of(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the layers that hold all of a block's experts as stacks of matrices."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__name__.endswith("Experts") and expert_matrices(module)
-    }
-
-
-def expert_matrices(experts: nn.Module) -> list[str]:
-    named = experts.named_parameters(recurse=False)
-    return [name for name, _ in named if name.endswith("_proj") or name == "weight"]
-
-
 def head_of(model: PreTrainedModel) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 

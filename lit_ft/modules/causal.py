@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -13,9 +14,11 @@ from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft._compat.lightning.trainer import NotesCheckpointPath, trainer_of
+from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict, listed, plain
+from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.generate import generation_settings
 from lit_ft.models.builder import ModelBuilder
@@ -24,7 +27,7 @@ from lit_ft.models.source import ModelSource, ScratchSource, located
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.modules import refusals
 from lit_ft.modules.evaluation import Evaluation
-from lit_ft.modules.step import TrainingStep
+from lit_ft.modules.step import TrainingStep, changing_the_loss
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.optim.build import find_recipe
@@ -52,9 +55,12 @@ class CausalLM(NotesCheckpointPath):
         loss: A function from logits (tokens, vocabulary) and labels (tokens) to each token's loss.
         label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
-        pass_tokens: A micro-batch with more tokens than this is computed in several passes, with the same gradient.
-            The default is 2,048 on a CPU, or 1,024 in fp32, and 16,384 elsewhere.
-        activation_checkpointing: Repeat each block's forward pass in backward, to save memory.
+        pass_tokens: The most tokens that are computed at once. A larger micro-batch takes several passes, with the same
+            gradient. The default is what fits the device's free memory.
+        activation_checkpointing: Repeat the forward pass of all blocks, or of this many, in backward, to save memory.
+            `auto` does so for as few as it takes to fit the longest example.
+        activation_offload: Checkpoint the blocks, and keep their inputs in the host's memory. For long contexts.
+        sequence_parallel: The number of ranks that share each training pass, for examples too long for one device.
         tokenizer: A Hub id, a folder, an object, or `protein`. The default is the model's own.
         special_tokens: `pad_token`, `eos_token`, `bos_token`, `unk_token`, and a list under `extra`. New ones get
             embeddings, which are trained and saved.
@@ -84,7 +90,9 @@ class CausalLM(NotesCheckpointPath):
         label_smoothing: float = 0.0,
         metrics: dict[str, Metric] | None = None,
         pass_tokens: int | None = None,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: Literal["auto"] | bool | int = "auto",
+        activation_offload: bool = False,
+        sequence_parallel: int = 1,
         tokenizer: Any = None,
         special_tokens: dict[str, str | list[str]] | None = None,
         chat_template: str | None = None,
@@ -99,8 +107,6 @@ class CausalLM(NotesCheckpointPath):
         pretrained = options["pretrained"] = located(pretrained)
         if not isinstance(packing, bool):
             check_choice("model.packing", packing, ["auto"])
-        if pass_tokens is not None and pass_tokens < 1:
-            raise UsageError(f"model.pass_tokens must be at least 1, not {pass_tokens}.")
         if objective is not None and (loss is not None or label_smoothing):
             raise UsageError("model.loss and model.label_smoothing are for the default objective. Remove one or other.")
         self._keep_arguments(options)
@@ -112,21 +118,23 @@ class CausalLM(NotesCheckpointPath):
             quantize,
             freeze_layers,
             freeze or [],
-            activation_checkpointing,
         )
         self.optim = from_dict(Optim, optim, "model.optim")
         find_recipe(self.optim)
         self.objective = objective or Supervised(loss, label_smoothing)
-        self.packing, self.pass_tokens = packing, pass_tokens
+        self.packing, self.pass_tokens, self.sequence_parallel = packing, pass_tokens, sequence_parallel
+        self.memory = MemoryOptions(pass_tokens, activation_checkpointing, activation_offload)
         self.generation = generation_settings(generation)
         self.evaluation = Evaluation(self.objective, metrics or {}, self.generation)
         self.strict_loading = False
         self._engine: Engine | None = None
 
     def __init_subclass__(cls) -> None:
-        """A subclass's own callbacks join ours, whether or not it calls `super()`."""
+        """A subclass's callbacks join ours, and what it does to the loss holds for every pass."""
         if (own := cls.configure_callbacks) is not CausalLM.configure_callbacks:
             cls.configure_callbacks = wraps(own)(lambda self: [*listed(own(self)), *attach(self)])  # type: ignore
+        if "training_step" in vars(cls):
+            cls.training_step = changing_the_loss(cls.training_step)  # type: ignore[method-assign]
 
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
         self.arguments, self.options = arguments, plain(arguments)
@@ -159,7 +167,14 @@ class CausalLM(NotesCheckpointPath):
         if builder.tokenizer_options.tokenizer is None and not builder.source.name:
             builder.tokenizer_options.tokenizer = default_tokenizer
         source = builder.source
-        return InputSpec(builder.tokenizer, source.context_length, builder.vision, self.objective.rows, source.stop_ids)
+        return InputSpec(
+            builder.tokenizer,
+            source.context_length,
+            builder.vision,
+            self.objective.rows,
+            source.stop_ids,
+            self.sequence_parallel,
+        )
 
     def configure_callbacks(self) -> list[Callback]:
         return attach(self)
@@ -176,16 +191,14 @@ class CausalLM(NotesCheckpointPath):
         else:
             self._engine.place(dtype, backend)
         self.network = self._engine.network  # a submodule, so that Lightning moves and wraps it
-        self._engine.pass_tokens = self.pass_tokens
         self._engine.splits_batches = not refusals.obstacle_to_passes(self.optim, backend)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        self.step = TrainingStep(self.engine, self.objective, self.optim, self.trainer)
+        self.step = TrainingStep(self.engine, self.objective, self.optim, self.trainer, self.sequence_parallel)
         return {"optimizer": self.step.optimizer, "lr_scheduler": {"scheduler": self.step.schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        # Lightning divides by this, and the step's totals have done so already.
-        return self.step.loss(batch, self.trainer.global_step, batch_idx) * self.trainer.accumulate_grad_batches
+        return self.step.loss(batch, self.trainer.global_step, batch_idx)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -208,6 +221,17 @@ class CausalLM(NotesCheckpointPath):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         complete_checkpoint(self, checkpoint)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Takes a checkpoint that is a folder too."""
+        if not (isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_dir()):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        saved = Checkpoint.open(Path(checkpoint_path))
+        own = {name: value for name, value in kwargs.items() if name not in ("map_location", "strict", "weights_only")}
+        module = cls(**{**saved.contents["hyper_parameters"], **own})
+        module.engine.load_weights(saved.weights, saved.path)
+        return module
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes a checkpoint's weights too, which go by the names that they have in the model."""

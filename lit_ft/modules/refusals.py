@@ -25,9 +25,32 @@ def check(module: "CausalLM", fitting: bool) -> None:
     if module.pass_tokens and (obstacle := obstacle_to_passes(optim, backend)):
         raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
     if fitting:
+        _check_sequence_parallel(module, backend)
         _check_optimizer(optim, builder.has_adapter, trainer, backend)
         endless = trainer.max_epochs == -1 and trainer.max_steps == -1
         factor_by_step(optim, optim.rate(builder.has_adapter), math.inf if endless else 1)
+
+
+def _check_sequence_parallel(module: "CausalLM", backend: Backend) -> None:
+    size, config = module.sequence_parallel, module.builder.source.config
+    if size == 1:
+        return
+    config = config and config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    obstacles = {
+        f"it must divide the {backend.world_size} ranks": size < 1 or backend.world_size % size,
+        "it needs the packed route; remove model.packing": module.packing is False,
+        "it needs at least as many attention heads": getattr(config, "num_attention_heads", 0) < size,
+        f"it can't divide {min(layers, default='')} layers": layers,
+        "it takes no images": module.builder.vision,
+        "it has no router loss; set model.config.output_router_logits=false": getattr(
+            config, "output_router_logits", 0
+        ),
+    }
+    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+        raise UsageError(
+            f"model.sequence_parallel is {size}, but {obstacle}. model.activation_offload also saves memory."
+        )
 
 
 def compute_dtype(precision: str) -> torch.dtype:
@@ -56,9 +79,10 @@ def _check_quantization(
     require_extra("bitsandbytes", "model.quantize")
     if fitting and not has_adapter:
         raise UsageError("Quantized weights can't be trained. Add model.lora, or do without quantization.")
-    if backend.shards_weights or backend.flattens_parameters:
+    if backend.flattens_parameters or (backend.shards_weights and quantize != "nf4"):
         raise UsageError(
-            f"{backend.name} can't shard or cast quantized weights. Use strategy ddp, or do without quantization."
+            f"{backend.name} can't shard these quantized weights. "
+            "Use strategy ddp, or fsdp with model.quantize=nf4 on a base that is not quantized."
         )
 
 

@@ -1,9 +1,11 @@
 """The training step: each objective's sums, divided by their totals over the whole optimizer step."""
 
+import gc
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,9 @@ from torch import Tensor, nn
 
 from lit_ft.common.batch import MAIN, Batch, upload
 from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.engine import Engine
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
@@ -26,8 +30,9 @@ from lit_ft.optim.schedule import Schedule, factor_by_step
 class TrainingStep:
     """Carries each optimizer step of one fit from its first micro-batch to its metrics."""
 
-    def __init__(self, engine: Engine, objective: Objective, optim: Optim, trainer: Trainer) -> None:
+    def __init__(self, engine: Engine, objective: Objective, optim: Optim, trainer: Trainer, sharing: int = 1) -> None:
         self.engine, self.backend, self.trainable = engine, engine.backend, engine.trainable()
+        self._sharing, self._sequence_group = sharing, self.backend.sequence_group(sharing)
         lr = optim.rate(engine.builder.has_adapter)
         described = engine.builder.describe(engine.loaded.model, self.backend, lr)
         groups = build_groups(described, optim, lr, find_recipe(optim)[0].special)
@@ -41,26 +46,96 @@ class TrainingStep:
         self._in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
         self._sums: dict[str, Tensor] = defaultdict(partial(torch.zeros, ()))
         self._rates: dict[str, float] = {}
-        self._started = 0.0
+        self._started, self._micro_batches = 0.0, trainer.accumulate_grad_batches
+        self._done: list[tuple[Batch, int, int]] = []
+        """This step's micro-batches so far, each with its place in the run."""
+        self._recovers = not self.backend.is_parallel and engine.splits_batches
+        self.deferred: list[tuple[Tensor, list[Batch], tuple[int, int]]] | None = None
+        """Not None inside a subclass's `training_step`."""
+        self.totals = Counter[str]()
+        """The `seconds`, `tokens` and `flops` of this fit's steps."""
 
     def loss(self, batch: Batch, step: int, batch_idx: int) -> Tensor:
-        """One micro-batch's share. All passes but the last are differentiated here, and the last is returned."""
+        """One micro-batch's share of the step's loss, times the number of micro-batches, which Lightning divides by."""
+        if not self._done:
+            self._started, self.engine.network.loss_scale = time.perf_counter(), self.backend.loss_scale()
+            self.engine.network.computed.clear()
+        self._done.append((batch, step, batch_idx))
+        if self.deferred is not None:
+            return self._for_a_subclass(batch)
+        if self._recovers:
+            return (self._with_retries() * self._micro_batches).requires_grad_()
         self._seed(step, batch_idx)
-        if not self._sums:
-            self._started = time.perf_counter()
-        passes = self.engine.passes(batch)
-        for number, part in enumerate(passes, 1):
-            loss, sums = self.engine.network(partial(forward, self.engine.network, part, self.losses))
-            self._sums["tokens"] += part.inputs["attention_mask"].sum()
+        return self._finished(self._all_but_last_backward(self.engine.passes(batch)) * self._micro_batches)
+
+    def _forward(self, part: Batch, counts: bool = True) -> Tensor:
+        network = self.engine.network
+        with overriding([(network, "sequence_group", self._sequence_group)]):
+            loss, sums = network(partial(forward, network, part, self.losses))
+        if counts:
+            self._sums["tokens"] += part.inputs["attention_mask"].sum() / self._sharing
             for name, stream, total, value in sums:
-                self._sums[name] = self._sums[name] + value / max(1, batch.step_totals[stream][total])
-            loss = loss * self.backend.world_size  # the strategy will average over the ranks
-            if number < len(passes):
-                with torch.autocast(self.backend.device.type, enabled=False):
-                    self.backend.extra_backward(loss)
+                self._sums[name] = self._sums[name] + value / max(1, part.step_totals[stream][total])
+        return loss * self.backend.world_size  # the strategy will average over the ranks
+
+    def _backward(self, loss: Tensor) -> Tensor:
+        with torch.autocast(self.backend.device.type, enabled=False):
+            self.backend.extra_backward(loss)
+        return loss.detach()
+
+    def _all_but_last_backward(self, passes: list[Batch], factor: Tensor | float = 1.0, counts: bool = True) -> Tensor:
+        """The sum of the passes' losses. The last backward is Lightning's, in which a strategy reduces gradients."""
+        earlier = sum(self._backward(self._forward(part, counts) * factor) for part in passes[:-1])
+        return earlier + self._forward(passes[-1], counts) * factor
+
+    def _finished(self, loss: Tensor) -> Tensor:
         if self._in_backward is not None:
             self._in_backward.begin(loss)
         return loss
+
+    def _with_retries(self) -> Tensor:
+        """Run every backward here. After running out of memory, start the step again with smaller passes."""
+        engine, todo = self.engine, self._done[-1:]
+        while True:
+            try:
+                for batch, *place in todo:
+                    self._seed(*place)
+                    loss = self._backward(self._all_but_last_backward(engine.passes(batch)))
+                return loss
+            except torch.OutOfMemoryError:
+                largest = min(engine.pass_tokens, batch.labels.numel())
+                if largest <= batch.labels.shape[1] or len(set(batch.groups)) == 1:
+                    raise
+            engine.pass_tokens, todo = max(largest // 2, batch.labels.shape[1]), self._done
+            log.warning(f"Out of memory. The step starts again, with passes of up to {engine.pass_tokens:,} tokens.")
+            self._sums.clear()
+            self.optimizer.zero_grad()
+            gc.collect()
+
+    def _for_a_subclass(self, batch: Batch) -> Tensor:
+        """Of several passes only the value is taken, because a subclass may yet scale it. `settle` does the rest."""
+        assert self.deferred is not None
+        self._seed(*self._done[-1][1:])
+        if len(passes := self.engine.passes(batch)) == 1:
+            return self._forward(passes[0]) * self._micro_batches
+        with torch.no_grad():
+            value = torch.stack([self._forward(part) for part in passes]).sum() * self._micro_batches
+        self.deferred.append((value.requires_grad_(), passes, self._done[-1][1:]))
+        return value.clone()
+
+    def settle(self, loss: Tensor) -> Tensor:
+        """What a subclass made of the loss, with the gradient of the passes that were put off."""
+        deferred, self.deferred = self.deferred or [], None
+        for value, passes, place in deferred:
+            [factor] = (
+                torch.autograd.grad(loss, value, retain_graph=True, materialize_grads=True)
+                if loss.requires_grad
+                else [0.0]
+            )
+            self._seed(*place)
+            again = self._all_but_last_backward(passes, factor, counts=False) * self._micro_batches
+            loss = loss + (again - again.detach())
+        return self._finished(loss)
 
     def _seed(self, step: int, batch_idx: int) -> None:
         """Dropout depends on the place in the run alone, so a resume needs no stored random state."""
@@ -71,7 +146,7 @@ class TrainingStep:
 
     def add_penalty(self, label: str, penalty: Callable[[str, nn.Parameter], tuple[Tensor, Tensor]]) -> None:
         """Add a term that depends on the weights alone. `penalty` gives the value and gradient of a rank's shard."""
-        share = 1 / self.backend.world_size if self.backend.is_replicated else 1
+        share = self.backend.shard_count / self.backend.world_size
         self._sums[label] = torch.zeros((), device=self.backend.device)
 
         def gradient(name: str, parameter: nn.Parameter) -> Tensor:
@@ -95,6 +170,28 @@ class TrainingStep:
         own = torch.stack([upload(value.float(), self.engine.network.device) for value in self._sums.values()])
         sums = dict(zip(self._sums, self.backend.all_reduce(own).tolist(), strict=True))
         self._sums.clear()
+        self._done, self.engine.network.loss_scale = [], None
         sums["grad_norm"] = self._in_backward.gradient_norm if self._in_backward else self.backend.gradient_norm()
-        sums["tokens_per_second"] = sums.pop("tokens") / (time.perf_counter() - self._started)
+        seconds, computed = time.perf_counter() - self._started, self.engine.network.computed
+        flops = self.engine.footprint.flops(computed["tokens"], computed["positions"])
+        self.totals.update(seconds=seconds, tokens=sums["tokens"], flops=flops)  # type: ignore[call-overload]
+        sums["tokens_per_second"] = sums.pop("tokens") / seconds
         return {**{f"train/{name}": value for name, value in sums.items()}, **self._rates}
+
+
+def changing_the_loss(training_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a subclass's `training_step`."""
+
+    @wraps(training_step)
+    def wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if module.step.deferred is not None:  # called by a subclass of the subclass
+            return training_step(module, *args, **kwargs)
+        module.step.deferred = []
+        result = training_step(module, *args, **kwargs)
+        if result is None:
+            raise UsageError("Every step is planned, so training_step can't skip one. Return 0 * loss instead.")
+        if isinstance(result, Tensor):
+            return module.step.settle(result)
+        return {**result, "loss": module.step.settle(result["loss"])}
+
+    return wrapped

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from lit_ft._compat.bitsandbytes import import_without_hub_kernel
+from lit_ft._compat.torch import unscale_before_step
 from lit_ft.common.errors import UsageError, check_choice, first_line, require_extra
 from lit_ft.optim.galore import GaLore
 from lit_ft.optim.groups import ParameterGroup, Trainable
@@ -33,6 +34,8 @@ class Recipe:
     special: tuple[str, Callable[[Trainable], bool]] | None = None
     """The parameters that it treats in their own way, and a label for their groups."""
     extra: str | None = None
+    state: Callable[[Trainable, dict[str, Any]], float] = lambda trainable, _: 8 * trainable.shape.numel()
+    """The bytes that it keeps for a parameter, given the user's arguments."""
 
 
 def adamw(
@@ -98,19 +101,38 @@ def lomo(params: Groups) -> Optimizer:
     return torch.optim.SGD(params)
 
 
+def _moments(trainable: Trainable, arguments: dict[str, Any], bytes_each: float = 8, projects: bool = False) -> float:
+    size, rank = trainable.shape.numel(), arguments.get("rank", 128)
+    if projects and trainable.is_hidden_matrix and min(trainable.shape) > rank:
+        return rank * (bytes_each * max(trainable.shape) + 4 * min(trainable.shape))
+    first = 4 * size * bool(arguments.get("momentum") or arguments.get("beta1"))
+    return size * (8 if trainable.is_embedding else bytes_each) if bytes_each else first
+
+
+def _muon_state(trainable: Trainable, _: dict[str, Any]) -> float:
+    return trainable.shape.numel() * (4 if trainable.is_hidden_matrix else 8)
+
+
+_NO_MOMENTS, _8_BITS = partial(_moments, bytes_each=0), partial(_moments, bytes_each=2.03)
 _EMBEDDINGS = ("32bit", lambda trainable: trainable.is_embedding)
 _PROJECTED = ("galore", lambda trainable: trainable.is_hidden_matrix)
 RECIPES = {
     "adamw": Recipe(adamw, "elements"),
-    "sgd": Recipe(sgd, "elements"),
-    "adafactor": Recipe(adafactor, "local tensors"),
-    "adamw_8bit": Recipe(partial(adamw_8bit, False), "local tensors", _EMBEDDINGS, "bitsandbytes"),
-    "paged_adamw_8bit": Recipe(partial(adamw_8bit, True), "local tensors", _EMBEDDINGS, "bitsandbytes"),
-    "muon": Recipe(MuonWithAdamW, "matrices", ("muon", lambda trainable: trainable.is_hidden_matrix)),
-    "galore": Recipe(partial(galore, 32), "matrices", _PROJECTED),
-    "galore_8bit": Recipe(partial(galore, 8), "local tensors", _PROJECTED, "bitsandbytes"),
-    "galore_adafactor": Recipe(galore_adafactor, "local tensors", _PROJECTED),
-    "lomo": Recipe(lomo, "elements"),
+    "sgd": Recipe(sgd, "elements", state=_NO_MOMENTS),
+    "adafactor": Recipe(adafactor, "local tensors", state=_NO_MOMENTS),
+    "adamw_8bit": Recipe(partial(adamw_8bit, False), "local tensors", _EMBEDDINGS, "bitsandbytes", _8_BITS),
+    "paged_adamw_8bit": Recipe(partial(adamw_8bit, True), "local tensors", _EMBEDDINGS, "bitsandbytes", _8_BITS),
+    "muon": Recipe(
+        MuonWithAdamW, "matrices", ("muon", lambda trainable: trainable.is_hidden_matrix), state=_muon_state
+    ),
+    "galore": Recipe(partial(galore, 32), "matrices", _PROJECTED, state=partial(_moments, projects=True)),
+    "galore_8bit": Recipe(
+        partial(galore, 8), "local tensors", _PROJECTED, "bitsandbytes", partial(_8_BITS, projects=True)
+    ),
+    "galore_adafactor": Recipe(
+        galore_adafactor, "local tensors", _PROJECTED, state=partial(_NO_MOMENTS, projects=True)
+    ),
+    "lomo": Recipe(lomo, "elements", state=_NO_MOMENTS),
 }
 
 
@@ -130,8 +152,6 @@ def find_recipe(optim: Optim) -> tuple[Recipe, dict[str, Any]]:
 
 def build_optimizer(optim: Optim, groups: list[ParameterGroup], scales_loss: bool) -> Optimizer:
     recipe, arguments = find_recipe(optim)
-    if recipe.make is adamw and scales_loss:
-        arguments["fused"] = False  # the fused one unscales inside its step, too late for clipping
     if "lr" in inspect.signature(recipe.make).parameters:
         arguments["lr"] = groups[0].lr  # some classes demand it, although each group has its own
     params = [
@@ -151,4 +171,6 @@ def build_optimizer(optim: Optim, groups: list[ParameterGroup], scales_loss: boo
         raise UsageError(f"model.optim: {optim.name} refuses its arguments: {first_line(error)}.") from None
     if "." in optim.name and "weight_decay" not in optimizer.defaults and any(g.weight_decay for g in groups):
         raise UsageError(f"{optim.name} has no weight decay. Set model.optim.weight_decay=0.")
+    if scales_loss:
+        unscale_before_step(optimizer)
     return optimizer

@@ -1,5 +1,8 @@
 """The one package that knows which strategy runs. The others ask a `Backend`."""
 
+import os
+from datetime import timedelta
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -12,11 +15,22 @@ from lightning.pytorch.strategies import (
 
 from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
-from lit_ft.parallel.backend import Backend, Shard
+from lit_ft.parallel.backend import Backend, Shard, Stored
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
+from lit_ft.parallel.sequence import SequenceGroup
 from lit_ft.parallel.zero import ZeROBackend, ZeROStrategy
 
-__all__ = ["Backend", "Shard", "adopt", "backend_for", "placed_like", "require_installed", "whole"]
+__all__ = [
+    "Backend",
+    "SequenceGroup",
+    "Shard",
+    "Stored",
+    "adopt",
+    "backend_for",
+    "placed_like",
+    "require_installed",
+    "whole",
+]
 
 
 def require_installed(strategy: object) -> None:
@@ -30,6 +44,12 @@ def adopt(trainer: Trainer) -> None:
     if lightning.strategy_name(trainer) == "fsdp" and isinstance(trainer.strategy, FSDPStrategy):
         lightning.replace_strategy(trainer, FSDP2Strategy())
     strategy = trainer.strategy
+    if lightning.strategy_name(trainer) and isinstance(strategy, DDPStrategy):  # else the gradients exist twice
+        lightning.ddp_options(strategy).setdefault("gradient_as_bucket_view", True)
+    if (seconds := os.environ.get("LIT_FT_TIMEOUT")) is not None:
+        if not (seconds.isdigit() and int(seconds)):
+            raise UsageError(f"LIT_FT_TIMEOUT must be a whole number of seconds, not {seconds!r}.")
+        lightning.set_timeout(strategy, timedelta(seconds=int(seconds)))
     # The user's object keeps its settings and gains our corrections.
     if type(strategy) is DeepSpeedStrategy:
         strategy.__class__ = ZeROStrategy
@@ -64,6 +84,7 @@ def backend_for(trainer: Trainer | None) -> Backend:
 
 
 StrategyRegistry.register("fsdp_offload", FSDP2Strategy, "FSDP2 with offload", override=True, offload=True)
+StrategyRegistry.register("hsdp", FSDP2Strategy, "FSDP2 within each node", override=True, within_nodes=True)
 StrategyRegistry.register(
     "deepspeed_stage_1_offload", DeepSpeedStrategy, "ZeRO 1 with offload", True, stage=1, offload_optimizer=True
 )

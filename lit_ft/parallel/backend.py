@@ -4,9 +4,11 @@ A rank holds a *shard* of each parameter: all of it here, some rows under FSDP, 
 exports and EWC are written once, in terms of `master`, `shard_of` and `all_gather`.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +18,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_ft._compat.lightning import strategies as lightning
+from lit_ft._compat.torch import timeout_of
 from lit_ft.common.errors import UsageError
+from lit_ft.parallel.sequence import SequenceGroup, sequence_group
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
@@ -34,11 +38,28 @@ class Shard:
     values: Tensor
 
 
+class Stored:
+    """A tensor on disk, of which a rank reads only its own range."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def read(self, start: int, count: int) -> Tensor:
+        raise NotImplementedError
+
+
 class Backend:
     shards_weights = False
     """No rank has the whole model, so all ranks must run every forward pass together."""
     flattens_parameters = False
     """The optimizer sees flat ranges of many parameters, not matrices."""
+
+    offloads = False
+    """The shards are kept in the host's memory."""
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
@@ -54,7 +75,19 @@ class Backend:
     @property
     def config_name(self) -> str:
         """What `trainer.strategy` calls it."""
-        return self.name if self.is_parallel else "auto"
+        return self.name + "_offload" * self.offloads if self.is_parallel else "auto"
+
+    @property
+    def load_device(self) -> torch.device:
+        return torch.device("cpu") if self.offloads or self.device.type == "cpu" else self.device
+
+    @property
+    def local_ranks(self) -> int:
+        return len(getattr(self.strategy, "parallel_devices", None) or [self.device])
+
+    @property
+    def shard_count(self) -> int:
+        return 1 if self.is_replicated else self.world_size
 
     @property
     def forks(self) -> bool:
@@ -81,8 +114,16 @@ class Backend:
         scaler = getattr(self.strategy.precision_plugin, "scaler", None)
         (loss if scaler is None else scaler.scale(loss)).backward()
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
-        """Spread a newly built network over the ranks. If `shards_weights`, only rank 0 has its values so far."""
+    def loss_scale(self) -> float | None:
+        scaler = getattr(self.strategy.precision_plugin, "scaler", None)
+        return scaler and scaler.get_scale()
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """The view of a parameter that `shard_model` will leave this rank with."""
+        return whole
+
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+        """Spread a newly built network over the ranks. Each `has_own` part of the values, or else rank 0 has all."""
 
     @contextmanager
     def inference(self, network: nn.Module) -> Iterator[None]:
@@ -99,7 +140,19 @@ class Backend:
         """This rank's shard of the weights that the optimizer updates, as a view."""
         return self._local(parameter)
 
-    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def shard_of(self, parameter: nn.Parameter, whole: "Tensor | Stored") -> Tensor:
+        """A view of a tensor, or the values that are read for this rank."""
+        if isinstance(whole, Tensor):
+            return self._view(parameter, whole)
+        start, shape = self.span(parameter)
+        return whole.read(start, shape.numel()).view(shape)
+
+    def span(self, parameter: nn.Parameter) -> tuple[int, torch.Size]:
+        """Where this rank's shard starts in the flattened parameter, and its shape. Every shard is one such range."""
+        view = self._view(parameter, torch.empty(self.shape(parameter), device="meta"))
+        return int(view.storage_offset()), view.shape
+
+    def _view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         return whole
 
     def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
@@ -183,7 +236,8 @@ class Backend:
         }
 
     def _saved_state(self, parameter: nn.Parameter, value: object) -> object:
-        return value
+        is_per_weight = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
+        return Shard(parameter, value) if is_per_weight else value  # type: ignore[arg-type]
 
     def load_optimizer_state(self, optimizer: Optimizer, parameters: Named, state: OptimizerState) -> None:
         """The groups' own settings stay as configured, so a rate given for the resumed run wins."""
@@ -200,6 +254,8 @@ class Backend:
         optimizer.load_state_dict({"state": by_index, "param_groups": groups})
 
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
+        if isinstance(value, Stored):
+            return self.shard_of(parameter, value).to(parameter.device)
         return value.clone() if isinstance(value, Tensor) else value  # not a view of the checkpoint's file
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
@@ -224,11 +280,34 @@ class Backend:
             raise result
         return result
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def feed_rank_zero(self, action: Callable[[Iterator[T]], object], items: Iterator[T]) -> None:
+        """All ranks make the items together, one at a time, and rank 0's `action` takes them."""
+
+        def act() -> None:
+            try:
+                action(items)
+            finally:
+                deque(items, 0)
+
+        deque(items if self.rank else (), 0)
+        self.on_rank_zero(act)
+
+    def all_gather_object(self, value: T, channel: str = "") -> list[T]:
+        """A thread needs a `channel` of its own, which the main thread must have used first."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _host_group(dist.group.WORLD, channel))
         return values
+
+    def sequence_group(self, size: int) -> SequenceGroup | None:
+        return sequence_group(dist.group.WORLD, size) if size > 1 else None
+
+
+@cache
+def _host_group(world: dist.ProcessGroup, channel: str) -> dist.ProcessGroup:
+    """Through NCCL, an exchange of objects would wait for the device to finish its work."""
+    is_fit = "gloo" in dist.get_backend(world) and not channel
+    return world if is_fit else dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 
 def receive(tensors: Iterator[Tensor], device: torch.device) -> None:

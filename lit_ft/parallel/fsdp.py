@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -17,15 +18,18 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from lit_ft._compat.lightning.strategies import DataParallelOnly
-from lit_ft.parallel.backend import Backend, Shard, receive
+from lit_ft._compat.torch import set_timeout, timeout_of
+from lit_ft.parallel.backend import Backend, Shard, Stored, receive
 
 
 class FSDP2Strategy(DataParallelOnly):
-    """Shards over all ranks. With `offload`, shards and optimizer state stay in the host's memory."""
+    """Shards over all ranks, or `within_nodes`. With `offload`, the shards stay in the host's memory."""
 
-    def __init__(self, offload: bool = False, **options: Any) -> None:
+    within_nodes = False
+
+    def __init__(self, offload: bool = False, within_nodes: bool = False, **options: Any) -> None:
         super().__init__(tensor_parallel_size=1, **options)
-        self.offload = offload
+        self.offload, self.within_nodes = offload, within_nodes
 
     def model_to_device(self) -> None:
         """`shard_model` has placed everything."""
@@ -47,21 +51,34 @@ class FSDPBackend(Backend):
 
     @property
     def name(self) -> str:
-        return "fsdp"
+        return "hsdp" if self.strategy.within_nodes else "fsdp"
 
     @property
-    def config_name(self) -> str:
-        return self.name + "_offload" * self.strategy.offload
+    def offloads(self) -> bool:  # type: ignore[override]
+        return self.strategy.offload
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    @property
+    def shard_count(self) -> int:
+        return self.local_ranks if self.strategy.within_nodes else self.world_size
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return _rows(whole, self.rank % self.shard_count, self.shard_count)
+
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+        mesh = self.strategy.device_mesh["data_parallel"]
+        if self.shard_count < self.world_size:
+            shape, names = (self.world_size // self.shard_count, self.shard_count), ("replicate", "shard")
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        for group in mesh.get_all_groups():
+            set_timeout(group, timeout_of(torch.distributed.group.WORLD))
         options: dict[str, Any] = {
-            "mesh": self.strategy.device_mesh["data_parallel"],
+            "mesh": mesh,
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(self.device.type != "cpu") if self.strategy.offload else OffloadPolicy(),
         }
         receive(network.buffers(), self.device)
         for unit in (*blocks, network):
-            receive((p for p in unit.parameters() if not isinstance(p, DTensor)), self.device)
+            receive((p for p in unit.parameters() if not (has_own or isinstance(p, DTensor))), self.device)
             fully_shard(unit, **options)
 
     @contextmanager
@@ -74,7 +91,7 @@ class FSDPBackend(Backend):
     def _local(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()
 
-    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def _view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         return rows_of(parameter, whole)
 
     def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
@@ -87,8 +104,8 @@ class FSDPBackend(Backend):
         return Shard(parameter, value.to_local()) if isinstance(value, DTensor) else value
 
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.shape == parameter.shape:
-            return _like(parameter, rows_of(parameter, value).to(parameter.device, copy=True))
+        if isinstance(value, Tensor | Stored) and value.shape == parameter.shape:
+            return _like(parameter, self.shard_of(parameter, value).to(parameter.device, copy=True))
         return super()._own_state(parameter, value)
 
 
@@ -105,8 +122,12 @@ def placed_like(parameter: Tensor, values: Tensor) -> Tensor:
 def rows_of(parameter: Tensor, values: Tensor) -> Tensor:
     assert isinstance(parameter, DTensor)
     mesh = parameter.device_mesh
-    rows = -(-len(values) // mesh.size())
-    return values[mesh.get_local_rank() * rows :][:rows]
+    return _rows(values, mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+
+
+def _rows(values: Tensor, shard: int, shards: int) -> Tensor:
+    rows = -(-len(values) // shards)
+    return values[shard * rows : (shard + 1) * rows]
 
 
 def _like(parameter: Tensor, shard: Tensor) -> DTensor:

@@ -19,6 +19,7 @@ from lit_ft._compat import deepspeed as partitions
 from lit_ft._compat.lightning.strategies import OpenDeepSpeed
 from lit_ft._compat.torch import without_backward_hooks
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.overrides import overriding
 from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, receive
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
@@ -136,8 +137,10 @@ class ZeROStrategy(OpenDeepSpeed):
         return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
     def teardown(self) -> None:
-        self.model = self.lightning_module
-        super().teardown()
+        self.model = module = self.lightning_module
+        # Lightning would move the partitioned parameters to the CPU, where a later call can't use them.
+        with overriding([(module, "cpu", lambda: module)] if self.zero_stage_3 else []):
+            super().teardown()
 
     # The module fills these in, in the form that every strategy shares.
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -171,15 +174,19 @@ class ZeROBackend(Backend):
         return f"deepspeed_stage_{self.strategy.config['zero_optimization']['stage']}"
 
     @property
-    def config_name(self) -> str:
-        return self.name + "_offload" * bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+    def offloads(self) -> bool:  # type: ignore[override]
+        return bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
 
     @property
     def _zero(self) -> Any:
         """DeepSpeed's optimizer, if this is a fit."""
         return self.strategy.optimizers[0] if self.strategy.optimizers else None
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def own_part(self, whole: Tensor) -> Tensor:
+        size = -(-whole.numel() // self.world_size)
+        return whole.flatten()[self.rank * size :][:size]
+
+    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
         if not self.shards_weights:
             return
         import deepspeed
@@ -187,10 +194,13 @@ class ZeROBackend(Backend):
 
         receive(network.buffers(), self.device)
         for unit in (*blocks, network):
-            for parameter in unit.parameters():
-                if not partitions.is_partitioned(parameter):
-                    parameter.data = parameter.data.to(dtype)
+            whole = [parameter for parameter in unit.parameters() if not partitions.is_partitioned(parameter)]
+            parts = [self.own_part(parameter.data).clone() for parameter in whole if has_own]
+            for parameter in whole:
+                parameter.data = parameter.data.to(dtype)
             deepspeed.zero.Init(module=unit, config_dict_or_path=self.strategy.config)  # sends rank 0's values
+            for parameter, part in zip(whole, parts, strict=False):
+                partitions.working_shard(parameter).data[: len(part)] = part
         # As under FSDP: a block is gathered whole, whichever experts run, and the rest stays for the whole pass,
         # because ranks call the head different numbers of times.
         for block in blocks:
@@ -216,7 +226,7 @@ class ZeROBackend(Backend):
         shard = self._flat_shard(parameter)
         return torch.empty(0, device=self.device) if shard.flat is None else shard.of(shard.flat)
 
-    def shard_of(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def _view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
         if self._is_whole(parameter):
             return whole
         shard = self._flat_shard(parameter)
@@ -303,12 +313,12 @@ class ZeROBackend(Backend):
         sample = next(iter(state.values()))
         for flat in partitions.flat_masters(zero, self.shards_weights):
             for key, value in sample.items():
-                if not isinstance(value, Tensor):
-                    states[flat][key] = value
+                if getattr(value, "ndim", 0):
+                    states[flat][key] = torch.zeros_like(flat)
                 else:
-                    states[flat][key] = torch.zeros_like(flat) if value.ndim else value.to(flat.device, copy=True)
+                    states[flat][key] = value.to(flat.device, copy=True) if isinstance(value, Tensor) else value
         for name, parameter in parameters.items():
             shard = self._flat_shard(parameter)
             for key, value in state.get(name, {}).items():
-                if shard.flat is not None and isinstance(value, Tensor) and value.ndim:
+                if shard.flat is not None and getattr(value, "ndim", 0):
                     shard.of(states[shard.flat][key]).copy_(self.shard_of(parameter, value))

@@ -17,3 +17,5 @@ class InputSpec:
     """The kind of rows that its objective takes."""
     stop_ids: Sequence[int] = ()
     """The end tokens that its config names."""
+    sequence_parallel: int = 1
+    """How many ranks share each training pass, and so get the same examples."""

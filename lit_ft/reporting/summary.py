@@ -29,7 +29,14 @@ def of_fit(folder: Path) -> str:
         lines.append(table(["validation", "start", "final"], rows))
     elif losses := [row["train/loss"] for row in history.rows if "train/loss" in row]:
         lines.append(f"Training loss went from {number(losses[0])} to {number(losses[-1])}.")
+    lines += [cost(run["cost"])] if run.get("cost") else []
     return "\n".join([*lines, f"Model:  {folder / 'model'}", f"Report: {folder / 'report.html'}"])
+
+
+def cost(figures: dict[str, float]) -> str:
+    speed = f", {figures['tokens_per_second']:,.0f} tokens a second" if "tokens_per_second" in figures else ""
+    share = f" ({figures['mfu']:.0%} of the device's peak)" if "mfu" in figures else ""
+    return f"Peak memory {figures['peak_bytes'] / 1e9:.1f} GB{speed}{share}."
 
 
 def by_set(scores: dict[str, float]) -> dict[str, dict[str, float]]:

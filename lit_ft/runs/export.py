@@ -16,12 +16,12 @@ from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
 from lit_ft.reporting.folder import read_run
 from lit_ft.reporting.history import History
-from lit_ft.training.export import write_unsharded
+from lit_ft.training.export import write_checkpoint
 
 
 def find_checkpoint(given: Path) -> Path:
     """A run's folder means the weights of its `model/`: the last, or the best if it was stopped early."""
-    if not given.is_dir():
+    if not given.is_dir() or checkpoint_file.is_checkpoint(given):
         path = checkpoint_file.locate(str(given), given)
     else:
         path = checkpoint_file.newest_whole(given, up_to=read_run(given).get("exported_step"))
@@ -44,8 +44,7 @@ def write_export(saved: Checkpoint, folder: Path, merge: bool, dtype: torch.dtyp
         raise UsageError(f"{saved.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
     if merge and module.builder.source.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
-    module.engine.load_weights(saved.weights, saved.path)
-    write_unsharded(module.engine, folder, saved.ours["chat_template"], merge, dtype)
+    write_checkpoint(module.builder, saved.weights, saved.path, folder, saved.ours["chat_template"], merge, dtype)
     _model_card(module, saved, is_adapter=module.builder.has_adapter and not merge).save(folder / "README.md")
 
 

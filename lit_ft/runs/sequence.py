@@ -34,7 +34,7 @@ from lit_ft.training.run import run_of
 
 _COST_ONLY = (
     *("metrics", "batch_size", "image_cache_mb", "num_workers", "cache_dir", "eval_batch_size", "packing"),
-    *("pass_tokens", "activation_checkpointing"),
+    *("pass_tokens", "activation_checkpointing", "activation_offload", "sequence_parallel"),
 )
 
 
@@ -185,7 +185,7 @@ class TaskSequence:
             if stored_digest != digest:
                 raise UsageError(f"The files of {task.folder} have changed since {self.folder} began. {anew}")
         then, now = stored["settings"], self._settings()
-        changed = [name for name in {**then, **now} if name in then and then[name] != now.get(name)]
+        changed = [name for name in {**then, **now} if name in then and _differs(then[name], now.get(name))]
         changed += [name for name in now if not any(old.startswith(name.partition(".")[0]) for old in then)]
         if changed and (not may_change or "model.pretrained" in changed):
             way_out = "" if "model.pretrained" in changed else " Or, for the tasks that are left, use ckpt_path=last."
@@ -289,6 +289,13 @@ class TaskSequence:
         ]
         lines = [f"\n{self.metric}:", table(["after", *contents["tasks"]], rows), ", ".join(figures)]
         log.info("\n".join([*lines, f"Model:  {self.folder / 'model'}", f"Report: {self.folder / 'report.html'}"]))
+
+
+def _differs(then: Any, now: Any) -> bool:
+    """A later release may add a field to a group of options. Its default is None."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return any(_differs(then.get(name), now.get(name)) for name in {*then, *now})
+    return then != now
 
 
 def _by_name(given: Any, name: str) -> dict[str, Any]:

@@ -21,7 +21,8 @@ class Checkpoints(Checkpoint):
     """Saves at each validation, at each epoch's end and every few minutes. Every run has one with these defaults.
 
     Args:
-        every_minutes: The longest time between two checkpoints.
+        every_minutes: The longest time between two checkpoints. At the default it grows, if need be, so that training
+            waits for saves for at most a twentieth of its time.
         every_steps: Also save at every multiple of this many optimizer steps.
         keep: How many of the newest are kept. The best is kept besides, and any that a restart may need.
         monitor: The score that says which is best. The default is `EarlyStopWithRestart`'s, or else `val/loss`.
@@ -44,6 +45,8 @@ class Checkpoints(Checkpoint):
         self.best_step: int | None = None
         self._best = math.inf
         self._folder = Path()
+        self._before, self._took = self.state_dict(), 0.0
+        self._spacing = 20 if every_minutes == 5 else 0
         self.needed: set[int] = set()
         """Steps for which the newest checkpoint at or before them must stay."""
 
@@ -65,20 +68,28 @@ class Checkpoints(Checkpoint):
 
     @property
     def is_overdue(self) -> bool:
-        return time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        return time.monotonic() - self._saved_at >= max(60 * self.every_minutes, self._spacing * self._took)
 
     def after_step(self, run: "Run", scores: dict[str, float], urgent: bool) -> None:
         step = run.trainer.global_step
         if scores and self.monitor is not None and self.monitor not in scores:
             check_choice("The monitored score", self.monitor, scores)
         value = scores.get(self.monitor or "val/loss", math.nan) * (1 if self.mode == "min" else -1)
-        before = self.state_dict()
-        if value < self._best and math.isfinite(value):
-            self.best_step, self._best = step, value
         periods = (run.loop.steps_per_epoch, self.every_steps)
         periodic = any(period and step % period == 0 for period in periods) and step > 0
-        if (urgent or scores or periodic or step in self.needed) and not self.save_if_new(run):
-            self.load_state_dict(before)  # the best checkpoint is one that exists
+        if not (urgent or scores or periodic or step in self.needed):
+            return
+        self.finish(run)
+        self._before = self.state_dict()
+        if value < self._best and math.isfinite(value):
+            self.best_step, self._best = step, value
+        if not self.save_if_new(run):
+            self.load_state_dict(self._before)  # the best checkpoint is one that exists
+
+    def finish(self, run: "Run") -> None:
+        """Wait for a save that is going on in the background."""
+        if not run.checkpointer.wait():
+            self.load_state_dict(self._before)
 
     def save_if_new(self, run: "Run") -> bool:
         return run.trainer.global_step == self._saved_step or self.save(run)
@@ -87,13 +98,16 @@ class Checkpoints(Checkpoint):
         self._saved_step = step
 
     def save(self, run: "Run", rotate: bool = True) -> bool:
-        step, checkpointer = run.trainer.global_step, run.checkpointer
-        with overriding([(run, "keeps_shards", True)]):
-            saved = checkpointer.save(step, dump_checkpoint(run.trainer))
-        if saved and rotate:
-            steps = checkpointer.steps()
+        step, started = run.trainer.global_step, time.monotonic()
+        best, needed = self.best_step, set(self.needed)
+
+        def keep(steps: list[int]) -> list[int | None]:
             earlier = [one for one in steps if one <= step]  # later ones belong to a course that the run has left
-            needed = (max((one for one in earlier if one <= wanted), default=None) for wanted in self.needed)
-            checkpointer.remove(set(steps) - {*earlier[-self.keep :], self.best_step, *needed})
+            wanted = (max((one for one in earlier if one <= last), default=None) for last in needed)
+            return [*earlier[-self.keep :], best, *wanted] if rotate else [*steps]
+
+        with overriding([(run, "keeps_shards", True)]):
+            saved = run.checkpointer.save(step, dump_checkpoint(run.trainer), keep)
         self._saved_step, self._saved_at = step, time.monotonic()
+        self._took = self._saved_at - started
         return saved

@@ -1,78 +1,114 @@
-"""A model as a Hugging Face folder: at the end of a fit, or from a checkpoint."""
+"""A model as a Hugging Face folder: at the end of a fit, or from a checkpoint. A large one goes a file at a time."""
 
 import copy
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 
+from lit_ft._compat.torch import persistent_buffers
+from lit_ft.common.errors import check_shapes
+from lit_ft.common.files import atomic
 from lit_ft.compute.engine import Engine
 from lit_ft.models import published, saving
-from lit_ft.models.builder import ModelBuilder
-from lit_ft.models.merging import merged
+from lit_ft.models.builder import LoadedModel, ModelBuilder
+from lit_ft.models.merging import merged_weights
+from lit_ft.models.structure import blocks_of
 from lit_ft.processing.chat import Chat
 
-
-def gathered_writer(engine: Engine, chat_template: str | None) -> Callable[[Path], None]:
-    """All ranks gather the weights together. What this returns writes them, on rank 0."""
-    builder, backend, model, adapter = engine.builder, engine.backend, engine.loaded.model, engine.loaded.adapter
-    exported = saving.exported_parameters(model, adapter, engine.loaded.brings_tables)
-    own = engine.weights() if builder.exports_merged else backend.shards(exported)
-    weights = backend.gather(own)
-
-    def write(folder: Path) -> None:
-        if builder.exports_merged:  # in a copy, because this model may be sharded, and must stay as it is
-            write_unsharded(_rebuilt(builder, weights), folder, chat_template, merge=True)
-        else:
-            _write(folder, builder, model, adapter, weights, chat_template)
-
-    return write
+FILE_BYTES = 5 * 10**9
+_LEAST_FILE_BYTES = 2**26
 
 
-def write_unsharded(
-    engine: Engine, folder: Path, chat_template: str | None, merge: bool, dtype: torch.dtype = torch.float32
+def write_trained(engine: Engine, folder: Path, chat_template: str | None) -> None:
+    """All ranks call this together."""
+    builder, backend, loaded = engine.builder, engine.backend, engine.loaded
+    if builder.exports_merged:  # in a copy, because this model may be sharded, and must stay as it is
+        weights = backend.gather(engine.weights())
+
+        def merge() -> None:
+            with atomic(folder) as draft:
+                write_checkpoint(builder, weights, "The trained model", draft, chat_template, merge=True)
+
+        backend.on_rank_zero(merge)
+        return
+    exported = saving.exported_parameters(loaded.model, loaded.adapter, loaded.brings_tables)
+    share = loaded.size / backend.shard_count  # in bytes, a quarter of a rank's weights
+    limit = min(FILE_BYTES, max(_LEAST_FILE_BYTES, share)) if backend.shard_count > 1 else FILE_BYTES
+
+    def write(units: Iterator[dict[str, Tensor]]) -> None:
+        with atomic(folder) as draft:
+            _write(draft, builder, loaded, units, chat_template, limit)
+
+    backend.feed_rank_zero(write, (backend.gather(backend.shards(unit)) for unit in _units(loaded.model, exported)))
+
+
+def write_checkpoint(
+    builder: ModelBuilder,
+    weights: Mapping[str, Any],
+    origin: object,
+    folder: Path,
+    chat_template: str | None,
+    merge: bool,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write a model that is outside any trainer. A merge uses it up."""
-    model, adapter = engine.loaded.model, engine.loaded.adapter
+    """In one process. The base's matrices stay in their files until their turn comes."""
+    plain = copy.copy(builder)
+    plain.quantize = None
+    engine = Engine(plain, is_lazy=True)
+    loaded, trainable, buffers = engine.loaded, engine.trainable(), persistent_buffers(engine.loaded.model)
+    check_shapes(origin, weights, engine.shapes() | {name: buffer.shape for name, buffer in buffers.items()})
+
+    def value(name: str, parameter: Any) -> Tensor:
+        return engine.backend.shard_of(parameter, weights[name]) if name in weights else parameter.detach()
+
+    for name, tensor in (buffers | (trainable if merge else {})).items():
+        tensor.data = value(name, tensor).clone()
     if merge:
-        unquantized = None
-        if engine.builder.quantize:
-            builder = copy.copy(engine.builder)
-            builder.quantize = None
-            unquantized = _rebuilt(builder, engine.backend.gather(engine.weights())).loaded.adapter
-        model, adapter = merged(adapter, unquantized), None
-    exported = saving.exported_parameters(model, adapter, engine.loaded.brings_tables)
-    weights = {name: p.detach().to(dtype) for name, p in exported.items()}
-    _write(folder, engine.builder, model, adapter, weights, chat_template)
+        units = merged_weights(loaded.adapter, Engine(builder).loaded.model if builder.quantize else None)
+        loaded.adapter = None
+    else:
+        exported = saving.exported_parameters(loaded.model, loaded.adapter, loaded.brings_tables)
+        units = ({name: value(name, p) for name, p in unit.items()} for unit in _units(loaded.model, exported))
+    cast = ({name: tensor.to(dtype) for name, tensor in unit.items()} for unit in units)
+    _write(folder, builder, loaded, cast, chat_template, FILE_BYTES)
 
 
-def _rebuilt(builder: ModelBuilder, weights: Mapping[str, Tensor]) -> Engine:
-    engine = Engine(builder)
-    engine.load_weights(weights, "The trained model")
-    return engine
+def _units(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> Iterator[dict[str, nn.Parameter]]:
+    """What belongs in one file: a block's parameters, which a file's layout may join, or else a single one."""
+    block_of = {parameter: block for block in blocks_of(model) for parameter in block.parameters()}
+    units: dict[object, dict[str, nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        units.setdefault(block_of.get(parameter, name), {})[name] = parameter
+    return iter(units.values())
 
 
 def _write(
     folder: Path,
     builder: ModelBuilder,
-    model: nn.Module,
-    adapter: PeftModel | None,
-    weights: dict[str, Tensor],
+    loaded: LoadedModel,
+    units: Iterator[dict[str, Tensor]],
     chat_template: str | None,
+    file_bytes: float,
 ) -> None:
-    stop_ids, source = Chat(builder.tokenizer).stop_ids(model), builder.source
+    model, adapter, source = loaded.model, loaded.adapter, builder.source
+    stop_ids = Chat(builder.tokenizer).stop_ids(model)
     whole = None if builder.vision else source.published(model, with_values=adapter is None)
-    if whole is not None and adapter is None:
-        model, weights = whole, published.with_towers(weights, model, whole)
-    saving.write_model(folder, model, adapter, weights, stop_ids)
-    if whole is not None and adapter is not None:
-        published.rename_adapter(folder, model, whole)
-    if builder.vision is None and adapter is None and hasattr(getattr(model, "config", None), "vision_config"):
-        for path in filter(None, map(source.file, published.PROCESSOR_FILES)):
+    folder.mkdir(exist_ok=True)
+    if adapter is not None:
+        saving.write_adapter(folder, adapter, {name: tensor for unit in units for name, tensor in unit.items()})
+        if whole is not None:
+            published.rename_adapter(folder, model, whole)
+    else:
+        units = units if whole is None else published.with_towers(units, model, whole)
+        saving.write_model(folder, whole or model, units, file_bytes)
+        has_tower = builder.vision is None and hasattr(getattr(whole or model, "config", None), "vision_config")
+        for path in filter(None, map(source.file, published.PROCESSOR_FILES if has_tower else ())):
             shutil.copyfile(path, folder / path.name)
+    saving.write_generation_config(folder, model, stop_ids)
     if builder.vision is None:
         saving.write_tokenizer(folder, builder.tokenizer, chat_template)
     else:

@@ -1,19 +1,18 @@
 """The files that describe a run, and at its end the model and the report."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import atomic, write_text
+from lit_ft.common.files import NoRoom, write_text
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
 from lit_ft.training.config import config_text
-from lit_ft.training.export import gathered_writer
+from lit_ft.training.export import write_trained
+from lit_ft.training.memory import cost
 from lit_ft.training.run import Run, RunCallback
 
 _SAMPLED_SETS, _SAMPLES_PER_SET, _SAMPLE_TOKENS = 3, 4, 48
@@ -36,21 +35,20 @@ class Results(RunCallback):
             )
         if run.checkpoints is not None and run.keeps_files:
             run.checkpoints.save_if_new(run)
+            run.checkpoints.finish(run)
         if run.export_from is not None:
             engine.load_weights(run.export_from.weights, run.export_from.path)
         if run.status == "running":
             run.status = f"finished after {count(trainer.global_step, 'step')}"
         if run.keeps_files:
-            run.backend.on_rank_zero(self._export, gathered_writer(engine, run.data.chat_template))
-            self._samples = _samples(run)
+            self._export()
+            self._samples, run.cost = _samples(run), cost(run.module)
 
-    def _export(self, write: Callable[[Path], None]) -> None:
+    def _export(self) -> None:
         try:
-            with atomic(self.run.folder / "model") as draft:
-                write(draft)
-        except OSError as error:
-            cause = error if isinstance(error, UsageError) else f"Could not write the model: {first_line(error)}."
-            raise UsageError(f"{cause} Then ckpt_path=last finishes the run.") from None
+            write_trained(self.run.module.engine, self.run.folder / "model", self.run.data.chat_template)
+        except NoRoom as error:
+            raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
     def on_fit_end(self, *_: object) -> None:
         if self.run.writes:
@@ -64,6 +62,8 @@ class Results(RunCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         run = self.run
+        if run.is_fit and run.backend.world_size == 1:  # other ranks may never join in
+            run.checkpointer.settle()
         if run.status.startswith(("running", "stopped by")) and run.writes:
             run.status = run.status.replace("running", f"failed: {first_line(exception)}")
             with suppress(OSError):
@@ -83,7 +83,7 @@ def write_run(run: Run, samples: list[dict[str, Any]] | None = None) -> None:
         for one in run.data.sets.get(stage, [])
     ]
     state = {"status": run.status, "exported_step": run.export_from and run.export_from.step, "restarts": run.restarts}
-    folder.write_run(run.folder, {**state, "data": data, "samples": samples or []})
+    folder.write_run(run.folder, {**state, "cost": run.cost, "data": data, "samples": samples or []})
 
 
 def _samples(run: Run) -> list[dict[str, Any]]:

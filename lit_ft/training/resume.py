@@ -1,6 +1,7 @@
 """What a checkpoint holds of a run, and putting a run where a checkpoint was."""
 
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from lit_ft.reporting import folder
 from lit_ft.reporting.history import History
 from lit_ft.training.config import our_class
 from lit_ft.training.run import Run, RunCallback, run_of
+from lit_ft.training.signals import requeued_job
 
 if TYPE_CHECKING:
     from lit_ft.modules.causal import CausalLM
@@ -47,6 +49,10 @@ class Resume(RunCallback):
 
     def _choose(self, given: str | None, requested: str | None) -> tuple[Path, Path | None]:
         run = self.run
+        if run.is_fit and run.keeps_files and (job := requeued_job(run.trainer)):
+            is_again, own = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0, f"runs/slurm-{job}"
+            given = given or (own if is_again or not Path(own).exists() else None)
+            requested = "last" if is_again and given else requested
         if given is not None and run.keeps_files and "://" not in given:
             run.changes.enter_context(folder.held(Path(given)))
         place, path = folder.choose(given, requested, run.is_fit, run.keeps_files)
@@ -93,7 +99,7 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     run.module.engine.load_weights(checkpoint.weights, checkpoint.path)
     step.backend.load_optimizer_state(step.optimizer, step.trainable, checkpoint.contents["optimizer_states"][0])
     reshuffles = [divmod(restart["to_step"], steps_per_epoch) for restart in run.restarts]
-    trainer.train_dataloader.seek(*divmod(checkpoint.step, steps_per_epoch), reshuffles)
+    trainer.train_dataloader.seek(*divmod(checkpoint.step, steps_per_epoch), reshuffles, checkpoint.ours.get("stream"))
     run.loop.seek(checkpoint.step)
     step.schedule.seek(checkpoint.step, math.prod(restart["lr_factor"] for restart in run.restarts))
     if run.checkpoints is not None:
@@ -117,13 +123,16 @@ def complete_checkpoint(module: "CausalLM", checkpoint: dict[str, Any]) -> None:
     names = {"pretrained": builder.source.name or None, "tokenizer": builder.tokenizer.name_or_path or None}
     checkpoint["hyper_parameters"] = {**names, **options}  # objects are known by where they came from
     checkpoint[checkpoint_file.KEY] = {
-        "version": checkpoint_file.VERSION,
+        "version": checkpoint_file.ONE_FILE,
         "class": our_class(module),
         "seed": run_seed(),
         "model": builder.identity(),
         "run": run.identity() if run.is_fit else {},
         "chat_template": run.data.chat_template,
         "encoding": ENCODING,
+        "stream": run.is_fit
+        and module.trainer.train_dataloader
+        and module.trainer.train_dataloader.position(module.global_step),
         "unlearnt": builder.unlearnt,
         "history": run.history.text(),
         "restarts": run.restarts,

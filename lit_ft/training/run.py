@@ -1,6 +1,7 @@
 """The state of one call of `fit`, `validate`, `test` or `predict`, which its callbacks share."""
 
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ class Run:
         """The scores of the validation or test that has just ended."""
         self.skipped_in_a_row = 0
         self.status = ""
+        self.cost: dict[str, float] = {}
         self.export_from: Checkpoint | None = None
         """A checkpoint whose weights are to be exported in place of the last ones."""
         self.keeps_shards = False
@@ -49,7 +51,7 @@ class Run:
     def folder(self) -> Path:
         return Path(self.trainer.default_root_dir)
 
-    @property
+    @cached_property
     def checkpointer(self) -> Checkpointer:
         return Checkpointer(self.folder, self.backend)
 

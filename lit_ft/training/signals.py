@@ -36,7 +36,7 @@ class Signals:
 
     def exit(self, number: int) -> NoReturn:
         if number == _requeue_signal(self._trainer) and self._trainer.is_global_zero:
-            _requeue()
+            _requeue(str(requeued_job(self._trainer)))
         # Lightning's own launcher kills rank 0 as soon as a process that it started exits with an error.
         is_child = isinstance(self._cluster, LightningEnvironment) and self._trainer.local_rank
         raise SystemExit(0 if is_child else 128 + number)
@@ -46,7 +46,10 @@ def name_of(number: int) -> str:
     return "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
 
 
-def slurm_job() -> str | None:
+def requeued_job(trainer: Trainer) -> str | None:
+    """The id of the SLURM job, if it is one that is requeued when its time is up."""
+    if _requeue_signal(trainer) is None:
+        return None
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ.get("SLURM_JOB_ID")
 
@@ -56,8 +59,8 @@ def _requeue_signal(trainer: Trainer) -> int | None:
     return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
 
 
-def _requeue() -> None:
+def _requeue(job: str) -> None:
     try:
-        subprocess.run(["scontrol", "requeue", str(slurm_job())], check=True)
+        subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning(f"The job could not be requeued: {error}")

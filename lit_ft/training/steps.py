@@ -1,11 +1,14 @@
 """The callbacks that drive the module through a run, so that a subclass may override any hook without harm."""
 
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import LightningModule, Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
+from lit_ft.training.memory import memory_setting
 from lit_ft.training.run import Run, RunCallback, callbacks_of
 from lit_ft.training.signals import Signals, name_of
 
@@ -19,12 +22,23 @@ class Prepare(RunCallback):
 
     def on_fit_start(self, *_: object) -> None:
         self.run.module.train()  # `from_pretrained` leaves a model in eval mode: no dropout, no checkpointing
-        self.run.module.engine.prepare(self.run.module.packing, training=True)
+        self._prepare()
 
     def on_validation_start(self, *_: object) -> None:
         self.run.module.evaluation.reset()
         if not self.run.is_fit:
-            self.run.module.engine.prepare(self.run.module.packing, training=False)
+            self._prepare()
+
+    def _prepare(self) -> None:
+        run, module, backend = self.run, self.run.module, self.run.backend
+        setting = memory_setting(module, run.data, callbacks_of(run.trainer), run.is_fit)
+        where: dict[str, Any] = {
+            "device": backend.device.type,
+            "strategy": backend.config_name,
+            "shards": backend.shard_count,
+        }
+        module.engine.budget(module.memory, replace(setting, dtype=module.network.compute_dtype, **where))
+        module.engine.prepare(True if setting.sequence_parallel > 1 else module.packing, training=run.is_fit)
 
     on_test_start = on_predict_start = on_validation_start
 
@@ -32,7 +46,12 @@ class Prepare(RunCallback):
         if hasattr(self.run.module, "network"):
             self.run.module.network.fusions.clear()
 
-    on_exception = teardown
+    def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
+        self.teardown()
+        if isinstance(error, torch.OutOfMemoryError):  # it stays torch's error, for callers that catch that
+            engine = self.run.module.engine if hasattr(self.run.module, "network") else None
+            advice = getattr(engine, "ways_out", "`lit-ft plan` shows what would fit.")
+            error.args = (f"{'.'.join(str(error).split('.')[:2])}. {advice}",)
 
 
 class Steps(RunCallback):

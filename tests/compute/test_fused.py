@@ -92,7 +92,7 @@ def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
 
 @pytest.mark.parametrize(("family", "changes"), [("qwen2", {}), ("qwen3", {}), ("llama", {"mlp_bias": True})], ids=str)
 def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, monkeypatch):
-    monkeypatch.setattr(fusions, "_MOST_BYTES", 0)
+    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
     assert difference_from_plain_loop(with_lora(family, changes)) < 1e-5
     assert used["blocks"] and not used["copies"]
 
@@ -172,7 +172,7 @@ def test_the_teacher_keeps_its_own_adapters(monkeypatch):
         return tiny.weights(fit(with_lora("llama"), {"callbacks": [LwF()]}))
 
     fused = run()
-    monkeypatch.setattr(fusions, "_MOST_BYTES", 0)
+    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
     assert tiny.largest_difference(fused, run()) < 1e-5
 
 
@@ -182,7 +182,7 @@ def test_bf16_follows_the_fp32_run(used):
     runs = [tiny.weights(fit(with_lora("qwen3"), {"precision": precision})) for precision in ("32-true", "bf16-mixed")]
     moves = [torch.cat([(weight - start[name]).flatten() for name, weight in run.items()]) for run in runs]
     assert 0 < (moves[0] - moves[1]).norm() < 0.05 * moves[0].norm()
-    assert used["blocks"] == 2 * 2 * 3  # runs, blocks, and the trial with the steps
+    assert used["blocks"] == 2 * 2 * 6  # runs, blocks, and the trials with the steps
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gpt2"])
@@ -198,7 +198,7 @@ def test_copies_stay_within_their_room_and_saving_memory_makes_none(used, monkey
     fit(with_lora("llama"), activation_checkpointing=True)
     assert not used["copies"] and used.pop("blocks")
     model = with_lora("llama").get_base_model()
-    monkeypatch.setattr(fusions, "_MOST_BYTES", 2 * 4 * model.lm_head.weight.numel())
+    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 2 * 4 * model.lm_head.weight.numel())
     fit(with_lora("llama"))
     assert used["copies"] == 2
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 
-from lit_ft import CausalLM, FineTuneData, UsageError
+from lit_ft import CausalLM, Checkpoints, FineTuneData, UsageError
 from lit_ft.models.quantize import keep_differentiable, loading_options
-from tests import reference, tiny
+from tests import architectures, reference, tiny
 
 pytest.importorskip("bitsandbytes")
 ROWS = tiny.rows(8)
@@ -82,3 +83,70 @@ def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
     ]
     assert tiny.largest_difference(*trained) < 1e-6
     assert "stored quantized" in cli("export", "run", "merged", "--merge")[2]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(("quantize", "bits"), [("nf4", 4), ("int8", 8)])
+def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, quantize, bits, cli, no_pictures):
+    folder, rows = architectures.save(family, "base"), tiny.rows(4)
+    options = {"optim": {"name": "sgd", "lr": 0.5}, "tokenizer": tiny.tokenizer(), "generation": {"max_new_tokens": 1}}
+    module = CausalLM(folder, lora={"r": 2, "experts": True}, quantize=quantize, **options)
+    stacks = {n: p for n, p in reference.load(folder).named_parameters() if ".experts." in n and p.ndim == 3}
+    held = sum(
+        p.nbytes for name, p in module.model.named_parameters() if ".experts." in name and name.endswith("_proj")
+    )
+    assert 8 * held == bits * sum(stack.numel() for stack in stacks.values())
+    start = tiny.weights(module)
+    tiny.trainer("run", callbacks=[Checkpoints()]).fit(module, FineTuneData(rows, val=rows))
+    for name, step in (("rounded", 0), ("merged", 1)):
+        assert (
+            cli("export", f"run/checkpoints/step-0000000{step}.ckpt", name, "--merge", f"--pretrained={folder}")[0] == 0
+        )
+    rounded = reference.load("rounded")
+    assert all(0 < (rounded.get_parameter(n) - p).norm() < 2.5 / 2**bits * 1.2 * p.norm() for n, p in stacks.items())
+    if quantize == "nf4":  # int8 also rounds the activations of its linear layers
+        plain = CausalLM("rounded", lora={"r": 2, "experts": True}, **options)
+        plain.engine.load_weights(start, "the start")
+        tiny.trainer().fit(plain, FineTuneData(rows))
+        assert tiny.update_error(start, tiny.weights(module), tiny.weights(plain)) < 1e-4
+        assert torch.allclose(reference.logits(reference.load("merged")), reference.logits(module.model), atol=1e-4)
+
+
+def save_as(method, folder):
+    """A checkpoint in a format of 8 or 4 bits, and beside it the same values unpacked."""
+    model = architectures.model("llama" if method == "fp8" else "gpt_oss", intermediate_size=64)
+    weights = model.state_dict()
+    for name, weight in list(weights.items()):
+        if method == "fp8" and name.endswith("_proj.weight"):
+            weights[name], weights[f"{name}_scale_inv"] = (
+                (64 * weight).to(torch.float8_e4m3fn),
+                torch.full([n // 16 for n in weight.shape], 1 / 64),
+            )
+            weight.copy_(weights[name].float() / 64)
+        elif method == "mxfp4" and name.endswith(("gate_up_proj", "down_proj")):
+            codes = torch.randint(16, weights.pop(name).mT.shape).unflatten(-1, (-1, 32))
+            weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+            weights[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 5).byte()
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            weight.copy_(torch.cat([sizes, -sizes])[codes].flatten(-2).mT / 32)
+    model.save_pretrained("unpacked")
+    model.config.quantization_config = {
+        "quant_method": method,
+        **({"weight_block_size": [16, 16]} if method == "fp8" else {}),
+    }
+    model.config.save_pretrained(folder)
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, f"{folder}/model.safetensors")
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_a_checkpoint_in_fp8_or_mxfp4_trains_as_its_unpacked_weights_do(method, quantize):
+    save_as(method, "packed")
+    runs = [
+        CausalLM(one, lora={}, quantize=quantize, tokenizer=tiny.tokenizer(), optim={"name": "sgd", "lr": 0.5})
+        for one in ("packed", "unpacked")
+    ]
+    start = tiny.weights(runs[1])
+    for module in runs:
+        tiny.trainer().fit(module, FineTuneData(tiny.rows(4)))
+    assert tiny.update_error(start, *map(tiny.weights, runs)) < 1e-4

@@ -38,11 +38,12 @@ def trained(module):
 def test_a_step_equals_plain_transformers(family):
     folder = architectures.save(family, "base")
     start, expected = reference.trained(reference.load(folder)), plain_step(reference.load(folder))
-    rounding = tiny.update_error(start, plain_step(reference.load(folder), torch.bfloat16), expected)
-    for precision, most in (("32-true", 1e-4), ("bf16-mixed", min(0.5, max(0.05, 2.5 * rounding)))):
+    rounded = plain_step(reference.load(folder), torch.bfloat16)
+    rounding = tiny.update_error(start, rounded, expected)
+    for precision, wanted, most in (("32-true", expected, 1e-4), ("bf16-mixed", rounded, min(0.4, 2.5 * rounding))):
         module = step(folder, precision)
         assert module.network.route is (Route.PACKED if family in architectures.PACKED else Route.PADDED)
-        assert tiny.update_error(start, trained(module), expected) < most
+        assert tiny.update_error(start, trained(module), wanted) < most
 
 
 @pytest.mark.parametrize("family", EVERY)

@@ -89,7 +89,7 @@ def test_a_frozen_encoder_sees_each_image_once_if_there_is_room(family, room, ca
     monkeypatch.setattr(
         block,
         "forward",
-        lambda *a, **k: seen.append(module.trainer.training and module.engine._has_route) or forward(*a, **k),
+        lambda *a, **k: seen.append(module.trainer.training and bool(module.engine._checked_for)) or forward(*a, **k),
     )
     fit(module)
     assert sum(seen) == 3 * calls  # four images; the two steps of an epoch have two and three of them

@@ -264,7 +264,10 @@ CASES = {
         trainer={"accumulate_grad_batches": 1, "gradient_clip_val": None},
         refused_by=tuple(STRATEGIES),
     ),
-    "nf4": Case({**LORA, "quantize": "nf4"}, fit_test_and_predict, refused_by=SHARDED),
+    "nf4": Case({**LORA, "quantize": "nf4"}, fit_test_and_predict, refused_by=ZERO),
+    "nf4_experts": Case(
+        {**LORA, "lora": {"r": 3, "experts": True}, "quantize": "nf4"}, family="mixtral", refused_by=ZERO
+    ),
     "int8": Case(
         {**LORA, "quantize": "int8"}, refused_by=SHARDED, tolerance=1e-3
     ),  # an activation at a rounding edge too

@@ -1,5 +1,6 @@
 """The settings and steps of Lightning's strategies that have no public name."""
 
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -14,6 +15,10 @@ def forks(strategy: Strategy) -> bool:
 
 def ddp_options(strategy: Strategy) -> dict[str, Any]:
     return getattr(strategy, "_ddp_kwargs", {})
+
+
+def set_timeout(strategy: Any, timeout: timedelta) -> None:
+    strategy._timeout = timeout
 
 
 def tensor_parallel_size(strategy: ModelParallelStrategy) -> int | str:

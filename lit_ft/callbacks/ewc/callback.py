@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ class EWC(Callback):
         labels: `sampled` from the model, for the true Fisher, or `empirical`, for those of the data.
         decay: What the Fisher so far is multiplied by when a task's is added.
     """
+
+    weight_copies = 2  # the Fisher and the anchor; the next Fisher takes the place of the gradients
 
     def __init__(
         self,
@@ -140,8 +143,9 @@ class EWC(Callback):
         for name, earlier in self._shards.get("fisher", {}).items():
             fisher[name].add_(earlier, alpha=self.decay)
         path = run.folder.resolve() / state_file.NAME
-        wholes = backend.gather({"fisher": backend.shards(trainable, fisher), "anchor": backend.shards(trainable)})
-        backend.on_rank_zero(state_file.write, path, wholes, _adapter_base(pl_module.builder))
+        shards = [*backend.shards(trainable, fisher).values(), *backend.shards(trainable).values()]
+        write = partial(state_file.write, path, self._engine.shapes(), _adapter_base(pl_module.builder))
+        backend.feed_rank_zero(write, map(backend.gather, shards))
         self._last = weakref.ref(pl_module), path
 
     def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:

@@ -35,24 +35,18 @@ def estimate_fisher(engine: Engine, batches: Iterable[Batch], sampled: bool) -> 
     backend, trainable, likelihood = engine.backend, engine.trainable(), _Likelihood(sampled)
     totals: dict[str, Tensor] = {}
 
-    def over_ranks(name: str, square: Tensor) -> Tensor:
-        parameter = trainable[name]
-        return backend.shard_of(parameter, backend.all_reduce(square)).to(
-            backend.master(parameter).device, copy=backend.world_size > 1
-        )
-
     layout, method = ParameterMap(engine), None
     with in_eval_mode(engine.network), torch.enable_grad(), _differentiable_in_eval_mode(engine.network):
         for batch in batches:
             method = method or _choose_method(layout, batch)
             for name, square in method(layout, batch, partial(likelihood.term, engine.network.device)):
-                # Where no rank can hold the whole, ranks run the same passes and share out each square at once.
-                square = over_ranks(name, square) if backend.shards_weights else square
                 totals[name] = totals[name].add_(square) if name in totals else square
     scale = float(backend.all_reduce(likelihood.squared_gradient.to(backend.device)))
     if not 0 < scale < np.inf:
         raise UsageError(f"The Fisher can't be estimated: the gradient of these examples' logits is {scale}.")
-    return {n: (totals[n] if backend.shards_weights else over_ranks(n, totals.pop(n))).div_(scale) for n in trainable}
+    return {
+        n: (totals[n] if backend.shards_weights else layout.over_ranks(n, totals.pop(n))).div_(scale) for n in trainable
+    }
 
 
 def _differentiable_in_eval_mode(network: nn.Module) -> AbstractContextManager[object]:
@@ -78,7 +72,7 @@ def _one_by_one(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
 
 def _choose_method(layout: ParameterMap, batch: Batch) -> Method:
     """Going by layer misses a weight that is used outside its own layer, so two examples try it first."""
-    if not can_go_by_layer(layout):
+    if layout.network.checkpointed or not can_go_by_layer(layout):  # it would keep each layer's input
         return _one_by_one
     trial, sums, device = batch.select(range(min(2, len(batch)))), [], layout.engine.network.device
     for method in (_one_by_one, _by_batch):

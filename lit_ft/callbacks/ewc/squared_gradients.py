@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from lit_ft.compute.network import Route, States
 
 BatchLoss = Callable[[Batch], LogitSum]
 Squares = Iterator[tuple[str, Tensor]]
-"""Each trainable parameter's name, in order, with a whole fp32 tensor."""
+"""Each trainable parameter's name, in order, with an fp32 tensor as `ParameterMap.kept` leaves it."""
 
 
 class ParameterMap:
@@ -33,6 +34,17 @@ class ParameterMap:
             for key, parameter in layer.named_parameters(recurse=False):
                 if parameter in names:
                     self.slots[names[parameter]].append((layer, key))
+        self._trainable = engine.trainable()
+
+    def over_ranks(self, name: str, square: Tensor) -> Tensor:
+        """This rank's shard of the sum over all ranks."""
+        backend, parameter = self.engine.backend, self._trainable[name]
+        own = backend.shard_of(parameter, backend.all_reduce(square))
+        return own.to(backend.master(parameter).device, copy=backend.world_size > 1)
+
+    def kept(self, name: str, square: Tensor) -> Tensor:
+        """Where no rank can hold the whole, ranks run the same passes and share out each square at once."""
+        return self.over_ranks(name, square) if self.engine.backend.shards_weights else square
 
 
 def of_one_example(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
@@ -46,6 +58,13 @@ def of_one_example(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squar
             {name: getattr(*own[0]) for name, own in slots.items() if layout.block_of.get(own[0][0]) is unit}
         )
 
+    squares: dict[str, Tensor] = {}
+
+    def take(name: str, gradient: Tensor) -> Tensor:
+        """Autograd is left with a stand-in of no size, so the whole gradient never exists."""
+        squares[name] = layout.kept(name, gradient.float().square())
+        return gradient.new_zeros(()).expand_as(gradient)
+
     def work() -> Tensor:
         note(None)
         hidden, head, *_ = network.states(batch.inputs, batch.trained)
@@ -56,10 +75,15 @@ def of_one_example(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squar
             for block in network.blocks():
                 stack.enter_context(block.register_forward_pre_hook(note))
             loss = layout.engine.run(work)
-        gradients = list(torch.autograd.grad(loss, [gathered[name] for name in slots], allow_unused=True))
+        with ExitStack() as stack:
+            for name in slots:
+                stack.enter_context(gathered[name].register_hook(partial(take, name)))
+            torch.autograd.grad(loss, [gathered[name] for name in slots], allow_unused=True)
     for name, shape in layout.shapes.items():
-        gradient = gradients.pop(0)
-        yield name, torch.zeros(shape, device=network.device) if gradient is None else gradient.float().square()
+        yield (
+            name,
+            squares.pop(name) if name in squares else layout.kept(name, torch.zeros(shape, device=network.device)),
+        )
 
 
 def can_go_by_layer(layout: ParameterMap) -> bool:
@@ -112,7 +136,7 @@ def by_layer(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
                 for example, gradient in _gradients(calls[layer], grads[layer], key, shapes[name], spans):
                     square.addcmul_(gradient, gradient)
                     head.add_cross_term(name, example, gradient, square)
-        yield name, square
+        yield name, layout.kept(name, square)
 
 
 class _HeadSquares:

@@ -1,12 +1,14 @@
 """`ewc.safetensors`: `fisher/<parameter>` and `anchor/<parameter>` as whole fp32 tensors, under any strategy."""
 
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from lit_ft.common.errors import UsageError, first_line
@@ -18,11 +20,22 @@ _KEY = "lit_ft_ewc"
 _KINDS = ("fisher", "anchor")
 
 
-def write(path: Path, wholes: Mapping[str, Mapping[str, Tensor]], model: dict[str, Any]) -> None:
-    tensors = {f"{kind}/{name}": tensor.contiguous() for kind in _KINDS for name, tensor in wholes[kind].items()}
+def write(path: Path, shapes: Mapping[str, torch.Size], model: dict[str, Any], tensors: Iterator[Tensor]) -> None:
+    """Takes each Fisher and then each anchor. safetensors' own writer would need them all at once."""
+    header: dict[str, Any] = {"__metadata__": {_KEY: json.dumps({"version": VERSION, "model": model})}}
+    end = 0
+    for kind, (name, shape) in itertools.product(_KINDS, shapes.items()):
+        header[f"{kind}/{name}"] = {
+            "dtype": "F32",
+            "shape": shape,
+            "data_offsets": [end, end := end + 4 * shape.numel()],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     try:
-        with atomic(path) as draft:
-            save_file(tensors, draft, {_KEY: json.dumps({"version": VERSION, "model": model})})
+        with atomic(path) as draft, draft.open("wb") as stream:
+            stream.write(len(text).to_bytes(8, "little") + text)
+            stream.writelines(tensor.float().contiguous().numpy().data for tensor in tensors)
     except NoRoom as error:
         raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 

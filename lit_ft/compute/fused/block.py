@@ -24,7 +24,8 @@ from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
 from lit_ft.compute.fused.layers import has_own_kernel, is_copy, is_lora_linear, plain_adapter
 from lit_ft.compute.fused.projection import Adapter, project
-from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_4bit, is_linear
+from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_linear
+from lit_ft.models.quantize import is_4bit
 
 # Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
 _ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention

@@ -13,7 +13,7 @@ from lit_ft.compute.fused.layers import PrepackedLinear, fused_forward
 from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
-_MOST_BYTES = 2**30  # what doesn't fit goes without; the gain is that of small layers anyway
+MOST_PREPACKED_BYTES = 2**30  # what doesn't fit goes without; the gain is that of small layers anyway
 _FEWEST_BYTES = 2**17
 
 
@@ -52,7 +52,7 @@ class Fusions:
 @torch.no_grad()
 def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedBlock | PrepackedLinear]:
     """From the head down, for as long as there is room."""
-    found, room, unvisited = [], _MOST_BYTES, [model]
+    found, room, unvisited = [], MOST_PREPACKED_BYTES, [model]
     while unvisited:
         module = unvisited.pop()
         kind = FusedBlock if is_llama_block(module) else PrepackedLinear if is_linear(module) else None

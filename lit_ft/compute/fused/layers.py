@@ -14,12 +14,18 @@ from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import normalize, normalize_backward
 from lit_ft.compute.fused.projection import Adapter, project
-from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_4bit
+from lit_ft.compute.fused.stored import StoredWeight, computes_in
+from lit_ft.models import experts
+from lit_ft.models.quantize import is_4bit
 
 
 def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     if "forward" in vars(module):
         return None
+    if is_4bit(module) and not hasattr(module.weight, "quant_state"):  # sharded
+        return _stored_linear
+    if experts.stacks_of(module.get_base_layer() if isinstance(module, lora.ParamWrapper) else module):
+        return experts.forward
     return _lora_linear if is_lora_linear(module) else _rms_norm if is_copy(type(module), LlamaRMSNorm) else None
 
 
@@ -71,7 +77,12 @@ def plain_adapter(layer: lora.Linear) -> Adapter | None:
 
 def has_own_kernel(layer: nn.Module) -> bool:
     """Without a gradient, bitsandbytes multiplies a few rows without dequantizing."""
-    return is_4bit(layer) and not torch.is_grad_enabled()
+    return is_4bit(layer) and hasattr(layer.weight, "quant_state") and not torch.is_grad_enabled()
+
+
+def _stored_linear(layer: nn.Module, x: Tensor) -> Tensor:
+    weight = StoredWeight([layer])
+    return project(x.flatten(0, -2).to(weight.dtype), weight).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
 def _lora_linear(layer: lora.Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_ft.models.quantize import dequantized, is_4bit
+
 
 class StoredWeight:
     """Layers that read the same input, as one. It is made for one call, because strategies swap a layer's weights."""
@@ -16,6 +18,7 @@ class StoredWeight:
         self._weights, self._is_transposed = [layer.weight for layer in layers], isinstance(layers[0], Conv1D)
         self.widths = [layer.nf if self._is_transposed else layer.out_features for layer in layers]
         self.dtype = layers[0].compute_dtype if is_4bit(layers[0]) else layers[0].weight.dtype
+        self._states = [getattr(one.weight, "quant_state", one.quant_state) if is_4bit(one) else None for one in layers]
         self.bias = None
         if any(layer.bias is not None for layer in layers):
             zeros = self._weights[0].new_zeros
@@ -24,17 +27,15 @@ class StoredWeight:
                 [zeros(n, dtype=self.dtype) if one.bias is None else one.bias.data for one, n in pairs]
             )
 
-    def _matrix(self, weight: Any) -> Tensor:
+    def _matrix(self, weight: Tensor, state: Any) -> Tensor:
         """As (outputs, inputs). A quantized one exists for one product only."""
-        if getattr(weight, "quant_state", None) is not None:
-            from bitsandbytes.functional import dequantize_4bit
-
-            return dequantize_4bit(weight.data, weight.quant_state).to(self.dtype)
+        if state is not None:
+            return dequantized(weight, state).to(self.dtype)
         return weight.T if self._is_transposed else weight
 
     def times(self, x: Tensor, backward: bool = False) -> Tensor:
         """x @ weight.T, or x @ weight on the way `backward`."""
-        matrices = map(self._matrix, self._weights)
+        matrices = map(self._matrix, self._weights, self._states)
         if backward:
             first, *others = x.split(self.widths, 1)
             output = first @ next(matrices)
@@ -52,11 +53,6 @@ def is_linear(layer: nn.Module) -> bool:
     return (
         type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
     )
-
-
-def is_4bit(layer: object) -> bool:
-    """By name, so that bitsandbytes need not be imported."""
-    return (type(layer).__module__, type(layer).__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
 
 
 def computes_in(dtype: torch.dtype, x: Tensor) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 import lit_ft
+from lit_ft.common.batch import Group
 from lit_ft.common.console import count
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic
@@ -49,9 +51,11 @@ class Preparation:
     rows: str = "examples"
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
-        folder, vision = cache / self._key(source), self.encoder.vision
-        try:
+        vision = self.encoder.vision
+        with suppress(OSError):  # the lock will fail too, and say why
             cache.mkdir(parents=True, exist_ok=True)
+        folder = cache / self._key(source, cache if os.access(cache, os.W_OK) else None)
+        try:
             # The first process of a node or a shared folder encodes; the others wait here and then read.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
@@ -65,13 +69,20 @@ class Preparation:
             ) from None
         return EncodedSet(source.name, folder)
 
-    def _key(self, source: Source) -> str:
+    def groups(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
+        """One row by itself, past the cache, and the notes on it."""
+        encoded = self._encode_row(row, summary := Summary(), {})
+        if encoded and summary.kinds != [self.rows]:
+            raise UsageError(f"{row.origin} row {row.number}: model.objective takes {self.rows}, and this row is none.")
+        return encoded.groups if encoded else [], summary.notes
+
+    def _key(self, source: Source, cache: Path | None) -> str:
         encoder, tokenizer = self.encoder, self.encoder.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         parts = [
             store.VERSION,
             lit_ft.__version__,
-            source.fingerprint(),
+            source.fingerprint(cache),
             [str(path) for path in source.files] or source.name,  # messages quote them
             backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
             tokenizer.special_tokens_map,

@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import pyarrow as pa
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encode import EncodedRow
 from lit_ft.data.io.pictures import Stamps
-from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.data.sets import Outline, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
 VERSION = 4
@@ -118,9 +119,18 @@ class EncodedSet(SequenceSet):
         self._open()
 
     def _record(self, index: int, *columns: str) -> list[Any]:
+        return [self._cell(index, column).as_py() for column in columns]
+
+    def _cell(self, index: int, column: str) -> Any:
         record = int(self._records[index])
         batch = bisect.bisect_right(self._starts, record) - 1
-        return [self._batches[batch][column][record - self._starts[batch]].as_py() for column in columns]
+        return self._batches[batch][column][record - self._starts[batch]]
+
+    def outline(self, index: int, epoch: int = 0) -> Outline:
+        if self.kind != "examples" or self.summary.placeholder is not None:
+            return super().outline(index, epoch)
+        tokens = self._cell(index, "input_ids")[0].values.to_numpy()  # a view of the file
+        return Outline(tokens, [int(self.trained[index])], [""], partial(self.group, index))
 
     def group(self, index: int, epoch: int = 0) -> Group:
         row_id, *columns = self._record(index, "id", "input_ids", "labels", "roles")

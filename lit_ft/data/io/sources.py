@@ -2,20 +2,24 @@
 
 import glob
 import hashlib
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 from lit_ft._compat.datasets import fingerprint
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.files import write_text
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.io.arrow import without_nulls
@@ -40,12 +44,22 @@ class Source:
     is_revised: bool = False
     """Whether it has files that the first release passed over."""
 
+    def sample(self, columns: Mapping[str, str], rows: int) -> "Source":
+        return Source(self.name, objects=list(itertools.islice(self.rows(columns), rows)))
+
+    def reordered(self, seed: list[int]) -> "Source":
+        """With its files, or a streamed data set's shards, in a seeded order."""
+        random, objects = np.random.default_rng(seed), self.objects
+        objects = objects.shuffle(int(random.integers(2**31)), buffer_size=1) if _is_iterable(objects) else objects
+        return replace(self, files=[self.files[at] for at in random.permutation(len(self.files))], objects=objects)
+
     def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
         for path in self.files:
             yield from read_file(path, columns, self.whole_files)
         from_arrow = _is_dataset(self.objects)
         for number, cells in enumerate(_undecoded(self.objects) if from_arrow else self.objects, 1):
-            yield measured(self.name, number, without_nulls(cells) if from_arrow else cells)
+            cells = without_nulls(cells) if from_arrow or _is_iterable(self.objects) else cells
+            yield cells if isinstance(cells, Row) else measured(self.name, number, cells)
 
     def estimate_rows(self) -> int | None:
         """For a progress bar, where it is cheap to tell."""
@@ -57,18 +71,31 @@ class Source:
                 lines += sum(block.count(b"\n") for block in iter(partial(stream.read, 2**20), b""))
         return lines + len(self.objects)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, cache: Path | None = None) -> str:
         """Changes whenever the rows do."""
         digest = hashlib.sha256()
         for path in self.files:
-            with path.open("rb") as stream:
-                digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+            digest.update(path.name.encode() + _hash_of(path, cache))
         if own := fingerprint(self.objects):
             digest.update(own.encode())
         else:
             for number, cells in enumerate(self.objects, 1):
                 digest.update(ascii(_by_content(measured(self.name, number, cells).cells)).encode())
         return digest.hexdigest()
+
+
+def _hash_of(path: Path, cache: Path | None) -> bytes:
+    """One process hashes a large file, and notes that for the other ranks and later runs."""
+    found = path.stat()
+    if cache is None or found.st_size < 2**26:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+    stamp = str([path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns])
+    note = cache / f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.sha256"
+    with FileLock(f"{note}.lock"):
+        if not note.exists():
+            write_text(note, _hash_of(path, None).hex())
+        return bytes.fromhex(note.read_text())
 
 
 def _undecoded(dataset: Any) -> Any:
@@ -92,17 +119,17 @@ def _by_content(value: Any) -> Any:
     return [_by_content(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def find_sources(given: Any, stage: str) -> list[Source]:
+def find_sources(given: Any, stage: str, streams: bool = False) -> list[Source]:
     """The sets that the option for `stage` names, each under a name of its own."""
     if given is None:
         return []
     if isinstance(given, Mapping) and not _is_splits(given):
-        sources = [_source(one, stage) for one in given.values()]
+        sources = [_source(one, stage, streams) for one in given.values()]
         for source, name in zip(sources, given, strict=True):
             source.name = str(name)
         return sources
     several = isinstance(given, list | tuple) and given and not (isinstance(given[0], Mapping) or is_dialogue(given[0]))
-    sources = [_source(one, stage) for one in (given if several else [given])]
+    sources = [_source(one, stage, streams) for one in (given if several else [given])]
     uses = Counter(source.name for source in sources)
     for source in sources:
         if uses[source.name] > 1 and source.files:
@@ -113,12 +140,14 @@ def find_sources(given: Any, stage: str) -> list[Source]:
     return sources
 
 
-def _source(given: Any, stage: str) -> Source:
+def _source(given: Any, stage: str, streams: bool = False) -> Source:
     if _is_splits(given):
         given = _own_split(given, stage, "the DatasetDict", "given['SPLIT']")
     if isinstance(given, list | tuple) and given and all(isinstance(one, str | os.PathLike) for one in given):
         return Source(stage, [path for one in given for path in _files(one, stage)])  # several files under one name
-    if isinstance(given, list | tuple) or _is_dataset(given):
+    if _is_iterable(given) and not streams:
+        raise UsageError(f"{option_of(stage)} is an IterableDataset, which only data.train with data.streaming takes.")
+    if isinstance(given, list | tuple) or _is_dataset(given) or _is_iterable(given):
         return Source(stage, objects=given)
     if not isinstance(given, str | os.PathLike):
         raise UsageError(
@@ -138,7 +167,7 @@ def _source(given: Any, stage: str) -> Source:
     spec = _HUB.fullmatch(str(given))
     if spec is None or file_kind(Path(spec["name"])) or in_a_local_folder:
         raise UsageError(f"{option_of(stage)}: {given} does not exist (the working folder is {Path.cwd()}).")
-    return _from_hub(spec, stage)
+    return _from_hub(spec, stage, streams)
 
 
 def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
@@ -147,12 +176,13 @@ def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
     return files
 
 
-def _from_hub(spec: re.Match[str], stage: str) -> Source:
+def _from_hub(spec: re.Match[str], stage: str, streams: bool) -> Source:
     """`name[@revision][[:config]:split]`, where the split may be a slice."""
     import datasets
 
     try:
-        loaded = datasets.load_dataset(spec["name"], spec["config"], split=spec["split"], revision=spec["revision"])
+        options = {"split": spec["split"], "revision": spec["revision"]} | ({"streaming": True} if streams else {})
+        loaded = datasets.load_dataset(spec["name"], spec["config"], **options)
     except Exception as error:  # the Hub client, fsspec and datasets each have their own
         raise UsageError(
             f"{option_of(stage)}: {spec[0]} is not a file or folder, "
@@ -170,7 +200,11 @@ def _own_split(splits: Mapping[str, Any], stage: str, what: str, how_to_choose: 
 
 
 def _is_splits(value: object) -> bool:
-    return type(value).__name__ == "DatasetDict"
+    return type(value).__name__ in ("DatasetDict", "IterableDatasetDict")
+
+
+def _is_iterable(value: object) -> bool:
+    return type(value).__name__ == "IterableDataset"
 
 
 def _is_dataset(value: object) -> bool:

@@ -43,7 +43,7 @@ class TextFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._bytes() as stream:
-            most = _SAMPLED_BLOCKS if uncompressed(path) != path else None
+            most = _SAMPLED_BLOCKS if uncompressed(path) != path else 4 * _SAMPLED_BLOCKS
             blocks = itertools.islice(iter(partial(stream.read, BLOCK), b""), most)
             sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", max_bytes=BLOCK)

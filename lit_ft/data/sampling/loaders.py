@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 from lit_ft.common.batch import IGNORE, MAIN, Batch, Encoded, EvalBatch, Group, totals_of
 from lit_ft.common.errors import UsageError
 from lit_ft.data.sampling.collate import Collator, pad_right
-from lit_ft.data.sampling.plan import Plan, assign, overlap
-from lit_ft.data.sets import SequenceSet
+from lit_ft.data.sampling.plan import Plan, assign
+from lit_ft.data.sets import Outline, SequenceSet
 from lit_ft.processing.images import Vision
 
 
@@ -34,9 +34,9 @@ class LoaderConfig:
     workers: int = 0
     vision: Vision | None = None
 
-    def assign(self, groups: list[Group], batch_size: int) -> list[list[list[Group]]]:
+    def assign(self, groups: list[Outline], batch_size: int) -> list[list[list[Outline]]]:
         """For each rank and micro-batch, its groups."""
-        shares = assign([_distinct_tokens(group) for group in groups], self.ranks, self.micro_batches, batch_size)
+        shares = assign([group.tokens for group in groups], self.ranks, self.micro_batches, batch_size)
         return [[[groups[index] for index in batch] for batch in share] for share in shares]
 
     def collate(self, collator: Collator, groups: list[Group], streams: list[str], like: Encoded) -> Batch:
@@ -87,9 +87,9 @@ class Concatenated:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def group(self, number: int, epoch: int) -> Group:
+    def outline(self, number: int, epoch: int) -> Outline:
         index = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return self._sets[index].group(number - self._starts[index], epoch)
+        return self._sets[index].outline(number - self._starts[index], epoch)
 
 
 class Stream(NamedTuple):
@@ -121,7 +121,7 @@ class TrainLoader:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def seek(self, epoch: int, step: int, reshuffles: list[tuple[int, int]]) -> None:
+    def seek(self, epoch: int, step: int, reshuffles: list[tuple[int, int]], position: Any = None) -> None:
         """Start the next pass at this step of this epoch."""
         self._epoch, self._first_step, self.plan.reshuffles = epoch, step, reshuffles
 
@@ -131,20 +131,26 @@ class TrainLoader:
         for micro_batches in self.config.fetch(self, range(first, self.plan.steps)):
             yield from micro_batches
 
+    def position(self, step: int) -> Any:
+        """What `seek` needs besides the step, which for sets that are whole is nothing."""
+
+    def _step(self, step: int) -> list[Outline]:
+        return [self.examples.outline(number, self._epoch) for number in self.plan.step(self._order, step)]
+
     def __getitem__(self, step: int) -> list[Batch]:
         config = self.config
-        groups = {MAIN: [self.examples.group(number, self._epoch) for number in self.plan.step(self._order, step)]}
+        groups = {MAIN: self._step(step)}
         shares = {MAIN: config.assign(groups[MAIN], config.batch_size)}
         for name, (sets, per_step) in self.streams.items():
             examples, size = Concatenated(sets), math.ceil(per_step / (config.ranks * config.micro_batches))
             groups[name] = [
-                examples.group(n, self._epoch) for n in self.plan.stream(len(examples), self._epoch, step, per_step)
+                examples.outline(n, self._epoch) for n in self.plan.stream(len(examples), self._epoch, step, per_step)
             ]
             shares[name] = config.assign(groups[name], size)[::-1]  # the last ranks have the fewest of the step's own
 
         def collate(rank: int) -> Iterator[Batch]:
             for number in range(config.micro_batches):
-                own = [(group, name) for name, share in shares.items() for group in share[rank][number]]
+                own = [(group.read(), name) for name, share in shares.items() for group in share[rank][number]]
                 yield config.collate(self.collator, [g for g, _ in own], [name for _, name in own], self._like)
 
         batches = list(collate(config.rank))
@@ -189,21 +195,9 @@ class EvalLoader:
         return batch
 
 
-def _totals(groups: list[Group]) -> dict[str, int]:
-    sequences = [sequence for group in groups for sequence in group]
-    trained = np.array([len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in sequences], dtype=int)
-    return totals_of(trained, np.array([sequence.role for sequence in sequences], dtype=str), len(groups))
-
-
-def _distinct_tokens(group: Group) -> list[int]:
-    """The first sequence's tokens, then what the others add to them. An image's tokens are told apart by the image."""
-    first, *others = (
-        [key or token for key, token in zip(s.extras["image_keys"], s.input_ids, strict=True)]
-        if s.images
-        else s.input_ids
-        for s in group
-    )
-    return first + [token for other in others for token in other[overlap(first, other) :]]
+def _totals(groups: list[Outline]) -> dict[str, int]:
+    trained = np.array([count for group in groups for count in group.trained], dtype=int)
+    return totals_of(trained, np.array([role for group in groups for role in group.roles], dtype=str), len(groups))
 
 
 def filler(like: Encoded) -> Encoded:

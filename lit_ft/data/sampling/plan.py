@@ -85,13 +85,15 @@ class Plan:
         return np.random.default_rng([self.seed, *map(int, key)])
 
 
-def assign(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
+def assign(
+    examples: Sequence[Sequence[int] | np.ndarray], ranks: int, micro_batches: int, batch_size: int
+) -> list[list[list[int]]]:
     """For each rank and micro-batch, the indices of the examples that it computes. Some may be empty.
 
     The longest example goes first, to the rank that then has the fewest tokens. A prefix that the rank has already
     costs it nothing, so examples that share one go together and ranks finish together.
     """
-    order = sorted(range(len(examples)), key=lambda index: list(examples[index]))
+    order = sorted(range(len(examples)), key=lambda index: np.asarray(examples[index], ">u8").tobytes())
     lengths = np.array([len(examples[index]) for index in order], dtype=int)
     overlaps = np.array([overlap(examples[a], examples[b]) for a, b in itertools.pairwise(order)], dtype=int)
     loads, counts, owners = np.zeros(ranks), np.zeros(ranks), np.zeros(len(order), dtype=int)
@@ -108,7 +110,7 @@ def assign(examples: Sequence[Sequence[int]], ranks: int, micro_batches: int, ba
     return [[share[i * batch_size : (i + 1) * batch_size] for i in range(micro_batches)] for share in shares]
 
 
-def overlap(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(
-        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+def overlap(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+    both = min(len(first), len(second))
+    differs = np.not_equal(first[:both], second[:both])
+    return int(differs.argmax()) if differs.any() else both

@@ -14,6 +14,7 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.models.loading import Placement
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
 from lit_ft.processing.chat import Chat
@@ -120,13 +121,13 @@ class ComposedSource(ModelSource):
     def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision:
         return Vision(self._processor, tokenizer.convert_tokens_to_ids(MARKER))
 
-    def model(self, dtype: torch.dtype, with_values: bool = True, **options: Any) -> PreTrainedModel:
-        if options or self.has_adapter:
+    def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
+        if (placement and placement.quantize) or self.has_adapter:
             raise UsageError(
                 "A composed model starts from whole weights. Merge any adapter, and remove model.quantize."
             )
-        language, encoder = super().model(dtype, with_values), self._encoder.model(dtype, with_values)
-        fit_vocabulary(language, len(self._tokenizer), with_values)
+        language, encoder = super().model(dtype, placement), self._encoder.model(dtype, placement)
+        fit_vocabulary(language, len(self._tokenizer), placement is not None)
         head = language.get_output_embeddings()
         if head.bias is not None or head.in_features != language.config.hidden_size:
             raise UsageError(f"A Llava's head is one matrix, which that of {self.name} is not. Choose another model.")
@@ -145,7 +146,7 @@ class ComposedSource(ModelSource):
         with torch.device("meta"):
             model = transformers.LlavaForConditionalGeneration(config)
         model.model.vision_tower, model.model.language_model, model.lm_head = encoder, language.base_model, head
-        model.model.multi_modal_projector = LlavaMultiModalProjector(config)
+        model.model.multi_modal_projector = LlavaMultiModalProjector(config).to(head.weight.device)
         config.vision_config, config.text_config = encoder.config, language.config
         model.generation_config = language.generation_config
         return model

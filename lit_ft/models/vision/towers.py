@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from peft import PeftModel
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.models.builder import ImageTowers, ModelBuilder
+from lit_ft.models.loading import Placement
 from lit_ft.models.lora import LoRA, add_adapter, is_adaptable, matching_layers
 from lit_ft.models.structure import blocks_of
 from lit_ft.models.vision.sources import ComposedSource
@@ -112,15 +113,15 @@ class VisionModelBuilder(ModelBuilder):
     def exports_merged(self) -> bool:
         return self.trains_beside_adapter or (isinstance(self.source, ComposedSource) and self.has_adapter)
 
-    def _read_weights(self, dtype: torch.dtype, with_values: bool, options: Mapping[str, Any]) -> PreTrainedModel:
-        if options:
-            skeleton = self.source.model(dtype, with_values=False)
+    def _read_weights(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
+        if placement and placement.quantize:
+            skeleton = self.source.model(dtype, None)
             if self.trains_beside_adapter:
                 raise UsageError("model.quantize holds the language model's weights. Give it LoRA, or freeze it.")
             others = [name for name, tower in find_towers(skeleton, self.towers).items() if tower != "language"]
-            options["quantization_config"].llm_int8_skip_modules = [*others, "lm_head"]
+            placement.unquantized = others
         trains_in_full = self.trains_beside_adapter or self.mode("vision") == "full"
-        model = super()._read_weights(torch.float32 if trains_in_full else dtype, with_values, options)
+        model = super()._read_weights(torch.float32 if trains_in_full else dtype, placement)
         self._found = find_towers(model.get_base_model() if isinstance(model, PeftModel) else model, self.towers)
         return model
 
