@@ -93,6 +93,9 @@ class FlashMask(KernelMask):
 
 def fake_model(source, dtype, placement):
     """As loading does it: each tensor is placed as soon as it is there."""
+    from bitsandbytes import functional
+
+    functional.name2qmap["dynamic"] = functional.create_dynamic_map()  # it reads real values
     model = source._empty(dtype)
     for name, _ in list(model.named_parameters()) if placement else ():
         path, _, key = name.rpartition(".")

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Submit from the repository's root: sbatch examples/slurm.sh MODEL TRAIN_FILE
-# The same command starts the run and, after a pre-emption, resumes it.
+# Five minutes before its time is up, the run saves and requeues itself. It resumes after that, or after a pre-emption.
 #SBATCH --job-name=lit-ft
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=8
 #SBATCH --requeue
-#SBATCH --signal=TERM@300
+#SBATCH --signal=USR1@300
 
 srun lit-ft fit -c configs/recipe/full.yaml -c configs/strategy/fsdp.yaml \
     --model.pretrained "$1" --data.train "$2" --data.val_split 500 \

@@ -119,8 +119,9 @@ def weights(module):
 
 
 def exported(folder):
-    [path] = Path(folder, "model").glob("*.safetensors")
-    return load_file(path)
+    return {
+        name: tensor for path in Path(folder, "model").glob("*.safetensors") for name, tensor in load_file(path).items()
+    }
 
 
 def largest_difference(first, second):

@@ -110,8 +110,11 @@ class Footprint:
         inside = {p for block in self.blocks for p in block.parameters()}
         outside = [p for p in model.parameters() if p not in inside]
         units = [outside, max((list(block.parameters()) for block in self.blocks), key=stored, default=[])]
-        self._gathered = stored(units[0], True) + 3 * stored(units[1], True)  # one in use, the next, and its buffer
-        self._largest_unit = max(sum(size_of(p) for p in unit if p.requires_grad) for unit in units)
+        # What sharding holds whole for a while: the weights outside the blocks, or one block's, and their gradients.
+        self._gathered = [stored(unit, True) * (setting.stage == 3) for unit in units]
+        self._reduced = [
+            (4 + value) * sum(size_of(p) for p in unit if p.requires_grad) * (setting.stage > 1) for unit in units
+        ]
         self._largest_trained = max((size_of(one.parameter) for one in trained.values()), default=0)
         head = head_of(model)
         self._trained_head = sum(size_of(p) for p in head.parameters() if p.requires_grad) if head and trained else 0
@@ -193,9 +196,9 @@ class Footprint:
         if "offload" in setting.strategy and setting.device != "cpu":
             host += optimizer + gradients * (stage > 1) + weights * (stage > 2)
             optimizer, gradients, weights = 0, gradients * (stage < 2), weights * (stage < 3)
-        weights += self._gathered * (stage == 3) + sum(one.estimate(0).weights for one in setting.others)
-        gradients += (4 + self._value) * self._largest_unit * (stage > 1)
+        weights += self._gathered[0] + sum(one.estimate(0).weights for one in setting.others)
         activations = self._activations(tokens, checkpointed) + inputs * (not offload or setting.device == "cpu")
+        activations = max(activations, self._reduced[0])
         if setting.device == "cpu":
             prepacks = self._value < 4 and not (self._has_masters or self._quantize or checkpointed or stage == 3)
             activations += _PROCESS_BYTES + min(MOST_PREPACKED_BYTES, 2 * self.stored) * prepacks
@@ -205,11 +208,12 @@ class Footprint:
     def _activations(self, tokens: int, checkpointed: int) -> float:
         blocks = self._each or [_Block(0, 0, 0, 0)]
         logits = min(tokens * self._vocabulary, chunk_logits(self.setting.device))
-        head = logits * (2 * self._value + 4) * (1 + bool(self.setting.others or self.setting.weight_copies))
+        head: float = logits * (2 * self._value + 4) * (1 + bool(self.setting.others or self.setting.weight_copies))
         head += tokens * (2 * self._residual + 3 * self._hidden * self._value) + self._trained_head * (
             4 + 2 * self._value
         )
         running = max(one.working * tokens + one.unpacked for one in blocks)
+        running += 3 * self._gathered[1] + self._reduced[1]  # the block in use, the next, and that one's buffer
         repeated = max(one.kept * tokens + one.copies for one in blocks)
         if self.setting.optim is None:
             return max(head, running + repeated)

@@ -86,6 +86,10 @@ class Network(nn.Module):
 
     def states(self, inputs: Tensors, wanted: Tensor) -> States:
         """Run the backbone. `wanted` marks the cells of the batch whose hidden states are needed."""
+        with overriding([(self.config, "use_cache", False)] if self.config else []):  # a repeated block would add to it
+            return self._states(inputs, wanted)
+
+    def _states(self, inputs: Tensors, wanted: Tensor) -> States:
         real = inputs["attention_mask"].bool()
         inputs = self.with_positions({**inputs, "input_ids": inputs["input_ids"].where(real, plain_token(inputs))})
         if self.route is Route.WHOLE:

@@ -181,7 +181,8 @@ class PlannedData(LightningDataModule):
         return data.sample(size, self.seed)
 
     def describe(self, stage: str, data: SequenceSet) -> None:
-        line = f"{stage} set {data.name}: {'a sample of ' * (self.streaming and stage == 'train')}{count(data.row_count, 'row')}"
+        is_sample = self.streaming and stage == "train"
+        line = f"{stage} set {data.name}: {'a stream that begins with ' * is_sample}{count(data.row_count, 'row')}"
         if len(data) != data.row_count:
             line += f" in {count(len(data), 'sequence')}"
         if stage != "predict":

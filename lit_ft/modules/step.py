@@ -25,6 +25,7 @@ from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import Schedule, factor_by_step
+from lit_ft.training.run import callbacks_of
 
 
 class TrainingStep:
@@ -49,7 +50,7 @@ class TrainingStep:
         self._started, self._micro_batches = 0.0, trainer.accumulate_grad_batches
         self._done: list[tuple[Batch, int, int]] = []
         """This step's micro-batches so far, each with its place in the run."""
-        self._recovers = not self.backend.is_parallel and engine.splits_batches
+        self._recovers = not (self.backend.is_parallel or _watches_backward(trainer)) and engine.splits_batches
         self.deferred: list[tuple[Tensor, list[Batch], tuple[int, int]]] | None = None
         """Not None inside a subclass's `training_step`."""
         self.totals = Counter[str]()
@@ -177,6 +178,15 @@ class TrainingStep:
         self.totals.update(seconds=seconds, tokens=sums["tokens"], flops=flops)  # type: ignore[call-overload]
         sums["tokens_per_second"] = sums.pop("tokens") / seconds
         return {**{f"train/{name}": value for name, value in sums.items()}, **self._rates}
+
+
+def _watches_backward(trainer: Trainer) -> bool:
+    """Whether a user's hook expects the loss to have its graph when Lightning gets it."""
+    owners = trainer.lightning_module, *callbacks_of(trainer)
+    hooks = (getattr(owner, name, None) for owner in owners for name in ("on_before_backward", "backward"))
+    return any(
+        not getattr(hook, "__module__", "").startswith(("lightning.", "lit_ft.")) for hook in filter(None, hooks)
+    )
 
 
 def changing_the_loss(training_step: Callable[..., Any]) -> Callable[..., Any]:

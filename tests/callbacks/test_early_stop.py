@@ -8,7 +8,7 @@ from lightning import Callback
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, Checkpoints, EarlyStopWithRestart, FineTuneData, UsageError
-from lit_ft.checkpoints.checkpointer import Checkpointer
+from lit_ft.checkpoints import checkpointer
 from lit_ft.training.run import run_of
 from tests import reference, tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
@@ -118,19 +118,19 @@ def test_when_restarts_are_used_up_it_stops_and_exports_the_best_weights(llama, 
 def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
     values = [5, 4, 3, 9], [1]
     unbroken = run(llama, Scripted(*values), folder="unbroken")
-    remove = Checkpointer.remove
+    remove = checkpointer.remove
 
     def kill(*arguments):
         raise Killed
 
-    def kill_when_back(self, steps):
-        (kill if saved_steps(self.folder)[-1] in steps else remove)(self, steps)
+    def kill_when_back(path):
+        (kill if path == max(path.parent.glob("step-*")) else remove)(path)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         if moment == "before going back":
             patch.setattr("lit_ft.callbacks.early_stop.move_to", kill)
         elif moment != "afterwards":
-            patch.setattr(Checkpointer, "remove", kill_when_back)
+            patch.setattr(checkpointer, "remove", kill_when_back)
         run(llama, Scripted(*values), KillAt(6))
     resumed = run(llama, Scripted(*values), trainer={"ckpt_path": "last"})
     assert tiny.largest_difference(tiny.weights(resumed), tiny.weights(unbroken)) == 0

@@ -144,8 +144,8 @@ def test_checkpoints_are_versioned_plain_and_hold_no_frozen_weights(llama):
     checkpoint = torch.load(path, weights_only=True)
     assert checkpoint["lit_ft"]["version"] == 1
     assert checkpoint["state_dict"] and all(".lora_" in name for name in checkpoint["state_dict"])
-    torch.save({**checkpoint, "lit_ft": {"version": 2}}, path)
-    with pytest.raises(UsageError, match="format version 2"):
+    torch.save({**checkpoint, "lit_ft": {"version": 3}}, path)
+    with pytest.raises(UsageError, match="format version 3"):
         fit(llama, "run", ckpt_path="last")
     torch.save({"object": Killed()}, path)
     with pytest.raises(UsageError, match="Python objects"):

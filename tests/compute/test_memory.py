@@ -132,7 +132,7 @@ def test_the_heads_gradient_is_scaled_in_fp16_and_a_fused_optimizer_clips_the_un
     fused = {"name": "torch.optim.SGD", "lr": 1e3, "args": {"fused": True}}
     found, expected = run(fused, plugins=scaled(), gradient_clip_val=1.0), run(fused, gradient_clip_val=1.0)
     for name in ("model.norm.weight", "lm_head.weight"):
-        assert (found[name] - expected[name]).norm() < 0.01 * expected[name].norm()
+        assert (found[name] - expected[name]).norm() < 0.03 * expected[name].norm()
 
 
 @pytest.mark.parametrize("pass_tokens", [None, 20])

@@ -9,9 +9,10 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from lightning import Callback
@@ -30,7 +31,9 @@ from lit_ft import (
     UsageError,
     run_sequence,
 )
+from lit_ft.checkpoints import checkpointer
 from lit_ft.reporting import report
+from lit_ft.training import export
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.objectives.ranking import Ranking, pairs
@@ -55,12 +58,15 @@ class Setting:
     """None for the one-process run."""
 
     def parts(self, case, callbacks=(), alone=False):
-        ranks = 1 if self.strategy is None or alone else 2
+        nodes = int(os.environ.get("NODES", 1))
+        ranks = 1 if self.strategy is None or alone else 2 * nodes
         options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **case.trainer}
-        if ranks == 2:
-            options.update(strategy=case.strategy(self.strategy), devices=2)
+        if ranks > 1:
+            options.update(strategy=case.strategy(self.strategy), devices=2, num_nodes=nodes)
         module, data = case.make(
-            self.models / case.family, {"generation": {"max_new_tokens": 5}, **case.model}, 4 // ranks
+            self.models / case.family,
+            {"generation": {"max_new_tokens": 5}, **case.model, **(case.on_ranks if ranks > 1 else {})},
+            4 // ranks,
         )
         callbacks = [PredictionWriter(), *case.callbacks(ranks), *callbacks]
         return tiny.trainer(self.folder, callbacks=callbacks, **options), module, data
@@ -69,6 +75,13 @@ class Setting:
 def text(folder, options, batch_size, kind=CausalLM, rows=ROWS):
     sets = {"val": {"a": rows[:5], "b": rows[5:6]}, "test": rows[:7], "predict": rows[:1]}
     return kind(folder, **options), FineTuneData(rows, **sets, batch_size=batch_size)
+
+
+def streamed(folder, options, batch_size):
+    sets = {"a": ROWS, "b": [{"text": row["prompt"] * 4} for row in OTHERS]}
+    return CausalLM(folder, **options), FineTuneData(
+        sets, ROWS[:3], streaming=True, weights={"a": 2, "b": 1}, max_length=32, batch_size=batch_size
+    )
 
 
 def preferences(folder, options, batch_size):
@@ -180,6 +193,10 @@ class Case:
     refused_by: tuple = ()
     not_under: tuple = ()
     tolerance: float = 1e-5
+    on_ranks: dict = field(default_factory=dict)
+    """Options of the model that one process can't have."""
+    in_parts: bool = False
+    """Whether its state counts as large."""
 
 
 def optimizer(name, refused_by, tolerance=1e-5, **arguments):
@@ -188,6 +205,7 @@ def optimizer(name, refused_by, tolerance=1e-5, **arguments):
     )
 
 
+SHARING = {"sequence_parallel": 2}
 SHARDED = ("fsdp", *ZERO)
 CASES = {
     "full": Case(FULL, fit_test_and_predict, callbacks=lambda ranks: [HoldsOnlyItsShard()]),
@@ -210,7 +228,9 @@ CASES = {
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "own_strategy_object": Case(LORA, strategy=own_object),
-    "resume_full": Case(FULL, resume),
+    "resume_full": Case(FULL, resume, family="mixtral", in_parts=True),
+    "streaming": Case(LORA, resume, make=streamed, trainer={"max_steps": 6}),
+    "sequence_parallel": Case({**LORA, "pass_tokens": 40}, callbacks=lambda ranks: [LwF()], on_ranks=SHARING),
     "resume_lora": Case(LORA, resume),
     "resume_from_one_process": Case(FULL, resume_from_one_process),
     "validation_by_the_clock": Case(
@@ -225,11 +245,11 @@ CASES = {
             EarlyStopWithRestart("val/a/scripted", patience=2, max_restarts=1),
         ],
     ),
-    "ewc_full": Case(FULL, resume, family="qwen3", callbacks=ewc),
+    "ewc_full": Case(FULL, resume, family="qwen3", callbacks=ewc, in_parts=True),
     "ewc_lora": Case(LORA, resume, callbacks=ewc),
     "ewc_experts": Case(FULL, family="mixtral", callbacks=ewc),
     "ewc_offload": Case(FULL, callbacks=ewc, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
-    "lwf_full": Case(FULL, resume, family="qwen3", callbacks=lambda ranks: [LwF(2)]),
+    "lwf_full": Case(FULL, resume, family="qwen3", callbacks=lambda ranks: [LwF(2)], in_parts=True),
     "lwf_lora": Case(LORA, resume, callbacks=lambda ranks: [LwF(2, reference=OTHERS, examples_per_step=1)]),
     "continual_bf16": Case(
         LORA,
@@ -274,14 +294,53 @@ CASES = {
 }
 
 
+def resume_from(name):
+    def run(case, setting):
+        trainer, module, data = setting.parts(case)
+        start = setting.strategy and setting.folder.with_name(name) / "checkpoints/step-00000003.ckpt"
+        trainer.fit(module, data, ckpt_path=start)
+
+    return run
+
+
+def relay(name, model, previous, strategy, **options):
+    """On four ranks, from the middle of another strategy's run."""
+    return {name: Case(model, resume_from(previous) if previous else fit, strategy=lambda _: strategy, **options)}
+
+
+QLORA, SINKS = {**LORA, "quantize": "nf4"}, {**FULL, "config": {"output_router_logits": False}}
+ON_TWO_NODES = {
+    **relay("hsdp", FULL, None, "hsdp", callbacks=ewc),
+    **relay("shared_ddp", FULL, "hsdp", "ddp", callbacks=ewc, on_ranks=SHARING),
+    **relay(
+        "shared_fsdp", {**FULL, "activation_checkpointing": True}, "shared_ddp", "fsdp", callbacks=ewc, on_ranks=SHARING
+    ),
+    **relay("hsdp_again", FULL, "shared_fsdp", "hsdp", callbacks=ewc),
+    **relay("qlora_fsdp", QLORA, None, "fsdp"),
+    **relay("qlora_hsdp", QLORA, "qlora_fsdp", "hsdp", on_ranks=SHARING),
+    **relay("all_share", SINKS, None, "fsdp", family="gpt_oss", on_ranks={"sequence_parallel": 4}),
+    **relay("shared_pairs", {**FULL, "objective": Ranking()}, None, "ddp", make=preferences, on_ranks=SHARING),
+}
+
+
+@contextmanager
+def as_if_large():
+    with (
+        patch.dict(checkpointer.ONE_FILE_BYTES, sharded=0, replicated=0),
+        patch.object(export, "FILE_BYTES", 20000),
+    ):
+        yield
+
+
 def main(models, out, strategy, *names):
     report.write_report = lambda folder: None
     for name in names or CASES:
-        case, folder = CASES[name], Path(out, name)
+        case, folder = (CASES | ON_TWO_NODES)[name], Path(out, name)
         if strategy in case.not_under:
             continue
         try:
-            case.run(case, Setting(Path(models), folder, strategy))
+            with as_if_large() if case.in_parts or "NODES" in os.environ else nullcontext():
+                case.run(case, Setting(Path(models), folder, strategy))
             outcome = "ran"
         except UsageError as error:
             outcome = f"refused: {error}"

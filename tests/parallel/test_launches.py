@@ -1,6 +1,10 @@
 """The CLI on several processes and nodes, as launchers start it."""
 
 import json
+import os
+import shutil
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -30,17 +34,22 @@ def slurm(node):
 @pytest.mark.parametrize(("strategy", "launcher"), [("ddp", lambda node: {"NODE_RANK": str(node)}), ("fsdp", slurm)])
 def test_two_nodes_equal_one_process_and_need_no_shared_folder(cli, command, strategy, launcher):
     assert cli(*command, "--data.batch_size=4", "--trainer.default_root_dir=alone")[0] == 0
-    nodes = [{**launcher(node), "LIT_FT_CACHE": f"cache{node}"} for node in range(2)]
+    nodes = [{**launcher(node), "LIT_FT_CACHE": "cache", "HOME_OF_NODE": str(node)} for node in range(2)]
     options = [
         "--trainer.num_nodes=2",
         "--trainer.devices=1",
         f"--trainer.strategy={strategy}",
         "--trainer.default_root_dir=run",
     ]
-    for done in together(nodes, "-m", "lit_ft", *command, *options):
+    for node in "01":
+        Path(node).mkdir(), shutil.copy("rows.jsonl", node)
+    code = "import os; os.chdir(os.environ['HOME_OF_NODE']); from tests.parallel.cases import as_if_large; import lit_ft.cli\n"
+    for done in together(nodes, "-c", code + "with as_if_large(): lit_ft.cli.main()", *command, *options):
         assert done.returncode == 0, done.stderr
-    assert_same_run(Path("run"), Path("alone"))
-    assert all(len(list(Path(f"cache{node}").glob("*/tokens.arrow"))) == 1 for node in range(2))
+    assert_same_run(Path("0/run"), Path("alone"))
+    assert not Path("1/run").exists() and cli("export", "0/run", "again/model")[0] == 0
+    assert tiny.largest_difference(tiny.exported("again"), tiny.exported("0/run")) == 0
+    assert all(len(list(Path(f"{node}/cache").glob("*/tokens.arrow"))) == 1 for node in range(2))
 
 
 @pytest.mark.slow
@@ -66,11 +75,45 @@ class FailOnRankOne(Callback):
             raise ZeroDivisionError("the cause")
 
 
+class FreezeRankOne(Callback):
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_rank == 1 and trainer.global_step == 4:
+            time.sleep(20)
+            os._exit(9)
+
+
+@pytest.mark.slow
+def test_a_rank_that_stops_answering_ends_the_job_in_time_and_the_job_resumes(cli, command):
+    options = [*command, "--trainer.default_root_dir=run", "--ckpt_path=last"]
+    several = ["--trainer.num_nodes=2", "--trainer.strategy=fsdp", f"--trainer.callbacks={__name__}.FreezeRankOne"]
+    nodes = [{"NODE_RANK": node, "LIT_FT_TIMEOUT": "12"} for node in "01"]
+    first, _ = together(nodes, "-m", "lit_ft", *options, *several, timeout=300)
+    assert first.returncode and "12000ms" in first.stderr, first.stderr
+    assert "after step 3" in cli(*options, "--data.batch_size=4")[2]
+
+
+class Preempt(Callback):
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == 1 and "SLURM_RESTART_COUNT" not in os.environ:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def test_slurms_signal_saves_between_steps_and_the_requeued_job_resumes(cli, command, monkeypatch, no_pictures):
+    assert cli(*command, "--trainer.default_root_dir=alone")[0] == 0
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    Path("scontrol").chmod(0o755)
+    job = {**slurm(0), "SLURM_NTASKS": "1", "SLURM_JOB_ID": "77", "PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    assert cli(*command, f"--trainer.callbacks={__name__}.Preempt")[0] == 128 + signal.SIGUSR1
+    assert Path("asked").read_text() == "requeue 77\n"
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "after step 2" in cli(*command, f"--trainer.callbacks={__name__}.Preempt")[2]
+    assert_same_run(Path("runs/slurm-77"), Path("alone"))
+
+
 class PreemptRankOne(Callback):
     def on_train_batch_start(self, trainer, *arguments):
-        import os
-        import signal
-
         if trainer.global_rank == 1 and trainer.global_step == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lit_ft.checkpoints import checkpoint_file, parts
+from lit_ft.parallel import Stored
 from tests import tiny, tiny_vision
 from tests.data.test_protein import write_families
-from tests.parallel.cases import CASES, STRATEGIES, Setting
+from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, Setting
 from tests.processes import together
 from tests.training.helpers import history
 
@@ -22,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.u
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
-    for family in {case.family for case in CASES.values()} - {"wide"}:
+    for family in {case.family for case in (CASES | ON_TWO_NODES).values()} - {"wide"}:
         (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
     tiny.save("llama", root / "wide", intermediate_size=512)  # large enough for fused blocks
     tiny_vision.save_encoder(root / "encoder")
@@ -35,7 +37,8 @@ def root(tmp_path_factory):
 
 @functools.cache
 def alone(root, name):
-    CASES[name].run(CASES[name], Setting(root, root / "alone" / name))
+    case = (CASES | ON_TWO_NODES)[name]
+    case.run(case, Setting(root, root / "alone" / name))
     return root / "alone" / name
 
 
@@ -43,9 +46,10 @@ def alone(root, name):
 def launch(root, strategy, names):
     shutil.copy(alone(root, "resume_from_one_process") / "checkpoints/step-00000003.ckpt", root / "start.ckpt")
     (root / strategy).mkdir()
+    nodes = [{"NODES": "2", "NODE_RANK": node} for node in "01"] if strategy == "two_nodes" else [{}]
     with chdir(root / strategy):
         ranks = together(
-            [{"LOCAL_RANK": rank} for rank in "01"],
+            [{"LOCAL_RANK": rank, **node} for node in nodes for rank in "01"],
             "-m",
             "tests.parallel.cases",
             root,
@@ -57,6 +61,13 @@ def launch(root, strategy, names):
         (dict(json.loads(line[5:]) for line in rank.stdout.splitlines() if line.startswith("CASE ")), rank.stderr)
         for rank in ranks
     ]
+
+
+def whole_checkpoint(path):
+    def read(value):
+        return value.read(0, value.shape.numel()).view(value.shape) if isinstance(value, Stored) else value
+
+    return parts.replaced(checkpoint_file.read(path), read)
 
 
 def assert_same_run(folder, expected, tolerance=1e-5):
@@ -76,11 +87,13 @@ def assert_same_run(folder, expected, tolerance=1e-5):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "name"), [(s, name) for s in STRATEGIES for name, case in CASES.items() if s not in case.not_under]
+    ("strategy", "name"),
+    [(s, name) for s in STRATEGIES for name, case in CASES.items() if s not in case.not_under]
+    + [("two_nodes", name) for name in ON_TWO_NODES],
 )
 def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, request):
     selected = [item.callspec.params for item in request.session.items if item.function is request.function]
-    case = CASES[name]
+    case = (CASES | ON_TWO_NODES)[name]
     for outcomes, messages in launch(root, strategy, tuple(p["name"] for p in selected if p["strategy"] == strategy)):
         assert name in outcomes, f"an earlier case ended the launch: {list(outcomes)[-1:]}\n{messages[-2000:]}"
         assert outcomes[name].startswith("refused" if strategy in case.refused_by else "ran"), outcomes[name]
@@ -91,7 +104,8 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     expected = alone(root, name)
     assert_same_run(folder, expected, case.tolerance)
     # Checkpoints are the same under every strategy, so any one resumes or exports anywhere.
-    theirs, ours = (torch.load(max(run.glob("checkpoints/*")), weights_only=True) for run in (folder, expected))
+    theirs, ours = (whole_checkpoint(max(run.glob("checkpoints/*"))) for run in (folder, expected))
+    assert theirs["lit_ft"]["version"] == 1 + (case.in_parts or strategy == "two_nodes")
     assert tiny.largest_difference(theirs["state_dict"], ours["state_dict"]) < case.tolerance
     if case.tolerance > 1e-5:  # such a bound may be wider than all that the steps changed
         start = tiny.weights(Setting(root, folder).parts(case)[1])

@@ -10,6 +10,7 @@ from pathlib import Path
 from lightning import Callback
 
 from lit_ft import Checkpoints
+from lit_ft.checkpoints import checkpointer
 from lit_ft.reporting import report
 from tests.training.helpers import fit
 
@@ -27,7 +28,8 @@ def live(llama, folder, started):
     fit(llama, folder, [Checkpoints(every_steps=1), Announce(started)], model, ckpt_path="last", max_epochs=25)
 
 
-def main(llama, kills):
+def main(llama, kills, one_file_bytes):
+    checkpointer.ONE_FILE_BYTES["replicated"] = one_file_bytes
     report.write_report = lambda folder: None
     fork, rng, inside_a_save = multiprocessing.get_context("fork"), random.Random(0), 0
     live(llama, "unbroken", fork.Event())
@@ -57,4 +59,4 @@ def is_saving():
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))
