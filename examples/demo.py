@@ -11,7 +11,7 @@ from lit_ft.common.console import quieten_dependencies
 
 quieten_dependencies()
 rows = [json.loads(line) for line in Path(__file__).with_name("orders.jsonl").read_text(encoding="utf-8").splitlines()]
-data = FineTuneData(train=rows[4:], val_split=16, predict=rows[:4])
+data = FineTuneData(train={"orders": rows[4:]}, val_split=16, predict=rows[:4])
 model = CausalLM("HuggingFaceTB/SmolLM2-135M", lora={"r": 16}, optim={"lr": 2e-3}, generation={"max_new_tokens": 32})
 trainer = Trainer(max_epochs=2, devices=1, precision=default_precision("auto"), logger=False)
 

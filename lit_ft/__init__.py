@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from lit_ft.callbacks.drift import Drift
     from lit_ft.callbacks.early_stop import EarlyStopWithRestart
     from lit_ft.callbacks.ewc.callback import EWC
     from lit_ft.callbacks.lwf import LwF
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from lit_ft.metrics.text import BoxAccuracy
     from lit_ft.modules.causal import CausalLM
     from lit_ft.modules.multimodal import MultimodalLM
+    from lit_ft.objectives.distillation import Distill
     from lit_ft.objectives.objective import Objective
+    from lit_ft.objectives.preference import DPO, KTO, ORPO, SimPO
     from lit_ft.runs.sequence import run_sequence
     from lit_ft.training.checkpoints import Checkpoints
 
@@ -26,6 +29,12 @@ _HOMES = {
     "BoxAccuracy": "metrics.text",
     "CausalLM": "modules.causal",
     "Checkpoints": "training.checkpoints",
+    "Drift": "callbacks.drift",
+    "DPO": "objectives.preference",
+    "KTO": "objectives.preference",
+    "ORPO": "objectives.preference",
+    "SimPO": "objectives.preference",
+    "Distill": "objectives.distillation",
     "EarlyStopWithRestart": "callbacks.early_stop",
     "EWC": "callbacks.ewc.callback",
     "FineTuneData": "data.finetune",
@@ -38,10 +47,15 @@ _HOMES = {
     "run_sequence": "runs.sequence",
 }
 __all__ = [
+    "DPO",
     "EWC",
+    "KTO",
+    "ORPO",
     "BoxAccuracy",
     "CausalLM",
     "Checkpoints",
+    "Distill",
+    "Drift",
     "EarlyStopWithRestart",
     "FineTuneData",
     "LwF",
@@ -49,6 +63,7 @@ __all__ = [
     "Objective",
     "PredictionWriter",
     "ProteinData",
+    "SimPO",
     "UsageError",
     "run_sequence",
 ]

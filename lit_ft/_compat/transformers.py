@@ -65,5 +65,12 @@ def as_published(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str
 def packed_parameter(packed: Tensor, shape: torch.Size) -> torch.nn.Parameter:
     """Quantized weights that transformers takes as loaded, and that peft makes adapters of this shape for."""
     parameter: Any = torch.nn.Parameter(packed, requires_grad=False)
-    parameter.ds_shape, parameter._is_hf_initialized = shape, True
+    parameter.ds_shape = shape
+    mark_loaded(parameter)
     return parameter
+
+
+def mark_loaded(*parts: Any) -> None:
+    """So that transformers doesn't give these layers or parameters random values."""
+    for part in parts:
+        part._is_hf_initialized = True

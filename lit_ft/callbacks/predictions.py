@@ -15,7 +15,7 @@ from lit_ft.modules.causal import CausalLM
 
 
 class PredictionWriter(Callback):
-    """Writes `predictions/<set>.jsonl` in `test` and `predict`: id, prompt, prediction and target, in input order.
+    """Writes `predictions/<set>.jsonl` in `test` and `predict`, in input order. A file of them can be trained on.
 
     Args:
         folder: Where the files go. The default is `predictions` in the run's folder.
@@ -94,8 +94,10 @@ class _Dump:
     def _write(self, row: Prediction) -> None:
         fields: dict[str, Any] = {"id": row.id, "prompt": row.prompt, "prediction": row.prediction}
         fields |= {"reasoning": row.reasoning, "answer": row.answer} if row.answer != row.prediction else {}
-        fields |= {"images": row.images} if row.images else {}
-        line = json.dumps(fields if row.target is None else {**fields, "target": row.target}, ensure_ascii=False)
+        fields |= {name: value for name in ("tool_calls", "images") if (value := getattr(row, name))}
+        fields |= {} if row.target is None else {"target": row.target}
+        fields |= {} if row.target_answer in (row.target, None) else {"target_answer": row.target_answer}
+        line = json.dumps({**fields, "finish_reason": row.finish_reason, **row.request}, ensure_ascii=False)
         for separator in "\x85\u2028\u2029":  # legal in JSON, but some readers end a line there
             line = line.replace(separator, f"\\u{ord(separator):04x}")
         print(line, file=self._lines)

@@ -15,7 +15,8 @@ _COMMANDS = {
     "sequence": ("sequence", "Train on tasks in turn, and score all of them after each"),
     "preview": ("preview", "Show what would be trained, without loading weights"),
     "plan": ("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
-    "export": ("export", "Turn a checkpoint into a Hugging Face folder; merge it; push it"),
+    "chat": ("chat", "Talk to a model, an export or a run"),
+    "export": ("export", "Turn a checkpoint into a Hugging Face folder or GGUF; merge, blend or push it"),
     "report": ("report", "Write report.html for a run that is live, killed or finished"),
 }
 

@@ -1,10 +1,13 @@
-"""The files that `--config` names."""
+"""The files and the recipes that `--config` names."""
 
+import re
 from pathlib import Path
 
 import yaml
 
-from lit_ft.common.errors import UsageError
+from lit_ft.common.errors import UsageError, check_choice
+
+_RECIPES = Path(__file__).parents[1] / "recipes"  # in a clone, a link to configs/
 
 
 def checked(options: list[str]) -> list[str]:
@@ -19,8 +22,14 @@ def checked(options: list[str]) -> list[str]:
 
 
 def _checked(given: str) -> str:
-    if "{" in given or "\n" in given or not Path(given).expanduser().is_file():
+    if "{" in given or "\n" in given:
         return given
+    if not Path(given).expanduser().is_file():
+        if not re.fullmatch(r"\w+", given):
+            return given
+        recipes = {path.stem: str(path) for path in sorted(_RECIPES.rglob("*.yaml"))}
+        check_choice("--config takes a file or a recipe's name", given, recipes)
+        return recipes[given]
     try:
         yaml.compose(Path(given).expanduser().read_bytes(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -54,6 +54,7 @@ class TrainerCommand(Command):
 def main(command: str, options: list[str]) -> None:
     cli = TrainerCommand(command, options)
     trainer, ckpt_path = cli.trainer, cli.config.pop("ckpt_path")
+    callbacks_of(trainer).extend(cli.default_callbacks(callbacks_of(trainer)))
     callbacks_of(trainer).extend([*missing_writer(callbacks_of(trainer)), ParsedConfig(cli.config_text())])
     quiet: dict[str, Any] = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
     getattr(trainer, command)(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **quiet)

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
 from lit_ft.cli import config_files
+from lit_ft.cli.other_tools import OUR_NAMES
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.options import listed
 from lit_ft.models.lora import LoRA
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
@@ -55,7 +57,8 @@ def _one_line(message: str) -> str:
     )
     if found := re.search(unknown, message, re.IGNORECASE):
         name = found[found.lastindex or 0].lstrip("-").partition("=")[0]
-        close = difflib.get_close_matches(name.rpartition(".")[2], _option_names(), n=1)
+        last = name.rpartition(".")[2].replace("-", "_")
+        close = [f"--{OUR_NAMES[last]}"] if last in OUR_NAMES else difflib.get_close_matches(last, _option_names(), n=1)
         hint = f"Did you mean {close[0]}?" if close else "See `lit-ft fit --help`."
         return f"Unknown option {'.'.join([*keys[:1], name])}. {hint}"
     noise = (
@@ -110,6 +113,9 @@ class Command(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
+        parser.add_argument(
+            "--drift", type=bool, default=True, help="Measure how far a fit moves a text model's general behaviour."
+        )
         parser.set_defaults({key: {"class_path": path} for key, path in _DEFAULT_CLASSES.items()})
 
     def before_instantiate_classes(self) -> None:
@@ -125,6 +131,13 @@ class Command(LightningCLI):
         except (ValueError, TypeError, MisconfigurationException) as error:
             ours = next((cause for cause in _causes(error) if isinstance(cause, UsageError)), None)
             raise ours or UsageError(f"{first_line(error)}.") from None
+
+    def default_callbacks(self, given: Any) -> list[Callback]:
+        has_drift = any(isinstance(one, lit_ft.Drift) for one in listed(given))
+        fits = self.command in ("fit", "sequence") and isinstance(self.datamodule, lit_ft.FineTuneData)
+        return (
+            [lit_ft.Drift()] if fits and self.config.drift and not has_drift and lit_ft.Drift.suits(self.model) else []
+        )
 
     def config_text(self) -> str:
         return self.parser.dump(self.config, skip_none=False)

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
+from lit_ft.common.options import listed
 from lit_ft.runs.sequence import TaskSequence
 from lit_ft.runs.tasks import find_tasks
 
@@ -44,6 +45,8 @@ def main(command: str, options: list[str]) -> None:
     cli = SequenceCommand(command, options)
     given = cli.config
     tasks = find_tasks(given.tasks, given.score_on)
+    callbacks = listed(cli.trainer_options.get("callbacks"))
+    cli.trainer_options["callbacks"] = [*callbacks, *cli.default_callbacks(callbacks)]
     sequence = TaskSequence(cli.model, cli.datamodule, tasks, given.metric, given.score_on, cli.trainer_options)
     sequence.config = cli.config_text()
     sequence.run(given.ckpt_path)

@@ -53,6 +53,9 @@ class Batch:
     step_totals: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each stream, the `totals` of the whole optimizer step, over all micro-batches and ranks."""
 
+    mismatched: "Batch | None" = None
+    """With a step's first micro-batch of verdicts: this rank's share of its prompts, each with another row's answer."""
+
     @classmethod
     def of(cls, collated: Tensors, groups: Sequence[Group] | None = None, streams: Sequence[str] | None = None) -> Self:
         """Without `groups`, each sequence is one. Without `streams`, all belong to the main one."""
@@ -113,6 +116,11 @@ class Batch:
         return type(self)(inputs, torch.tensor([[IGNORE]]), np.array([0]), nothing, nothing, self.step_totals)
 
 
+def choice_role(is_right: bool, characters: int) -> str:
+    """The role of a multiple-choice answer, which carries what its score needs."""
+    return f"{'right' if is_right else 'wrong'} {characters}"
+
+
 def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> dict[str, int]:
     """What a loss may be divided by, from each sequence's count of trained tokens and its role."""
     chosen, rejected = (int((roles == role).sum()) for role in ("chosen", "rejected"))
@@ -158,6 +166,8 @@ class Query(NamedTuple):
     id: str | int
     prompt: str
     target: str | None
+    request: str | None = None
+    """For a dialogue, the JSON of what was asked."""
 
 
 @dataclass
@@ -193,8 +203,17 @@ class Prediction:
     """The paths of those that are files."""
     reasoning: str = ""
     answer: str = ""
-    """The prediction without its reasoning, and without what the template has a model write around an answer."""
+    """The prediction without its reasoning and calls, and without what the template has a model write around it."""
     target_answer: str | None = None
+    """The target without its reasoning."""
+    finish_reason: str = "stop"
+    """`stop` if the model ended it, and `length` if it ran out of tokens."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Each with a `name` and `arguments`."""
+    request: dict[str, Any] = field(default_factory=dict)
+    """For a dialogue: its `input` messages, and any `tools`, `chat_template_kwargs` and `target_calls`."""
+    answer_with_calls: str = ""
+    """What is compared with `target_answer` as text."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """What lit-ft prints, and what it keeps its dependencies from printing."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         "  " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in (header, *rows)
     )
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that data and models can't drive the terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:

@@ -117,7 +117,8 @@ class Engine:
             raise UsageError(
                 f"Packing is not exact for this model: {reason}. Use model.packing=auto, and no sequence_parallel."
             )
-        log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
+        if reason or not self.builder.is_frozen:
+            log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
         self._checked_for.add(training)
 
     def _gradient(self, loss: Callable[[], Tensor], of: Tensor) -> Tensor:
@@ -130,6 +131,16 @@ class Engine:
         """Call `work` as a forward pass of the network, in the run's precision. All ranks call this together."""
         with self.backend.strategy.precision_plugin.forward_context():
             return self.network(work)
+
+    def infer(self, work: Callable[[], T]) -> T:
+        with self.inference():
+            return self.run(work)
+
+    def to_device(self) -> None:
+        """For a model that no trainer moves."""
+        if not self.backend.shards_weights:
+            self.network.to(self.network.device)
+        self.network.eval()
 
     @contextmanager
     def inference(self) -> Iterator[None]:

@@ -168,6 +168,42 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
     return total * unit, sums
 
 
+def token_log_probs(
+    head: Head | NoHead, hidden: Tensor, targets: Tensor, with_gradients: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each target's log-probability, without a graph, and perhaps each one's gradient with respect to its own row."""
+    values, gradients = (
+        hidden.new_empty(len(hidden), dtype=torch.float32),
+        torch.empty_like(hidden) if with_gradients else None,
+    )
+    for chunk in chunks(head, hidden):
+        states = hidden[chunk].detach().requires_grad_(with_gradients)
+        with torch.set_grad_enabled(with_gradients):
+            logits = head(states)
+        grad = _losses(logits.detach(), targets[chunk], values[chunk], with_gradients)
+        if gradients is not None:
+            gradients[chunk] = -torch.autograd.grad(logits, states, grad)[0]
+    return -values, gradients
+
+
+def _losses(logits: Tensor, targets: Tensor, losses: Tensor, with_gradient: bool) -> Tensor | None:
+    if logits.is_cuda:
+        values, gradient = _CROSS_ENTROPY(logits, targets[:, None])
+        losses.copy_(values[:, 0])
+        return gradient
+    rows, grad = max(1, _CPU_CACHE_LOGITS // logits.shape[-1]), torch.empty_like(logits) if with_gradient else None
+    buffer = torch.empty_like(logits[:rows], dtype=torch.float32)
+    for start in range(0, len(logits), rows):
+        block = slice(start, start + rows)
+        precise, own = buffer[: len(logits) - start].copy_(logits[block]), targets[block, None]
+        value = precise.sub_(precise.amax(-1, keepdim=True)).gather(1, own)
+        total = precise.exp_().sum(-1, keepdim=True)
+        losses[block] = -value.sub_(total.log())[:, 0]
+        if grad is not None:
+            grad[block] = precise.mul_(total.reciprocal_()).scatter_(1, own, value.expm1())
+    return grad
+
+
 def _sum_chunk(
     logits: Tensor, terms: Sequence[LogitSum], weights: list[float], chunk: slice, sums: Tensor
 ) -> Tensor | None:

@@ -87,7 +87,7 @@ class Footprint:
         packed = {weight for block in self.blocks for weight in _matrices(block)} if self._quantize else set()
         trained = builder.describe(model, backend_for(None), 0.0) if setting.optim else {}
         self.trained = sum(size_of(one.parameter) for one in trained.values())
-        self._has_masters = not (builder.has_adapter or self._quantize)
+        self._has_masters = not (builder.has_adapter or self._quantize or builder.is_frozen)
 
         def stored(parameters: Iterable[nn.Parameter], is_gathered: bool = False) -> float:
             plain = 4 if self._has_masters and not (is_gathered or "stage" in setting.strategy) else value
@@ -147,6 +147,8 @@ class Footprint:
         is_plain = not any(
             one.lora_variant or any(hasattr(d, "p") for d in one.lora_dropout.values()) for one in adapters
         )
+        kept: float
+        working: float
         if is_llama_block(block) and is_plain and not trains:
             attention = block.self_attn
             heads = attention.q_proj.out_features + attention.k_proj.out_features
@@ -171,7 +173,8 @@ class Footprint:
             * (stacks / max(1, _expert_count(self._config) * self._hidden) * 4 / 3 + 2 * self._hidden)
             * bool(stacks)
         )
-        kept, working = (kept, working + 1.5 * routed) if self._quantize else (kept + routed, working + routed / 2)
+        kept += routed * (not self._quantize)
+        working += routed * (1.5 if self._quantize else 0.5)
         if any(isinstance(one, nn.Conv1d) for one in block.modules()):  # a recurrence's chunks, in fp32
             kept += 12 * outputs
         elif setting.device == "cpu":

@@ -46,6 +46,8 @@ class States(NamedTuple):
     """For each cell of the batch, its index among the tokens that the backbone computed, or -1."""
     router_losses: Tensor | None = None
     """For each sequence, the weighted loss that balances the load of its experts."""
+    rows: Tensor | None = None
+    """For each row of `hidden`, its index among the tokens that the backbone computed. It is on the host."""
 
 
 class Network(nn.Module):
@@ -108,7 +110,7 @@ class Network(nn.Module):
         head.share = (self.sequence_group.rank, self.sequence_group.size) if self.sequence_group else (0, 1)
         self.computed.update(tokens=len(hidden) // head.share[1], positions=int(wanted.sum()) // head.share[1])
         router_losses = self._router_losses(head, output, index, real) if self._router_weight else None
-        return States(self._rows(hidden, index[wanted]), head, index, router_losses)
+        return States(self._rows(hidden, index[wanted]), head, index, router_losses, index[wanted])
 
     def _rows(self, tensor: Tensor, index: Tensor) -> Tensor:
         return tensor[upload(index, self.device)]

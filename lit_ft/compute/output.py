@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_ft.common.batch import Batch, upload
-from lit_ft.compute.head import ClosedForm, LogitSum, TokenLoss, chunks, cross_entropy, sum_over_logits
+from lit_ft.compute.head import ClosedForm, LogitSum, TokenLoss, cross_entropy, sum_over_logits, token_log_probs
 from lit_ft.compute.network import States
 
 
@@ -39,12 +39,14 @@ class ModelOutput:
     @cached_property
     def log_probs(self) -> Tensor:
         """Each trained token's log-probability, with a gradient."""
-        hidden = self.states.hidden
-        parts = [
-            -F.cross_entropy(self.logits(chunk).float(), self.labels[chunk], reduction="none")
-            for chunk in chunks(self.states.head, hidden)
-        ]
-        return torch.cat([hidden.new_zeros(0, dtype=torch.float32), *parts]).requires_grad_(self._differentiable)
+        (hidden, head, *_), targets = self.states, self._batch.targets
+        # An answer that several pairs have is in the packed row once, and goes through the head once.
+        places = torch.arange(len(targets)) if self.states.rows is None else self.states.rows[: len(targets)]
+        _, first, inverse = np.unique(places * head.vocabulary + targets, return_index=True, return_inverse=True)
+        self._first, self._inverse = (upload(torch.from_numpy(index), self.device) for index in (first, inverse))
+        at_once = self._differentiable and not (head.parameters or head.loss_scale or head.share[1] > 1)
+        values, self._gradients = token_log_probs(head, hidden[self._first], self.labels[self._first], at_once)
+        return values[self._inverse].requires_grad_(self._differentiable)
 
     @cached_property
     def sequence_log_probs(self) -> Tensor:
@@ -68,13 +70,20 @@ class ModelOutput:
         terms = [value * weight for value, weight in pairs if isinstance(value, LogitSum)]
         direct = [value.sum() * weight for value, weight in pairs if isinstance(value, Tensor) and weight]
         total = sum(direct, torch.zeros((), device=self.device))
+        direct_part: Tensor | float = 0.0
         if total.requires_grad:  # `log_probs` is a leaf, from which the gradient goes on through the head
             [per_token] = torch.autograd.grad(total, self.log_probs)
-            terms.append(LogitSum(_PerTokenWeights(), torch.stack([self.labels.float(), -per_token], 1).__getitem__))
+            if self._gradients is None:
+                pairs_of = torch.stack([self.labels.float(), -per_token], 1)
+                terms.append(LogitSum(_PerTokenWeights(), pairs_of.__getitem__))
+            else:
+                onward = self._gradients[self._inverse] * per_token[:, None]
+                known = (self.states.hidden * onward).sum()
+                direct_part = known - known.detach()
         rest, sums = sum_over_logits(self.states.head, self.states.hidden, terms)
         found, ranks = iter(sums), self.states.head.share[1]  # each has its part of `sums`, and all of the rest
         own = [next(found) * v.weight if isinstance(v, LogitSum) else v.detach().float().sum() / ranks for v in values]
-        return total.detach() / ranks + rest, own
+        return total.detach() / ranks + rest + direct_part, own
 
 
 class _PerTokenWeights(ClosedForm):

@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from lit_ft.common.console import count, log
@@ -21,10 +23,20 @@ from lit_ft.processing.inputs import InputSpec
 _STAGES = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _LEAST = {"batch_size": 1, "eval_batch_size": 1, "max_length": 2, "eval_size": 1, "num_workers": 0, "seed": 0}
 _REPLAY_SHARE = 0.25
+_OBJECTIVES = {
+    "examples": "Leave model.objective out, or give rows with chosen and rejected, or for KTO with a label",
+    "pairs": "Set model.objective to DPO, ORPO or SimPO",
+    "verdicts": "Set model.objective to KTO, or remove the column label or kto_tag to train every answer",
+    "choices": "Those are scored in data.val and data.test, and not trained on",
+}
 
 
 class HasInputSpec(Protocol):
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec: ...
+
+    @property
+    def author(self) -> Any:
+        """What has the starting model write rows."""
 
 
 class PlannedData(LightningDataModule):
@@ -68,11 +80,13 @@ class PlannedData(LightningDataModule):
         self.sets: dict[str, list[SequenceSet]] = {}
         self.streams: dict[str, Stream] = {}
         """Data that callbacks send along with each step, by name."""
+        self.written: list[Path] = []
+        """The files that the model has written for this run."""
         self._said: set[str] = set()
 
     def connect(self, model: HasInputSpec, default_tokenizer: str | None = None) -> None:
         """Learn what is needed of the model, which takes its tokenizer and no weights."""
-        self.spec = model.input_spec(default_tokenizer)
+        self.spec, self.model = model.input_spec(default_tokenizer), model
         if self.max_length and (context := self.spec.context_length) and self.max_length > context:
             raise UsageError(f"data.max_length is {self.max_length:,}, but the model takes {context:,} tokens at most.")
 
@@ -91,6 +105,9 @@ class PlannedData(LightningDataModule):
         if unknown := arguments.keys() - self._arguments.keys():
             raise UsageError(f"{type(self).__name__} has no option {min(unknown)}.")
         return type(self)(**{**self._arguments, **arguments})
+
+    def set_batch_size(self, size: int) -> None:
+        self.batch_size = self._arguments["batch_size"] = self.options["batch_size"] = size
 
     @property
     def seed(self) -> int:
@@ -118,7 +135,7 @@ class PlannedData(LightningDataModule):
         if self.eval_size and "val" in loaded:
             loaded["val"] = [data.split(self.eval_size, self.seed)[0] for data in loaded["val"]]
         if "replay" in loaded:
-            loaded["replay"] = [self._remember(data) for data in loaded["replay"]]
+            loaded["replay"] = [self.remember(data) for data in loaded["replay"]]
         self.sets.update(loaded)
         for sets in loaded.values():  # scores of different kinds have no mean
             for data in sets if any(one.kind == self.spec.rows for one in sets) else ():
@@ -139,7 +156,15 @@ class PlannedData(LightningDataModule):
         for data in [*loaded["train"], *loaded.get("replay", [])]:
             if data.kind != self.spec.rows:
                 raise UsageError(
-                    f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}."
+                    f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}. "
+                    f"{_OBJECTIVES[data.kind]}."
+                )
+            if "text" in data.summary.used_columns and "label" in {*data.summary.columns} - {
+                *data.summary.used_columns
+            }:
+                log.warning(
+                    f"The rows of {data.name} are trained as plain text, and their label is not. To train the model "
+                    "to answer with it, set data.columns='{prompt: text, completion: label}'."
                 )
         names = [data.name for data in loaded["train"]]
         if self.weights is not None and sorted(self.weights) != sorted(names):
@@ -171,7 +196,7 @@ class PlannedData(LightningDataModule):
                 raise UsageError(f"data.val_split makes a set called {min(twice)!r}, and data.val has one. Rename it.")
             val += held_out
 
-    def _remember(self, data: SequenceSet) -> SequenceSet:
+    def remember(self, data: SequenceSet) -> SequenceSet:
         """A seeded sample. It leaves out the rows that `val_split` held out while the set was trained on."""
         if 0 < self.held_out_count(data.row_count, None) < data.row_count:
             data = self.split(data)[0]
@@ -198,6 +223,17 @@ class PlannedData(LightningDataModule):
         if line not in self._said:
             self._said.add(line)
             log.info(line)
+
+    def leaks(self) -> dict[str, int]:
+        """For each validation set that has any, the number of its rows that are trained on too."""
+        trained = [own for one in (*self.sets["train"], *self.sets["replay"]) if (own := one.hashes()) is not None]
+        scored = ((one, one.hashes()) for one in self.sets["val"] if trained)
+        found = {
+            one.name: len(np.unique(one.rows[np.isin(own, np.concatenate(trained))]))
+            for one, own in scored
+            if own is not None
+        }
+        return {name: rows for name, rows in found.items() if rows}
 
     @property
     def _replay_share(self) -> float:
@@ -229,6 +265,7 @@ class PlannedData(LightningDataModule):
             ranks=max(1, config.ranks // sharing),
         )
         sets = [*self.sets["train"], *self.sets.get("replay", [])]
+        config.mismatches = self.spec.rows == "verdicts"
         return self.train_loader(sets, plan, config, self.train_collator or pad_right, self.streams)
 
     def train_loader(self, *arguments: Any) -> TrainLoader:
@@ -251,12 +288,15 @@ class PlannedData(LightningDataModule):
         """Each sequence once, in batches that are made as in training."""
         return EvalLoader(data, self.loader_config(self.batch_size), self.train_collator or pad_right, None)
 
+    @property
+    def pad_id(self) -> int:
+        tokenizer = self.spec.tokenizer
+        return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
     def loader_config(self, batch_size: int, micro_batches: int = 1) -> LoaderConfig:
         assert self.trainer is not None
-        tokenizer = self.spec.tokenizer
-        pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        return LoaderConfig(batch_size, pad_id, rank, ranks, micro_batches, self.num_workers, self.spec.vision)
+        return LoaderConfig(batch_size, self.pad_id, rank, ranks, micro_batches, self.num_workers, self.spec.vision)
 
     @property
     def chat_template(self) -> str | None:

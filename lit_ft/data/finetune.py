@@ -26,7 +26,7 @@ class FineTuneData(PlannedData):
 
     Args:
         train: A file, folder, glob or Hub data set; a list of them; or a map from name to one. From Python, also a
-            list of rows or a `datasets.Dataset`.
+            list of rows or a `datasets.Dataset`. `self` is text that the starting model writes.
         val: Validation sets, given like `train`. Each is scored apart.
         test: Test sets, given like `train`.
         predict: Sets to generate answers for, given like `train`. Their rows need no targets.
@@ -98,17 +98,43 @@ class FineTuneData(PlannedData):
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
     def read(self, given: Any, stage: str) -> list[SequenceSet]:
-        spec = self.spec
+        spec, given = self.spec, self._with_own_rows(given, stage)
         max_length = self.max_length or spec.context_length or 2**31 - 1
         window = self.max_length or min(max_length, _TEXT_WINDOW)
         encoder = Encoder(spec, max_length, window, self.long_rows, self.raw_prompts)
-        preparation = Preparation(encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows)
+        preparation = Preparation(
+            encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows, stage in ("val", "test")
+        )
         streams = self.streaming and stage == "train"
         sources = [replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage, streams)]
         if streams and sources:
             self._stream = self._stream_of(sources, preparation)
             sources = [source.sample(self.columns, _SAMPLED_ROWS) for source in sources]
         return [preparation.load(source, self.cache_dir) for source in sources]
+
+    def read_reference(self, given: Any, option: str) -> list[SequenceSet]:
+        """The starting model answers any prompts that have no answers."""
+        sets = []
+        for source in find_sources(self._with_own_rows(given, option), option):
+            given = {source.name: source.files or source.objects}
+            if source.has_only_prompts(self.columns):
+                [prompts] = self.read(given, "predict")
+                given = {source.name: self._kept(self.model.author.answers(prompts, self))}
+            sets += super().read_reference(given, option)
+        return sets
+
+    def _with_own_rows(self, given: Any, stage: str) -> Any:
+        """With a file of the starting model's own text wherever `self` is named."""
+        if isinstance(given, str) and given == "self":
+            return self._kept(self.model.author.own_text(self, held_out=stage in ("val", "test", "predict")))
+        if type(given) is dict:
+            return {name: self._with_own_rows(one, stage) for name, one in given.items()}
+        is_several = isinstance(given, list | tuple) and any(isinstance(one, str) for one in given[:100])
+        return [self._with_own_rows(one, stage) for one in given] if is_several else given
+
+    def _kept(self, path: Path) -> Path:
+        self.written += [] if path in self.written else [path]
+        return path
 
     def _stream_of(self, sources: list[Source], preparation: Preparation) -> RowStream:
         if self.spec.vision is not None:

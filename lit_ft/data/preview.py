@@ -10,13 +10,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.batch import IGNORE, Encoded
-from lit_ft.common.console import count
+from lit_ft.common.console import count, printable
 from lit_ft.data.sets import SequenceSet
 from lit_ft.processing.images import LazyImage
 
 _LONGEST_STRETCH = 600
 _REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{2,}")
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(repr=False)
@@ -42,7 +41,7 @@ class Preview:
         self, escape: Callable[[str], str], mark: Callable[[str], str], show: Callable[[LazyImage], str] | None = None
     ) -> str:
         def safe(text: str) -> str:
-            return escape(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))  # data must not drive the terminal
+            return escape(printable(text))
 
         def example(sequence: Encoded) -> str:
             trained = sum(label != IGNORE for label in sequence.labels)

@@ -85,6 +85,10 @@ class SequenceSet:
         """The row that generation is to answer, and its prompt."""
         raise NotImplementedError
 
+    def hashes(self) -> np.ndarray | None:
+        """Of each group's tokens, if those are the same in every epoch."""
+        return None
+
     def __len__(self) -> int:
         return len(self._records)
 

@@ -1,9 +1,13 @@
 """A batch's queries to predictions, as text."""
 
+import json
+import math
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import move_data_to_device
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationMixin, StopStringCriteria
 
 from lit_ft.common.batch import BLANK, EvalBatch, Prediction, Query, Tensors
@@ -12,6 +16,7 @@ from lit_ft.generation.generate import generate
 from lit_ft.generation.infilling import fill, with_blanks
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.reasoning import Reasoning
+from lit_ft.processing.tool_calls import split_calls
 
 
 class Predictor:
@@ -20,14 +25,15 @@ class Predictor:
         self._chat = Chat(self._tokenizer)
         self._reasoning = Reasoning(self._chat)
 
-    def __call__(self, batch: EvalBatch, max_new_tokens: int | None = None) -> list[Prediction]:
+    def __call__(self, batch: EvalBatch, max_new_tokens: int | None = None, **settings: Any) -> list[Prediction]:
         """All ranks call this together."""
         if batch.prompts is None:
             return []
-        prompts = move_data_to_device(batch.prompts, self._engine.network.device)
-        settings = {**self._settings, "max_new_tokens": max_new_tokens or self._settings["max_new_tokens"]}
-        with self._engine.inference():
-            rows = self._engine.run(partial(self._new_tokens, prompts, settings))
+        prompts, limit = batch.prompts, max_new_tokens or self._settings["max_new_tokens"]
+        rows, context = (
+            self._generate(prompts, limit, **settings),
+            self._engine.builder.source.context_length or math.inf,
+        )
         predictions = []
         for index, (query, ids) in enumerate(zip(batch.queries, rows, strict=False)):  # a filler has no query
             text = self._filled(query, ids) if "choices" in prompts else self._reply(query, ids)
@@ -36,8 +42,33 @@ class Predictor:
             parts = self._reasoning.split(text, query.prompt)
             wanted = query.target and self._reasoning.split(query.target).answer
             own = query.number, query.id, query.prompt, text, query.target, ids, paths
-            predictions.append(Prediction(batch.set, *own, parts.reasoning, parts.answer, wanted))
+            is_cut = "choices" not in prompts and len(ids) >= min(
+                limit, context - int(prompts["attention_mask"][index].sum())
+            )
+            row = Prediction(batch.set, *own, parts.reasoning, parts.answer, wanted, "length" if is_cut else "stop")
+            row.request, row.answer_with_calls = json.loads(query.request or "{}"), parts.answer
+            if row.request.get("tools") or row.request.get("target_calls"):
+                row.answer, row.tool_calls = split_calls(self._chat, row.answer, text, query.prompt)
+            predictions.append(row)
         return predictions
+
+    def continuations(self, prompts: list[list[int]], max_new_tokens: int, **settings: Any) -> list[list[int]]:
+        """The new tokens after each prompt. All ranks call this together."""
+        rows, pad = [torch.tensor(ids) for ids in prompts], partial(pad_sequence, batch_first=True, padding_side="left")
+        inputs = {
+            "input_ids": pad(rows, padding_value=prompts[0][-1]),
+            "attention_mask": pad([torch.ones_like(row) for row in rows]),
+        }
+        return self._generate(inputs, max_new_tokens, **settings)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _generate(self, prompts: Tensors, max_new_tokens: int, **settings: Any) -> list[list[int]]:
+        settings = {**self._settings, **settings, "max_new_tokens": max_new_tokens}
+        return self._engine.infer(
+            partial(self._new_tokens, move_data_to_device(prompts, self._engine.network.device), settings)
+        )
 
     def _new_tokens(self, prompts: Tensors, settings: dict[str, Any]) -> list[list[int]]:
         network, backend, context = (
@@ -52,12 +83,12 @@ class Predictor:
             return fill(network, with_blanks(prompts, settings["max_new_tokens"], context), settings, stop_ids, backend)
         settings = {**settings, "synced_gpus": backend.shards_weights and backend.world_size > 1}
         if "stop_strings" in settings:
-            settings["stopping_criteria"] = [StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))]
+            criterion = StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))
+            settings["stopping_criteria"] = [*settings.get("stopping_criteria", ()), criterion]
         return generate(network, prompts, settings, stop_ids, context)
 
     def _reply(self, query: Query, ids: list[int]) -> str:
-        text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        text = self._chat.without_opening(query.prompt, text)
+        text = self._chat.without_opening(query.prompt, self.decode(ids))
         return text if self._chat.end_of_turn else text.removesuffix(self._chat.ending)
 
     def _filled(self, query: Query, ids: list[int]) -> str:

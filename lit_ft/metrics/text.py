@@ -1,8 +1,10 @@
 """Scores of predictions against their targets."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
+import regex
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -44,10 +46,11 @@ class RougeL(TextMetric):
     """The F1 of the longest common subsequence of words, in any script."""
 
     # Scripts that are written without spaces are scored by character.
-    _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-    _WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
+    _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+    _WORD = regex.compile(rf"(?V1)[{_UNSPACED}--\p{{P}}]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+")
 
     def score(self, prediction: str, target: str) -> float:
+        prediction, target = (unicodedata.normalize("NFC", text) for text in (prediction, target))
         scores = rouge_score(
             prediction, target, rouge_keys="rougeL", normalizer=str.lower, tokenizer=self._WORD.findall
         )

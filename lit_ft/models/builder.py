@@ -59,6 +59,8 @@ class ModelBuilder:
     quantize: str | None
     freeze_layers: int | None
     freeze: list[str]
+    is_frozen: bool = False
+    """Whether it only runs forward, as a teacher does."""
     template_tokens: Sequence[int] = ()
     """The template's tokens in the data. A new adapter trains the rows of those that the base never learnt."""
     unlearnt: list[int] | None = None
@@ -80,6 +82,11 @@ class ModelBuilder:
     def exports_merged(self) -> bool:
         """Whether it has an adapter that would be of no use apart from its base."""
         return False
+
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether it came with a template. One that the user gives a base model is still to be learnt."""
+        return bool(self.tokenizer.chat_template) and self.tokenizer_options.chat_template is None
 
     @property
     def has_files(self) -> bool:
@@ -118,7 +125,7 @@ class ModelBuilder:
         loaded = self._build(dtype, None if awaits_values else placement)
         if awaits_values:
             _give_storage(loaded.model)
-        if loaded.adapter is not None:
+        if loaded.adapter is not None and not self.is_frozen:
             log.info(describe_adapter(loaded.model))
         if names := self.tokenizer.convert_ids_to_tokens(self.unlearnt or []):
             log.info(f"The base model never learnt {', '.join(names)}, so their embeddings are trained too.")
@@ -146,7 +153,10 @@ class ModelBuilder:
                 self.unlearnt = self.find_unlearnt(model)
             adapter = self._adapt(model, sorted({*new_tokens, *(self.unlearnt or ())}))
         model = model if adapter is None else adapter.get_base_model()
-        self._freeze_towers(model)
+        if self.is_frozen and self.has_files:
+            model.requires_grad_(False)
+        elif not self.is_frozen:
+            self._freeze_towers(model)
         if self.freeze_layers is not None:
             freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
@@ -161,7 +171,7 @@ class ModelBuilder:
         return unlearnt_tokens(model, [token for token in self.template_tokens if token not in new_tokens])
 
     def _read_weights(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
-        return self.source.model(dtype if self.has_adapter else torch.float32, placement)
+        return self.source.model(dtype if self.has_adapter or self.is_frozen else torch.float32, placement)
 
     def _freeze_towers(self, model: nn.Module) -> None:
         freeze_other_towers(model)
@@ -187,7 +197,7 @@ class ModelBuilder:
         precise = ["lora_", *fp32_modules(model)]
         for name, parameter in model.named_parameters():
             if type(parameter) is nn.Parameter and parameter.is_floating_point():  # not bitsandbytes' kinds
-                is_base = (self.has_adapter or self.quantize) and not parameter.requires_grad
+                is_base = (self.has_adapter or self.quantize or self.is_frozen) and not parameter.requires_grad
                 rounds = is_base and not any(part in name for part in precise)
                 parameter.data = parameter.data.to(dtype if rounds else torch.float32)
 

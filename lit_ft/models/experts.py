@@ -48,7 +48,7 @@ def quantize(experts: Any, name: str, method: str) -> None:
         packed, scales = torch.cat([one for one, _ in pairs]), torch.cat([state.absmax for _, state in pairs])
         scales = scales.to(stack.dtype)  # each is one of the weights
     setattr(experts, name, packed_parameter(packed, stack.shape))
-    experts.register_buffer(f"{name}_scales", scales, persistent=False)
+    setattr(experts, f"{name}_scales", scales)  # no buffer yet: transformers would take it for one to initialize
     experts.packed_shapes = {**packed_shapes(experts), name: (method, stack.shape)}
 
 
@@ -62,12 +62,17 @@ def matrices(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
         return stack.to(dtype).mul_(scales)
     from bitsandbytes.functional import QuantState
 
-    return dequantized(stack, QuantState(scales.float(), shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype))
+    # bitsandbytes' AVX512 kernel takes the wrong scales unless each row is whole blocks.
+    rows = torch.Size([1, shape.numel()] if shape.numel() % _BLOCK else [shape.numel() // _BLOCK, _BLOCK])
+    state = QuantState(scales.float(), rows, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+    return dequantized(stack, state).reshape(shape)
 
 
 def unpack_on_use(model: nn.Module) -> None:
     """Give quantized experts, and any adapters around them, a forward pass that works on what they hold."""
     for module in model.modules():
+        for name in packed_shapes(module):
+            module.register_buffer(f"{name}_scales", vars(module).pop(f"{name}_scales"), persistent=False)
         if packed_shapes(module.get_base_layer() if isinstance(module, ParamWrapper) else module):
             module.forward = MethodType(forward, module)
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
+from lit_ft._compat.transformers import mark_loaded
+
 DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
 """Stored formats that have no backward pass, and that transformers can unpack as it loads."""
 
@@ -32,6 +34,7 @@ def replace_linear(model: PreTrainedModel, path: str, quantize: str, dtype: torc
         layer = bnb.Linear4bit(*sizes, dtype, quant_type="nf4", device="meta")
         layer.weight = bnb.Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
     layer.bias = plain.bias
+    mark_loaded(layer, layer.weight)
     model.set_submodule(path, layer)
     setattr(model, f"is_loaded_in_{8 if quantize == 'int8' else 4}bit", True)  # peft asks
     return layer

@@ -266,8 +266,12 @@ class ScratchSource(ModelSource):
 
 
 def located(pretrained: Any) -> Any:
-    """A folder as its full path, so that exports and checkpoints find it from anywhere."""
+    """A folder as its full path, so that exports and checkpoints find it from anywhere. A run means its model."""
     if not isinstance(pretrained, str | Path):
         return pretrained
     folder = Path(pretrained).expanduser()
+    if any((folder / name).is_file() for name in ("run.json", "sequence.json")):
+        if not (folder / "model").is_dir():
+            raise UsageError(f"The run {folder} has no model yet. `lit-ft export` makes one from its last checkpoint.")
+        folder /= "model"
     return str(folder.resolve() if folder.is_dir() else pretrained)

@@ -1,6 +1,6 @@
 """The Lightning module. It holds the options, and hands each of Lightning's hooks to the part that does the work."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,12 +20,15 @@ from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict, listed, plain
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
+from lit_ft.data.own_loaders import for_own_loaders
 from lit_ft.generation.generate import generation_settings
+from lit_ft.generation.own_text import Author
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource, ScratchSource, located
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.modules import refusals
+from lit_ft.modules.answering import Prompt, answer
 from lit_ft.modules.evaluation import Evaluation
 from lit_ft.modules.step import TrainingStep, changing_the_loss
 from lit_ft.objectives.objective import Objective
@@ -42,7 +45,7 @@ class CausalLM(NotesCheckpointPath):
     """A causal language model, fine-tuned in full or with LoRA.
 
     Args:
-        pretrained: A Hub id, a model folder, an adapter folder (whose adapter then trains on), or a model object.
+        pretrained: A Hub id, a model's or a run's folder, an adapter's (which then trains on), or a model object.
             Without one, `config` describes a model that is trained from scratch.
         lora: Adapters. Without them, every weight is trained.
         quantize: Hold the frozen weights in 4 or 8 bits. Needs LoRA and bitsandbytes.
@@ -51,7 +54,8 @@ class CausalLM(NotesCheckpointPath):
         packing: Compute no padding, and shared prefixes once. `auto` does so wherever it is exact.
         optim: The optimizer, its groups and its schedule.
         generation: Arguments of transformers' `GenerationConfig`. The default is greedy, for 256 tokens at most.
-        objective: What is minimised. The default is the cross-entropy of the trained tokens.
+        objective: What is minimised: `DPO`, `ORPO`, `SimPO`, `KTO`, `Distill` or your own. The default is the
+            cross-entropy of the trained tokens.
         loss: A function from logits (tokens, vocabulary) and labels (tokens) to each token's loss.
         label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
@@ -132,7 +136,7 @@ class CausalLM(NotesCheckpointPath):
     def __init_subclass__(cls) -> None:
         """A subclass's callbacks join ours, and what it does to the loss holds for every pass."""
         if (own := cls.configure_callbacks) is not CausalLM.configure_callbacks:
-            cls.configure_callbacks = wraps(own)(lambda self: [*listed(own(self)), *attach(self)])  # type: ignore
+            cls.configure_callbacks = wraps(own)(lambda self: [*listed(own(self)), *attach(self, for_own_loaders)])  # type: ignore
         if "training_step" in vars(cls):
             cls.training_step = changing_the_loss(cls.training_step)  # type: ignore[method-assign]
 
@@ -143,6 +147,22 @@ class CausalLM(NotesCheckpointPath):
     def changed(self, **arguments: Any) -> Self:
         """A new module with some other options."""
         return type(self)(**{**self.arguments, **arguments})
+
+    def set_optim(self, optim: Optim) -> None:
+        self.optim = optim
+        self._keep_arguments({**self.arguments, "optim": optim})
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The transformers model's own forward pass."""
+        return self.model(*args, **kwargs)
+
+    def generate(self, prompts: Sequence[Prompt], batch_size: int = 16, **generation: Any) -> list[str]:
+        """The answers to strings, lists of messages or rows, each encoded as `predict` would.
+
+        Keyword arguments, such as `max_new_tokens`, go before those of the module's `generation`.
+        """
+        settings = generation_settings({**self.generation, **generation})
+        return [row.prediction for row in answer(self, prompts, settings, batch_size)]
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -176,8 +196,15 @@ class CausalLM(NotesCheckpointPath):
             self.sequence_parallel,
         )
 
+    @property
+    def author(self) -> Author:
+        """What writes the rows of the source `self`."""
+        trainer = trainer_of(self)
+        dtype = refusals.compute_dtype(trainer.precision) if trainer else torch.float32
+        return Author(self.builder, dtype, backend_for(trainer), Path(trainer.default_root_dir) if trainer else None)
+
     def configure_callbacks(self) -> list[Callback]:
-        return attach(self)
+        return attach(self, for_own_loaders)
 
     def setup(self, stage: str) -> None:
         refusals.check(self, fitting=stage == "fit")

@@ -11,13 +11,16 @@ from torchmetrics import Metric
 from lit_ft.common.batch import MAIN, EvalBatch, Prediction
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
+from lit_ft.metrics.structured import StructuredScores
 from lit_ft.metrics.text import ExactMatch, RougeL
+from lit_ft.objectives.choices import MultipleChoice
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.parallel import Backend
 
 _ALL_SETS = ""
+_OTHERS: dict[str, type[Objective]] = {"choices": MultipleChoice}
 
 
 class Evaluation:
@@ -33,11 +36,12 @@ class Evaluation:
         self._sums: dict[str, Counter[Any]] = defaultdict(Counter)
         """For each set: the sum for each pair of a score and a total, and the count for each total."""
         self._texts: dict[str, dict[str, Metric]] = {}
+        self._structured: dict[str, StructuredScores] = defaultdict(StructuredScores)
         self._predictor: Predictor | None = None
 
     def add(self, engine: Engine, batch: EvalBatch, generate: bool) -> list[Prediction]:
         if batch.scored is not None:
-            objective = self._objective if batch.rows == self._objective.rows else Supervised()
+            objective = self._objective if batch.rows == self._objective.rows else _OTHERS.get(batch.rows, Supervised)()
             for part in engine.passes(batch.scored):
                 with engine.backend.inference(engine.network):
                     _, sums = engine.network(
@@ -56,14 +60,17 @@ class Evaluation:
             self._texts[batch.set] = {
                 key: one.clone().to(engine.network.device) for key, one in self.text_metrics.items()
             }
-        pairs = [(row.answer, row.target_answer) for row in predictions if row.target is not None]
+        for row in predictions:
+            self._structured[batch.set].update(row)
+        pairs = [(row.answer_with_calls, row.target_answer) for row in predictions if row.target is not None]
         for metric in self._texts[batch.set].values() if pairs else ():
             metric.update(*map(list, zip(*pairs, strict=True)))
         return predictions
 
     def results(self, stage: str, backend: Backend) -> dict[str, float]:
         """The scores over all ranks, which call this together."""
-        results, of_ranks = {}, backend.all_gather_object(self._sums)
+        results = {}
+        of_ranks, structured = zip(*backend.all_gather_object((self._sums, self._structured)), strict=True)
         for name in sorted(self._sums, key=lambda name: name == _ALL_SETS):
             sums: Counter[Any] = Counter()
             for own in of_ranks:
@@ -75,6 +82,7 @@ class Evaluation:
             for key, metric in self._texts.get(name, {}).items():
                 value = metric.compute()
                 scores |= {f"{key}_{part}": v for part, v in value.items()} if isinstance(value, dict) else {key: value}
+            scores |= StructuredScores.compute([own[name] for own in structured])
             results |= {f"{stage}/{name}/{key}": float(value) for key, value in scores.items()}
         return results
 

@@ -21,6 +21,8 @@ _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": t
 def check(module: "CausalLM", fitting: bool) -> None:
     trainer, builder, optim, backend = module.trainer, module.builder, module.optim, backend_for(module.trainer)
     compute_dtype(trainer.precision)
+    for other in module.objective.other_models(builder):
+        _check_quantization(other.quantize, other.source.quantized_by, False, backend.for_another_model(), False)
     _check_quantization(builder.quantize, builder.source.quantized_by, builder.has_adapter, backend, fitting)
     if module.pass_tokens and (obstacle := obstacle_to_passes(optim, backend)):
         raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")

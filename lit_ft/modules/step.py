@@ -4,6 +4,7 @@ import gc
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -16,7 +17,7 @@ from lit_ft.common.batch import MAIN, Batch, upload
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
-from lit_ft.common.overrides import overriding
+from lit_ft.common.overrides import in_eval_mode, overriding
 from lit_ft.compute.engine import Engine
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
@@ -34,7 +35,7 @@ class TrainingStep:
     def __init__(self, engine: Engine, objective: Objective, optim: Optim, trainer: Trainer, sharing: int = 1) -> None:
         self.engine, self.backend, self.trainable = engine, engine.backend, engine.trainable()
         self._sharing, self._sequence_group = sharing, self.backend.sequence_group(sharing)
-        lr = optim.rate(engine.builder.has_adapter)
+        self._objective, lr = objective, optim.rate(engine.builder.has_adapter, objective.default_lrs)
         described = engine.builder.describe(engine.loaded.model, self.backend, lr)
         groups = build_groups(described, optim, lr, find_recipe(optim)[0].special)
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
@@ -61,6 +62,7 @@ class TrainingStep:
         if not self._done:
             self._started, self.engine.network.loss_scale = time.perf_counter(), self.backend.loss_scale()
             self.engine.network.computed.clear()
+            self._objective.begin_step(self.engine, batch)
         self._done.append((batch, step, batch_idx))
         if self.deferred is not None:
             return self._for_a_subclass(batch)
@@ -71,7 +73,8 @@ class TrainingStep:
 
     def _forward(self, part: Batch, counts: bool = True) -> Tensor:
         network = self.engine.network
-        with overriding([(network, "sequence_group", self._sequence_group)]):
+        mode = nullcontext() if self._objective.dropout else in_eval_mode(network)
+        with mode, overriding([(network, "sequence_group", self._sequence_group)]):
             loss, sums = network(partial(forward, network, part, self.losses))
         if counts:
             self._sums["tokens"] += part.inputs["attention_mask"].sum() / self._sharing

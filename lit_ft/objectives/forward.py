@@ -63,7 +63,9 @@ def _states_of(sequences: np.ndarray, batch: Batch, states: Callable[[], States]
     if sequences.all():
         return states()
     rows = torch.from_numpy(np.flatnonzero(np.repeat(sequences, batch.trained.sum(1).numpy())))
-    return states()._replace(hidden=states().hidden[upload(rows, states().hidden.device)])
+    whole = states()
+    places = None if whole.rows is None else whole.rows[rows]
+    return whole._replace(hidden=whole.hidden[upload(rows, whole.hidden.device)], rows=places)
 
 
 def _total(totals: dict[str, int], name: str) -> int:

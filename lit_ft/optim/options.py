@@ -37,7 +37,7 @@ class Optim:
     Args:
         name: `adamw`, `sgd`, `adafactor`, `adamw_8bit`, `paged_adamw_8bit`, `muon`, `galore`, `galore_8bit`,
             `galore_adafactor`, `lomo`, or the class path of any `torch.optim.Optimizer`.
-        lr: The learning rate. The default is 5e-4 under LoRA and 5e-5 otherwise.
+        lr: The learning rate. The default is 5e-4 under LoRA and 5e-5 otherwise, and lower for preferences.
         weight_decay: The decay of matrices. Biases and norms have none.
         args: The optimizer's own arguments, such as `betas` or GaLore's `rank`.
         schedule: `constant`, `linear`, `cosine`, or the class path of any scheduler. It spans the steps that the run
@@ -69,8 +69,8 @@ class Optim:
         if self.warmup >= 1 and self.warmup != int(self.warmup):
             raise UsageError(f"model.optim.warmup must be a share below 1 or a number of steps, not {self.warmup}.")
 
-    def rate(self, has_adapter: bool) -> float:
-        return self.lr if self.lr is not None else 5e-4 if has_adapter else 5e-5
+    def rate(self, has_adapter: bool, defaults: tuple[float, float] | None = None) -> float:
+        return self.lr if self.lr is not None else (defaults or (5e-4, 5e-5))[not has_adapter]
 
     @property
     def steps_in_backward(self) -> bool:

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -29,6 +30,7 @@ __all__ = [
     "backend_for",
     "placed_like",
     "require_installed",
+    "single_device",
     "whole",
 ]
 
@@ -73,6 +75,14 @@ def adopt(trainer: Trainer) -> None:
             f"{type(strategy).__name__} is not known to give the one-process result. "
             "Use ddp, fsdp, deepspeed_stage_1 to _3, or an object of Lightning's own class for one of them."
         )
+
+
+def single_device(backend: Backend) -> Backend:
+    """This rank's device by itself, in the run's precision."""
+    plugin = backend.strategy.precision_plugin
+    is_own = isinstance(backend.strategy, SingleDeviceStrategy | DDPStrategy) and not backend.flattens_parameters
+    mixed = None if plugin.precision == "32-true" else MixedPrecision("bf16-mixed", backend.device.type)
+    return Backend(SingleDeviceStrategy(backend.device, precision_plugin=plugin if is_own else mixed))
 
 
 def backend_for(trainer: Trainer | None) -> Backend:

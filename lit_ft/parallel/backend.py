@@ -118,6 +118,10 @@ class Backend:
         scaler = getattr(self.strategy.precision_plugin, "scaler", None)
         return scaler and scaler.get_scale()
 
+    def for_another_model(self) -> "Backend":
+        """For a frozen model beside the trained one, which is sharded if that is."""
+        return self
+
     def own_part(self, whole: Tensor) -> Tensor:
         """The view of a parameter that `shard_model` will leave this rank with."""
         return whole

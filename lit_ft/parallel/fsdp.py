@@ -51,21 +51,26 @@ class FSDPBackend(Backend):
 
     @property
     def name(self) -> str:
-        return "hsdp" if self.strategy.within_nodes else "fsdp"
+        return "hsdp" if getattr(self.strategy, "within_nodes", False) else "fsdp"
 
     @property
     def offloads(self) -> bool:  # type: ignore[override]
-        return self.strategy.offload
+        return getattr(self.strategy, "offload", False)
 
     @property
     def shard_count(self) -> int:
-        return self.local_ranks if self.strategy.within_nodes else self.world_size
+        return self.local_ranks if getattr(self.strategy, "within_nodes", False) else self.world_size
 
     def own_part(self, whole: Tensor) -> Tensor:
         return _rows(whole, self.rank % self.shard_count, self.shard_count)
 
     def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
-        mesh = self.strategy.device_mesh["data_parallel"]
+        has_mesh = isinstance(self.strategy, FSDP2Strategy)
+        mesh = (
+            self.strategy.device_mesh["data_parallel"]
+            if has_mesh
+            else init_device_mesh(self.device.type, (self.world_size,))
+        )
         if self.shard_count < self.world_size:
             shape, names = (self.world_size // self.shard_count, self.shard_count), ("replicate", "shard")
             mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
@@ -74,7 +79,7 @@ class FSDPBackend(Backend):
         options: dict[str, Any] = {
             "mesh": mesh,
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(self.device.type != "cpu") if self.strategy.offload else OffloadPolicy(),
+            "offload_policy": CPUOffloadPolicy(self.device.type != "cpu") if self.offloads else OffloadPolicy(),
         }
         receive(network.buffers(), self.device)
         for unit in (*blocks, network):

@@ -21,6 +21,7 @@ from lit_ft._compat.torch import without_backward_hooks
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, Stored, receive
+from lit_ft.parallel.fsdp import FSDPBackend
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
 _OURS_TO_SET = {
@@ -181,6 +182,10 @@ class ZeROBackend(Backend):
     def _zero(self) -> Any:
         """DeepSpeed's optimizer, if this is a fit."""
         return self.strategy.optimizers[0] if self.strategy.optimizers else None
+
+    def for_another_model(self) -> Backend:
+        """DeepSpeed's hooks serve one model, so FSDP shards the other."""
+        return FSDPBackend(self.strategy) if self.shards_weights else Backend(self.strategy)
 
     def own_part(self, whole: Tensor) -> Tensor:
         size = -(-whole.numel() // self.world_size)

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
+from lit_ft.metrics.structured import Confusion
 from lit_ft.reporting.history import Row
 
 STYLE = {
@@ -26,7 +28,7 @@ STYLE = {
     "legend.frameon": False,
     "font.size": 9,
 }
-_MOST_POINTS = 1500
+_MOST_POINTS, _MOST_LABELS = 1500, 20
 
 
 def loss_figure(rows: Sequence[Row]) -> Figure:
@@ -74,6 +76,36 @@ def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], met
         lines.set_xticks(range(len(stages)), stages, **slanted)
         lines.set(title="Each task over time", xlabel="after training on", ylim=(-0.03, 1.03))
         lines.legend(drawn, tasks, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def confusion_figure(name: str, counts: Confusion) -> Figure:
+    """Of many labels, it shows those with the most mistakes."""
+    mistakes = Counter(dict.fromkeys(sorted(target for target, _ in counts), 0))
+    mistakes.update(target for target, answer in counts.elements() if target != answer)
+    labels = sorted(label for label, _ in mistakes.most_common(_MOST_LABELS))
+    columns = [*labels, *["another label"] * (len(labels) < len(mistakes)), "no label"]
+    matrix = np.zeros((len(labels), len(columns)), dtype=int)
+    for (target, answer), rows in counts.items():
+        if target in labels:
+            matrix[labels.index(target), labels.index(answer) if answer in labels else -1 - (answer is not None)] += (
+                rows
+            )
+    shares = matrix / matrix.sum(1, keepdims=True)
+    part = f": the {len(labels)} of {len(mistakes)} labels with the most mistakes" * (len(labels) < len(mistakes))
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(9, 2.6 + 0.26 * len(labels)), layout="constrained")
+        axes = figure.subplots()
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for row, column in np.argwhere(matrix):
+            color = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(matrix[row, column]), color=color, ha="center", va="center")
+        axes.set_xticks(
+            range(len(columns)), [one[:32] for one in columns], rotation=35, ha="right", rotation_mode="anchor"
+        )
+        axes.set_yticks(range(len(labels)), [label[:32] for label in labels])
+        axes.set(title=name + part, xlabel="answer", ylabel="target")
+        axes.grid(False)
     return figure
 
 

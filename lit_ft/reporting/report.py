@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import jinja2
 
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic, write_text
+from lit_ft.metrics.structured import Confusion, confusion
 from lit_ft.processing.images import LazyImage
 from lit_ft.reporting import sequence_file, summary
 from lit_ft.reporting.folder import read_run
 from lit_ft.reporting.history import History
 
-_SAMPLES_PER_DUMP = 6
+_SAMPLES_PER_DUMP, _CONFUSION_ROWS = 6, 100_000
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
@@ -48,7 +50,9 @@ def write_report(folder: Path) -> Path:
             if name.startswith("test/") and name != "test/loss"
         },
         figures=[_data_uri(plots.render(figure, "svg")) for figure in (loss, plots.detail_figure(steps))],
-        samples=[*run.get("samples", []), *_dumped(folder)],
+        findings=summary.findings(run, history),
+        confusions=[_data_uri(plots.render(plots.confusion_figure(*one), "svg")) for one in _confusions(folder)],
+        samples=[{**row, "prompt": _asked(row)} for row in (*run.get("samples", []), *_dumped(folder))],
         config=config.read_text(encoding="utf-8") if config.exists() else None,
     )
     write_text(folder / "report.html", page)
@@ -83,6 +87,32 @@ def _dumped(folder: Path) -> list[dict[str, Any]]:
         with path.open(encoding="utf-8") as lines:
             samples += [{"set": path.stem, **json.loads(line)} for line in itertools.islice(lines, _SAMPLES_PER_DUMP)]
     return [{**row, "thumbnails": [LazyImage(path).thumbnail() for path in row.get("images", ())]} for row in samples]
+
+
+def _asked(row: dict[str, Any]) -> str:
+    """A dialogue without its template's tokens."""
+    if not (messages := row.get("input")):
+        return row["prompt"]
+    named = len(messages) > 1
+    return "\n".join(f"{message['role']}: " * named + str(message.get("content") or "") for message in messages)
+
+
+def _confusions(folder: Path) -> Iterator[tuple[str, Confusion]]:
+    """For each file of predictions whose targets are a few labels, or calls of a few functions."""
+
+    def pair(row: dict[str, Any]) -> tuple[str, str]:
+        if row.keys() & {"tools", "target_calls"}:
+            wanted, found = (
+                sorted(call["name"] for call in row.get(key, [])) for key in ("target_calls", "tool_calls")
+            )
+            return ", ".join(wanted) or "no call", ", ".join(found) or "no call"
+        return row.get("target_answer", row["target"]).strip(), row.get("answer", row["prediction"]).strip()
+
+    for path in sorted((folder / "predictions").glob("*.jsonl")):
+        with path.open(encoding="utf-8") as lines:
+            rows = map(json.loads, itertools.islice(lines, _CONFUSION_ROWS))
+            if counts := confusion(pair(row) for row in rows if "target" in row):
+                yield path.stem, counts
 
 
 def _data_uri(svg: bytes) -> str:

@@ -10,7 +10,7 @@ from lit_ft.compute.budget import Budget, usable
 from lit_ft.compute.memory import Footprint, Setting
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
-from lit_ft.training.memory import memory_setting
+from lit_ft.training.memory import memory_setting, with_other_models
 
 _ASSUMED_LENGTH = 4096
 
@@ -38,7 +38,7 @@ class FitPlan:
         if not setting.longest:
             setting.longest = self.data.max_length or min(_ASSUMED_LENGTH, self.data.spec.context_length or math.inf)  # type: ignore[assignment]
             setting.batch = setting.longest * self.data.batch_size
-        return replace(setting, **{**self.devices, **changes})
+        return with_other_models(replace(setting, **{**self.devices, **changes}), model)
 
     def _budget(self, model: CausalLM, setting: Setting) -> tuple[Footprint, Budget]:
         footprint = Footprint(model.builder.skeleton(setting.dtype), model.builder, setting)

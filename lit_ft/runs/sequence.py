@@ -127,6 +127,8 @@ class TaskSequence:
             data.connect(self.model)
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
+            if task is not self.tasks[-1] and task.name in self._replay(len(self.tasks)):
+                data.remember(sets["train"])
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
                 raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
         self._digests = [task.digest(self.score_on) for task in self.tasks]

@@ -1,7 +1,7 @@
 """Everything that a run changes in its `Trainer` and its process, and the one place where that is undone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -24,26 +24,28 @@ from lit_ft.training.results import Results
 from lit_ft.training.resume import Resume
 from lit_ft.training.run import Run, callbacks_of
 from lit_ft.training.steps import Prepare, Steps
+from lit_ft.training.tuning import Tuning
 
 if TYPE_CHECKING:
     from lit_ft.modules.causal import CausalLM
 
 
-def attach(module: "CausalLM") -> list[Callback]:
+def attach(module: "CausalLM", for_data: Callable[[Trainer], Iterable[Override]]) -> list[Callback]:
     """Set the module's trainer up for one run, and return the callbacks that go after the user's."""
     trainer = module.trainer
     if (last := getattr(trainer, "lit_ft_run", None)) is not None and not last.is_over:
         return []
     parallel.adopt(trainer)
     run, given = Run(module), list(callbacks_of(trainer))
+    tuning = list(Tuning(run).overrides())
     if trainer.checkpoint_callbacks and run.checkpoints is None:
         given.append(Checkpoints())  # it stays, for `best_model_path`
-    first = [FailureWatch(), Resume(run), Prepare(run), MetricsLog(run), Results(run)]
+    first = [FailureWatch(), Prepare(run), Resume(run), MetricsLog(run), Results(run)]
     vars(trainer).update(lit_ft_run=run, callbacks=[*first, *_without_defaults(trainer, given)])
     steps, undo = Steps(run), run.changes
     undo.callback(vars(trainer).update, callbacks=given)
     undo.callback(setattr, run, "is_over", True)
-    undo.enter_context(overriding(_settings(trainer)))
+    undo.enter_context(overriding([*_settings(trainer), *tuning, *for_data(trainer)]))
     undo.enter_context(without_unactionable_warnings())
     run.loop = undo.enter_context(step_loop(trainer, steps.after_step))
     device = run.backend.device

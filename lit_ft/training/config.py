@@ -39,6 +39,9 @@ def config_text(run: Run) -> str:
     config: dict[str, Any] = {"seed_everything": run_seed(), "trainer": plain(settings)}
     for key, part in (("model", run.module), ("data", run.data)):
         config[key] = {"class_path": class_path(part), "init_args": getattr(part, "options", {})}
+    if type(objective := run.module.arguments["objective"]).__module__.startswith("lit_ft."):
+        named = {"class_path": class_path(objective), "init_args": plain(arguments_of(objective))}
+        config["model"]["init_args"] = {**run.module.options, "objective": named}
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 

@@ -13,7 +13,7 @@ from lit_ft._compat.torch import persistent_buffers
 from lit_ft.common.errors import check_shapes
 from lit_ft.common.files import atomic
 from lit_ft.compute.engine import Engine
-from lit_ft.models import published, saving
+from lit_ft.models import blending, published, saving
 from lit_ft.models.builder import LoadedModel, ModelBuilder
 from lit_ft.models.merging import merged_weights
 from lit_ft.models.structure import blocks_of
@@ -23,7 +23,7 @@ FILE_BYTES = 5 * 10**9
 _LEAST_FILE_BYTES = 2**26
 
 
-def write_trained(engine: Engine, folder: Path, chat_template: str | None) -> None:
+def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str) -> None:
     """All ranks call this together."""
     builder, backend, loaded = engine.builder, engine.backend, engine.loaded
     if builder.exports_merged:  # in a copy, because this model may be sharded, and must stay as it is
@@ -32,6 +32,7 @@ def write_trained(engine: Engine, folder: Path, chat_template: str | None) -> No
         def merge() -> None:
             with atomic(folder) as draft:
                 write_checkpoint(builder, weights, "The trained model", draft, chat_template, merge=True)
+                (draft / "README.md").write_text(card, encoding="utf-8")
 
         backend.on_rank_zero(merge)
         return
@@ -42,6 +43,7 @@ def write_trained(engine: Engine, folder: Path, chat_template: str | None) -> No
     def write(units: Iterator[dict[str, Tensor]]) -> None:
         with atomic(folder) as draft:
             _write(draft, builder, loaded, units, chat_template, limit)
+            (draft / "README.md").write_text(card, encoding="utf-8")
 
     backend.feed_rank_zero(write, (backend.gather(backend.shards(unit)) for unit in _units(loaded.model, exported)))
 
@@ -54,6 +56,7 @@ def write_checkpoint(
     chat_template: str | None,
     merge: bool,
     dtype: torch.dtype = torch.float32,
+    blend: float | None = None,
 ) -> None:
     """In one process. The base's matrices stay in their files until their turn comes."""
     plain = copy.copy(builder)
@@ -62,8 +65,15 @@ def write_checkpoint(
     loaded, trainable, buffers = engine.loaded, engine.trainable(), persistent_buffers(engine.loaded.model)
     check_shapes(origin, weights, engine.shapes() | {name: buffer.shape for name, buffer in buffers.items()})
 
+    is_new = not builder.source.has_adapter
+    if blend is not None:
+        blending.prepare(loaded.adapter, is_new)
+
     def value(name: str, parameter: Any) -> Tensor:
-        return engine.backend.shard_of(parameter, weights[name]) if name in weights else parameter.detach()
+        start = parameter.detach()
+        own = engine.backend.shard_of(parameter, weights[name]) if name in weights else start
+        changes = blend is not None and name not in buffers and (name in weights or "lora_" in name)
+        return blending.blended(name, start, own, blend or 0.0, is_new) if changes else own
 
     for name, tensor in (buffers | (trainable if merge else {})).items():
         tensor.data = value(name, tensor).clone()

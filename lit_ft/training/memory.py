@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_ft.compute.budget import peak_memory
-from lit_ft.compute.memory import Setting
+from lit_ft.compute.memory import Footprint, Setting
 
 if TYPE_CHECKING:
     from lit_ft.data.base import PlannedData
@@ -26,11 +27,17 @@ def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[
         s.per_step for s in data.streams.values()
     )
     setting = Setting("cpu", torch.float32, module.optim if trains else None, longest=int(lengths[-1]))
-    setting.longest = max(setting.longest, (data.max_length or 0) * (trains and data.streaming))
+    setting.longest = max(setting.longest, (data.max_length or 0) * ((data.streaming and trains) or not sets))
     setting.sequence_parallel = module.sequence_parallel if trains else 1
     setting.batch = count * setting.longest * setting.sequence_parallel
     setting.weight_copies = sum(getattr(one, "weight_copies", 0) for one in (*callbacks, module.objective)) * trains
     return setting
+
+
+def with_other_models(setting: Setting, module: "CausalLM") -> Setting:
+    forward = replace(setting, optim=None, weight_copies=0)
+    builders = module.objective.other_models(module.builder)
+    return replace(setting, others=[Footprint(one.skeleton(setting.dtype), one, forward) for one in builders])
 
 
 def cost(module: "CausalLM") -> dict[str, float]:

@@ -33,13 +33,12 @@ class Resume(RunCallback):
             lightning.requested_checkpoint(trainer),
             lightning.has_default_folder(trainer),
         )
-        run.data  # noqa: B018 (it refuses other data)
         given = None if unnamed else trainer.default_root_dir
         place, path = run.backend.on_rank_zero(self._choose, given, requested)
         if run.keeps_files:
             lightning.set_folder(trainer, place)
         if path is not None:
-            self._start = Checkpoint.open(path)
+            self._start, run.is_resumed = Checkpoint.open(path), True
             self._start.check_model(run.module.builder.identity())
             run.module.builder.unlearnt = self._start.ours.get("unlearnt", [])
             if run.is_fit:
@@ -128,6 +127,7 @@ def complete_checkpoint(module: "CausalLM", checkpoint: dict[str, Any]) -> None:
         "seed": run_seed(),
         "model": builder.identity(),
         "run": run.identity() if run.is_fit else {},
+        "facts": run.facts() if run.is_fit else {},
         "chat_template": run.data.chat_template,
         "encoding": ENCODING,
         "stream": run.is_fit

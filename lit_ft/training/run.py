@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, Trainer
 from lit_ft._compat.lightning.loop import StepLoop
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.checkpointer import Checkpointer
-from lit_ft.common.errors import UsageError
 from lit_ft.parallel import backend_for
 from lit_ft.reporting.history import History
 from lit_ft.training.checkpoints import Checkpoints
@@ -31,6 +30,7 @@ class Run:
         """The scores of the validation or test that has just ended."""
         self.skipped_in_a_row = 0
         self.status = ""
+        self.drift: dict[str, Any] = {}
         self.cost: dict[str, float] = {}
         self.export_from: Checkpoint | None = None
         """A checkpoint whose weights are to be exported in place of the last ones."""
@@ -38,14 +38,11 @@ class Run:
         """Whether a checkpoint that is being made goes to the checkpointer, which needs nothing gathered."""
         self.changes = ExitStack()
         """What is undone or released when the run ends."""
-        self.is_over = False
+        self.is_resumed = self.is_over = False
 
-    @property
+    @cached_property
     def data(self) -> "PlannedData":
-        data = getattr(self.trainer, "datamodule", None)
-        if data is None or not hasattr(data, "identity"):
-            raise UsageError("Batches must be planned, which a plain DataLoader's are not. Pass a FineTuneData.")
-        return data
+        return vars(self.trainer)["datamodule"]
 
     @property
     def folder(self) -> Path:
@@ -76,6 +73,24 @@ class Run:
     def writes(self) -> bool:
         return self.keeps_files and self.trainer.is_global_zero
 
+    def facts(self) -> dict[str, Any]:
+        """What a model card says of the run, besides the model's options."""
+        sets = {
+            stage: {one.name: one.row_count for one in self.data.sets.get(stage, [])} for stage in ("train", "replay")
+        }
+        ours = (type(one) for one in callbacks_of(self.trainer))
+        guards = [kind.__name__ for kind in ours if kind.__name__ in ("EWC", "LwF")]
+        identity = self.identity()
+        return {
+            "data": {} if self.data.streaming else sets["train"],
+            "streamed": list(sets["train"]) if self.data.streaming else [],
+            "replay": sets["replay"],
+            "objective": identity["model.objective"],
+            "guards": guards,
+            "global_batch_size": identity["global_batch_size"],
+            "precision": str(self.trainer.precision),
+        }
+
     def identity(self) -> dict[str, Any]:
         """What decides the examples of each step, and the meaning of the optimizer's state."""
         micro_batches, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
@@ -83,6 +98,7 @@ class Run:
             **self.data.identity(),
             "global_batch_size": self.data.batch_size * micro_batches * self.trainer.world_size,
             "step_limit": limit // micro_batches if type(limit) is int else limit,
+            "model.objective": type(self.module.objective).__name__,
             "model.optim.name": self.module.optim.name,
         }
 

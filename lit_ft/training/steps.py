@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
-from lit_ft.training.memory import memory_setting
+from lit_ft.training.memory import memory_setting, with_other_models
 from lit_ft.training.run import Run, RunCallback, callbacks_of
 from lit_ft.training.signals import Signals, name_of
 
@@ -37,8 +37,11 @@ class Prepare(RunCallback):
             "strategy": backend.config_name,
             "shards": backend.shard_count,
         }
-        module.engine.budget(module.memory, replace(setting, dtype=module.network.compute_dtype, **where))
+        setting = with_other_models(replace(setting, dtype=module.network.compute_dtype, **where), module)
+        module.engine.budget(module.memory, setting)
         module.engine.prepare(True if setting.sequence_parallel > 1 else module.packing, training=run.is_fit)
+        if run.trainer.state.fn != "predict":
+            module.objective.setup(module.engine, run.data, is_new_fit=run.is_fit and not run.is_resumed)
 
     on_test_start = on_predict_start = on_validation_start
 

@@ -43,7 +43,7 @@ def test_two_nodes_equal_one_process_and_need_no_shared_folder(cli, command, str
     ]
     for node in "01":
         Path(node).mkdir(), shutil.copy("rows.jsonl", node)
-    code = "import os; os.chdir(os.environ['HOME_OF_NODE']); from tests.parallel.cases import as_if_large; import lit_ft.cli\n"
+    code = "import os, lit_ft.cli; os.chdir(os.environ['HOME_OF_NODE']); from tests.parallel.cases import *\n"
     for done in together(nodes, "-c", code + "with as_if_large(): lit_ft.cli.main()", *command, *options):
         assert done.returncode == 0, done.stderr
     assert_same_run(Path("0/run"), Path("alone"))

@@ -106,3 +106,19 @@ def restore_hooks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     connector.restore_callbacks()
     connector.restore_precision_plugin_state()
     connector._loaded_checkpoint = {}
+
+
+def logged_now(trainer: Trainer) -> dict[str, Any]:
+    """What `self.log` has for the present step, or for the evaluation that has ended. Nothing in it is stale."""
+    return trainer._logger_connector.metrics["callback"]
+
+
+def data_sources(trainer: Trainer) -> dict[str, Any]:
+    """For each stage of the present call, where Lightning takes its loaders from: an `instance` and a hook's `name`."""
+    loops: dict[str, dict[str, Any]] = {
+        "fit": {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop},
+        "validate": {"val": trainer.validate_loop},
+        "test": {"test": trainer.test_loop},
+        "predict": {"predict": trainer.predict_loop},
+    }
+    return {stage: loop._data_source for stage, loop in loops[trainer.state.fn or "fit"].items()}

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
+from lit_ft.callbacks.early_stop import EarlyStopWithRestart
 from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.fisher import estimate_fisher
 from lit_ft.common.console import count, log
@@ -65,6 +66,8 @@ class EWC(Callback):
         self._module = pl_module
         if sum(isinstance(callback, EWC) for callback in callbacks_of(trainer)) > 1:
             raise UsageError("A run takes one EWC. For several reference sets, give it a list.")
+        if not run_of(trainer).data.sets["train"]:
+            raise UsageError("EWC samples the training rows, which it can't from a DataLoader. Pass a FineTuneData.")
         if pl_module.optim.steps_in_backward:
             raise UsageError("EWC adds its gradient after the backward pass. Turn off the step in backward.")
         fitted_before = self._last is not None and self._last[0]() is pl_module
@@ -129,6 +132,21 @@ class EWC(Callback):
     def on_before_backward(self, trainer: Trainer, pl_module: CausalLM, loss: Tensor) -> None:
         if self._shards and self.strength and run_of(trainer).loop.is_last_micro_batch:
             pl_module.step.add_penalty("ewc", self._penalty)
+
+    def between_steps(self, trainer: Trainer) -> None:
+        """Under plain SGD, a weight whose strength × Fisher × rate is above 2 overshoots further in every step."""
+        rows = run_of(trainer).history.rows
+        first = next((row for row in rows[:3] if "train/ewc" in row), None)
+        limit = first and 100 * max(1.0, first["train/ewc"], first["train/loss"])
+        if (
+            limit
+            and rows[-1].get("train/ewc", 0) > limit
+            and not any(isinstance(one, EarlyStopWithRestart) for one in callbacks_of(trainer))
+        ):
+            raise UsageError(
+                f"EWC is unstable: its penalty has grown to {rows[-1]['train/ewc']:.3g} by step {trainer.global_step}, "
+                "because each step overshoots the old weights. Lower EWC.strength or model.optim.lr, or use adamw."
+            )
 
     def _penalty(self, name: str, parameter: nn.Parameter) -> tuple[Tensor, Tensor]:
         moved = self._engine.backend.master(parameter) - self._shards["anchor"][name]

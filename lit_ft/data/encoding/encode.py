@@ -7,9 +7,9 @@ as each prompt continues the tokens so far; where a template rewrites earlier tu
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lit_ft.common.batch import IGNORE, Encoded, Group
+from lit_ft.common.batch import IGNORE, Encoded, Group, choice_role
 from lit_ft.data.encoding.coverage import Coverage, dropped
 from lit_ft.data.encoding.dialogue import LEFT_OUT, Dialogue, NotLocal, Turn
 from lit_ft.data.encoding.example import Example, RowError
@@ -31,6 +31,8 @@ class EncodedRow:
     """What generation is given: everything before the last reply."""
     prompt_text: str = ""
     target: str | None = None
+    request: dict[str, Any] = field(default_factory=dict)
+    """For a dialogue, the `input` messages before the last reply, and any `tools` and `target_calls`."""
     notes: list[tuple[str, str]] = field(default_factory=list)
     """What the user is told of it: an action, such as `cut`, and its cause."""
     unused: list[str] = field(default_factory=list)
@@ -80,6 +82,8 @@ class Encoder:
         return [token for token in self._control.ids if token not in self.chat.special_tokens and token not in plain]
 
     def for_training(self, example: Example) -> EncodedRow:
+        if example.choices:
+            return self._choices(example)
         if example.text is not None:
             return self._windows(example)
         if example.answers:
@@ -91,6 +95,8 @@ class Encoder:
             row = self._raw(example, trains=True)
         else:
             row = self._templated(example, _trained_replies(example))
+        for [sequence] in row.groups:
+            sequence.role = example.role
         return self._fit(row)
 
     def for_generation(self, example: Example) -> EncodedRow:
@@ -111,7 +117,7 @@ class Encoder:
         return dataclasses.replace(row, groups=[])
 
     def _is_raw(self, example: Example) -> bool:
-        return example.text is not None or (example.is_completion and self.raw_pairs)
+        return example.text is not None or (example.is_completion and (self.raw_pairs or example.is_templated))
 
     def _compared(self, example: Example) -> EncodedRow:
         """One group, with a sequence for each answer. Generation is given the prompt, and the first as its target."""
@@ -126,13 +132,35 @@ class Encoder:
             for row, (role, _) in zip(rows, example.answers, strict=True)
         ]
         notes = dict(note for row in rows for note in row.notes)
+        if group[0].input_ids == group[1].input_ids:
+            notes["with equal answers"] = (
+                "the cut leaves its answers equal" if "cut" in notes else "its answers are equal"
+            )
         return dataclasses.replace(rows[0], groups=[group], notes=list(notes.items()))
+
+    def _choices(self, example: Example) -> EncodedRow:
+        """As lm-evaluation-harness does: no template and no end token, and a space between prompt and choice."""
+        prompt, tokens, group = (example.text or "").rstrip(), Tokenization(self._no_control), []
+        space, ids = (example.text or "")[len(prompt) :], tokens(prompt)
+        if not ids:
+            raise RowError("the prompt is empty")
+        for choice, is_right in example.choices:
+            start, own = (
+                self._with_start(ids),
+                tokens.after(prompt, ids, (space or " " * (not choice[0].isspace())) + choice),
+            )
+            if len(start + own) > self.max_length:
+                raise TooLong(f"{len(start + own):,} tokens, and data.max_length is {self.max_length:,}")
+            role = choice_role(is_right, len(choice.removeprefix(" ")))
+            group.append(Encoded(example.id, start + own, [IGNORE] * len(start) + own, role=role))
+        return EncodedRow([group])
 
     def _windows(self, example: Example) -> EncodedRow:
         """A long text becomes several sequences. They overlap by one token, so each token is trained once."""
         if not example.text or example.text.isspace():
             raise RowError("the text is empty, so nothing to train on")
-        ids = self._with_end(self._with_start(Tokenization(self._no_control)(example.text)))
+        ids = self._with_start(Tokenization(self._no_control)(example.text))
+        ids = ids if example.is_cut_off and len(ids) > 1 else self._with_end(ids)
         windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
         groups = [[Encoded(example.id, window, [IGNORE, *window[1:]])] for window in windows]
         return EncodedRow(groups, is_revised=len(example.text) > 2**20)
@@ -168,7 +196,12 @@ class Encoder:
         text = text.replace(MARKER, self.vision.marker) if self.vision else text
         tokens, expanded = Tokenization(self._no_control, self.max_length), self._with_images(text, example, 1)
         prompt = tokens(expanded)
-        reply = self._with_end(tokens.after(expanded, prompt, completion)) if trains and completion is not None else []
+        reply = tokens.after(expanded, prompt, completion) if trains and completion is not None else []
+        if trains and completion is not None and not example.is_cut_off:
+            ends_turn = example.is_templated and self.chat.end_of_turn and self.chat.end_of_turn in text
+            reply = (
+                [*reply, self.chat.special_tokens[self.chat.end_of_turn or ""]] if ends_turn else self._with_end(reply)
+            )
         exchange, sequences = _Exchange(text, self._with_start(prompt), reply, completion), list[Encoded]()
         _extend(sequences, exchange, example)
         unused = [f"chat_template_kwargs.{name}" for name in example.template_kwargs]
@@ -187,6 +220,11 @@ class Encoder:
             dialogue.joins = False
             row = _row(example, *self._sequences(example, dialogue, replies, tokens), tokens)
         row.notes += dialogue.notes
+        asked, reply = example.messages[: replies[-1]], example.messages[replies[-1] : replies[-1] + 1]
+        calls = [call["function"] for message in reply for call in message.get("tool_calls", ())]
+        request: dict[str, Any] = {"input": [{k: v for k, v in m.items() if k != "weight"} for m in asked]}
+        request |= {"tools": example.tools, "chat_template_kwargs": kwargs, "target_calls": calls}
+        row.request = {name: value for name, value in request.items() if value}
         if found:
             row.notes.append(("with control tokens as text", f"{', '.join(sorted(found))} in a message"))
             row.prompt_text, row.target = (
@@ -225,7 +263,12 @@ class Encoder:
         prompt = tokens(expanded)
         if turn.reply is None:
             return _Exchange(turn.prompt, prompt, [], None)
-        reply, message = tokens.after(expanded, prompt, turn.reply), example.messages[turn.index]
+        message = example.messages[turn.index]
+        if example.is_cut_off and turn.index == len(example.messages) - 1:
+            return _Exchange(
+                turn.prompt, prompt, tokens.after(expanded, prompt, message["content"]), message["content"]
+            )
+        reply = tokens.after(expanded, prompt, turn.reply)
         # Generation stops at special tokens only, so a template that writes none needs one added.
         if self.chat.end_of_turn is None and (turn.index == len(example.messages) - 1 or not self.chat.ending):
             reply = self._with_end(reply)

@@ -32,6 +32,15 @@ class Example:
     tokens: Encoded | None = None
     """The ids and labels of a row that comes tokenized."""
 
+    role: str = ""
+    """`chosen` or `rejected`, if the row is one answer with a verdict."""
+    choices: list[tuple[str, bool]] = field(default_factory=list)
+    """Continuations of `text`, and whether each is the right one."""
+    is_cut_off: bool = False
+    """Whether its last reply or its text stops short, so that it must not be trained to end there."""
+    is_templated: bool = False
+    """Whether its prompt has been through the chat template already."""
+
     @property
     def kind(self) -> str:
-        return "pairs" if self.answers else "examples"
+        return "pairs" if self.answers else "choices" if self.choices else "verdicts" if self.role else "examples"

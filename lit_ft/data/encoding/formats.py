@@ -1,5 +1,7 @@
 """Rows to examples. A format is one function, listed in `FORMATS` under the columns that announce it."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +14,8 @@ from lit_ft.processing.images import MARKER
 
 _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("completion", "answer", "output", "response")
-_PAIR = ("chosen", "rejected")
+_SIDES = {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")}
+_VERDICTS = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "rejected"}
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
@@ -43,20 +46,69 @@ def completion(cells: Cells) -> Example:
 
 
 def preference(cells: Cells) -> Example:
-    """A prompt with a `chosen` and a `rejected` answer, each as text or messages."""
-    prompt, images = cells.get(*_PROMPTS), list[Any]()
-    context = read_messages(prompt, images) if isinstance(prompt, list) else _exchange(cells.text(*_PROMPTS), None)
-    answers = [
-        (
-            role,
-            read_messages(given, images)
-            if isinstance(given := cells.get(role), list)
-            else _exchange(None, cells.text(role)),
-        )
-        for role in _PAIR
+    """A `chosen` and a `rejected` answer, as text or messages, after a prompt in any format or a common start."""
+    name = cells.first(name for name in FORMATS if name not in ("text", "input_ids"))
+    if isinstance(request := cells.get("input"), Mapping):  # OpenAI's
+        images: list[Any] = []
+        example = Example(messages=read_messages(request.get("messages") or [], images), images=images)
+        example.tools = read_tools(request.get("tools") or [])
+    else:
+        example = FORMATS[name](cells) if name else Example()
+    given = [cells.get(*names) for names in _SIDES.values()]
+    if name is None and all(isinstance(one, str) for one in given):  # two texts, which part where a word differs
+        start = re.sub(r"\s*\S*$", "", os.path.commonprefix(given))  # noqa: RUF071
+        example = Example(messages=_exchange(start, None), is_completion=True, is_templated=True)
+        given = [one[len(start) :] for one in given]
+    own_images: list[list[Any]] = [[], []]
+    sides = [
+        read_messages([one] if isinstance(one, Mapping) else one, images)
+        if isinstance(one, Mapping | list)
+        else _exchange(None, as_text(one, role))
+        for one, role, images in zip(given, _SIDES, own_images, strict=True)
     ]
-    messages = [{**message, "weight": 0} for message in context]
-    return Example(messages=messages, images=images, is_completion=isinstance(prompt, str), answers=answers)
+    if not all(sides):
+        raise RowError("an answer has no messages")
+    common = next((at for at, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
+    if sides[0][0]["role"] != "assistant":  # whole dialogues, which any prompt beside them only repeats
+        example.messages, example.images, example.is_completion = sides[0][:common], own_images[0], False
+        sides = [side[common:] for side in sides]
+    elif example.messages[-1:] and example.messages[-1]["role"] == "assistant":
+        del example.messages[-1]  # an answer for supervised training
+    if not example.messages or any(side[0]["role"] != "assistant" for side in sides):
+        raise RowError("chosen and rejected must answer the same prompt")
+    example.messages = [{**message, "weight": 0} for message in example.messages]
+    example.answers = list(zip(_SIDES, sides, strict=True))
+    return example
+
+
+def multiple_choice(cells: Cells) -> Example:
+    """`answer` is the right choice's index from 0, its text, or its letter."""
+    choices = [as_text(choice, "choices") or "" for choice in cells.nested("choices")]
+    answer, texts = cells.get("answer", "label"), [choice.strip() for choice in choices]
+    if len(choices) < 2 or not all(texts):
+        raise RowError("choices must be two or more texts")
+    numbers, letters = [str(at) for at in range(len(texts))], [chr(ord("A") + at) for at in range(len(texts))]
+    ways = [numbers] if type(answer) is int else [texts, numbers, letters]
+    found = {way.index(str(answer).strip()) for way in ways if str(answer).strip() in way}
+    if len(found) != 1:
+        raise RowError(f"the answer {answer!r} must name one of the {len(texts)} choices: give its index from 0")
+    return Example(text=cells.text(*_PROMPTS), choices=[(choice, at in found) for at, choice in enumerate(choices)])
+
+
+def prediction(cells: Cells) -> Example:
+    """A row that `predict` wrote. Its prediction is the reply, unless `data.columns` names another."""
+    reply, request = cells.text(*(_ANSWERS if cells.mapped & {*_ANSWERS} else ["prediction"])), cells.get("input")
+    if not isinstance(request, list):
+        return Example(messages=_exchange(cells.text("prompt"), reply), is_completion=True, is_templated=True)
+    context = [{**message, "weight": 0} for message in read_messages(request, [])]
+    if cells.mapped & {*_ANSWERS} or cells.get("finish_reason") == "length" or cells.first(["answer"]) is None:
+        return Example(messages=context + _exchange(None, reply))
+    parts = {
+        "content": cells.text("answer"),
+        "reasoning": cells.text("reasoning"),
+        "tool_calls": cells.nested("tool_calls"),
+    }
+    return Example(messages=context + read_messages([{"role": "assistant", **parts}], []))
 
 
 def plain_text(cells: Cells) -> Example:
@@ -91,24 +143,68 @@ FORMATS: dict[str, Callable[[Cells], Example]] = {
     "contents": dialogue,
     "input_ids": tokenized,
 }
-COLUMNS = (*FORMATS, *_ANSWERS, *_PAIR, "id", "system", "history", "tools", "image", "images", "labels")
+COLUMNS = (
+    *FORMATS,
+    *_ANSWERS,
+    *_SIDES,
+    "label",
+    "choices",
+    "id",
+    "system",
+    "history",
+    "tools",
+    "image",
+    "images",
+    "labels",
+)
 
 
-def to_example(cells: Cells, wanted: str = "examples") -> Example | None:
+def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) -> Example | None:
     """The row as an example, or None if no format fits its columns. A row may hold more than the `wanted` kind."""
     # A mapped `input` is Alpaca's if there is an instruction beside it.
     names = [name for name in FORMATS if name != "input" or cells.first(["instruction"]) is None]
     name = cells.first(names)
-    if name is None:
+    has_answer = name is not None and (cells.first(_ANSWERS) or name in ("text", "input_ids"))
+    if all(cells.first(names) for names in _SIDES.values()) and (
+        wanted == "pairs" or not (has_answer or _is_whole(cells))
+    ):
+        example = preference(cells)
+    elif name is None:
         return None
-    is_pair = wanted == "pairs" and all(cells.first([role]) for role in _PAIR)
-    example = preference(cells) if is_pair else FORMATS[name](cells)
+    elif (
+        cells.first(["choices"])
+        and cells.first(["answer", "label"])
+        and FORMATS[name] is completion
+        and (is_scored or type(cells.get("answer")) is int)
+    ):
+        example = multiple_choice(cells)
+    else:
+        example = prediction(cells) if name == "prompt" and cells.first(["prediction"]) else FORMATS[name](cells)
+        _add_verdict(example, cells, wanted)
+    example.is_cut_off = cells.get("finish_reason") == "length"
     if example.text is None and example.tokens is None:
         _add_context(example, cells)
     _add_images(example, cells)
     row_id = cells.get("id")
     example.id = row_id if type(row_id) is int else "" if row_id is None else str(row_id)
     return example
+
+
+def _is_whole(cells: Cells) -> bool:
+    """Whether the row has a dialogue that ends in a reply, beside its pair."""
+    turns = cells.nested("messages", "conversations")
+    return bool(turns) and read_messages(turns, [])[-1]["role"] == "assistant"
+
+
+def _add_verdict(example: Example, cells: Cells, wanted: str) -> None:
+    """KTO's. Where it isn't wanted, a `label` that is no truth value is some other column."""
+    name = cells.first(["kto_tag", "label"])
+    if name is None or not example.messages or not (wanted == "verdicts" or name == "kto_tag" or cells.is_bool(name)):
+        return
+    if (role := _VERDICTS.get(str(cells.get(name)).strip().lower())) is None:
+        raise RowError(f"{name} must be true or false, not {cells.get(name)!r}")
+    example.role = role
+    example.messages[:-1] = [{**message, "weight": 0} for message in example.messages[:-1]]
 
 
 def is_header(names: Iterable[str], columns: Mapping[str, str]) -> int:
@@ -122,7 +218,9 @@ def _add_context(example: Example, cells: Cells) -> None:
     if system and [message["content"] for message in example.messages[:1]] != [system]:
         example.messages.insert(0, {"role": "system", "content": system})
     bedrock = cells.get("toolconfig")
-    example.tools = read_tools(cells.nested("tools") or (isinstance(bedrock, Mapping) and bedrock.get("tools")) or [])
+    example.tools = example.tools or read_tools(
+        cells.nested("tools") or (isinstance(bedrock, Mapping) and bedrock.get("tools")) or []
+    )
     kwargs = cells.get("chat_template_kwargs") or {}
     kwargs = parsed(kwargs, "chat_template_kwargs") if isinstance(kwargs, str) else kwargs
     if not isinstance(kwargs, Mapping):

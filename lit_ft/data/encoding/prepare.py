@@ -1,11 +1,12 @@
 """A source to an encoded set, through the cache."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,19 @@ def default_cache() -> Path:
 
 
 @dataclass
+class RowRefused(UsageError):
+    place: str
+    cause: str
+    way_out: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}. {self.way_out}."
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowRefused, (self.place, self.cause, self.way_out)
+
+
+@dataclass
 class Preparation:
     """Everything besides the rows that decides a set's tokens."""
 
@@ -49,8 +63,22 @@ class Preparation:
     skip_bad_rows: bool
     prompts_only: bool
     rows: str = "examples"
+    is_scored: bool = False
+    """Whether it is a validation or test set, in which a row with `choices` is a question to score."""
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
+        try:
+            return self._load(source, cache)
+        except RowRefused as error:
+            lenient, first = replace(self, skip_bad_rows=True), itertools.islice(source.rows(self.columns), _CHUNK)
+            with suppress(UsageError):
+                if "bad_rows" in error.way_out and not any(lenient._encode_row(row, Summary(), {}) for row in first):
+                    error = RowRefused(
+                        error.place, error.cause, "Skipping won't help: no row of the first ones can be used"
+                    )
+            raise UsageError(str(error)) from None
+
+    def _load(self, source: Source, cache: Path) -> EncodedSet:
         vision = self.encoder.vision
         with suppress(OSError):  # the lock will fail too, and say why
             cache.mkdir(parents=True, exist_ok=True)
@@ -89,7 +117,7 @@ class Preparation:
             [encoder.chat.template, list(encoder.stop_ids), source.whole_files],
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
             encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
-            [self.columns, self.skip_bad_rows, self.prompts_only, self.rows],
+            [self.columns, self.skip_bad_rows, self.prompts_only, self.rows, self.is_scored],
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -139,7 +167,7 @@ class Preparation:
                 fix = (
                     "Raise data.max_length, or set data.long_rows" if too_long else "Fix the row, or set data.bad_rows"
                 )
-                raise UsageError(f"{place}: {error}. {fix}=skip.") from None
+                raise RowRefused(place, str(error), f"{fix}=skip") from None
             summary.notes.append(("skipped", place, str(error)))
             return None
         summary.notes += [(action, place, cause) for action, cause in encoded.notes]
@@ -156,7 +184,7 @@ class Preparation:
         if not isinstance(row.cells, Mapping):
             raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
         cells = Cells(row.cells, self.columns)
-        example = to_example(cells, self.rows)
+        example = to_example(cells, self.rows, self.is_scored)
         if example is None:
             found = ", ".join(f"{key} (null)" if value is None else str(key) for key, value in row.cells.items())
             raise RowError(

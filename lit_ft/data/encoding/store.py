@@ -19,7 +19,7 @@ from lit_ft.data.io.pictures import Stamps
 from lit_ft.data.sets import Outline, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 4
+VERSION = 5
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())
@@ -35,6 +35,7 @@ _SCHEMA = pa.schema(
         "row": pa.int32(),
         "length": pa.int32(),
         "trained": pa.int32(),
+        "hash": pa.int64(),
         "id": pa.string(),
         "input_ids": pa.list_(_TOKENS),  # a record is a group
         "labels": pa.list_(_TOKENS),
@@ -44,6 +45,7 @@ _SCHEMA = pa.schema(
         "prompt_ids": _TOKENS,
         "prompt": pa.large_string(),
         "target": pa.large_string(),
+        "request": pa.large_string(),
     }
 )
 
@@ -57,6 +59,7 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
                     "row": number,
                     "length": sum(len(sequence.input_ids) for sequence in group),
                     "trained": sum(len(sequence.labels) - sequence.labels.count(IGNORE) for sequence in group),
+                    "hash": _hash(group, row.images),
                     "id": json.dumps(group[0].id),
                     "input_ids": [sequence.input_ids for sequence in group],
                     "labels": [sequence.labels for sequence in group],
@@ -66,7 +69,13 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
             )
         if row.prompt is not None:
             records[-1].update(prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target)
+            records[-1]["request"] = json.dumps(row.request, ensure_ascii=False, default=str) if row.request else None
     return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
+
+
+def _hash(group: Group, images: list[LazyImage]) -> int:
+    """Python's own, which for whole numbers is the same in every process."""
+    return hash((*(tuple(sequence.input_ids) for sequence in group), *(picture.key for picture in images)))
 
 
 def _stored(picture: LazyImage) -> dict[str, Any]:
@@ -126,6 +135,9 @@ class EncodedSet(SequenceSet):
         batch = bisect.bisect_right(self._starts, record) - 1
         return self._batches[batch][column][record - self._starts[batch]]
 
+    def hashes(self) -> np.ndarray:
+        return np.concatenate([batch["hash"].to_numpy() for batch in self._batches])[self._records]
+
     def outline(self, index: int, epoch: int = 0) -> Outline:
         if self.kind != "examples" or self.summary.placeholder is not None:
             return super().outline(index, epoch)
@@ -140,9 +152,9 @@ class EncodedSet(SequenceSet):
         return [self._with_images(sequence, index) for sequence in sequences]
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        row_id, ids, text, target = self._record(index, "id", "prompt_ids", "prompt", "target")
+        row_id, ids, *texts = self._record(index, "id", "prompt_ids", "prompt", "target", "request")
         prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
-        return Query(number, prompt.id, text, target), prompt
+        return Query(number, prompt.id, *texts), prompt
 
     def _with_images(self, sequence: Encoded, index: int) -> Encoded:
         if self.summary.placeholder is None:

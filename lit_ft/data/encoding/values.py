@@ -34,6 +34,9 @@ class Cells:
         self.read.add(self._theirs[name])
         return self._cells[name]
 
+    def is_bool(self, name: str) -> bool:
+        return isinstance(self._cells[name], bool)
+
     def text(self, *names: str) -> str | None:
         return as_text(self.get(*names), self.first(names) or "")
 

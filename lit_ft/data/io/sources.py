@@ -21,7 +21,9 @@ from lit_ft._compat.datasets import fingerprint
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import write_text
 from lit_ft.data.encoding.example import RowError
+from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.messages import is_dialogue
+from lit_ft.data.encoding.values import Cells
 from lit_ft.data.io.arrow import without_nulls
 from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
 from lit_ft.data.io.pictures import encoded
@@ -46,6 +48,16 @@ class Source:
 
     def sample(self, columns: Mapping[str, str], rows: int) -> "Source":
         return Source(self.name, objects=list(itertools.islice(self.rows(columns), rows)))
+
+    def has_only_prompts(self, columns: Mapping[str, str]) -> bool:
+        """Whether its first row is a prompt, or a dialogue without a reply."""
+        with suppress(RowError):
+            cells = next((row.cells for row in self.rows(columns)), None)
+            cells = {"messages": cells} if is_dialogue(cells) else cells
+            example = to_example(Cells(cells, columns)) if isinstance(cells, Mapping) else None
+            roles = [message["role"] for message in example.messages] if example and not example.answers else []
+            return bool(roles) and "assistant" not in roles
+        return False
 
     def reordered(self, seed: list[int]) -> "Source":
         """With its files, or a streamed data set's shards, in a seeded order."""

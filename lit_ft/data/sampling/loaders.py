@@ -33,6 +33,8 @@ class LoaderConfig:
     micro_batches: int = 1
     workers: int = 0
     vision: Vision | None = None
+    mismatches: bool = False
+    """Whether each step also needs its prompts with each other's answers."""
 
     def assign(self, groups: list[Outline], batch_size: int) -> list[list[list[Outline]]]:
         """For each rank and micro-batch, its groups."""
@@ -161,6 +163,10 @@ class TrainLoader:
             for batch in batches if rank == config.rank else collate(rank):  # it may change what is trained
                 for name in totals:
                     totals[name].update(batch.select(np.flatnonzero(batch.streams == name)).totals)
+        if config.mismatches:
+            rows = groups[MAIN]
+            own = [[_mismatched(rows[at], rows[at - 1])] for at in range(config.rank, len(rows), config.ranks)]
+            batches[0].mismatched = config.collate(pad_right, own, [MAIN] * len(own), self._like)
         return [replace(batch, step_totals=totals) for batch in batches]
 
 
@@ -198,6 +204,16 @@ class EvalLoader:
 def _totals(groups: list[Outline]) -> dict[str, int]:
     trained = np.array([count for group in groups for count in group.trained], dtype=int)
     return totals_of(trained, np.array([role for group in groups for role in group.roles], dtype=str), len(groups))
+
+
+def _mismatched(first: Outline, second: Outline) -> Encoded:
+    """The prompt of one with the answer of the other."""
+    [prompt], [answer] = first.read(), second.read()
+    start, own = (next(at for at, label in enumerate(one.labels) if label != IGNORE) for one in (prompt, answer))
+    extras = {name: values[:start] + answer.extras[name][own:] for name, values in prompt.extras.items()}
+    ids, labels = prompt.input_ids[:start] + answer.input_ids[own:], prompt.labels[:start] + answer.labels[own:]
+    room = max(len(prompt.input_ids), len(answer.input_ids))  # so that it fits wherever they do
+    return Encoded(prompt.id, ids[:room], labels[:room], {n: v[:room] for n, v in extras.items()}, prompt.images)
 
 
 def filler(like: Encoded) -> Encoded:

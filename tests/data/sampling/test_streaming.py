@@ -51,7 +51,12 @@ def test_sets_are_mixed_by_weight_and_an_endless_one_is_not_read_to_its_end(llam
 def test_a_resume_is_exact_and_encodes_nothing_that_was_consumed(llama, restarts, monkeypatch):
     def run(folder, *callbacks):
         scripted = [Scripted([5, 4, 3, 9], [1]), EarlyStopWithRestart("val/val/scripted", patience=2)] * restarts
-        data = {"train": [{"text": row["completion"] * 3} for row in ROWS], "streaming": True, "max_length": 16}
+        data = {
+            "train": [{"text": row["completion"] * 3} for row in ROWS],
+            "streaming": True,
+            "max_length": 16,
+            "val": [{"text": "the cat"}],
+        }
         options = {"max_steps": 8, "val_check_interval": 2, "ckpt_path": "last"}
         return tiny.weights(
             fit(llama, folder, [*scripted, Checkpoints(every_steps=1), *callbacks], data=data, **options)
