@@ -25,6 +25,10 @@ SEQUENCES = {
     "LwF": (["-c", ROOT / "configs/continual_lwf.yaml"], TASKS),
     "replay": ([*PLAIN, "--data.replay_share=0.25", "--data.replay_memory=0.1"], TASKS),
     "plain, reversed": (PLAIN, TASKS[::-1]),
+    "no data": (["-c", "continual_no_data"], TASKS),
+    "no data, reversed": (["-c", "continual_no_data"], TASKS[::-1]),
+    "no data, seed 1": (["-c", "continual_no_data", "--seed_everything=1"], TASKS),
+    "no data, reversed, seed 1": (["-c", "continual_no_data", "--seed_everything=1"], TASKS[::-1]),
 }
 GENERAL = ["LoRA, plain", "LoRA, EWC", "LoRA, LwF", "full, plain", "full, EWC"]
 
@@ -35,6 +39,7 @@ def run(name, folder):
 
     # No label has more than six tokens, so longer answers would only cost time.
     shared = [f"--trainer.default_root_dir={folder}", "--trainer.devices=1", "--model.generation.max_new_tokens=8"]
+    shared += ["--drift=false"]
     if name in SEQUENCES and name != "joint":
         options, order = SEQUENCES[name]
         tasks = json.dumps([str(DATA / "continual" / task) for task in order])

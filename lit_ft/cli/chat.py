@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -17,7 +16,7 @@ from torch import Tensor
 from transformers import StoppingCriteria
 
 from lit_ft.cli.parser import default_precision
-from lit_ft.common.console import log, printable
+from lit_ft.common.console import log, printable, quiet
 from lit_ft.common.errors import UsageError, explained
 from lit_ft.generation.generate import generation_settings
 from lit_ft.models.source import located
@@ -46,12 +45,8 @@ def main(command: str, options: list[str]) -> None:
     sampling = {"do_sample": True, "temperature": given.temperature} if given.temperature else {}
     settings = generation_settings({"max_new_tokens": given.max_new_tokens, **sampling})
     context = {"system": given.system, "tools": given.tools and _read_tools(given.tools)}
-    level = log.level
-    log.setLevel(logging.WARNING)
-    try:
+    with quiet():
         _talk(list(_speakers(given)), {name: value for name, value in context.items() if value}, settings)
-    finally:
-        log.setLevel(level)
 
 
 @dataclass

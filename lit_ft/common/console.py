@@ -54,6 +54,17 @@ def without_unactionable_warnings() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Only warnings are printed."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def quieten_dependencies() -> None:
     """For the CLI, which owns its process: no banners, tips or loading bars."""
     import transformers

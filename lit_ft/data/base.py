@@ -51,6 +51,7 @@ class PlannedData(LightningDataModule):
     eval_size: int | None = None
     replay_share: float | None = None
     replay_memory: float = 1000
+    replay_source: str = "examples"
     long_rows: str = "cut"
     bad_rows: str = "error"
     num_workers: int = 0
@@ -67,6 +68,9 @@ class PlannedData(LightningDataModule):
         vars(self).update({name: arguments[name] for name in PlannedData.__annotations__ if name in arguments})
         check_choice("data.long_rows", self.long_rows, ("cut", "skip", "error"))
         check_choice("data.bad_rows", self.bad_rows, ("error", "skip"))
+        check_choice("data.replay_source", self.replay_source, ("examples", "generated"))
+        if self.replay_source == "generated" and (self.replay_memory < 1 or not self.replay_share):
+            raise UsageError("data.replay_source=generated needs data.replay_share, and replay_memory as a number.")
         for name, least in _LEAST.items():
             if arguments.get(name) is not None and arguments[name] < least:
                 raise UsageError(f"data.{name} must be at least {least}, not {arguments[name]}.")
@@ -120,6 +124,8 @@ class PlannedData(LightningDataModule):
         needed = _STAGES[stage][0]
         if not self.sets[needed]:
             raise UsageError(f"There is nothing to {stage} on: set data.{needed}.")
+        if stage == "fit" and self.replay_source == "generated":
+            raise UsageError("data.replay_source is for `lit-ft sequence`. For one fit, there is data.replay=self.")
         if stage == "fit" and self.replay_share is not None and not self.sets["replay"]:
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
 
@@ -200,10 +206,13 @@ class PlannedData(LightningDataModule):
         """A seeded sample. It leaves out the rows that `val_split` held out while the set was trained on."""
         if 0 < self.held_out_count(data.row_count, None) < data.row_count:
             data = self.split(data)[0]
+        return data.sample(self.memory_size(data), self.seed)
+
+    def memory_size(self, data: SequenceSet) -> int:
         size = int(self.replay_memory if self.replay_memory >= 1 else self.replay_memory * len(data))
         if not size:
             raise UsageError(f"data.replay_memory keeps none of the {count(len(data), 'example')} of {data.name}.")
-        return data.sample(size, self.seed)
+        return size
 
     def describe(self, stage: str, data: SequenceSet) -> None:
         is_sample = self.streaming and stage == "train"

@@ -43,6 +43,8 @@ class FineTuneData(PlannedData):
         replay_share: The share of each step's examples that is replayed. The default is a quarter. In a sequence,
             setting it turns on the replay of earlier tasks.
         replay_memory: The most examples that are kept of each replay set, or a share of it if below 1.
+        replay_source: In a sequence, whether an earlier task's own `examples` are replayed, or rows that the model
+            has `generated` in their likeness.
         long_rows: What to do with a row that is longer than `max_length`. Cut and skipped rows are listed.
         bad_rows: What to do with a row that is broken or has nothing to train.
         raw_prompts: Join prompts and completions as they are, even if the model has a chat template.
@@ -75,6 +77,7 @@ class FineTuneData(PlannedData):
         replay: Any = None,
         replay_share: float | None = None,
         replay_memory: int | float = 1000,
+        replay_source: Literal["examples", "generated"] = "examples",
         long_rows: Literal["cut", "skip", "error"] = "cut",
         bad_rows: Literal["error", "skip"] = "error",
         raw_prompts: bool = False,

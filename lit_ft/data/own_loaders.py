@@ -66,7 +66,10 @@ class OwnLoaders(PlannedData):
             raise UsageError("Preferences and model.sequence_parallel need planned steps. Pass a FineTuneData.")
         if self._module is not None:
             self._module.setup(stage)
-        self._loaders = {name: source.dataloader() for name, source in self._sources.items()}
+        self._loaders = {
+            name: getattr(one.instance, one.name)() if one.is_module() else one.instance
+            for name, one in self._sources.items()
+        }
         first = next(iter(self._named(next(iter(self._loaders))).values())).first()
         self.batch_size, self.max_length = len(first), max(len(group[0].input_ids) for group in first)
         log.info(_GIVEN_UP)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from lit_ft.data.sets import SequenceSet
 
 _VERSION = 1
-_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 _BATCH, _HELD_OUT_ROWS, _QUESTION_TOKENS = 64, 32, 40
 _SIZES = {"small": (192, 48), "large": (1024, 256)}
 """Rows, and an answer's tokens. A model of a billion weights or more is large."""
@@ -104,14 +104,15 @@ class Author:
 
     @contextmanager
     def _predictor(self, stream: int) -> Iterator[tuple[Predictor, int, int]]:
+        with self.engine(stream) as engine:
+            yield Predictor(engine, SAMPLING), *_SIZES["large" if engine.loaded.size >= 1e9 else "small"]
+
+    @contextmanager
+    def engine(self, stream: int) -> Iterator[Engine]:
+        """The model on this rank's device alone, with a stream of random numbers of its own."""
         builder, backend = copy.copy(self._builder), single_device(self._backend)
-        builder.lora, builder.freeze, builder.freeze_layers, builder.is_frozen, builder.unlearnt = (
-            None,
-            [],
-            None,
-            True,
-            [],
-        )
+        builder.lora, builder.freeze_layers, builder.is_frozen = None, None, True
+        builder.freeze, builder.unlearnt = [], []
         if builder.has_files:
             footprint = Footprint(builder.skeleton(self._dtype), builder, Setting(backend.device.type, self._dtype))
             if footprint.stored > 0.8 * free_memory(backend.device):
@@ -122,8 +123,8 @@ class Author:
         engine.prepare("auto", training=False)
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
             torch.manual_seed(3 * run_seed() + stream)
-            yield Predictor(engine, _SAMPLING), *_SIZES["large" if engine.loaded.size >= 1e9 else "small"]
-        del engine
+            yield engine
+        vars(engine).clear()  # the weights go at once, whoever still refers to it
         gc.collect()
 
     def _write(self, held_out: bool) -> Rows:
@@ -152,11 +153,12 @@ class Author:
         ]
 
 
+def in_batches(predictor: Predictor, prompts: list[list[int]], tokens: int) -> list[list[int]]:
+    batches = (prompts[start : start + _BATCH] for start in range(0, len(prompts), _BATCH))
+    return [ids for batch in batches for ids in predictor.continuations(batch, tokens)]
+
+
 def _sample(predictor: Predictor, prompts: list[list[int]], tokens: int) -> list[tuple[str, str]]:
     """Each prompt's continuation, and why it ended."""
-    found = [
-        ids
-        for start in range(0, len(prompts), _BATCH)
-        for ids in predictor.continuations(prompts[start : start + _BATCH], tokens)
-    ]
+    found = in_batches(predictor, prompts, tokens)
     return [(predictor.decode(ids), "length" if len(ids) >= tokens else "stop") for ids in found]

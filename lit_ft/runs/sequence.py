@@ -27,6 +27,7 @@ from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import backend_for
 from lit_ft.reporting import folder, report, sequence_file, summary
+from lit_ft.runs import generated_replay
 from lit_ft.runs.defaults import default_epochs, missing_writer
 from lit_ft.runs.tasks import Task, find_tasks
 from lit_ft.training.config import arguments_of, is_ours
@@ -78,6 +79,7 @@ class TaskSequence:
     """For the model after each number of tasks: every score of each task, by name."""
 
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
+        self.folder = Path()
         self._check(ckpt_path)
         self.folder = self._choose_folder()
         with folder.held(self.folder) if self._trainer(0).is_global_zero else nullcontext():
@@ -88,6 +90,7 @@ class TaskSequence:
         for row in range(len(self.tasks) + 1):
             if row == len(self.measured):
                 if row:
+                    self._generate_replay(row - 1)
                     self._train(row)
                 self.measured.append({})
             if missing := [task for task in self.tasks if not self._is_scored(self.measured[row], task.name)]:
@@ -129,12 +132,13 @@ class TaskSequence:
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
             if task is not self.tasks[-1] and task.name in self._replay(len(self.tasks)):
                 data.remember(sets["train"])
+                if self._generates:
+                    generated_replay.check(sets["train"], self.model)
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
                 raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
         self._digests = [task.digest(self.score_on) for task in self.tasks]
 
     def _choose_folder(self) -> Path:
-        self.folder = Path()
         backend = backend_for(self._trainer(0))
         if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
@@ -225,8 +229,23 @@ class TaskSequence:
     def _replay(self, row: int) -> dict[str, Any]:
         sets = _by_name(self.data.sources["replay"], "reference")
         if self.data.replay_share is not None or any(isinstance(c, LwF) and c.wants_replay for c in self._callbacks()):
-            sets |= {task.name: str(task.folder) for task in self.tasks[: max(0, row - 1)]}
+            for at, task in enumerate(self.tasks[: max(0, row - 1)], 1):
+                sets[task.name] = str(self._run_folder(at) / generated_replay.NAME if self._generates else task.folder)
         return sets
+
+    @property
+    def _generates(self) -> bool:
+        return self.data.replay_source == "generated"
+
+    def _data(self, **options: Any) -> PlannedData:
+        return self.data.changed(**options, **({"replay_source": "examples"} if self._generates else {}))
+
+    def _generate_replay(self, row: int) -> None:
+        if self._generates and row and not (self._run_folder(row) / generated_replay.NAME).exists():
+            model, data = self._model(row), self._data()
+            data.connect(model)
+            [task] = data.read(self.tasks[row - 1].as_set(), "train")
+            generated_replay.write(self._run_folder(row), task, model, data, self.options)
 
     def _train(self, row: int) -> None:
         task, replay = self.tasks[row - 1], self._replay(row)
@@ -237,14 +256,14 @@ class TaskSequence:
         share = self.data.replay_share
         if share is None and self.data.sources["replay"] is None:
             share = 0.0  # the memory is LwF's alone
-        data = self.data.changed(
+        data = self._data(
             train=task.as_set(), val=val or None, replay=replay or None, replay_share=share if replay else None
         )
         self._trainer(row).fit(self._model(row - 1), datamodule=data, ckpt_path="last")
 
     def _score(self, row: int, tasks: list[Task]) -> None:
         sets = {task.name: task.files(self.score_on) for task in tasks}
-        data = self.data.changed(test=sets, val=None, replay=None, replay_share=None)
+        data = self._data(test=sets, val=None, replay=None, replay_share=None)
         trainer = self._trainer(row)
         trainer.test(self._model(row), datamodule=data, verbose=False)
         scores = summary.by_set(run_of(trainer).scores)

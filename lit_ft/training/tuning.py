@@ -30,7 +30,8 @@ class Tuning:
         Prepare(run).on_fit_start()
         start = {name: tensor.clone() for name, tensor in run.backend.gather(module.engine.weights()).items()}
         hooks: list[Override] = [
-            (run.loop, "between_steps", module.step.finish),
+            (run.loop, "between_steps", lambda: None),
+            (module, "on_train_batch_end", lambda *_: run.loop.is_last_micro_batch and module.step.finish()),
             (module, "on_before_optimizer_step", lambda _: module.step.before_update()),
         ]
         with overriding([*tuner.without_checkpoints(run.trainer), *hooks]):

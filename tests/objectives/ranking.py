@@ -33,3 +33,12 @@ def plain_ranking(model, rows):
     (chosen, n_chosen), (rejected, n_rejected) = (log_probs(model, rows, role) for role in ("chosen", "rejected"))
     gap = chosen / n_chosen - rejected / n_rejected
     return F.softplus(-gap).mean() - 0.1 * chosen.sum() / n_chosen.sum(), (gap > 0).float().mean()
+
+
+def verdicts(count):
+    """Prompts and answers of equal length, so that no mismatched pair is cut."""
+    words = [f" {word}" for word in tiny.WORDS]
+    return [
+        {"prompt": "the" + words[at] + words[at + 2], "completion": words[at % 3] * (1 + at % 2), "label": at % 4 != 1}
+        for at in range(count)
+    ]

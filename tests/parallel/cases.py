@@ -11,17 +11,22 @@ import traceback
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from lightning import Callback
+from lightning import Callback, LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
 from lit_ft import (
+    DPO,
     EWC,
+    KTO,
     CausalLM,
     Checkpoints,
+    Distill,
+    Drift,
     EarlyStopWithRestart,
     FineTuneData,
     LwF,
@@ -36,7 +41,8 @@ from lit_ft.reporting import report
 from lit_ft.training import export
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
-from tests.objectives.ranking import Ranking, pairs
+from tests.modules.test_lightning import loader
+from tests.objectives.ranking import Ranking, pairs, verdicts
 from tests.own_model import Own
 from tests.training.helpers import KillAt, Killed
 
@@ -86,6 +92,18 @@ def streamed(folder, options, batch_size):
 
 def preferences(folder, options, batch_size):
     return text(folder, options, batch_size, rows=pairs(17))
+
+
+def distilled(folder, options, batch_size):
+    return text(folder, {**options, "objective": Distill(folder.with_name("qwen3"), "jsd")}, batch_size)
+
+
+def own_loader(folder, options, batch_size):
+    class Own(LightningDataModule):
+        def train_dataloader(self):
+            return loader(ROWS, batch_size=batch_size)
+
+    return CausalLM(folder, **options), Own()
 
 
 def images(folder, options, batch_size):
@@ -225,6 +243,12 @@ CASES = {
         callbacks=lambda ranks: [*ewc(ranks), LwF(), Fuses()],
     ),
     "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
+    "dpo": Case({**FULL, "objective": DPO(), "pass_tokens": 40}, resume, make=preferences),
+    "dpo_precomputed": Case({**LORA, "objective": DPO(precompute=True)}, make=preferences),
+    "kto": Case({**LORA, "objective": KTO(), "pass_tokens": 10}, make=partial(text, rows=verdicts(17))),
+    "distill": Case({**FULL, "pass_tokens": 40}, make=distilled),
+    "own_text": Case(LORA, callbacks=lambda ranks: [LwF(reference="self"), Drift()]),
+    "own_loader": Case(FULL, make=own_loader),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),
     "own_strategy_object": Case(LORA, strategy=own_object),

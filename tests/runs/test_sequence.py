@@ -99,3 +99,17 @@ def test_the_command_writes_the_scores_and_a_report_in_which_names_stay_text(cli
     assert "<script" not in Path("run/report.html").read_text()
     assert len(tiny.read_jsonl("run/predictions/%24b%24.jsonl")) == 4
     assert cli("sequence", "-c", "run/config.yaml")[0] == 0
+
+
+def test_generated_replay_keeps_no_example(llama, no_pictures):
+    tasks = [tiny.write_task(name, seed, 40) for seed, name in enumerate("ab")]
+    data = FineTuneData(replay_source="generated", replay_share=0.25, replay_memory=20)
+    model = CausalLM(llama, optim={"lr": 0.01}, generation={"max_new_tokens": 1})
+    run_sequence(model, data, tasks, default_root_dir="run", accelerator="cpu", enable_progress_bar=False)
+    rows, tokenizer = tiny.read_jsonl("run/tasks/1-a/generated.jsonl"), tiny.tokenizer()
+    prompts = [tokenizer.decode(row["input_ids"][1 : row["labels"].count(-100)]) for row in rows]
+    assert len(set(prompts)) >= 10 and not {row["prompt"] for row in tiny.read_jsonl("a/train.jsonl")} & {*prompts}
+    assert sum(set(prompt.split()) <= set(tiny.WORDS) for prompt in prompts) > len(prompts) / 2
+    sets = json.loads(Path("run/tasks/2-b/run.json").read_text())["data"]
+    assert [one["rows"] for one in sets if one["stage"] == "replay"] == [len(rows)]
+    assert not Path("run/tasks/1-a/prompt_writer").exists()

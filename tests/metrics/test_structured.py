@@ -1,0 +1,51 @@
+import pytest
+
+from lit_ft.common.batch import Prediction
+from lit_ft.metrics.structured import StructuredScores
+from lit_ft.metrics.text import RougeL
+
+
+def scores(*rows):
+    """Of two ranks."""
+    parts = [StructuredScores(), StructuredScores()]
+    for at, (answer, target, *calls) in enumerate(rows):
+        row = Prediction("set", at, at, "", answer, target, [], answer=answer, target_answer=target)
+        if calls:
+            row.tool_calls, row.request = calls[0], {"target_calls": calls[1], "tools": [{"name": "a"}, {"name": "b"}]}
+        parts[at % 2].update(row)
+    return StructuredScores.compute(parts)
+
+
+def call(name, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+def test_calls_are_scored_as_valid_of_the_right_function_and_with_the_right_arguments():
+    wanted = [call("a", x=1, y=True)]
+    found = [[call("a", y=True, x=1.0)], [call("a", x=1, y=1)], [call("b")], [call("c")], []]
+    expected = {"call_valid": 0.6, "call_function": 0.4, "call_arguments": 0.2, "no_call_when_none_is_due": 0}
+    assert scores(*(("", "", own, wanted) for own in found), ("", "", wanted, [])) == expected
+
+
+def test_json_is_compared_as_json():
+    answers = ['{"b": [2], "a": 1}', '```json\n{"a":1,"b":[2]}\n```', '{"a": 2}', '{"a": 1,']
+    assert scores(*((answer, '{"a": 1, "b": [2]}') for answer in answers)) == {"json_valid": 0.75, "json_match": 0.5}
+
+
+def test_a_few_labels_get_macro_f1_and_prose_does_not():
+    rows = [("yes", "yes"), ("yes ", "yes"), ("yes", "no"), ("no", "no"), ("perhaps", "no")]
+    assert scores(*rows) == pytest.approx({"macro_f1": (0.8 + 0.5) / 2, "no_label": 0.2})
+    assert scores(*((f"text {at}", f"text {at}") for at in range(9))) == {}
+
+
+@pytest.mark.parametrize(
+    ("prediction", "target", "expected"),
+    [
+        ("किताब अच्छी है", "कातिब अच्छी है", 2 / 3),
+        ("ดีมาก", "ดูมาก", 0.75),
+        ("cafe\u0301 noir", "café noir", 1),
+        ("你好。", "你们", 0.5),
+    ],
+)
+def test_rouge_keeps_combining_marks(prediction, target, expected):
+    assert RougeL().score(prediction, target) == pytest.approx(expected)
