@@ -21,7 +21,7 @@ STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspee
 
 
 class Peak(Callback):
-    """Up to the last step, loading included; and again at the end, after rank 0 has gathered a checkpoint."""
+    """Up to the last step, loading included; and again at the end, after the checkpoint and the export."""
 
     def on_train_batch_end(self, *arguments):
         self.training = peak_gib()
@@ -54,6 +54,7 @@ def main():
                 *("--model.generation.max_new_tokens=3", "--trainer.callbacks=strategies.Peak"),
             ]
             train = [f"--model.pretrained={MODEL}", f"--data.train={folder}/train.json", "--model.optim.args.eps=1e-5"]
+            train += ["--drift=false"]
             ranks = sorted(in_own_process(__file__, "fit", *shared, *train), key=lambda rank: rank["rank"])
             in_own_process(
                 __file__,
@@ -77,7 +78,7 @@ def main():
                     strategy,
                     ", ".join(f"{rank['training_gib']:.2f}" for rank in ranks),
                     f"{found['peak'] / first['peak']:.2f}",
-                    f"{ranks[0]['peak_gib']:.2f}",
+                    ", ".join(f"{rank['peak_gib']:.2f}" for rank in ranks),
                     *(f"{difference:.1g}" for difference in differences),
                     "same" if found["answers"] == first["answers"] else "differ",
                 ]
@@ -89,7 +90,7 @@ def main():
             "strategy",
             "peak GiB of each rank",
             "against ddp",
-            "rank 0 while saving",
+            "with saving and export",
             "logits: export against model/",
             "against ddp",
             "predictions",

@@ -29,7 +29,8 @@ class FitPlan:
 
     def __post_init__(self) -> None:
         self._has_data = self.data.sources["train"] is not None
-        self.data.load(self.model, ("train", "replay"))
+        is_written = isinstance(replay := self.data.sources["replay"], str) and replay == "self"  # that takes weights
+        self.data.load(self.model, ("train",) if is_written else ("train", "replay"))
         self.setting = self._setting(self.model)
         self.footprint, self.budget = self._budget(self.model, self.setting)
 

@@ -1,0 +1,112 @@
+"""A served model is given the tokens that it was trained on, and stops where it was trained to.
+
+These need a clone of llama.cpp in $LLAMA_CPP, and `llama-server` or `ollama` on the PATH.
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+import transformers
+
+from lit_ft import CausalLM, FineTuneData
+from lit_ft.cli import main
+from lit_ft.runs.gguf import modelfile
+from tests import tiny
+from tests.conftest import SMOLLM
+
+DIALOGUES = [
+    [("user", "Is it red?"), ("assistant", "Blue")],
+    [("system", 'Say "no".'), ("user", "Hi"), ("assistant", "No"), ("user", "Är du där?"), ("assistant", "Never")],
+]
+ROWS = [{"messages": [{"role": role, "content": text} for role, text in turns]} for turns in DIALOGUES]
+
+
+def needs(program):
+    is_there = os.environ.get("LLAMA_CPP") and shutil.which(program)
+    marks = pytest.mark.skipif(not is_there, reason=f"needs $LLAMA_CPP and {program}"), pytest.mark.download
+    return lambda test: pytest.mark.slow(marks[0](marks[1](test)))
+
+
+@pytest.fixture(scope="module", params=[f"{SMOLLM}-Instruct", SMOLLM], ids=["own template", "built-in template"])
+def export(request, tmp_path_factory):
+    """The converter knows published tokenizers only."""
+    folder, tokenizer = tmp_path_factory.mktemp("gguf"), transformers.AutoTokenizer.from_pretrained(request.param)
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id}
+    tiny.model("llama", hidden_size=64, intermediate_size=64, **ids).save_pretrained(folder / "base")
+    tokenizer.save_pretrained(folder / "base")
+    module = CausalLM(folder / "base", optim={"lr": 0.01}, generation={"max_new_tokens": 1})
+    data = FineTuneData(ROWS, cache_dir=folder / "cache")
+    tiny.trainer(folder / "run", max_epochs=60, enable_checkpointing=True).fit(module, data)
+    main(["export", str(folder / "run"), str(folder / "export"), "--gguf", "q8_0"])
+    [rows] = data.sets["train"]
+    return folder / "export", [rows.query(index, 0)[1].input_ids for index in range(len(rows))]
+
+
+@contextmanager
+def serving(command, **environment):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def post(path, body=None):
+        sent = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", sent, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+            return json.load(response)
+
+    environment = {**os.environ, **environment, "LLAMA_ARG_PORT": str(port), "OLLAMA_HOST": f"127.0.0.1:{port}"}
+    server = subprocess.Popen(command, env=environment)
+    try:
+        for _ in range(100):
+            with suppress(OSError):
+                post("/health" if command[0] == "llama-server" else "/api/version")
+                break
+            time.sleep(0.3)
+        yield post, environment
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def assert_answers_as_trained(post, prompts):
+    for row, ids in zip(ROWS, prompts, strict=True):
+        *asked, reply = row["messages"]
+        found = post("/v1/chat/completions", {"model": "own", "messages": asked, "temperature": 0, "max_tokens": 9})
+        [choice] = found["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (reply["content"], "stop")
+        assert found["usage"]["prompt_tokens"] == len(ids)
+
+
+@needs("llama-server")
+def test_llama_cpp(export):
+    folder, prompts = export
+    with serving(["llama-server", "--model", folder / "model.gguf", "--jinja", "--threads", "1"]) as (post, _):
+        for row, ids in zip(ROWS, prompts, strict=True):
+            text = post("/apply-template", {"messages": row["messages"][:-1]})["prompt"]
+            assert post("/tokenize", {"content": text, "add_special": True})["tokens"] == ids
+        assert_answers_as_trained(post, prompts)
+
+
+@needs("ollama")
+def test_ollama(export, tmp_path):
+    folder, prompts = export
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with serving(["ollama", "serve"], HOME=str(tmp_path), OLLAMA_NO_CLOUD="1") as (post, environment):
+        subprocess.run(["ollama", "create", "own", "--file", folder / "Modelfile"], env=environment, check=True)
+        for row, ids in zip(ROWS, prompts, strict=True):
+            asked = {"model": "own", "messages": row["messages"][:-1], "stream": False, "_debug_render_only": True}
+            assert post("/api/chat", asked)["_debug_info"]["rendered_template"] == tokenizer.decode(ids)
+        assert_answers_as_trained(post, prompts)
+
+
+def test_a_templates_text_cant_break_out_of_the_modelfile():
+    template = '{% for m in messages %}"""{{ "{{" }}{{ m.role }}{{ m.content }}</s>{% endfor %}'
+    lines = modelfile(tiny.tokenizer(chat_template=template), [1]).splitlines()
+    assert lines[1].count('"""') == 2 and r'{{ "\x22\x22\x22{{user" }}' in lines[1] and 'PARAMETER stop "</s>"' in lines
