@@ -22,6 +22,7 @@ SECTIONS = {
     **{
         f"`{name}`": getattr(lit_ft, name)
         for name in (
+            *("DPO", "ORPO", "SimPO", "KTO", "Distill"),
             "EWC",
             "LwF",
             "EarlyStopWithRestart",

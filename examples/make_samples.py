@@ -58,3 +58,8 @@ for family in range(3):
     members = ["".join(rng.choice(RESIDUES) if rng.random() < 0.15 else r for r in ancestor) for _ in range(40)]
     write(f"families/{family}.fasta", "".join(f">p{number}\n{member}\n" for number, member in enumerate(members)))
 write("infill.fasta", f">homologue\n{members[0]}\n>wanted\n{members[1][:20]}????{members[1][24:]}\n")
+
+polite = [
+    {"prompt": f"Pass the {word} pen.", "chosen": " Here it is.", "rejected": " Get it yourself."} for word in COLOURS
+]
+write("pairs.jsonl", "".join(json.dumps(row) + "\n" for row in polite * 4))

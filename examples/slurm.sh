@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Submit from the repository's root: sbatch examples/slurm.sh MODEL TRAIN_FILE
+# sbatch examples/slurm.sh MODEL TRAIN_FILE
 # Five minutes before its time is up, the run saves and requeues itself. It resumes after that, or after a pre-emption.
 #SBATCH --job-name=lit-ft
 #SBATCH --nodes=2
@@ -9,7 +9,7 @@
 #SBATCH --requeue
 #SBATCH --signal=USR1@300
 
-srun lit-ft fit -c configs/recipe/full.yaml -c configs/strategy/fsdp.yaml \
+srun lit-ft fit -c full -c fsdp \
     --model.pretrained "$1" --data.train "$2" --data.val_split 500 \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
     --trainer.default_root_dir "runs/$SLURM_JOB_ID" --ckpt_path last

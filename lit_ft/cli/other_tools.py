@@ -7,7 +7,7 @@ _OURS = {
     "model.lora.r": "lora_r lora_rank use_peft finetuning_type",
     "model.lora.alpha": "lora_alpha",
     "model.lora.dropout": "lora_dropout",
-    "model.lora.targets": "lora_target lora_target_modules",
+    "model.lora.target_modules": "lora_target lora_target_modules",
     "model.quantize": "load_in_4bit load_in_8bit quantization_bit",
     "model.packing": "packing padding_free neat_packing",
     "model.activation_checkpointing": "gradient_checkpointing",
