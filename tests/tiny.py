@@ -41,7 +41,7 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 _RELATIVES = {"qwen2": _LLAMA}  # its biases matter to fused blocks only
-NOT_PACKABLE = {"bloom": "ALiBi", "lfm2": "convolution", "mamba": "recurrent"}
+NOT_PACKABLE = {"bloom": "ALiBi", "mamba": "recurrent"}
 
 
 @functools.cache

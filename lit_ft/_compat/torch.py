@@ -1,5 +1,6 @@
 """torch's private names."""
 
+import importlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -108,3 +109,7 @@ def with_any_length(tensor: Tensor, dimension: int = 0) -> Tensor:
     tensor = tensor.detach()
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return tensor
+
+
+def newton_schulz_override(function: Any) -> tuple[object, str, Any]:
+    return importlib.import_module("torch.optim._muon"), "_zeropower_via_newtonschulz", function

@@ -74,3 +74,13 @@ def mark_loaded(*parts: Any) -> None:
     """So that transformers doesn't give these layers or parameters random values."""
     for part in parts:
         part._is_hf_initialized = True
+
+
+def with_last_processor(model: PreTrainedModel, processor: Any) -> tuple[object, str, Any]:
+    """An override. `generate` would put a processor that it is given before the temperature and the other warpers."""
+    own = model._get_logits_processor
+    return (
+        model,
+        "_get_logits_processor",
+        lambda *args, **kwargs: type(found := own(*args, **kwargs))([*found, processor]),
+    )

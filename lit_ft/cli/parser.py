@@ -16,6 +16,7 @@ import lit_ft
 from lit_ft.cli import config_files
 from lit_ft.cli.other_tools import OUR_NAMES
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.hardware import has_native_bf16
 from lit_ft.common.options import listed
 from lit_ft.models.lora import LoRA
 from lit_ft.parallel import require_installed
@@ -144,13 +145,8 @@ class Command(LightningCLI):
 
 
 def default_precision(accelerator: str) -> str:
-    """bf16 where the hardware has it. Where it is emulated, it is several times slower than fp32."""
-    if accelerator != "cpu" and torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        flags = torch.cpu.get_capabilities()
-        native = any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
-    return "bf16-mixed" if native else "32-true"
+    device = "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+    return "bf16-mixed" if has_native_bf16(device) else "32-true"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

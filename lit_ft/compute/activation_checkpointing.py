@@ -25,10 +25,15 @@ def _checkpoint(forward: Callable[..., Any], offload: bool, block: nn.Module, *a
     forward = partial(MethodType(forward.__func__, block) if inspect.ismethod(forward) else forward, **kwargs)
     if not torch.is_grad_enabled():
         return forward(*args)
-    inside = set(block.modules())
-    again = [one for one in active_overrides() if not isinstance(one[0], nn.Module) or one[0] in inside]
     with torch.autograd.graph.saved_tensors_hooks(to_host, from_host) if offload else nullcontext():
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), overriding(again)))
+        return repeated_in_backward(block, forward, *args)
+
+
+def repeated_in_backward(module: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function of the module's layers. They will have their present overrides again when it is repeated."""
+    inside = set(module.modules())
+    again = [one for one in active_overrides() if not isinstance(one[0], nn.Module) or one[0] in inside]
+    return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), overriding(again)))
 
 
 def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

@@ -21,6 +21,7 @@ from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.processing.images import LazyImage
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
+_IN_HYBRIDS = {"linear_attention", "conv", "hybrid", "moe", "mlp"}
 
 
 def choose_route(network: Network, try_packing: bool, device: torch.device) -> str | None:
@@ -78,12 +79,15 @@ def _try_routes(network: Network, try_packing: bool, device: torch.device) -> st
 def _structural_reason(network: Network) -> str | None:
     model = network.model
     in_blocks = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
-    if any(isinstance(module, nn.Conv1d) for module in in_blocks):
+    in_mixers = {module for mixer in network.mixers for module in mixer.modules()}
+    takes_positions = accepted(backbone_of(model), {"position_ids": None})
+    if any(isinstance(one, nn.Conv1d) and not (takes_positions and one in in_mixers) for one in in_blocks):
         return "its convolution or recurrent layers mix neighbouring tokens outside attention"
-    if other := set(getattr(network.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
+    known = _KNOWN_LAYERS | (_IN_HYBRIDS if in_mixers else set())
+    if other := set(getattr(network.config, "layer_types", None) or ()) - known:
         return f"it has {min(other)} layers"
     by_place = any(getattr(network.config, name, False) for name in ("alibi", "attn_temperature_tuning"))
-    if by_place or not accepted(backbone_of(model), {"position_ids": None}):
+    if by_place or not takes_positions:
         return "it takes positions from a token's place in the row, as ALiBi does"
     if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_types:
         return "the tokens of an image attend to each other in both directions"

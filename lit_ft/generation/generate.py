@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, StoppingCriteria
+from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 from transformers.generation import GenerationMode
 
-from lit_ft._compat.transformers import generation_config
-from lit_ft.common.batch import Tensors
+from lit_ft._compat.transformers import generation_config, with_last_processor
+from lit_ft.common.batch import Tensors, upload
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network, Route
@@ -62,17 +63,32 @@ def _generate(
     criteria = [*settings.pop("stopping_criteria", ()), _OutOfRoom(width + room)]
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
-    mode = generation_config(model, settings).get_generation_mode() if network.route is Route.PACKED else None
-    if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
+    draws, mode = settings.pop("draws", None), generation_config(model, settings).get_generation_mode()
+    is_ours = network.route is Route.PACKED and not network.mixers  # our cache has no recurrent state
+    if is_ours and mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
         inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
         settings["custom_generate"] = Decoding(network, prompts, context)
     else:
         inputs = network.generate_arguments(prompts)
-    with _positions_within(model, context):
+    last = [with_last_processor(model, _Draw(draws))] if draws and mode == GenerationMode.SAMPLE else []
+    with _positions_within(model, context), overriding(last):
         output = model.generate(**inputs, **settings, stopping_criteria=criteria)
     stops = set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
     rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), room.tolist(), strict=True)]
     return [row[: next((i for i, token in enumerate(row) if token in stops), None)] for row in rows]
+
+
+class _Draw(LogitsProcessor):
+    """Samples each row's token with that row's own random numbers, and leaves the loop no other choice."""
+
+    def __init__(self, draws: list[np.random.Generator]) -> None:
+        self._draws = draws
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        bounds = scores.float().softmax(-1).nan_to_num().cumsum(-1)
+        shares = upload(torch.tensor([[1 - draw.random()] for draw in self._draws]), scores.device)
+        chosen = torch.searchsorted(bounds, shares * bounds[:, -1:])
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
 
 
 class _OutOfRoom(StoppingCriteria):

@@ -5,6 +5,7 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch.nn.utils.rnn import pad_sequence
@@ -20,7 +21,9 @@ from lit_ft.processing.tool_calls import split_calls
 
 
 class Predictor:
-    def __init__(self, engine: Engine, settings: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, settings: dict[str, Any], seed: int | None = None) -> None:
+        """With a `seed`, a sampled answer depends on that and its row alone."""
+        self._seed = seed
         self._engine, self._settings, self._tokenizer = engine, settings, engine.builder.tokenizer
         self._chat = Chat(self._tokenizer)
         self._reasoning = Reasoning(self._chat)
@@ -30,10 +33,11 @@ class Predictor:
         if batch.prompts is None:
             return []
         prompts, limit = batch.prompts, max_new_tokens or self._settings["max_new_tokens"]
-        rows, context = (
-            self._generate(prompts, limit, **settings),
-            self._engine.builder.source.context_length or math.inf,
-        )
+        if self._seed is not None and self._settings["do_sample"]:
+            numbers = [query.number for query in batch.queries] or [0]
+            settings["draws"] = [np.random.default_rng([self._seed, number]) for number in numbers]
+        rows = self._generate(prompts, limit, **settings)
+        context = self._engine.builder.source.context_length or math.inf
         predictions = []
         for index, (query, ids) in enumerate(zip(batch.queries, rows, strict=False)):  # a filler has no query
             text = self._filled(query, ids) if "choices" in prompts else self._reply(query, ids)
@@ -76,12 +80,13 @@ class Predictor:
             self._engine.backend,
             self._engine.builder.source.context_length,
         )
+        draws = settings.pop("draws", None)
         if "choices" in prompts:
             return fill(network, prompts, settings, (), backend)
         stop_ids = self._chat.stop_ids(network.model)
         if not isinstance(network.model, GenerationMixin):
             return fill(network, with_blanks(prompts, settings["max_new_tokens"], context), settings, stop_ids, backend)
-        settings = {**settings, "synced_gpus": backend.shards_weights and backend.world_size > 1}
+        settings = {**settings, "synced_gpus": backend.shards_weights and backend.world_size > 1, "draws": draws}
         if "stop_strings" in settings:
             criterion = StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))
             settings["stopping_criteria"] = [*settings.get("stopping_criteria", ()), criterion]

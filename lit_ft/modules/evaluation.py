@@ -9,6 +9,7 @@ import torch
 from torchmetrics import Metric
 
 from lit_ft.common.batch import MAIN, EvalBatch, Prediction
+from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
 from lit_ft.metrics.structured import StructuredScores
@@ -54,7 +55,7 @@ class Evaluation:
                         self._sums[name].update({(score, total): float(value)})
         if not generate or batch.prompts is None:
             return []
-        self._predictor = self._predictor or Predictor(engine, self._generation)
+        self._predictor = self._predictor or Predictor(engine, self._generation, run_seed())
         predictions = self._predictor(batch)
         if batch.set not in self._texts:
             self._texts[batch.set] = {

@@ -4,7 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+
+from lit_ft._compat.torch import newton_schulz_override
+from lit_ft.common.hardware import has_native_bf16
+from lit_ft.common.overrides import overriding
 
 
 class MuonWithAdamW(Optimizer):
@@ -35,9 +40,22 @@ class MuonWithAdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        device = self.param_groups[0]["params"][0].device.type
         for special, part in self._parts.items():
             # Loading a state replaces both objects, so they are lent anew at each step.
             part.param_groups = [group for group in self.param_groups if group["special"] is special]
             part.state = self.state
-            part.step()
+            with overriding([] if has_native_bf16(device) else [newton_schulz_override(_orthogonalize_in_fp32)]):
+                part.step()
         return loss
+
+
+def _orthogonalize_in_fp32(grad: Tensor, coefficients: tuple[float, float, float], steps: int, eps: float) -> Tensor:
+    """torch's own iterates in bf16, which is several times slower where it is emulated."""
+    (a, b, c), is_tall = coefficients, grad.shape[0] > grad.shape[1]
+    x = grad.float().T if is_tall else grad.float()
+    x = x / x.norm().clamp(min=eps)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if is_tall else x

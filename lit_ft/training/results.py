@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import NoRoom, write_text
+from lit_ft.common.options import run_seed
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
 from lit_ft.reporting.card import model_card
@@ -104,7 +105,10 @@ def write_run(run: Run, samples: list[dict[str, Any]] | None = None) -> None:
 
 def _samples(run: Run) -> list[dict[str, Any]]:
     """Answers to a few validation rows, or to training rows if there are none. All ranks call this together."""
-    predictor, limit = Predictor(run.module.engine, run.module.generation), run.module.generation["max_new_tokens"]
+    predictor, limit = (
+        Predictor(run.module.engine, run.module.generation, run_seed()),
+        run.module.generation["max_new_tokens"],
+    )
     samples, limit = [], min(_SAMPLE_TOKENS, limit)
     for one in (run.data.sets["val"] or run.data.sets["train"])[:_SAMPLED_SETS]:
         few = one.first(_SAMPLES_PER_SET)

@@ -38,6 +38,8 @@ class Prepare(RunCallback):
             "shards": backend.shard_count,
         }
         setting = with_other_models(replace(setting, dtype=module.network.compute_dtype, **where), module)
+        if setting.sequence_parallel > 1 and module.network.mixers:
+            raise UsageError("model.sequence_parallel can't divide recurrent layers. Use model.activation_offload.")
         module.engine.budget(module.memory, setting)
         module.engine.prepare(True if setting.sequence_parallel > 1 else module.packing, training=run.is_fit)
         if run.trainer.state.fn != "predict":

@@ -3,14 +3,15 @@
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 
-from lit_ft import CausalLM, FineTuneData
+from lit_ft import EWC, CausalLM, FineTuneData
 from lit_ft.compute.network import Route
 from tests import architectures, reference, tiny
 
 ROWS = tiny.rows(4)
 SGD = {"name": "sgd", "lr": 1.0, "schedule": "constant"}
-QUICK = ("llama4_text", "gemma4_text", "gemma3n_text")
+QUICK = ("llama4_text", "gemma4_text", "gemma3n_text", "qwen3_5_text")
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in architectures.ALL]
 
 
@@ -42,7 +43,7 @@ def test_a_step_equals_plain_transformers(family):
     rounding = tiny.update_error(start, rounded, expected)
     for precision, wanted, most in (("32-true", expected, 1e-4), ("bf16-mixed", rounded, min(0.4, 2.5 * rounding))):
         module = step(folder, precision)
-        assert module.network.route is (Route.PACKED if family in architectures.PACKED else Route.PADDED)
+        assert module.network.route is (Route.PADDED if family == "llama4_text" else Route.PACKED)
         assert tiny.update_error(start, trained(module), wanted) < most
 
 
@@ -57,3 +58,22 @@ def test_a_step_of_default_lora_equals_plain_peft(family):
     plain = PeftModel.from_pretrained(reference.load(folder), "adapter", is_trainable=True)
     start = reference.trained(plain)
     assert tiny.update_error(start, trained(step("adapter")), plain_step(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}], ids=str)
+def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_fisher(options, no_pictures):
+    folder = architectures.save("qwen3_5_text", "base")
+    rows = [{**row, "prompt": " the cat" * 30 + row["prompt"]} for row in tiny.rows(5)] + tiny.rows(2)
+    lora, found = {"r": 2, "args": {"init_lora_weights": False}}, []
+    for packing in (True, False):
+        torch.manual_seed(0)
+        module = CausalLM(
+            folder, optim={**SGD, "lr": 0.01}, lora=lora, packing=packing, generation={"max_new_tokens": 2}, **options
+        )
+        start = tiny.weights(module)
+        tiny.trainer(str(packing), callbacks=[EWC(labels="empirical")]).fit(module, FineTuneData(rows))
+        fisher = {name: one for name, one in load_file(f"{packing}/ewc.safetensors").items() if "fisher" in name}
+        found.append((tiny.weights(module), fisher, module.step.totals["flops"]))
+    (packed, fisher, flops), (padded, expected, more) = found
+    assert tiny.update_error(start, packed, padded) < 1e-4 and flops < 0.4 * more
+    assert tiny.update_error({name: 0 * one for name, one in fisher.items()}, fisher, expected) < 1e-3

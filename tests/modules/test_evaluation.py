@@ -114,3 +114,23 @@ def test_a_prompt_beyond_the_context_gets_no_answer_and_fails_no_other(saved):
     module = CausalLM(saved("gpt2"), generation={"max_new_tokens": 2, "min_new_tokens": 2})
     tiny.trainer("run", callbacks=[PredictionWriter()]).test(module, FineTuneData(test=rows), verbose=False)
     assert [bool(row["prediction"]) for row in tiny.read_jsonl("run/predictions/test.jsonl")] == [False, True]
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_sampled_answers_follow_the_distribution_and_depend_on_the_seed_and_the_row_alone(saved, family, monkeypatch):
+    def answers(rows, size, **settings):
+        module = CausalLM(saved(family), generation={"do_sample": True, "top_k": 3, "temperature": 0.1, **settings})
+        batches = tiny.trainer().predict(module, FineTuneData(predict=rows, batch_size=size))
+        return [row.token_ids for batch in batches for row in batch]
+
+    rows = [{"prompt": "the cat"}] * 600
+    top = (reference.load(saved(family))(torch.tensor([tiny.tokenizer().encode("the cat")])).logits[0, -1] / 0.1).topk(
+        3
+    )
+    drawn = answers(rows, 600, max_new_tokens=1)
+    shares = [drawn.count([token]) / 600 for token in top.indices.tolist()]
+    assert shares == pytest.approx(top.values.softmax(0).tolist(), abs=0.06)
+    first = answers(rows[:7], 2, max_new_tokens=5, temperature=2.0)
+    assert first == answers(rows[:7], 5, max_new_tokens=5, temperature=2.0) and len({*map(tuple, first)}) > 4
+    monkeypatch.setenv("PL_GLOBAL_SEED", "1")
+    assert first != answers(rows[:7], 2, max_new_tokens=5, temperature=2.0)

@@ -43,7 +43,9 @@ def split(model):
     )
 
 
-def test_muon_equals_torchs_muon_beside_adamw(llama):
+@pytest.mark.parametrize("in_bf16", [True, False])
+def test_muon_equals_torchs_muon_beside_adamw(llama, in_bf16, monkeypatch):
+    monkeypatch.setattr("lit_ft.optim.muon.has_native_bf16", lambda device: in_bf16)
     plain = reference.load(llama)
     hidden, tables, norms = split(plain)
     muon = torch.optim.Muon(hidden, 1e-2, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
