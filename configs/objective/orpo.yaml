@@ -3,3 +3,4 @@ model:
   objective:
     class_path: ORPO
     init_args: {beta: 0.1}
+  optim: {lr: null} # the objective's own, in place of an earlier recipe's

@@ -113,3 +113,7 @@ def with_any_length(tensor: Tensor, dimension: int = 0) -> Tensor:
 
 def newton_schulz_override(function: Any) -> tuple[object, str, Any]:
     return importlib.import_module("torch.optim._muon"), "_zeropower_via_newtonschulz", function
+
+
+def recompile_limit(limit: int) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=limit)

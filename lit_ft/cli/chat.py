@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ def main(command: str, options: list[str]) -> None:
     parser.add_argument(
         "--compare", nargs="?", const="", metavar="MODEL", help="Show the starting model's answers too, or this one's."
     )
+    parser.add_argument("--raw_prompts", action="store_true", help="For a model that was trained with that option.")
     parser.add_argument("--max_new_tokens", type=int, default=1024)
     parser.add_argument("--temperature", type=float, default=0.0, help="At 0, it takes the likeliest token.")
     parser.add_argument("--quantize", choices=["nf4", "int8"], help="Hold the weights in 4 or 8 bits.")
@@ -45,8 +46,14 @@ def main(command: str, options: list[str]) -> None:
     sampling = {"do_sample": True, "temperature": given.temperature} if given.temperature else {}
     settings = generation_settings({"max_new_tokens": given.max_new_tokens, **sampling})
     context = {"system": given.system, "tools": given.tools and _read_tools(given.tools)}
+    if given.raw_prompts and any(context.values()):
+        raise UsageError("--system and --tools need the chat template. Remove them, or --raw_prompts.")
     with quiet():
-        _talk(list(_speakers(given)), {name: value for name, value in context.items() if value}, settings)
+        _talk(
+            [replace(one, raw_prompts=given.raw_prompts) for one in _speakers(given)],
+            {name: value for name, value in context.items() if value},
+            settings,
+        )
 
 
 @dataclass
@@ -56,16 +63,17 @@ class _Speaker:
     label: str
     module: CausalLM
     mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+    raw_prompts: bool = False
     history: list[Message] = field(default_factory=list)
 
     def reply(self, message: Message, context: dict[str, Any], settings: dict[str, Any]) -> None:
         # A model without a template was trained on plain prompts, and so has no history.
-        is_chat = self.module.tokenizer.chat_template or context
+        is_chat = (self.module.tokenizer.chat_template or context) and not self.raw_prompts
         row = {"messages": [*self.history, message], **context} if is_chat else {"prompt": message["content"]}
         print(self.label, end="", flush=True)
         with self.mode():
             stream = _Stream(self.module)
-            [found] = answer(self.module, [row], {**settings, "stopping_criteria": [stream]})
+            [found] = answer(self.module, [row], {**settings, "stopping_criteria": [stream]}, 1, self.raw_prompts)
         stream.show(found.token_ids, is_last=True)
         print(flush=True)
         if found.finish_reason == "length":

@@ -10,6 +10,7 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic, sole_writer
+from lit_ft.reporting import sequence_file
 from lit_ft.runs import gguf
 from lit_ft.runs.export import find_checkpoint, write_export
 
@@ -47,6 +48,8 @@ def main(command: str, options: list[str]) -> None:
         raise UsageError(f"{given.folder} exists and is not an empty folder. Choose another.")
     if given.blend is not None and not 0 <= given.blend <= 2:
         raise UsageError(f"--blend must be from 0, the starting model, to 2. The trained one is 1, not {given.blend}.")
+    if given.blend is not None and (given.checkpoint / sequence_file.NAME).is_file():
+        raise UsageError("Each task of a sequence has a start of its own. For --blend, name a task's folder in tasks/.")
     if given.public and not given.push:
         raise UsageError("--public is about the repository that --push names.")
     if given.llama_cpp and not given.gguf:

@@ -214,6 +214,8 @@ class Prediction:
     """For a dialogue: its `input` messages, and any `tools`, `chat_template_kwargs` and `target_calls`."""
     answer_with_calls: str = ""
     """What is compared with `target_answer` as text."""
+    has_unread_calls: bool = False
+    """Whether even the target's calls can't be parsed."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -61,7 +61,7 @@ class Engine:
                 )
             self.builder.cast(network.model, dtype)
             network.compute_dtype = dtype
-            shapes = prepare_for_sharding(network.model, dtype) if backend.shards_weights else {}
+            shapes = prepare_for_sharding(network.model, dtype, network.device) if backend.shards_weights else {}
             backend.shard_model(network, network.blocks(), dtype, has_own=self.builder.has_files)
             for name, size in shapes.items():
                 network.model.get_parameter(name).unpacked_size = size

@@ -132,7 +132,7 @@ class _Batches:
         for number in itertools.count():
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(hash((self._seed, self._epoch, number)) % 2**63)
-                batches = batches or iter(self._loader)
+                batches = iter(self._loader) if batches is None else batches
                 if (batch := next(batches, None)) is None:
                     return
             try:

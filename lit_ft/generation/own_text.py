@@ -28,6 +28,7 @@ from lit_ft.generation.predictor import Predictor
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.parallel import Backend, single_device
 from lit_ft.processing.chat import PROBE, Chat, start_ids
+from lit_ft.processing.reasoning import Reasoning
 
 if TYPE_CHECKING:
     from lit_ft.data.finetune import FineTuneData
@@ -96,9 +97,11 @@ class Author:
                 return path.read_text(encoding="utf-8")
 
         found = self._backend.on_rank_zero(text)
+        # Each node has a cache of its own. A run's rows may be another model's, so they never go under this one's key.
+        path = data.cache_dir / hashlib.sha256(found.encode()).hexdigest()[:32] / path.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):  # each node has a cache of its own
-            if not path.exists() or path.read_text(encoding="utf-8") != found:
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
                 write_text(path, found)
         return path
 
@@ -117,11 +120,11 @@ class Author:
             footprint = Footprint(builder.skeleton(self._dtype), builder, Setting(backend.device.type, self._dtype))
             if footprint.stored > 0.8 * free_memory(backend.device):
                 raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
-        engine = Engine(builder, self._dtype, backend, is_lazy=not builder.has_files)
-        engine.network.device, engine.network.compute_dtype = backend.load_device, self._dtype
-        engine.to_device()
-        engine.prepare("auto", training=False)
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
+            engine = Engine(builder, self._dtype, backend, is_lazy=not builder.has_files)
+            engine.network.device, engine.network.compute_dtype = backend.load_device, self._dtype
+            engine.to_device()
+            engine.prepare("auto", training=False)
             torch.manual_seed(3 * run_seed() + stream)
             yield engine
         vars(engine).clear()  # the weights go at once, whoever still refers to it
@@ -146,11 +149,12 @@ class Author:
             questions = _sample(predictor, [encode(header)] * rows, max(_QUESTION_TOKENS, tokens // 2))
             asked = [[{"role": "user", "content": text.strip()}] for text, _ in questions if text.strip()]
             found = _sample(predictor, [encode(chat.render(one, to_reply=True)) for one in asked], tokens)
-        return [
-            {"messages": [*one, {"role": "assistant", "content": text}], "finish_reason": reason}
-            for one, (text, reason) in zip(asked, found, strict=True)
-            if text.strip()
-        ]
+        made, reasoning = [], Reasoning(chat)
+        for one, (text, reason) in zip(asked, found, strict=True):
+            thought, answer = reasoning.split(text, chat.render(one, to_reply=True)) if reason == "stop" else ("", text)
+            reply = {"role": "assistant", "content": answer, **({"reasoning_content": thought} if thought else {})}
+            made += [{"messages": [*one, reply], "finish_reason": reason}] if answer.strip() else []
+        return made
 
 
 def in_batches(predictor: Predictor, prompts: list[list[int]], tokens: int) -> list[list[int]]:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationMixin, StopStringCriteria
 
 from lit_ft.common.batch import BLANK, EvalBatch, Prediction, Query, Tensors
+from lit_ft.common.console import log
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.generate import generate
 from lit_ft.generation.infilling import fill, with_blanks
@@ -23,7 +24,7 @@ from lit_ft.processing.tool_calls import split_calls
 class Predictor:
     def __init__(self, engine: Engine, settings: dict[str, Any], seed: int | None = None) -> None:
         """With a `seed`, a sampled answer depends on that and its row alone."""
-        self._seed = seed
+        self._seed, self._has_warned = seed, False
         self._engine, self._settings, self._tokenizer = engine, settings, engine.builder.tokenizer
         self._chat = Chat(self._tokenizer)
         self._reasoning = Reasoning(self._chat)
@@ -52,9 +53,17 @@ class Predictor:
             row = Prediction(batch.set, *own, parts.reasoning, parts.answer, wanted, "length" if is_cut else "stop")
             row.request, row.answer_with_calls = json.loads(query.request or "{}"), parts.answer
             if row.request.get("tools") or row.request.get("target_calls"):
-                row.answer, row.tool_calls = split_calls(self._chat, row.answer, text, query.prompt)
+                self._find_calls(row)
             predictions.append(row)
         return predictions
+
+    def _find_calls(self, row: Prediction) -> None:
+        split = partial(split_calls, self._chat, prompt=row.prompt, tools=row.request.get("tools", []))
+        row.answer, row.tool_calls = split(row.answer, row.prediction)
+        if row.request.get("target_calls") and not split(row.target_answer or "", row.target or "")[1]:
+            if not self._has_warned:
+                log.warning("This template's tool calls can't be parsed, so they are compared as text only.")
+            self._has_warned, row.has_unread_calls = True, True
 
     def continuations(self, prompts: list[list[int]], max_new_tokens: int, **settings: Any) -> list[list[int]]:
         """The new tokens after each prompt. All ranks call this together."""

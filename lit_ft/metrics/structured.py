@@ -22,11 +22,13 @@ class StructuredScores:
         self._hits, self._rows = Counter[str](), Counter[str]()
         self._pairs: Confusion | None = Counter()
         self._targets: set[str] = set()
+        self._unread = False
 
     def update(self, row: Prediction) -> None:
         if row.target is None:
             return
         scores = _of_calls(row) if row.request.keys() & {"tools", "target_calls"} else _of_json(row)
+        self._unread |= row.has_unread_calls
         self._hits.update({name: int(hit) for name, hit in scores.items()})
         self._rows.update(scores.keys())
         self._targets.add(target := (row.target_answer or "").strip())
@@ -37,6 +39,8 @@ class StructuredScores:
 
     @staticmethod
     def compute(parts: list["StructuredScores"]) -> dict[str, float]:
+        if any(part._unread for part in parts):
+            return {}
         hits, rows = (sum((getattr(part, name) for part in parts), Counter[str]()) for name in ("_hits", "_rows"))
         scores = {name: hits[name] / rows[name] for name in sorted(rows)}
         pairs = [part._pairs for part in parts if part._pairs is not None]

@@ -50,7 +50,7 @@ def shardable(packed: Tensor, dtype: torch.dtype) -> Tensor:
     return packed.view(-1).view(dtype)[:, None]
 
 
-def prepare_for_sharding(model: nn.Module, dtype: torch.dtype) -> dict[str, int]:
+def prepare_for_sharding(model: nn.Module, dtype: torch.dtype, device: torch.device) -> dict[str, int]:
     """Make 4-bit weights plain parameters, and return how many weights each stands for."""
     sizes = {}
     for name, weight in list(model.named_parameters()):
@@ -59,6 +59,7 @@ def prepare_for_sharding(model: nn.Module, dtype: torch.dtype) -> dict[str, int]
             module, sizes[name] = model.get_submodule(path), 2 * weight.numel()
             if is_4bit(module):
                 module.quant_state = weight.quant_state  # type: ignore[attr-defined]
+                module.quant_state.to(device)  # in place; no strategy knows of it
             setattr(module, key, nn.Parameter(shardable(weight.data, dtype), requires_grad=False))
     return sizes
 

@@ -19,7 +19,11 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def answer(
-    module: "CausalLM", prompts: Sequence[Prompt], settings: dict[str, Any], batch_size: int = 1
+    module: "CausalLM",
+    prompts: Sequence[Prompt],
+    settings: dict[str, Any],
+    batch_size: int = 1,
+    raw_prompts: bool = False,
 ) -> list[Prediction]:
     """They are encoded by the code that encodes training rows, so the model sees the tokens that it was trained on."""
     if isinstance(prompts, str | Mapping) or any(isinstance(one, Mapping) and "role" in one for one in prompts):
@@ -36,7 +40,7 @@ def answer(
     if not engine.backend.shards_weights:  # a trainer leaves it on the CPU
         engine.network.to(engine.network.device)
     with tempfile.TemporaryDirectory() as cache:
-        data = FineTuneData(long_rows="error", batch_size=batch_size, cache_dir=cache)
+        data = FineTuneData(long_rows="error", batch_size=batch_size, raw_prompts=raw_prompts, cache_dir=cache)
         data.connect(module)
         [asked] = data.read({"prompts": rows}, "predict")
         loader = EvalLoader(asked, LoaderConfig(batch_size, data.pad_id), None, pad_left)

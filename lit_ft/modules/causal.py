@@ -131,6 +131,7 @@ class CausalLM(NotesCheckpointPath):
         self.generation = generation_settings(generation)
         self.evaluation = Evaluation(self.objective, metrics or {}, self.generation)
         self.strict_loading = False
+        self.last_fit_folder: Path | None = None
         self._engine: Engine | None = None
 
     def __init_subclass__(cls) -> None:
@@ -156,13 +157,16 @@ class CausalLM(NotesCheckpointPath):
         """The transformers model's own forward pass."""
         return self.model(*args, **kwargs)
 
-    def generate(self, prompts: Sequence[Prompt], batch_size: int = 16, **generation: Any) -> list[str]:
+    def generate(
+        self, prompts: Sequence[Prompt], batch_size: int = 16, raw_prompts: bool = False, **generation: Any
+    ) -> list[str]:
         """The answers to strings, lists of messages or rows, each encoded as `predict` would.
 
-        Keyword arguments, such as `max_new_tokens`, go before those of the module's `generation`.
+        `raw_prompts` is the data's option of that name.
+        Other keyword arguments, such as `max_new_tokens`, go before those of the module's `generation`.
         """
         settings = generation_settings({**self.generation, **generation})
-        return [row.prediction for row in answer(self, prompts, settings, batch_size)]
+        return [row.prediction for row in answer(self, prompts, settings, batch_size, raw_prompts)]
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -174,6 +178,8 @@ class CausalLM(NotesCheckpointPath):
         if self._engine is None:
             self._engine = Engine(self.builder)
             self.network = self._engine.network
+            if trainer_of(self) is None:  # as `module.cuda()` has asked
+                self.network.to(self.device)
         return self._engine
 
     @property
@@ -218,6 +224,9 @@ class CausalLM(NotesCheckpointPath):
         else:
             self._engine.place(dtype, backend)
         self.network = self._engine.network  # a submodule, so that Lightning moves and wraps it
+        for child in self.children() if backend.shards_weights else ():  # a subclass's own, which no strategy moves
+            if child is not self.network:
+                child.to(backend.device)
         self._engine.splits_batches = not refusals.obstacle_to_passes(self.optim, backend)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:

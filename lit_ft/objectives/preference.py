@@ -41,6 +41,8 @@ class WithReference(Preference):
             if self.precompute and data.streaming:
                 raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
             sets = [one for own in data.sets.values() for one in own if one.kind == self.rows and one.lengths.any()]
+            if self.precompute and "test" not in data.sets:  # by the time of a test, the weights have moved
+                sets += [one for one in data.read(data.sources["test"], "test") if one.kind == self.rows]
             batches = (batch.scored for one in sets for batch in data.example_loader(one) if batch.scored)
             self.reference = Reference(engine, batches if self.precompute else None)
 

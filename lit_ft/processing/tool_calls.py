@@ -14,7 +14,7 @@ _TAGS = r"</?tool_calls?>|<\|[\w ]+\|>|\[TOOL_CALLS\]"
 _XML = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.S)
 
 
-def split_calls(chat: Chat, answer: str, reply: str, prompt: str) -> tuple[str, list[Call]]:
+def split_calls(chat: Chat, answer: str, reply: str, prompt: str, tools: list[Any]) -> tuple[str, list[Call]]:
     """The text beside the calls, and the calls. `answer` is the reply without its reasoning."""
     if getattr(chat.tokenizer, "response_template", None):
         with suppress(Exception):  # a reply that doesn't parse has no valid call
@@ -22,20 +22,21 @@ def split_calls(chat: Chat, answer: str, reply: str, prompt: str) -> tuple[str, 
             if calls := [_call(one) for one in message.get("tool_calls") or ()]:
                 return (message.get("content") or "").strip(), list(filter(None, calls))
         return answer, []
-    found = [
-        (
-            *match.span(),
-            {
-                "name": match[1],
-                "arguments": dict(map(_parameter, re.findall(r"<parameter=([^>]+)>(.*?)</parameter>", match[2], re.S))),
-            },
-        )
-        for match in _XML.finditer(answer)
-    ] or _json_calls(answer)
+    found = [(*match.span(), _xml_call(match[1], match[2], tools)) for match in _XML.finditer(answer)]
+    found = found or _json_calls(answer)
     rest = answer
     for start, stop, _ in reversed(found):
         rest = rest[:start] + rest[stop:]
     return (re.sub(_TAGS, "", rest).strip(" \n[],;") if found else answer), [call for _, _, call in found]
+
+
+def _xml_call(name: str, body: str, tools: list[Any]) -> Call:
+    """In this form, only the tool's schema tells the text 12345 from the number."""
+    own: dict[str, Any] = next((one for tool in tools if (one := tool.get("function", tool)).get("name") == name), {})
+    schemas = (own.get("parameters") or {}).get("properties") or {}
+    texts = {key: text.strip("\n") for key, text in re.findall(r"<parameter=([^>]+)>(.*?)</parameter>", body, re.S)}
+    is_text = {key for key, schema in schemas.items() if isinstance(schema, dict) and schema.get("type") == "string"}
+    return {"name": name, "arguments": {key: text if key in is_text else _value(text) for key, text in texts.items()}}
 
 
 def _json_calls(text: str) -> list[tuple[int, int, Call]]:
@@ -60,12 +61,12 @@ def _call(value: Any) -> Call | None:
     arguments = value.get("arguments", value.get("parameters"))
     return {
         "name": value["name"],
-        "arguments": _parameter(("", arguments))[1] if isinstance(arguments, str) else arguments,
+        "arguments": _value(arguments) if isinstance(arguments, str) else arguments,
     }
 
 
-def _parameter(pair: tuple[str, str]) -> tuple[str, Any]:
+def _value(text: str) -> Any:
     try:
-        return pair[0], json.loads(pair[1])
-    except ValueError:
-        return pair[0], pair[1].strip("\n")
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return {"True": True, "False": False, "None": None}.get(text, text)  # as Jinja prints them

@@ -52,7 +52,10 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
     log.info(f"A copy of the model learns to write prompts like those of {task.name}.")
     with quiet():
         cache: dict[str, Any] = {"cache_dir": getattr(data, "cache_dir", None), "max_length": data.max_length}
-        fit.fit(model.changed(), FineTuneData(rows, batch_size=data.batch_size, seed=data.seed, **cache))
+        fit.fit(
+            model.changed(objective=None, loss=None, label_smoothing=0.0),
+            FineTuneData(rows, batch_size=data.batch_size, seed=data.seed, **cache),
+        )
     backend, dtype = backend_for(fit), compute_dtype(fit.precision)
     del fit
     gc.collect()

@@ -166,6 +166,8 @@ class TaskSequence:
             self.data.batch_size * self.options.get("accumulate_grad_batches", 1) * self._ranks
         )
         callbacks = {type(c).__name__: arguments_of(c) for c in self._callbacks() if is_ours(c)}
+        if type(objective := self.model.arguments["objective"]).__module__.startswith("lit_ft."):
+            callbacks["objective"] = arguments_of(objective)
         parts = {"model": self.model.options, "data": self.data.options, "trainer": trainer, **callbacks}
         found = {
             f"{part}.{name}": value
@@ -206,11 +208,16 @@ class TaskSequence:
 
     def _model(self, row: int) -> CausalLM:
         gc.collect()  # a trainer and its model refer to each other, and the last task's must go first
+        objective = copy.copy(self.model.arguments["objective"])  # it may hold on to a task's model
         if not row:
-            return self.model.changed()
+            return self.model.changed(objective=objective)
         config = self.model.arguments["config"] if self.model.builder.source.pretrained else None  # else it was whole
         return self.model.changed(
-            pretrained=self._run_folder(row) / "model", revision=None, tokenizer=None, config=config
+            pretrained=self._run_folder(row) / "model",
+            revision=None,
+            tokenizer=None,
+            config=config,
+            objective=objective,
         )
 
     def _trainer(self, row: int) -> Trainer:

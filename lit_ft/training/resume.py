@@ -38,7 +38,7 @@ class Resume(RunCallback):
         if run.keeps_files:
             lightning.set_folder(trainer, place)
         if path is not None:
-            self._start, run.is_resumed = Checkpoint.open(path), True
+            self._start, run.resumed_from = Checkpoint.open(path), path.resolve().parent.parent
             self._start.check_model(run.module.builder.identity())
             run.module.builder.unlearnt = self._start.ours.get("unlearnt", [])
             if run.is_fit:

@@ -38,7 +38,9 @@ class Run:
         """Whether a checkpoint that is being made goes to the checkpointer, which needs nothing gathered."""
         self.changes = ExitStack()
         """What is undone or released when the run ends."""
-        self.is_resumed = self.is_over = False
+        self.resumed_from: Path | None = None
+        """The folder of the run whose checkpoint this one starts from."""
+        self.is_over = False
 
     @cached_property
     def data(self) -> "PlannedData":

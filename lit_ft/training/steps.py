@@ -43,7 +43,17 @@ class Prepare(RunCallback):
         module.engine.budget(module.memory, setting)
         module.engine.prepare(True if setting.sequence_parallel > 1 else module.packing, training=run.is_fit)
         if run.trainer.state.fn != "predict":
-            module.objective.setup(module.engine, run.data, is_new_fit=run.is_fit and not run.is_resumed)
+            goes_on = run.resumed_from is not None and run.resumed_from == module.last_fit_folder
+            module.objective.setup(module.engine, run.data, is_new_fit=run.is_fit and not goes_on)
+            if getattr(module.objective, "reference", None) and not (
+                run.is_fit or run.resumed_from or module.last_fit_folder
+            ):
+                log.warning(
+                    "The model is its own reference here, so its rewards are 0 and say nothing. To score a run, "
+                    "give its starting model and ckpt_path."
+                )
+        if run.is_fit:
+            module.last_fit_folder = run.folder.resolve()
 
     on_test_start = on_predict_start = on_validation_start
 

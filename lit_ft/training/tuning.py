@@ -28,7 +28,8 @@ class Tuning:
         """Lightning's sweep. The weights are kept on the host meanwhile, and the rate goes to `model.optim.lr`."""
         run, module = self.run, self.run.module
         Prepare(run).on_fit_start()
-        start = {name: tensor.clone() for name, tensor in run.backend.gather(module.engine.weights()).items()}
+        weights: dict[str, Any] = module.engine.weights()
+        start = {name: getattr(one, "parameter", one).detach().to("cpu", copy=True) for name, one in weights.items()}
         hooks: list[Override] = [
             (run.loop, "between_steps", lambda: None),
             (module, "on_train_batch_end", lambda *_: run.loop.is_last_micro_batch and module.step.finish()),
@@ -36,7 +37,7 @@ class Tuning:
         ]
         with overriding([*tuner.without_checkpoints(run.trainer), *hooks]):
             finder = search(*args, update_attr=update_attr and bool(attr_name), attr_name=attr_name, **kwargs)
-        module.engine.load_weights(run.backend.broadcast(start), "The start")
+        module.engine.load_weights(start, "The start")
         if update_attr and not attr_name and finder is not None and (lr := finder.suggestion()) is not None:
             module.set_optim(replace(module.optim, lr=float(lr)))
             log.info(f"model.optim.lr is now {lr:.3g}.")

@@ -104,3 +104,14 @@ def test_an_unstable_ewc_stops_the_run_and_says_why(llama):
     with pytest.raises(UsageError, match="EWC is unstable"):
         tiny.trainer("run", max_epochs=12, callbacks=[EWC(reference=ROWS)]).fit(module, FineTuneData(ROWS))
     assert not Path("run/model").exists()
+
+
+def test_one_models_rows_never_become_anothers(llama, saved):
+    def rows(model, folder):
+        tiny.trainer(folder).fit(CausalLM(model, **SHORT), FineTuneData(ROWS, replay="self", cache_dir="cache"))
+        return tiny.read_jsonl(f"{folder}/self.jsonl")
+
+    first = rows(llama, "first")
+    with pytest.raises(UsageError, match="already holds a run"):
+        rows(saved("gpt2"), "first")
+    assert rows(saved("gpt2"), "second") != first

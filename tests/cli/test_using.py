@@ -115,3 +115,9 @@ def test_gguf_without_the_converter_says_how_to_get_it(run, cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     status, _, messages = cli("export", run, "out", "--gguf", "q8_0")
     assert status == 2 and "git clone" in messages and not Path("out").exists()
+
+
+@pytest.mark.parametrize("more", [{}, {"finish_reason": "stop"}])
+def test_a_completion_beside_a_prediction_is_what_is_trained(llama, more):
+    data = FineTuneData([{"prompt": "2+2=", "completion": "4", "prediction": "5", **more}])
+    assert "2+2=⟦4</s>⟧" in data.preview(CausalLM(llama)).text()

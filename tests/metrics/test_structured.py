@@ -3,6 +3,9 @@ import pytest
 from lit_ft.common.batch import Prediction
 from lit_ft.metrics.structured import StructuredScores
 from lit_ft.metrics.text import RougeL
+from lit_ft.processing.chat import Chat
+from lit_ft.processing.tool_calls import split_calls
+from tests import tiny
 
 
 def scores(*rows):
@@ -49,3 +52,13 @@ def test_a_few_labels_get_macro_f1_and_prose_does_not():
 )
 def test_rouge_keeps_combining_marks(prediction, target, expected):
     assert RougeL().score(prediction, target) == pytest.approx(expected)
+
+
+def test_a_call_in_xml_takes_its_types_from_the_schema():
+    tools = [{"name": "a", "parameters": {"properties": {"zip": {"type": "string"}}}}]
+    values = "".join(f"<parameter={k}>\n{v}\n</parameter>" for k, v in {"zip": 12345, "on": True, "n": 2}.items())
+    text = f"Sure.<tool_call><function=a>{values}</function></tool_call>"
+    assert split_calls(Chat(tiny.tokenizer()), text, text, "", tools) == (
+        "Sure.",
+        [call("a", zip="12345", on=True, n=2)],
+    )

@@ -1,5 +1,7 @@
 """A Lightning user's ordinary moves."""
 
+import itertools
+
 import pytest
 import torch
 from lightning import LightningDataModule
@@ -133,3 +135,13 @@ def test_generate_and_forward_are_the_models_own(llama):
     assert module.generate([dialogue], max_new_tokens=1) == [row.prediction]
     with pytest.raises(UsageError, match="a list of prompts"):
         module.generate(dialogue)
+
+
+def test_a_loader_without_a_length_trains_for_max_steps(llama):
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return itertools.repeat({"input_ids": torch.tensor([5, 6]), "labels": torch.tensor([5, 6])})
+
+    trainer = tiny.trainer(max_steps=3)
+    trainer.fit(CausalLM(llama), DataLoader(Endless(), 2))
+    assert trainer.global_step == 3

@@ -206,6 +206,29 @@ def test_each_recipe_runs_and_its_checkpoint_exports(llama, cli, name):
     options += [f"--model.objective.teacher={llama}"] * (name == "distill")
     status, _, messages = cli("fit", *options, "--trainer.default_root_dir=run", "--drift=false")
     assert status == 0, messages
+    assert history("run")[1]["lr/decay"] == {"orpo": 1e-4, "distill": 5e-4}.get(name, 5e-5)
     assert cli("export", "run", "out")[0] == 0
     assert json.loads(cli("plan", *options, "--json")[1])["fits"]
     assert ("rejected" in cli("preview", *options)[1]) == (name != "distill")
+
+
+def test_a_resumed_second_fit_has_its_own_reference_and_a_precomputed_one_serves_the_test(llama):
+    def script(prefix, *more):
+        module = CausalLM(llama, objective=DPO(precompute=True), optim=SGD, **SHORT)
+        data = FineTuneData(pairs(6), test={"held": pairs(8)[6:]}, batch_size=2)
+        for name, own in (("a", ()), ("b", more)):
+            trainer = tiny.trainer(prefix + name, callbacks=[Checkpoints(every_steps=1), *own])
+            trainer.fit(module, data, ckpt_path="last")
+        return trainer.test(module, data, verbose=False)[0]["test/held/reward_margin"]
+
+    with pytest.raises(Killed):
+        script("broken", KillAt(2))
+    assert script("broken") == script("whole") != 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "ends"), [("Q: 天空是什么颜色？答：", ("蓝色", "绿色")), ("The sky is", (" blue", " black"))]
+)
+def test_two_texts_part_where_a_word_differs(llama, prompt, ends):
+    data = FineTuneData([{"chosen": prompt + ends[0], "rejected": prompt + ends[1]}])
+    assert f"{prompt}⟦{ends[0]}</s>⟧" in data.preview(CausalLM(llama, objective=DPO())).text()

@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import pytest
 from lightning import Callback, LightningDataModule
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
 from lit_ft import (
@@ -249,6 +250,11 @@ CASES = {
     "kto": Case({**LORA, "objective": KTO(), "pass_tokens": 10}, make=partial(text, rows=verdicts(17))),
     "distill": Case({**FULL, "pass_tokens": 40}, make=distilled),
     "own_text": Case(LORA, callbacks=lambda ranks: [LwF(reference="self"), Drift()]),
+    "lr_find": Case(
+        {"optim": {"name": "sgd"}},
+        callbacks=lambda ranks: [LearningRateFinder(0.01, 0.02, 4, update_attr=False)],
+        refused_by=("fsdp", *ZERO),
+    ),
     "own_loader": Case(FULL, make=own_loader),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from lit_ft._compat.torch import recompile_limit
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Scoring
 from lit_ft.compute.tree import Tree
@@ -38,7 +39,8 @@ class Flex:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         extra = (0, 0, 0, self._length - query.shape[1])
         padded = (F.pad(part, extra).contiguous()[None] for part in (query, key, value))
-        output = _kernel(scoring.scale, scoring.softcap, query.is_cuda)(*padded, self._mask)
+        with recompile_limit(64):  # all kinds of layer, of all models, count against one function's limit
+            output = _kernel(scoring.scale, scoring.softcap, query.is_cuda)(*padded, self._mask)
         return output[0, :, : query.shape[1]].transpose(0, 1)
 
 

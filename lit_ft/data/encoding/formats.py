@@ -16,6 +16,9 @@ _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("completion", "answer", "output", "response")
 _SIDES = {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")}
 _VERDICTS = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "rejected"}
+_LAST_WORD = re.compile(
+    r"\s*[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef]{0,40}\Z"
+)  # of a script with spaces
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
@@ -56,7 +59,7 @@ def preference(cells: Cells) -> Example:
         example = FORMATS[name](cells) if name else Example()
     given = [cells.get(*names) for names in _SIDES.values()]
     if name is None and all(isinstance(one, str) for one in given):  # two texts, which part where a word differs
-        start = re.sub(r"\s*\S*$", "", os.path.commonprefix(given))  # noqa: RUF071
+        start = _LAST_WORD.sub("", os.path.commonprefix(given), count=1)  # noqa: RUF071
         example = Example(messages=_exchange(start, None), is_completion=True, is_templated=True)
         given = [one[len(start) :] for one in given]
     own_images: list[list[Any]] = [[], []]
@@ -96,12 +99,16 @@ def multiple_choice(cells: Cells) -> Example:
 
 
 def prediction(cells: Cells) -> Example:
-    """A row that `predict` wrote. Its prediction is the reply, unless `data.columns` names another."""
-    reply, request = cells.text(*(_ANSWERS if cells.mapped & {*_ANSWERS} else ["prediction"])), cells.get("input")
+    """A row that `predict` wrote. Its prediction is the reply, unless the user has named or added another."""
+    is_corrected = cells.mapped & {*_ANSWERS} or cells.first(name for name in _ANSWERS if name != "answer")
+    reply, request = (
+        cells.text(*(("completion", "output", "response", "answer") if is_corrected else ["prediction"])),
+        cells.get("input"),
+    )
     if not isinstance(request, list):
         return Example(messages=_exchange(cells.text("prompt"), reply), is_completion=True, is_templated=True)
     context = [{**message, "weight": 0} for message in read_messages(request, [])]
-    if cells.mapped & {*_ANSWERS} or cells.get("finish_reason") == "length" or cells.first(["answer"]) is None:
+    if is_corrected or cells.get("finish_reason") == "length" or cells.first(["answer"]) is None:
         return Example(messages=context + _exchange(None, reply))
     parts = {
         "content": cells.text("answer"),
@@ -179,7 +186,10 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
     ):
         example = multiple_choice(cells)
     else:
-        example = prediction(cells) if name == "prompt" and cells.first(["prediction"]) else FORMATS[name](cells)
+        is_ours = (
+            name == "prompt" and cells.first(["prediction"]) and (cells.first(["finish_reason"]) or not has_answer)
+        )
+        example = prediction(cells) if is_ours else FORMATS[name](cells)
         _add_verdict(example, cells, wanted)
     example.is_cut_off = cells.get("finish_reason") == "length"
     if example.text is None and example.tokens is None:

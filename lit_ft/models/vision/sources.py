@@ -1,7 +1,7 @@
 """Where a multimodal model comes from: a native one, or an image encoder and a causal LM joined as a Llava."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -126,6 +126,8 @@ class ComposedSource(ModelSource):
             raise UsageError(
                 "A composed model starts from whole weights. Merge any adapter, and remove model.quantize."
             )
+        # New weights are drawn from the CPU's random numbers, as they are when an export builds the model again.
+        placement = placement and replace(placement, device=torch.device("cpu"))
         language, encoder = super().model(dtype, placement), self._encoder.model(dtype, placement)
         fit_vocabulary(language, len(self._tokenizer), placement is not None)
         head = language.get_output_embeddings()
