@@ -173,6 +173,7 @@ def trace(folder, options, tokens, memory, ranks):
     ours.network.route = network.Route.PACKED
     ours.network.fusions.find(ours.network.model, None, True)
     trainer = SimpleNamespace(precision="bf16-mixed", estimated_stepping_batches=2, accumulate_grad_batches=1)
+    trainer.lightning_module, trainer.callbacks = module, []
     step = TrainingStep(ours, module.objective, module.optim, trainer)
     ids = torch.randint(1000, (min(8, ours.pass_tokens // tokens + 1), tokens))
     batch = Batch.of({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})

@@ -73,6 +73,7 @@ def test_a_restart_goes_back_with_a_lower_rate_and_a_new_order(llama, capsys):
         ("max", [1, 2, 3, 4], []),
     ],
 )
+@pytest.mark.slow
 def test_strikes_mind_the_direction_the_sign_and_nan(llama, mode, values, expected):
     run(llama, Scripted(values, [-9 if mode == "min" else 9]), mode=mode, trainer={"max_epochs": 2})
     assert restarts() == expected
@@ -101,6 +102,7 @@ def test_without_the_needed_checkpoint_it_takes_an_earlier_one_and_never_a_later
 
 
 @pytest.mark.parametrize("max_restarts", [0, 2])
+@pytest.mark.slow
 def test_when_restarts_are_used_up_it_stops_and_exports_the_best_weights(llama, max_restarts):
     script = Scripted([5, 4, 3, 3.01, 9])
     for ckpt_path in (None, "last"):  # and a requeued job doesn't train on
@@ -115,6 +117,7 @@ def test_when_restarts_are_used_up_it_stops_and_exports_the_best_weights(llama, 
 
 
 @pytest.mark.parametrize("moment", ["before going back", "before the later checkpoints are deleted", "afterwards"])
+@pytest.mark.slow
 def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
     values = [5, 4, 3, 9], [1]
     unbroken = run(llama, Scripted(*values), folder="unbroken")

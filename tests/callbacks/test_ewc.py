@@ -136,6 +136,7 @@ def test_one_callback_protects_the_earlier_fit_of_the_same_model(llama):
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2, "dropout": 0.2}])
+@pytest.mark.slow
 def test_all_three_methods_resume_exactly_even_on_a_model_that_has_moved_on(llama, lora):
     def run(folder, *more, **options):
         callbacks = [EWC(30, OTHERS), LwF(reference="replay"), Checkpoints(every_steps=1), *more]

@@ -26,6 +26,7 @@ def few_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.slow
 def test_self_is_seeded_kept_with_the_run_and_not_trained_to_end_where_it_was_cut(is_chat, tmp_path):
     folder = tiny.save("llama", "base")
     tiny.tokenizer(chat_template=TEMPLATE if is_chat else None).save_pretrained(folder)
@@ -69,6 +70,7 @@ def test_drift_is_the_divergence_and_changes_nothing_else(llama):
     assert 0.2 * exact < history("watched")[-1]["val/drift"] <= exact
 
 
+@pytest.mark.slow
 def test_the_summary_warns_of_a_plain_run_and_not_of_a_kept_one(llama, cli, caplog):
     options = [
         f"--model.pretrained={llama}",

@@ -21,6 +21,7 @@ def test_rows_come_in_input_order_with_their_ids_and_without_their_prompts(llama
     ids = [reference.greedy(reference.load(llama), tokenizer, row["prompt"], 4) for row in ROWS]
     assert tiny.read_jsonl("out/predictions/predict.jsonl") == [
         {"id": row["id"], "prompt": row["prompt"], "prediction": tokenizer.decode(new), "target": row["completion"]}
+        | {"finish_reason": "length" if len(new) == 4 else "stop"}
         for row, new in zip(ROWS, ids, strict=True)
     ]
     assert np.load("out/predictions/predict.npy").tolist() == [new + [-100] * (4 - len(new)) for new in ids]
@@ -30,7 +31,9 @@ def test_a_second_run_replaces_the_first_and_needs_no_targets(llama):
     predict(llama, ROWS, token_ids=True)
     predict(llama, [{"prompt": "the"}, {"messages": [{"role": "user", "content": "hi"}]}])
     rows = tiny.read_jsonl("out/predictions/predict.jsonl")
-    assert [sorted(row) for row in rows] == [["id", "prediction", "prompt"]] * 2
+    assert [list(row) for row in rows] == [
+        ["id", "prompt", "prediction", "finish_reason", *own] for own in ([], ["input"])
+    ]
     assert rows[1]["prompt"] == "<s>### User:\nhi\n\n### Assistant:\n"
     assert [path.name for path in Path("out/predictions").iterdir()] == ["predict.jsonl"]
 

@@ -56,6 +56,7 @@ def test_a_save_that_fails_in_the_background_costs_only_that_checkpoint(llama, m
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_export_in_several_files_is_the_trained_model(saved, family, options, cli):
     trained = reference.logits(fit(saved(family), "run", model=options, max_epochs=1).model)
     assert cli("export", "run", "out", *["--merge"] * (options != FULL))[0] == 0

@@ -26,6 +26,7 @@ def interrupt(llama, step, folder="run", **options):
 @pytest.mark.parametrize(
     "options", [{}, {"max_epochs": None, "max_steps": 10, "val_check_interval": 3}], ids=["epochs", "steps"]
 )
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_every_step_ends_bit_equal(llama, options):
     unbroken = fit(llama, "unbroken", **options)
     for step in range(unbroken.trainer.global_step):
@@ -128,6 +129,7 @@ def test_changed_data_or_another_model_is_refused(llama, change, message):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-99], lambda data: b"", lambda data: data[:1000] + b"??" + data[1002:]]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_passed_over(llama, damage, capsys):
     interrupt(llama, 6)
     path = Path("run/checkpoints/step-00000006.ckpt")

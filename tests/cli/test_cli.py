@@ -71,6 +71,7 @@ def test_fit_test_and_predict(cli, options):
     )
 
 
+@pytest.mark.slow
 def test_config_yaml_reproduces_the_run(cli, options):
     cli("fit", *options, "--model.lora={r: 2, dropout: 0.1}", "--seed_everything=3", "--trainer.default_root_dir=a")
     assert cli("fit", "-c", "a/config.yaml", "--trainer.default_root_dir=b")[0] == 0

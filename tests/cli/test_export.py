@@ -31,6 +31,7 @@ def fit(pretrained, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_export_gives_the_trained_logits(cli, saved, family, options, merge):
     trained = fit(saved(family), **options)
     status, _, messages = cli("export", "run/checkpoints/step-00000003.ckpt", "out", *["--merge"] * merge)

@@ -42,6 +42,7 @@ def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, run):
 
 @RUNS
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_config_repeats_its_run(cli, run):
     assert cli("fit", "-c", f"{run}/config.yaml", "--trainer.default_root_dir=again")[0] == 0
     assert tiny.largest_difference(tiny.exported("again"), tiny.exported(FILES / run)) < 1e-5
@@ -69,6 +70,7 @@ def test_a_run_is_reported(cli, run, shown):
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_sequence_takes_another_task_under_its_ewc_state(cli):
     shutil.copytree("sequence/tasks/1-a/model", "sequence/model")
     status, _, messages = cli(*SEQUENCE, "--tasks=[a, b]", "--trainer.default_root_dir=sequence")

@@ -179,6 +179,7 @@ def test_plan_needs_no_weights_and_counts_what_each_recipe_keeps(plan):
     assert lora["fits"] and 0 < lora["checkpointed_blocks"] < 32 and sizes.pop("total") == sum(sizes.values())
 
 
+@pytest.mark.slow
 def test_plan_gives_the_steps_and_the_cheapest_change(plan):
     rows = tiny.write_jsonl("rows.jsonl", ROWS)
     text = plan("--device_memory=16GB", "--model.lora.r=16", f"--data.train={rows}", "--trainer.max_epochs=3")

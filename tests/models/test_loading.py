@@ -22,6 +22,7 @@ def fit(pretrained, rows=None, folder="run", **options):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral"])
+@pytest.mark.slow
 def test_a_full_export_gives_the_trained_logits_in_plain_transformers(saved, family):
     trained = reference.logits(fit(saved(family)).model)
     assert torch.allclose(reference.logits(reference.load("run/model")), trained, atol=1e-5)
@@ -39,6 +40,7 @@ def test_a_full_export_gives_the_trained_logits_in_plain_transformers(saved, fam
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_adapter_gives_the_trained_logits_in_plain_peft(saved, family, options, monkeypatch, tmp_path):
     shutil.copytree(saved(family), "base")
     trained = reference.logits(fit("base", **options).model)
@@ -76,6 +78,7 @@ def test_a_peft_object_trains_its_own_adapter(llama):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.slow
 def test_added_tokens_are_trained_and_saved(saved, family, lora):
     rows = [{"prompt": "the <new> cat", "completion": "<new>"}] * 60
     module = fit(

@@ -64,6 +64,7 @@ def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])  # int8 rounds activations too
+@pytest.mark.slow
 def test_resume_and_merge(wide, quantize, tolerance, cli):
     unbroken = fit(wide, quantize, tiny.trainer(max_epochs=2))
     fit(wide, quantize, tiny.trainer("run"))
@@ -89,6 +90,7 @@ def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize(("quantize", "bits"), [("nf4", 4), ("int8", 8)])
+@pytest.mark.slow
 def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, quantize, bits, cli, no_pictures):
     folder, rows = architectures.save(family, "base"), tiny.rows(4)
     options = {"optim": {"name": "sgd", "lr": 0.5}, "tokenizer": tiny.tokenizer(), "generation": {"max_new_tokens": 1}}
@@ -142,6 +144,7 @@ def save_as(method, folder):
 
 @pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+@pytest.mark.slow
 def test_a_checkpoint_in_fp8_or_mxfp4_trains_as_its_unpacked_weights_do(method, quantize):
     save_as(method, "packed")
     runs = [

@@ -40,6 +40,7 @@ def assert_same_logits(found, expected):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_users_choose_the_experts_and_are_told(family, lora, adapts_experts, capsys):
     module = fit(architectures.save(family, "base"), lora={"r": 2, **lora})
     moved = [name for name, weight in tiny.exported("run").items() if "lora_B" in name and weight.any()]
@@ -97,6 +98,7 @@ def with_tower(family):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "mistral3"])
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.slow
 def test_an_export_works_wherever_its_base_does(family, lora, cli):
     loaders = [with_tower(family), *[reference.load] * (family == "qwen3_5")]
     trained = fit("base", lora=lora).model
@@ -115,6 +117,7 @@ def test_an_export_works_wherever_its_base_does(family, lora, cli):
 @pytest.mark.parametrize(
     ("rows", "whole"), [(0, None), (7, None), (7, ["embed_tokens", "lm_head"]), (-1, None)], ids=str
 )
+@pytest.mark.slow
 def test_an_adapter_that_peft_made_after_a_resize_trains_on_and_exports(family, rows, whole):
     tokenizer = tiny.tokenizer()
     tiny.save(family, "base", vocab_size=len(tokenizer) + 16 * (rows < 0))  # a base with spare rows shrinks

@@ -61,6 +61,7 @@ def test_a_step_of_default_lora_equals_plain_peft(family):
 
 
 @pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.slow
 def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_fisher(options, no_pictures):
     folder = architectures.save("qwen3_5_text", "base")
     rows = [{**row, "prompt": " the cat" * 30 + row["prompt"]} for row in tiny.rows(5)] + tiny.rows(2)

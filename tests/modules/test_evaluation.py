@@ -81,6 +81,7 @@ def test_generation_options_that_would_not_take_effect_are_refused(llama, genera
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.5, "min_new_tokens": 2}], ids=str)
+@pytest.mark.slow
 def test_decoding_on_the_tree_equals_generate_while_rows_finish_and_the_past_grows(saved, family, settings):
     widths = []
 

@@ -49,6 +49,7 @@ def test_a_run_equals_the_plain_loop(saved, family, packing, accumulation, capsy
 @pytest.mark.parametrize(
     "options", [{"activation_checkpointing": True}, {"pass_tokens": 20}, {"pass_tokens": 20, "packing": False}], ids=str
 )
+@pytest.mark.slow
 def test_saving_memory_does_not_change_the_result(saved, family, options):
     assert tiny.largest_difference(tiny.weights(fit(saved(family), **options)), plain_loop(saved(family))) < 1e-5
 
@@ -75,6 +76,7 @@ def test_the_sizes_of_spans_and_chunks_do_not_change_the_result(saved, family, m
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_lora_with_adamw_and_clipping_equals_plain_peft(saved, family, lora):
     config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **lora})
     torch.manual_seed(0)

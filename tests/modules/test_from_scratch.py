@@ -82,6 +82,7 @@ def test_a_step_with_nothing_to_train_gives_no_nan():
 
 
 @pytest.mark.parametrize("kind", ["llama", "own"])
+@pytest.mark.slow
 def test_a_resume_is_exact_across_a_restart_although_spans_are_redrawn(kind):
     write_families("set")
 

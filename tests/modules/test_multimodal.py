@@ -70,6 +70,7 @@ def predicted(trainer, module, data):
     [(None, {}, 4), (0.03, {"activation_checkpointing": True, "pass_tokens": 60}, 4), (None, {"packing": False}, 2)],
     ids=["frozen encoder", "all towers", "padded"],
 )
+@pytest.mark.slow
 def test_a_run_equals_the_plain_loop_with_each_tower_at_its_rate(family, vision, options, batch_size):
     towers = {"aligner": {"lr_factor": 0.5}, "vision": {"train": "full", "lr": vision} if vision else {}}
     module = native(family, **towers, **options)
@@ -82,6 +83,7 @@ def test_a_run_equals_the_plain_loop_with_each_tower_at_its_rate(family, vision,
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 @pytest.mark.parametrize(("room", "calls"), [(1, 4), (0, 2 * 5)])
+@pytest.mark.slow
 def test_a_frozen_encoder_sees_each_image_once_if_there_is_room(family, room, calls, monkeypatch):
     module, seen = native(family, image_cache_mb=room), []
     block = type(blocks_of(module.model.get_encoder("image"))[0])
@@ -111,6 +113,7 @@ def llava(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_tower_is_trained_as_asked_and_the_export_gives_the_same_answers(
     llava, cli, modes, optimizer, is_adapter, no_pictures
 ):
@@ -146,6 +149,7 @@ def test_each_tower_is_trained_as_asked_and_the_export_gives_the_same_answers(
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {"lora": {"r": 2}}), ("qwen3", {"projector": "linear"})])
+@pytest.mark.slow
 def test_a_composed_model_exports_as_a_standard_llava(saved, family, options):
     options = {"vision_encoder": tiny_vision.save_encoder("encoder"), "generation": {"max_new_tokens": 4}, **options}
     module = MultimodalLM(
@@ -194,6 +198,7 @@ def test_towers_can_be_named_and_mistakes_are_refused(llava):
             MultimodalLM(llava, **options).engine.trainable()
 
 
+@pytest.mark.slow
 def test_workers_decode_images_and_dumps_name_their_files(llava):
     tiny_vision.image(0).save("a.png")
     rows = [{"image": "a.png", "prompt": "the", "completion": "[0, 0, 1, 1]"}] * 2

@@ -108,6 +108,7 @@ def test_the_reference_is_the_adapter_that_the_fit_found(llama):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": {"r": 2}, "quantize": "nf4"}], ids=["full", "qlora"])
+@pytest.mark.slow
 def test_a_guarded_run_resumes_with_its_reference(llama, options):
     def fit(folder, *more):
         callbacks = [LwF(), EWC(1, reference=tiny.rows(3)), Checkpoints(every_steps=1), *more]
@@ -193,6 +194,7 @@ def test_pairs_may_have_images(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dpo", "orpo", "simpo", "kto", "distill"])
+@pytest.mark.slow
 def test_each_recipe_runs_and_its_checkpoint_exports(llama, cli, name):
     rows = {"kto": verdicts, "distill": tiny.rows}.get(name, pairs)(4)
     options = [

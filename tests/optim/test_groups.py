@@ -108,6 +108,7 @@ def rates_of(make_schedule, steps):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_schedule_spans_the_run_and_keeps_the_groups_ratios(
     llama, optim, options, steps, make_schedule, no_pictures
 ):

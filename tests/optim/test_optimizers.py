@@ -148,6 +148,7 @@ def test_8bit_optimizers_keep_32_bits_for_the_embeddings(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [*RECIPES, "torch.optim.RAdam"])
+@pytest.mark.slow
 def test_every_optimizer_resumes_exactly(llama, name, no_pictures):
     if "8bit" in name:
         pytest.importorskip("bitsandbytes")

@@ -38,6 +38,7 @@ def run(llama, tasks, folder, kill=None, lr=3e-2, **options):
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_killed_and_then_extended_sequence_ends_as_an_unbroken_one(llama, tasks):
     whole = run(llama, tasks, "whole")
     with pytest.raises(Killed):
@@ -56,6 +57,7 @@ def test_a_killed_and_then_extended_sequence_ends_as_an_unbroken_one(llama, task
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_folder_is_not_continued_with_other_tasks_or_options(llama, tasks):
     first = run(llama, tasks[:1], "run")
     assert first["backward_transfer"] is None
@@ -87,6 +89,7 @@ def test_bad_tasks_are_found_before_anything_is_trained(llama, tasks):
 
 
 @pytest.mark.parametrize("config", ["continual", "continual_ewc", "continual_lwf"])
+@pytest.mark.slow
 def test_the_command_writes_the_scores_and_a_report_in_which_names_stay_text(cli, llama, tasks, config):
     options = ["-c", f"{ROOT}/configs/{config}.yaml", f"--model.pretrained={llama}", "--trainer.accelerator=cpu"]
     options += ["--model.generation.max_new_tokens=2", "--trainer.default_root_dir=run"]
@@ -101,6 +104,7 @@ def test_the_command_writes_the_scores_and_a_report_in_which_names_stay_text(cli
     assert cli("sequence", "-c", "run/config.yaml")[0] == 0
 
 
+@pytest.mark.slow
 def test_generated_replay_keeps_no_example(llama, no_pictures):
     tasks = [tiny.write_task(name, seed, 40) for seed, name in enumerate("ab")]
     data = FineTuneData(replay_source="generated", replay_share=0.25, replay_memory=20)

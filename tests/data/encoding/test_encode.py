@@ -154,6 +154,7 @@ def test_a_cut_that_would_leave_nothing_to_train_is_refused():
         "instructions/alpaca_en_demo.json",
     ],
 )
+@pytest.mark.slow
 def test_public_files_train_exactly_their_replies(name):
     text = (SHARED / name).read_text(encoding="utf-8")
     rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.splitlines()]

@@ -29,6 +29,7 @@ def trained_ids(llama, train, steps, **options):
     return seen
 
 
+@pytest.mark.slow
 def test_a_stream_has_the_steps_of_the_whole_set_or_a_seeded_order_of_them(llama):
     path = tiny.write_jsonl("rows.jsonl", ROWS)
     whole = trained_ids(llama, path, 6, shuffle=False)
@@ -48,6 +49,7 @@ def test_sets_are_mixed_by_weight_and_an_endless_one_is_not_read_to_its_end(llam
 
 
 @pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.slow
 def test_a_resume_is_exact_and_encodes_nothing_that_was_consumed(llama, restarts, monkeypatch):
     def run(folder, *callbacks):
         scripted = [Scripted([5, 4, 3, 9], [1]), EarlyStopWithRestart("val/val/scripted", patience=2)] * restarts
