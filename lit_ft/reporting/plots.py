@@ -29,6 +29,12 @@ STYLE = {
     "font.size": 9,
 }
 _MOST_POINTS, _MOST_LABELS = 1500, 20
+_PANELS = {
+    "reward_margin": "Reward margin",
+    "reward_accuracy": "Share ranked right",
+    "_log_prob": "Log-probability of an answer",
+    "_length": "Tokens of an answer",
+}
 
 
 def loss_figure(rows: Sequence[Row]) -> Figure:
@@ -46,8 +52,10 @@ def detail_figure(rows: Sequence[Row]) -> Figure:
         "Learning rate": {name: name.removeprefix("lr/") for name in _names(rows, "lr/")},
         "Gradient norm, before clipping": {"train/grad_norm": ""},
         "Tokens a second": {"train/tokens_per_second": ""},
-        "Other loss terms": {name: name.removeprefix("train/") for name in _names(rows, "train/") if name not in known},
     }
+    for name in (name for name in _names(rows, "train/") if name not in known):
+        title = next((title for end, title in _PANELS.items() if name.endswith(end)), "Other loss terms")
+        panels.setdefault(title, {})[name] = name.removeprefix("train/")
     panels = {title: names for title, names in panels.items() if names}
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(9, 2.8 * math.ceil(len(panels) / 2)), layout="constrained")
