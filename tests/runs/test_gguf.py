@@ -17,6 +17,7 @@ import transformers
 
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.cli import main
+from lit_ft.processing.chat import Chat
 from lit_ft.runs.gguf import modelfile
 from tests import tiny
 from tests.conftest import SMOLLM
@@ -92,6 +93,10 @@ def test_llama_cpp(export):
             text = post("/apply-template", {"messages": row["messages"][:-1]})["prompt"]
             assert post("/tokenize", {"content": text, "add_special": True})["tokens"] == ids
         assert_answers_as_trained(post, prompts)
+        tool = {"parameters": {"type": "object", "properties": {"où": {"type": "string"}}}, "name": "go"}
+        asked = {"messages": ROWS[0]["messages"][:-1], "tools": [{"type": "function", "function": tool}]}
+        trained = Chat(transformers.AutoTokenizer.from_pretrained(folder)).render(*asked.values(), to_reply=True)
+        assert post("/apply-template", asked)["prompt"] == trained
 
 
 @needs("ollama")
