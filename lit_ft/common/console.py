@@ -36,6 +36,7 @@ _NOT_ACTIONABLE = (
     r"`torch.distributed.\w+` is deprecated",  # DeepSpeed calls them
     r"Total length of `list` across ranks is zero",  # no validation set
     r"fan_in_fan_out is set to",
+    r"FSDP2-wrapped module .* returned a view tensor",  # nothing changes it in place
     r"The ``compute`` method of metric .* was called before",  # on a rank that was assigned no rows
 )
 _TALKATIVE = ("DeepSpeed", "bitsandbytes.autograd._functions")  # the second has a note on every 8-bit matmul
