@@ -115,7 +115,8 @@ class TreeMask(Mask):
         if self._is_long:
             one = partial(self._attend_span, key=key, value=value, group=group, scoring=scoring)
             one = partial(checkpoint, one, use_reentrant=False) if torch.is_grad_enabled() else one
-            return ungrouped(torch.cat(list(map(one, queries, self._spans)), 1), group)
+            # The last span has the most keys. Taken first, it leaves blocks of memory that all the others fit into.
+            return ungrouped(torch.cat(list(map(one, queries[::-1], self._spans[::-1]))[::-1], 1), group)
         index, each = self._indices
         if (group, dtype) not in self._biases:
             pairs = zip(self._spans, each, strict=True)
