@@ -124,6 +124,7 @@ def start_up():
         Path(folder, "a.json").write_text(json.dumps(rows("continual/banking77/train.jsonl", 8)), encoding="utf-8")
         fit = [
             "fit",
+            "--drift=false",
             f"--model.pretrained={MODEL}",
             "--model.lora.r=16",
             f"--data.train={folder}/a.json",
