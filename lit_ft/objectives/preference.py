@@ -17,6 +17,8 @@ from lit_ft.objectives.reference import Reference, log_probs
 if TYPE_CHECKING:
     from lit_ft.data.base import PlannedData
 
+_TIE = 1e-4  # at the start all rewards are 0 but for rounding, which depends on how a step is divided
+
 
 class Preference(Objective):
     rows: Literal["examples", "pairs", "verdicts"] = "pairs"
@@ -64,9 +66,9 @@ def reported(output: ModelOutput, batch: Batch, rewards: Tensor, is_paired: bool
     chosen, rejected = sides(rewards.detach(), batch)
     terms: Terms = {"reward_margin": [(chosen, "chosen"), (-rejected, "rejected")]}
     if is_paired:
-        terms["reward_accuracy"] = chosen > rejected, "pairs"
+        terms["reward_accuracy"] = chosen - rejected > _TIE, "pairs"
     else:
-        terms["reward_accuracy"] = torch.cat([chosen > 0, rejected < 0]), "rows"
+        terms["reward_accuracy"] = torch.cat([chosen > _TIE, rejected < -_TIE]), "rows"
     for name, values in (("log_prob", output.sequence_log_probs.detach()), ("length", output.lengths)):
         for side, own in zip(("chosen", "rejected"), sides(values, batch), strict=True):
             terms[f"{side}_{name}"] = own, side

@@ -251,7 +251,7 @@ CASES = {
     "distill": Case({**FULL, "pass_tokens": 40}, make=distilled),
     "own_text": Case(LORA, callbacks=lambda ranks: [LwF(reference="self"), Drift()]),
     "lr_find": Case(
-        {"optim": {"name": "sgd"}},
+        {"optim": {"name": "sgd", "args": {"momentum": 0.9}}},
         callbacks=lambda ranks: [LearningRateFinder(0.01, 0.02, 4, update_attr=False)],
         refused_by=("fsdp", *ZERO),
     ),
