@@ -31,6 +31,17 @@ def plain_step(model, dtype=torch.float32):
     return reference.trained(model)
 
 
+def step_in_bf16(folder, start):
+    model = reference.load(folder, dtype=torch.bfloat16)
+    found = dict(start)
+
+    def update():
+        found.update({name: start[name] - p.grad for name, p in model.named_parameters() if p.grad is not None})
+
+    reference.train(model, tiny.tokenizer(), ROWS, len(ROWS), [], before_step=update)
+    return found
+
+
 def trained(module):
     return {name: parameter.detach() for name, parameter in module.engine.trainable().items()}
 
@@ -41,6 +52,9 @@ def test_a_step_equals_plain_transformers(family):
     start, expected = reference.trained(reference.load(folder)), plain_step(reference.load(folder))
     rounded = plain_step(reference.load(folder), torch.bfloat16)
     rounding = tiny.update_error(start, rounded, expected)
+    if any(".experts." in name for name in start):  # autocast leaves them in fp32, and we compute them in bf16
+        one_flip = 0.04  # about what it costs when rounding sends one token to another expert
+        rounding = max(rounding, one_flip, tiny.update_error(start, step_in_bf16(folder, start), expected))
     for precision, wanted, most in (("32-true", expected, 1e-4), ("bf16-mixed", rounded, min(0.4, 2.5 * rounding))):
         module = step(folder, precision)
         assert module.network.route is (Route.PADDED if family == "llama4_text" else Route.PACKED)
