@@ -31,8 +31,8 @@ def test_accuracies_are_those_of_one_sequence_at_a_time(llama):
         hits.append(
             [int(one.argmax()) == row["answer"] for one in (torch.stack(scores), torch.stack(scores) / lengths)]
         )
-    trainer = tiny.trainer()
-    trainer.validate(CausalLM(llama, pass_tokens=40), FineTuneData(val={"quiz": rows}), verbose=False)
+    trainer, saved = tiny.trainer(), [{**rows[0], "answer": float(rows[0]["answer"])}, *rows[1:]]
+    trainer.validate(CausalLM(llama, pass_tokens=40), FineTuneData(val={"quiz": saved}), verbose=False)
     found = [trainer.lit_ft_run.scores[f"val/quiz/{name}"] for name in ("accuracy", "accuracy_norm")]
     assert found == pytest.approx(torch.tensor(hits).float().mean(0).tolist()) and found[0] != found[1]
 

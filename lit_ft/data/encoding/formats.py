@@ -88,6 +88,7 @@ def multiple_choice(cells: Cells) -> Example:
     """`answer` is the right choice's index from 0, its text, or its letter."""
     choices = [as_text(choice, "choices") or "" for choice in cells.nested("choices")]
     answer, texts = cells.get("answer", "label"), [choice.strip() for choice in choices]
+    answer = int(answer) if isinstance(answer, float) and answer.is_integer() else answer  # as pandas may save it
     if len(choices) < 2 or not all(texts):
         raise RowError("choices must be two or more texts")
     numbers, letters = [str(at) for at in range(len(texts))], [chr(ord("A") + at) for at in range(len(texts))]
@@ -211,7 +212,7 @@ def _add_verdict(example: Example, cells: Cells, wanted: str) -> None:
     name = cells.first(["kto_tag", "label"])
     if name is None or not example.messages or not (wanted == "verdicts" or name == "kto_tag" or cells.is_bool(name)):
         return
-    if (role := _VERDICTS.get(str(cells.get(name)).strip().lower())) is None:
+    if (role := _VERDICTS.get(str(cells.get(name)).strip().lower().removesuffix(".0"))) is None:
         raise RowError(f"{name} must be true or false, not {cells.get(name)!r}")
     example.role = role
     example.messages[:-1] = [{**message, "weight": 0} for message in example.messages[:-1]]
