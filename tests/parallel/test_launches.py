@@ -49,7 +49,7 @@ def test_two_nodes_equal_one_process_and_need_no_shared_folder(cli, command, str
     assert_same_run(Path("0/run"), Path("alone"))
     assert not Path("1/run").exists() and cli("export", "0/run", "again/model")[0] == 0
     assert tiny.largest_difference(tiny.exported("again"), tiny.exported("0/run")) == 0
-    assert all(len(list(Path(f"{node}/cache").glob("*/tokens.arrow"))) == 1 for node in range(2))
+    assert all(len(list(Path(f"{node}/cache").glob("*/tokens.arrow"))) == 2 for node in range(2))  # train and val
 
 
 @pytest.mark.slow
