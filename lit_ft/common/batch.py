@@ -1,6 +1,6 @@
 """The types that go from the data to the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -183,6 +183,10 @@ class EvalBatch:
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
     queries: list[Query] = field(default_factory=list)
+    most_rows: int | None = None
+    """How many rows may be answered at once, if the user has said."""
+    later: Callable[[], Iterable["EvalBatch"]] = tuple
+    """The prompts of this rank's next batches, which may take the places of rows that finish early."""
 
     def to(self, *_: object, **__: object) -> Self:
         return self

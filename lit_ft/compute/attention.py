@@ -214,11 +214,15 @@ def attend_batched(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scor
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
     else:
         scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
-    if sinks is None:
+    return attention_weights(scores, scoring).to(value.dtype) @ value
+
+
+def attention_weights(scores: Tensor, scoring: Scoring) -> Tensor:
+    if (sinks := scoring.sinks) is None:
         weights = scores.softmax(-1)
     else:
-        weights = torch.cat([scores, sinks.repeat(1, query.shape[1] // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
-    return (F.dropout(weights, dropout) if dropout else weights).to(value.dtype) @ value
+        weights = torch.cat([scores, sinks.repeat(1, scores.shape[1] // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
+    return F.dropout(weights, scoring.dropout) if scoring.dropout else weights
 
 
 AttentionInterface.register(_NAME, tree_attention)

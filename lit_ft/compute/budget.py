@@ -82,6 +82,12 @@ def free_memory(device: torch.device, local_ranks: int = 1) -> float:
     return free
 
 
+def spare_memory(device: torch.device, local_ranks: int = 1) -> float:
+    """What this process may take besides."""
+    taken = torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    return free_memory(device, local_ranks) - taken
+
+
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -6,7 +6,7 @@ exactly the earlier tokens whose subtree has not ended yet.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,6 +42,18 @@ class Tree:
         row = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
         row[self.real :] = 0
         return row[None]
+
+    def after(self, prefix: int) -> "Tree":
+        """The row with this many tokens before it, which all examples begin with. It serves for attention alone."""
+        before = np.arange(prefix)
+        return replace(
+            self,
+            source=np.concatenate([before, self.source]),
+            depth=np.concatenate([before, self.depth + prefix * (np.arange(len(self)) < self.real)]),
+            end=np.concatenate([np.full(prefix, self.real), self.end]) + prefix,
+            starts=[0, *(start + prefix for start in self.starts)],
+            real=self.real + prefix,
+        )
 
     def spans(self, size: int) -> list[tuple[int, int]]:
         """The row in spans of up to about `size` tokens. Short examples share a span; long ones are cut evenly."""

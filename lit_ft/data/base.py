@@ -281,17 +281,19 @@ class PlannedData(LightningDataModule):
         return TrainLoader(*arguments)
 
     def val_dataloader(self) -> list[EvalLoader]:
-        return [self.eval_loader(data) for data in self.sets["val"]]
+        return [self.eval_loader(data, "val") for data in self.sets["val"]]
 
     def test_dataloader(self) -> list[EvalLoader]:
-        return [self.eval_loader(data) for data in self.sets["test"]]
+        return [self.eval_loader(data, "test") for data in self.sets["test"]]
 
     def predict_dataloader(self) -> list[EvalLoader]:
-        return [self.eval_loader(data, scored=False) for data in self.sets["predict"]]
+        return [self.eval_loader(data, "predict") for data in self.sets["predict"]]
 
-    def eval_loader(self, data: SequenceSet, scored: bool = True) -> EvalLoader:
+    def eval_loader(self, data: SequenceSet, stage: str = "val") -> EvalLoader:
         config, collator = self.loader_config(self.eval_batch_size or self.batch_size), self.eval_collator or pad_right
-        return EvalLoader(data, config, collator if scored else None, self.test_collator or pad_left)
+        loader = EvalLoader(data, config, None if stage == "predict" else collator, self.test_collator or pad_left)
+        loader.most_rows, loader.limit = self.eval_batch_size, getattr(self.trainer, f"limit_{stage}_batches")
+        return loader
 
     def example_loader(self, data: SequenceSet) -> EvalLoader:
         """Each sequence once, in batches that are made as in training."""

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
+from transformers import GenerationConfig, StoppingCriteria
 from transformers.generation import GenerationMode
 
 from lit_ft._compat.transformers import generation_config, with_last_processor
-from lit_ft.common.batch import Tensors, upload
+from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network, Route
-from lit_ft.generation.decoding import Decoding
+from lit_ft.generation.continuous import Queue, Scheduler, can_refill, requests_of
+from lit_ft.generation.decoding import Decoder, Draw, in_lockstep, rules_of
 
 _DEFAULTS = {"max_new_tokens": 256, "do_sample": False}
 
@@ -42,53 +42,46 @@ def generation_settings(given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def generate(
-    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
+    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None, queue: Queue
 ) -> list[list[int]]:
     """Each prompt's new tokens, without the one at which it stopped."""
     own = network.model.generation_config
     # A model's own penalties and beams are for sampling or chat. Greedy decoding takes the likeliest token.
     plain = GenerationConfig(**{name: getattr(own, name) for name in ("bos_token_id", "suppress_tokens")})
     with overriding([] if settings["do_sample"] else [(network.model, "generation_config", plain)]):
-        return _generate(network, prompts, settings, stop_ids, context)
+        settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
+        return _generate(network, prompts, settings, context, queue)
 
 
 def _generate(
-    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None
+    network: Network, prompts: Tensors, settings: dict[str, Any], context: int | None, queue: Queue
 ) -> list[list[int]]:
-    model, width = network.model, prompts["input_ids"].shape[1]
-    room = torch.full_like(prompts["input_ids"][:, 0], settings["max_new_tokens"])
+    model, ids, real = network.model, prompts["input_ids"], prompts["attention_mask"]
+    width, stops = ids.shape[1], set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
+    room = torch.full_like(ids[:, 0], settings["max_new_tokens"])
     if context is not None:
-        room = room.minimum(context - prompts["attention_mask"].sum(1)).clamp(min=0)
-    settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
-    criteria = [*settings.pop("stopping_criteria", ()), _OutOfRoom(width + room)]
+        room = room.minimum(context - real.sum(1)).clamp(min=0)
+    criteria, out_of_room = settings.pop("stopping_criteria", []), _OutOfRoom(width + room)
     if getattr(model.config, "output_router_logits", False):
         settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
-    draws, mode = settings.pop("draws", None), generation_config(model, settings).get_generation_mode()
+    mode = generation_config(model, settings).get_generation_mode()
+    is_seeded = queue.seed is not None and mode == GenerationMode.SAMPLE
+    draws = [Draw([queue.draws(number) for number in queue.numbers])] if is_seeded else []
     is_ours = network.route is Route.PACKED and not network.mixers  # our cache has no recurrent state
     if is_ours and mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
         inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
-        settings["custom_generate"] = Decoding(network, prompts, context)
+        rules = model.generate(**inputs, **settings, stopping_criteria=criteria, custom_generate=rules_of)
+        if can_refill(rules, queue) and (requests := requests_of(prompts, queue.numbers)):
+            return Scheduler(network, rules, queue, stops).answer(requests, settings["max_new_tokens"], context)
+        rules.processors.extend(draws)
+        rules.criteria.append(out_of_room)
+        output = in_lockstep(Decoder(network, context), prompts, rules)
     else:
-        inputs = network.generate_arguments(prompts)
-    last = [with_last_processor(model, _Draw(draws))] if draws and mode == GenerationMode.SAMPLE else []
-    with _positions_within(model, context), overriding(last):
-        output = model.generate(**inputs, **settings, stopping_criteria=criteria)
-    stops = set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
+        with _positions_within(model, context), overriding(with_last_processor(model, one) for one in draws):
+            inputs = network.generate_arguments(prompts)
+            output = model.generate(**inputs, **settings, stopping_criteria=[*criteria, out_of_room])
     rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), room.tolist(), strict=True)]
     return [row[: next((i for i, token in enumerate(row) if token in stops), None)] for row in rows]
-
-
-class _Draw(LogitsProcessor):
-    """Samples each row's token with that row's own random numbers, and leaves the loop no other choice."""
-
-    def __init__(self, draws: list[np.random.Generator]) -> None:
-        self._draws = draws
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        bounds = scores.float().softmax(-1).nan_to_num().cumsum(-1)
-        shares = upload(torch.tensor([[1 - draw.random()] for draw in self._draws]), scores.device)
-        chosen = torch.searchsorted(bounds, shares * bounds[:, -1:])
-        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
 
 
 class _OutOfRoom(StoppingCriteria):

@@ -44,6 +44,7 @@ def answer(
         data.connect(module)
         [asked] = data.read({"prompts": rows}, "predict")
         loader = EvalLoader(asked, LoaderConfig(batch_size, data.pad_id), None, pad_left)
+        loader.most_rows = batch_size
         engine.prepare(module.packing, training=False)
         try:
             predictor = Predictor(engine, settings)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -178,26 +179,38 @@ class EvalLoader:
     ) -> None:
         self.data, self.config, self.collator, self.prompt_collator = data, config, collator, prompt_collator
         self._numbers = np.cumsum(data.has_query) - 1
+        self.most_rows: int | None = None
+        """How many rows may be answered at once. The default is what fits."""
+        self.limit: float = 1.0
+        """How many batches will be taken, or what share of them, as a `Trainer` says it."""
 
     def __len__(self) -> int:
         return math.ceil(len(self.data) / (self.config.batch_size * self.config.ranks))
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        return self.config.fetch(self, range(len(self)))
+        taken = min(self.limit, len(self)) if isinstance(self.limit, int) else int(self.limit * len(self))
+        for index, batch in enumerate(self.config.fetch(self, range(len(self)))):
+            yield replace(batch, later=partial(map, self._with_prompts, range(index + 1, taken)))
 
     def __getitem__(self, index: int) -> EvalBatch:
-        data, config = self.data, self.config
-        size = config.batch_size * config.ranks
-        own = range(index * size, min((index + 1) * size, len(data)))[config.rank :: config.ranks]
-        batch = EvalBatch(data.name, data.kind, data.in_overall_loss)
+        data, batch, own = self.data, self._with_prompts(index), self._own(index)
         if self.collator is not None:
-            batch.scored = config.collate(
-                self.collator, [data.group(i) for i in own], [MAIN] * len(own), data.group(0)[0]
-            )
+            groups = [data.group(i) for i in own]
+            batch.scored = self.config.collate(self.collator, groups, [MAIN] * len(own), data.group(0)[0])
+        return batch
+
+    def _own(self, index: int) -> range:
+        size = self.config.batch_size * self.config.ranks
+        return range(index * size, min((index + 1) * size, len(self.data)))[self.config.rank :: self.config.ranks]
+
+    def _with_prompts(self, index: int) -> EvalBatch:
+        data = self.data
+        batch = EvalBatch(data.name, data.kind, data.in_overall_loss, most_rows=self.most_rows)
         if self.prompt_collator is not None and self._numbers[-1] >= 0:
-            asked = [data.query(i, int(self._numbers[i])) for i in own if data.has_query[i]]
+            asked = [data.query(i, int(self._numbers[i])) for i in self._own(index) if data.has_query[i]]
             prompts = [prompt for _, prompt in asked] or [filler(data.query(int(data.has_query.argmax()), 0)[1])]
-            batch.queries, batch.prompts = [query for query, _ in asked], self.prompt_collator(prompts, config.pad_id)
+            batch.queries = [query for query, _ in asked]
+            batch.prompts = self.prompt_collator(prompts, self.config.pad_id)
         return batch
 
 
