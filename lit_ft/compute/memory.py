@@ -70,7 +70,7 @@ class _Block(NamedTuple):
     copies: float
     """The bytes of weights that are cast for a pass, and kept for backward."""
     unpacked: float
-    """The bytes of weights that are dequantized while it runs."""
+    """The bytes of weights that are dequantized or cast while it runs."""
 
 
 class Footprint:
@@ -149,10 +149,12 @@ class Footprint:
         )
         kept: float
         working: float
-        if is_llama_block(block) and is_plain and not trains:
+        is_fused = is_llama_block(block) and is_plain and not (trains and "stage_3" in setting.strategy)
+        if is_fused:
             attention = block.self_attn
             heads = attention.q_proj.out_features + attention.k_proj.out_features
             kept = value * (outputs + attention.o_proj.in_features + heads * hasattr(attention, "q_norm"))
+            kept += 2 * (self._residual - value * self._hidden)
             working = value * (3 * widest + 6 * self._hidden)
         else:
             norms = sum(
@@ -182,7 +184,8 @@ class Footprint:
         matrices = [size_of(weight) for weight in _matrices(block)]
         casts = self._has_masters and value < 4 and not setting.stage
         unpacked = value * (stacks or max(matrices, default=0)) * bool(self._quantize)
-        return _Block(kept, working, value * sum(matrices) * casts, unpacked)
+        copies = value * sum(matrices) * casts
+        return _Block(kept, working, 0, unpacked + copies) if is_fused else _Block(kept, working, copies, unpacked)
 
     def estimate(self, tokens: int, checkpointed: int = 0, offload: bool = False) -> Estimate:
         """For passes of this many tokens, if the first few blocks are repeated in backward."""

@@ -219,7 +219,7 @@ class Backend:
         with_gradients = [parameter for parameter in parameters.values() if parameter.grad is not None]
         for parameter in with_gradients if by_value else ():
             self._local(parameter.grad).clamp_(-limit, limit)  # type: ignore[arg-type]
-        if not by_value:
+        if not by_value and self._norm > limit:
             torch.nn.utils.clip_grads_with_norm_(with_gradients, limit, self._norm)
 
     def _local(self, tensor: Tensor) -> Tensor:

@@ -100,6 +100,7 @@ def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_training_in_fp32_keeps_no_copies(family, used, monkeypatch):
     monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", WITHOUT_COPIES)
+    monkeypatch.setattr(prepacked, "_HAS_AVX512", True)
     assert difference_from_plain_loop(with_lora(family)) < 1e-5
     assert not used["copies"] and bool(used["blocks"]) == (family == "qwen2")
 
@@ -108,6 +109,21 @@ def test_a_family_with_another_rotation_keeps_its_own_code(monkeypatch, used):
     monkeypatch.setattr("transformers.models.qwen2.modeling_qwen2.rotate_half", lambda x: x.flip(-1))
     assert difference_from_plain_loop(with_lora("qwen2")) < 1e-5
     assert not used["blocks"]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen2", {}), ("qwen3", {}), ("llama", {"mlp_bias": True})], ids=str)
+@pytest.mark.parametrize(("precision", "error"), [("32-true", 1e-4), ("bf16-mixed", 0.05)])
+def test_a_full_fine_tune_of_fused_blocks_follows_the_plain_loop(family, changes, precision, error, used):
+    model = tiny.model(family, **changes)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+    start, plain = reference.trained(model), copy.deepcopy(model)
+    reference.train(plain, tiny.tokenizer(), ROWS, 6, [torch.optim.SGD(plain.parameters(), 0.1)])
+    module = fit(model, {"precision": precision})
+    assert module.network.route is Route.PACKED and used["blocks"] >= 2 * 3  # blocks, and a trial with the steps
+    for name, weight in tiny.weights(module).items():
+        one = [{name: own} for own in (start[name], weight, plain.get_parameter(name).detach())]
+        assert tiny.update_error(*one) < error * (4 if weight.ndim == 1 else 2), name
 
 
 def test_trained_blocks_above_frozen_ones_equal_the_plain_loop(used):

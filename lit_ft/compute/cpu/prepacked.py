@@ -16,10 +16,13 @@ from lit_ft._compat.torch import onednn_linear, prepack, write_count
 
 # Here the product takes so long that, in training, copies would save a tenth of the time for twice the weights' memory.
 _TRAINS_WITHOUT_COPIES = {torch.float32}
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class PrepackedWeight:
     """Layers that read the same input, as one. The copy for each direction is made when it is first needed."""
+
+    trained: Sequence[Tensor] = ()
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, training: bool) -> None:
         """While `training`, trained weights change between passes. Otherwise they too are constant."""
@@ -54,6 +57,11 @@ class PrepackedWeight:
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
             self._copies[backward] = prepack(weight.T if backward else weight)
         return onednn_linear(x, self._copies[backward])
+
+
+def pays(dtype: torch.dtype, training: bool) -> bool:
+    """Without copies, oneDNN gains only by AVX512, which torch's own matmul leaves unused on AMD."""
+    return _HAS_AVX512 or not (training and dtype in _TRAINS_WITHOUT_COPIES)
 
 
 @cache

@@ -6,6 +6,7 @@ It starts fewer operations, passes over memory less often, and keeps less for ba
 import itertools
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
 from lit_ft.compute.fused.layers import has_own_kernel, is_copy, is_lora_linear, plain_adapter
 from lit_ft.compute.fused.projection import Adapter, project
-from lit_ft.compute.fused.stored import StoredWeight, computes_in, is_linear
+from lit_ft.compute.fused.stored import StoredWeight, compute_dtype, is_linear
 from lit_ft.models.quantize import is_4bit
 
 # Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
@@ -66,19 +67,20 @@ class FusedBlock:
 
     def prepare(self) -> bool:
         """Say, before each pass, whether it can be used."""
-        attention, constant = self.module.self_attn, itertools.chain(_norms(self.module), *self._bases)
-        trains = any(p.requires_grad for layer in constant for p in layer.parameters(recurse=False))
+        attention = self.module.self_attn
         return not (
             any(map(has_hooks, self._inside))
             or (attention.training and attention.attention_dropout)
-            or (trains and torch.is_grad_enabled())
             or not all(weight.prepare() for weight in self._prepacked)
         )
 
     def _projections(self, hidden: Tensor) -> list[_Projection] | None:
         """Looked up in each call, because a teacher puts its own weights in their place."""
         found: list[_Projection] = []
-        weights: Iterable[StoredWeight | PrepackedWeight] = self._prepacked or map(StoredWeight, self._bases)
+        dtype = compute_dtype(hidden)
+        # Without a gradient, autocast's copies serve many passes, as in generation.
+        stored = partial(StoredWeight, cast_to=dtype if torch.is_grad_enabled() else None)
+        weights: Iterable[StoredWeight | PrepackedWeight] = self._prepacked or map(stored, self._bases)
         for group, weight in zip(self._groups, weights, strict=True):
             own: list[Adapter] = []
             for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
@@ -86,7 +88,7 @@ class FusedBlock:
                     if not (adapter := plain_adapter(layer)) or (own and adapter.scale != own[0].scale):
                         return None
                     own.append(adapter._replace(start=start))
-            if not computes_in(weight.dtype, hidden) or has_own_kernel(_base(group[0])):
+            if weight.dtype != dtype or has_own_kernel(_base(group[0])):
                 return None
             found.append((weight, own))
         return found

@@ -1,5 +1,6 @@
 """Steps between matmuls, with their gradients by hand. Backward computes their output again, to save memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ Kept = tuple[Tensor, ...]
 class Elementwise:
     """The identity, and the interface of the others."""
 
+    trained: Sequence[Tensor] = ()
+
+    def gradients(self, grad: Tensor, kept: Kept) -> list[Tensor]:
+        """Those of `trained`, from the output's."""
+        return []
+
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
         return x, (x,)
 
@@ -28,10 +35,14 @@ class Elementwise:
 
 
 class Norm(Elementwise):
-    """Llama's RMSNorm, with a constant weight."""
+    """Llama's RMSNorm."""
 
     def __init__(self, module: LlamaRMSNorm) -> None:
         self._weight, self._epsilon = module.weight, module.variance_epsilon
+        self.trained = [module.weight] * module.weight.requires_grad
+
+    def gradients(self, grad: Tensor, kept: Kept) -> list[Tensor]:
+        return [(grad * kept[0]).sum(0) for _ in self.trained]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
         output, *kept = NORM(x, self._weight, self._epsilon)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lit_ft.common.overrides import Override, new_forward
-from lit_ft.compute.cpu.prepacked import can_prepack
+from lit_ft.compute.cpu.prepacked import can_prepack, pays
 from lit_ft.compute.fused.block import FusedBlock, is_llama_block
 from lit_ft.compute.fused.layers import PrepackedLinear, fused_forward
 from lit_ft.compute.fused.stored import is_linear
@@ -33,7 +33,8 @@ class Fusions:
         self._layers = [
             new_forward(module, forward) for module in model.modules() if (forward := fused_forward(module))
         ]
-        prepacked = _prepack(model, prepack_in, training) if prepack_in and can_prepack(prepack_in) else []
+        is_worth_it = prepack_in and pays(prepack_in, training) and can_prepack(prepack_in)
+        prepacked = _prepack(model, prepack_in, training) if prepack_in and is_worth_it else []
         taken = {fused.module for fused in prepacked}
         blocks = blocks_of(decoder_of(model))
         others = (block for block in blocks if is_llama_block(block) and taken.isdisjoint(block.modules()))

@@ -14,7 +14,7 @@ from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import normalize, normalize_backward
 from lit_ft.compute.fused.projection import Adapter, project
-from lit_ft.compute.fused.stored import StoredWeight, computes_in
+from lit_ft.compute.fused.stored import StoredWeight, compute_dtype
 from lit_ft.models import experts
 from lit_ft.models.quantize import is_4bit
 
@@ -107,7 +107,7 @@ class PrepackedLinear:
         return self.weight.prepare()
 
     def suits(self, x: Tensor) -> bool:
-        return x.ndim > 1 and x.numel() > 0 and computes_in(self.weight.dtype, x)
+        return x.ndim > 1 and x.numel() > 0 and compute_dtype(x) == self.weight.dtype
 
     def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.suits(x):

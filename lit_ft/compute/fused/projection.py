@@ -1,4 +1,4 @@
-"""An elementwise step, constant linear layers that read it, and their LoRA adapters, as one node of the graph.
+"""An elementwise step, the linear layers that read it, and their LoRA adapters, as one node of the graph.
 
 It casts the small matrices rather than the activations. The adapters of several layers are one pair of matrices: their
 `down`s stacked, and their `up`s along a diagonal.
@@ -34,7 +34,8 @@ def project(
     """From (tokens, inputs) to (tokens, outputs). The adapters must have the same scale."""
     if not torch.is_grad_enabled():
         return _forward(rows, weight, adapters, before)[0]
-    return _Project.apply(rows, weight, adapters, before, *(m for adapter in adapters for m in adapter[:2]))
+    matrices = (matrix for adapter in adapters for matrix in adapter[:2])
+    return _Project.apply(rows, weight, adapters, before, *matrices, *before.trained, *weight.trained)
 
 
 def _forward(
@@ -46,7 +47,7 @@ def _forward(
     if weight.bias is not None:
         output += weight.bias
     if not adapters:
-        return output, (None, None, None, *(() if before is _UNCHANGED else kept))
+        return output, (None, None, None, *(() if before is _UNCHANGED and not weight.trained else kept))
     down, up = _joined(adapters, output.shape[1], weight.dtype)
     low = (inputs @ down.T).mul_(adapters[0].scale)
     return output.addmm_(low, up.T), (low, down, up, *kept)
@@ -90,18 +91,22 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, before, places, scale), (low, down, up, *kept) = ctx.parts, ctx.saved_tensors
-        onward = weight.times(grad, backward=True) if ctx.needs_input_grad[0] else None
+        goes_on = ctx.needs_input_grad[0] or before.trained
+        onward = weight.times(grad, backward=True) if goes_on else None
         if not kept:
             return onward, None, None, None
-        grad_low = (grad @ up).mul_(scale) if places else None
+        grad_low, of_before = (grad @ up).mul_(scale) if places else None, []
         if onward is None:
             inputs = before.output(kept)
         else:
-            inputs, onward = before.backward(onward if grad_low is None else onward.addmm_(grad_low, down), kept)
-        of_matrices: list[Tensor] = []
+            onward = onward if grad_low is None else onward.addmm_(grad_low, down)
+            of_before = before.gradients(onward, kept)
+            inputs, onward = before.backward(onward, kept)
+        inputs, of_matrices = inputs.to(grad.dtype), list[Tensor]()
         if grad_low is not None:
-            of_down = (grad_low.T @ inputs.to(grad.dtype)).float()
+            of_down = (grad_low.T @ inputs).float()
             of_up = (low.T @ grad).T  # several times faster than grad.T @ low
             for place in places:
                 of_matrices += of_down[place[1]], of_up[place].to(torch.float32, memory_format=torch.contiguous_format)
-        return onward, None, None, None, *of_matrices
+        of_weights = weight.gradients(grad, inputs) if isinstance(weight, StoredWeight) else ()
+        return onward, None, None, None, *of_matrices, *of_before, *of_weights
