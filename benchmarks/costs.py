@@ -1,4 +1,4 @@
-"""What else a user waits for, on SmolLM2-135M with LoRA: generation, EWC, LwF, long examples and start-up."""
+"""What else a user waits for, on SmolLM2-135M with LoRA: EWC, LwF, long examples and start-up."""
 
 import argparse
 import json
@@ -19,36 +19,6 @@ def trainer(**options):
     from lit_ft.cli.parser import default_precision
 
     return Trainer(**{"accelerator": "cpu", "barebones": True, "precision": default_precision("cpu"), **options})
-
-
-def generation():
-    """In fp32 and batches of eight, on uneven prompts that follow one system prompt."""
-    return "; ".join(f"{tokens} new tokens: {beside_generate(tokens)}" for tokens in (8, 32))
-
-
-def beside_generate(tokens):
-    import torch
-
-    from lit_ft import CausalLM, FineTuneData
-
-    system = " ".join((DATA / "chat/wiki_demo.txt").read_text(encoding="utf-8").split()[:200])
-    prompts = [f"{system}\n\n{pair['prompt']}" for pair in workloads.pairs("instructions", 1 / 3)]
-    module = CausalLM(MODEL, generation={"max_new_tokens": tokens})
-    data = FineTuneData(predict=[{"prompt": prompt} for prompt in prompts])
-    model, tokenizer = module.model, module.tokenizer
-    start = time.perf_counter()
-    ours = [row.token_ids for batch in trainer(precision="32-true").predict(module, data) for row in batch]
-    middle, theirs = time.perf_counter(), []
-    tokenizer.pad_token, end = tokenizer.eos_token, tokenizer.eos_token_id
-    for first in range(0, len(prompts), 8):
-        batch = tokenizer(prompts[first : first + 8], padding=True, padding_side="left", return_tensors="pt")
-        with torch.inference_mode():
-            output = model.eval().generate(**batch, max_new_tokens=tokens, do_sample=False, pad_token_id=end)
-        theirs += [row[: [*row, end].index(end)] for row in output[:, batch["input_ids"].shape[1] :].tolist()]
-    seconds = middle - start, time.perf_counter() - middle
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
-    times = f"predict {seconds[0]:.1f} s, generate {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.1f}×"
-    return f"{times}, {same} of {len(ours)} equal"
 
 
 def continual():
@@ -115,9 +85,11 @@ def growth():
 
 
 def start_up():
-    def seconds(*arguments):
+    imports = "import lightning, peft; from transformers import LlamaForCausalLM"
+
+    def seconds(*arguments, status=0):
         start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == status
         return f"{time.perf_counter() - start:.2f} s"
 
     with tempfile.TemporaryDirectory() as folder:
@@ -130,12 +102,19 @@ def start_up():
             f"--data.train={folder}/a.json",
             "--trainer.fast_dev_run=1",
         ]
-        imports = "import lightning, peft; from transformers import LlamaForCausalLM"
-        times = seconds("-m", "lit_ft", "--help"), seconds("-m", "lit_ft", *fit), seconds("-c", imports)
-    return "--help {}; a fit of one step {}; importing Lightning, peft and transformers alone {}".format(*times)
+        commands = {
+            "importing Lightning, peft and transformers": ["-c", imports],
+            "a fit of one step": ["-m", "lit_ft", *fit],
+            "preview": ["-m", "lit_ft", "preview", *fit[1:]],
+            "plan": ["-m", "lit_ft", "plan", *fit[1:]],
+            "--help": ["-m", "lit_ft", "--help"],
+        }
+        times = {name: seconds(*command) for name, command in commands.items()}
+        times["a mistyped option"] = seconds("-m", "lit_ft", *fit, "--data.batchsize=2", status=2)
+    return "; ".join(f"{name} {time}" for name, time in times.items())
 
 
-PARTS = {part.__name__: part for part in (generation, continual, long_examples, growth, start_up)}
+PARTS = {part.__name__: part for part in (continual, long_examples, growth, start_up)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -57,7 +57,9 @@ def needed_operations(module, batch):
     from lit_ft.compute.tree import build_tree, keys_of
 
     def cost(part):  # forward, the input's gradient, and the weight's if it is trained
-        return sum((4 + 2 * p.requires_grad) * p.numel() for p in part.parameters() if p.ndim == 2)
+        chosen = getattr(config, "num_experts_per_tok", 0)
+        used = {p: p.numel() if p.ndim == 2 else chosen * p[0].numel() for p in part.parameters() if p.ndim > 1}
+        return sum((4 + 2 * p.requires_grad) * size for p, size in used.items())
 
     network, trained = module.network, batch.labels[:, 1:] != -100
     tree = build_tree(keys_of(batch.inputs), (trained.shape[1] - trained.flip(1).int().argmax(1)).numpy())
@@ -65,7 +67,8 @@ def needed_operations(module, batch):
     width = config.num_attention_heads * (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
-    attention = 12 * width * len(blocks) * int((tree.depth + 1).sum())
+    attending = sum(not hasattr(block, "linear_attn") for block in blocks)
+    attention = 12 * width * attending * int((tree.depth + 1).sum())
     return (
         len(tree) * sum(map(cost, blocks))
         + attention
@@ -113,8 +116,11 @@ def peer_options(given, folder, **more):
 
 
 def run_flattened(given, pairs, folder):
+    import torch
     import transformers
     from peft import LoraConfig, get_peft_model
+
+    from lit_ft.models.lora import linear_layers
 
     tokenizer, examples = transformers.AutoTokenizer.from_pretrained(given.model), []
     for pair in pairs:
@@ -126,11 +132,16 @@ def run_flattened(given, pairs, folder):
     mean = statistics.mean(len(example["input_ids"]) for example in examples)
     micro_batch = min((1, 2, 4, 8), key=lambda size: abs(size * mean - 512))
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": STEP // micro_batch}
+    model = peer_model(given)
+    if not given.full:  # on the layers that lit-ft adapts; peft's `all-linear` would take in the experts
+        model = get_peft_model(model, LoraConfig(**{**LORA, "target_modules": linear_layers(model)}))
+    clock, collator = peer_clock(), transformers.DataCollatorWithFlattening()
+    if any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules()):  # a flat row would leak through them
+        tokenizer.pad_token, sizes["train_sampling_strategy"] = tokenizer.eos_token, "group_by_length"
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
     arguments = transformers.TrainingArguments(
         **peer_options(given, folder, num_train_epochs=2, max_grad_norm=0, **sizes)
     )
-    clock, collator = peer_clock(), transformers.DataCollatorWithFlattening()
-    model = peer_model(given) if given.full else get_peft_model(peer_model(given), LoraConfig(**LORA))
     transformers.Trainer(model, arguments, collator, examples, callbacks=[clock]).train()
     report(seconds=clock.seconds)
 
@@ -169,7 +180,9 @@ CONTENDERS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES)
-    parser.add_argument("--model", default=MODEL, help="A Hub id, a folder, or `large-vocabulary` for a random Qwen3.")
+    parser.add_argument(
+        "--model", default=MODEL, help=f"A Hub id, a folder, or random: {list(workloads.RANDOM_MODELS)}."
+    )
     parser.add_argument("--full", action="store_true", help="Train every weight, not LoRA.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"])
@@ -184,7 +197,8 @@ def main():
             given.bf16 = given.precision == "bf16-mixed"
             CONTENDERS[given.contender](given, workloads.pairs(given.workloads[0], given.share), folder)
         else:
-            given.model = workloads.large_vocabulary_model(folder) if given.model == "large-vocabulary" else given.model
+            if given.model in workloads.RANDOM_MODELS:
+                given.model = workloads.random_model(given.model, folder)
             compare(given)
 
 

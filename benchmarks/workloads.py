@@ -26,12 +26,24 @@ def pairs(workload, share=1):
     return [{"prompt": prompt, "completion": completion} for prompt, completion in found]
 
 
-def large_vocabulary_model(folder):
-    """A small Qwen3 with its real vocabulary of 151,936, and random weights: time doesn't depend on their values."""
+_SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "head_dim": 64, "num_attention_heads": 8}
+_SMALL |= {"num_key_value_heads": 4, "intermediate_size": 1536, "tie_word_embeddings": True, "vocab_size": 49152}
+_DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+_DELTA |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+RANDOM_MODELS = {
+    "large-vocabulary": ("qwen3", {**_SMALL, "vocab_size": 151936}),
+    "hybrid": ("qwen3_5_text", {**_SMALL, **_DELTA, "num_hidden_layers": 24}),
+    "experts": ("qwen3_moe", {**_SMALL, "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384}),
+}
+
+
+def random_model(name, folder):
+    """Of about SmolLM2-135M's size or less. Time doesn't depend on the weights' values."""
     import transformers
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12, "head_dim": 64}
-    config = transformers.Qwen3Config(**sizes, num_attention_heads=8, num_key_value_heads=4, tie_word_embeddings=True)
+    family, sizes = RANDOM_MODELS[name]
+    transformers.set_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     return folder

@@ -1,8 +1,9 @@
 """The `lit-ft` command. It imports a command's code only once it knows the command, so that help is instant."""
 
+import gc
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import lit_ft
 from lit_ft.common.errors import UsageError, check_choice
@@ -30,6 +31,19 @@ def usage() -> str:
     )
 
 
+def _import(module: str) -> Callable[[str, list[str]], None]:
+    """Imports make a million objects that last, which the collector would otherwise go through again and again."""
+    if is_new_process := "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+    try:
+        pkgutil.resolve_name("lit_ft.common.console:quieten_dependencies")()
+        return pkgutil.resolve_name(f"lit_ft.cli.{module}:main")
+    finally:
+        if is_new_process:
+            gc.freeze()
+            gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
@@ -37,8 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     try:
         check_choice("The command", command, _COMMANDS)
-        pkgutil.resolve_name("lit_ft.common.console:quieten_dependencies")()
-        pkgutil.resolve_name(f"lit_ft.cli.{_COMMANDS[command][0]}:main")(command, options)
+        if (module := _COMMANDS[command][0]) in ("fit", "sequence", "preview", "plan"):
+            pkgutil.resolve_name("lit_ft.cli.option_names:check")(options)
+            pkgutil.resolve_name("lit_ft.cli.config_files:checked")(options)
+        _import(module)(command, options)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

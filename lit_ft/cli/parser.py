@@ -1,24 +1,20 @@
 """The options that `fit` and its siblings share, on top of LightningCLI."""
 
-import dataclasses
-import difflib
 import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
-from lit_ft.cli import config_files
-from lit_ft.cli.other_tools import OUR_NAMES
+from lit_ft.cli import config_files, option_names
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.hardware import has_native_bf16
 from lit_ft.common.options import listed
-from lit_ft.models.lora import LoRA
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
 
@@ -58,10 +54,7 @@ def _one_line(message: str) -> str:
     )
     if found := re.search(unknown, message, re.IGNORECASE):
         name = found[found.lastindex or 0].lstrip("-").partition("=")[0]
-        last = name.rpartition(".")[2].replace("-", "_")
-        close = [f"--{OUR_NAMES[last]}"] if last in OUR_NAMES else difflib.get_close_matches(last, _option_names(), n=1)
-        hint = f"Did you mean {close[0]}?" if close else "See `lit-ft fit --help`."
-        return f"Unknown option {'.'.join([*keys[:1], name])}. {hint}"
+        return option_names.unknown(".".join([*keys[:1], name]))
     noise = (
         "Does not validate",
         "Subtypes:",
@@ -74,14 +67,6 @@ def _one_line(message: str) -> str:
     causes = "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
     causes = re.sub(r"<class '([\w.]+)'>", r"\1", causes)
     return f"{'.'.join(keys)}: {causes}" if keys else causes
-
-
-def _option_names() -> set[str]:
-    parser = LightningArgumentParser()
-    for key, kind in (("model", lit_ft.CausalLM), ("data", lit_ft.FineTuneData), ("trainer", Trainer)):
-        parser.add_class_arguments(kind, key, fail_untyped=False)
-    names = {key.rpartition(".")[2] for key in parser.get_defaults().keys()}  # noqa: SIM118 (a Namespace)
-    return names | {f.name for f in dataclasses.fields(LoRA)}
 
 
 class Command(LightningCLI):

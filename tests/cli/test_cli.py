@@ -1,4 +1,5 @@
 import csv
+import inspect
 import json
 import subprocess
 import sys
@@ -7,10 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from lightning import Trainer
 from safetensors.torch import load_file
 
+from lit_ft import CausalLM, FineTuneData
+from lit_ft.cli import option_names
 from lit_ft.cli.parser import default_precision
+from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource
+from lit_ft.optim.options import Optim
 from tests import hub, reference, tiny
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
@@ -177,3 +183,25 @@ def test_a_hub_data_set_is_read_by_name_and_split(llama):
             server, "preview", "--model.pretrained", llama, "--data.train={a: me/rows, b: 'me/rows:test'}", "--json"
         )
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == ["train", "test"], done.stderr
+
+
+def test_the_names_that_are_read_from_the_source_are_the_classes_arguments():
+    kinds = {"model": CausalLM, "data": FineTuneData, "trainer": Trainer, "model.lora": LoRA, "model.optim": Optim}
+    for group, kind in kinds.items():
+        assert option_names.names_in(group) == set(inspect.signature(kind).parameters)
+    assert not {"drift", "json", "examples", "tasks", "metric", "seed_everything"} & set(option_names.OUR_NAMES)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--data.batchsize=2", "Unknown option data.batchsize. Did you mean batch_size?"),
+        ("--model.lora.alfa=2", "Unknown option model.lora.alfa. Did you mean alpha?"),
+        ("--learning_rate=1", "Did you mean --model.optim.lr?"),
+        ("--config=qloar", "qlora"),
+    ],
+)
+def test_a_mistyped_option_is_refused_before_torch_is_imported(option, message):
+    code = f"import sys; sys.modules['torch'] = None; from lit_ft.cli import main; main(['fit', '{option}'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr
