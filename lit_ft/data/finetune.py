@@ -32,7 +32,7 @@ class FineTuneData(PlannedData):
         predict: Sets to generate answers for, given like `train`. Their rows need no targets.
         columns: Your names for our columns, such as `{prompt: mr, completion: ref}`.
         batch_size: Examples per device and micro-batch.
-        eval_batch_size: The same for validation, testing and generation, which need less memory and gain from more.
+        eval_batch_size: The same for validation, testing and generation. If set, no more rows are answered at once.
         max_length: The most tokens in a sequence. The default is the model's context length, and 1,024 for the
             windows into which plain text is split.
         shuffle: Whether each epoch has an order of its own.
