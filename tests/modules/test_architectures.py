@@ -6,6 +6,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_ft import EWC, CausalLM, FineTuneData
+from lit_ft.compute import paths
 from lit_ft.compute.network import Route
 from tests import architectures, reference, tiny
 
@@ -92,3 +93,23 @@ def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_f
     (packed, fisher, flops), (padded, expected, more) = found
     assert tiny.update_error(start, packed, padded) < 1e-4 and flops < 0.4 * more
     assert tiny.update_error({name: 0 * one for name, one in fisher.items()}, fisher, expected) < 1e-3
+
+
+@pytest.mark.parametrize("family", architectures.HYBRIDS)
+@pytest.mark.slow
+def test_a_hybrids_recurrences_go_on_from_the_state_of_a_shared_prompt(family, monkeypatch):
+    shared = " the cat" * 20
+    rows = [{**row, "prompt": shared + row["prompt"]} for row in tiny.rows(4)]
+    rows += [{"prompt": shared, "completion": " dog"}, {"prompt": shared[:-4], "completion": " cat"}, *tiny.rows(1)]
+    monkeypatch.setitem(globals(), "ROWS", rows)
+    folder, cells, made = architectures.save(family, "base"), [], paths._Paths.__init__
+
+    def watched(self, *arguments):
+        made(self, *arguments)
+        cells.append((self.prefix.numel(), sum(index.numel() for index, _ in self.batches)))
+
+    monkeypatch.setattr(paths._Paths, "__init__", watched)
+    start, module = reference.trained(reference.load(folder)), step(folder)
+    assert module.network.route is Route.PACKED and all(prefix for prefix, _ in cells)  # the trials too
+    assert cells[-1][0] == len(tiny.tokenizer().encode(shared)) > cells[-1][1] / 4
+    assert tiny.update_error(start, trained(module), plain_step(reference.load(folder))) < 1e-4
