@@ -96,10 +96,10 @@ def _structural_reason(network: Network) -> str | None:
     return None
 
 
-def _probe(vocabulary: int) -> Batch:
+def _probe(vocabulary: int, seed: int = 0) -> Batch:
     """Four examples of unequal length, three of which share a prefix. Their first tokens are not trained."""
     lowest = min(5, vocabulary - 2)
-    ids = torch.randint(lowest + 1, min(256, vocabulary), (4, 12), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(lowest + 1, min(256, vocabulary), (4, 12), generator=torch.Generator().manual_seed(seed))
     ids[0, [0, 3, 5]] = lowest  # so that the first example comes first in a packed row
     ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
     mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
@@ -157,7 +157,24 @@ def _fault(network: Network, probe: Batch, expected: Tensor) -> str | None:
         return str(error)
     except Exception as error:  # any model code may run here; the next route is the answer to all its errors
         return f"it failed on a trial batch ({first_line(error)})"
-    return None if _agree(network, logits, expected) else "it gave other logits than its own forward on a trial batch"
+    if _agree(network, logits, expected) or _agrees_on_other_tokens(network):
+        return None
+    return "it gave other logits than its own forward on a trial batch"
+
+
+def _agrees_on_other_tokens(network: Network) -> bool:
+    """If rounding sends a token of the shared prefix to another expert, most of one trial's logits move."""
+    if not _routes_in_16_bits(network) or isinstance(network, VisionNetwork):
+        return False
+    probe = _probe(network.config.vocab_size, seed=1)
+    hidden, head, *_ = network.states(probe.inputs, probe.trained)
+    logits = head(hidden).float()
+    with overriding([(network, "route", Route.WHOLE)]):
+        return _agree(network, logits, network.states(probe.inputs, probe.trained).hidden.float())
+
+
+def _routes_in_16_bits(network: Network) -> bool:
+    return not _is_precise(network) and any(hasattr(module, "experts") for module in network.model.modules())
 
 
 def _leak(network: Network) -> str | None:
@@ -171,6 +188,5 @@ def _leak(network: Network) -> str | None:
     )
     errors = (before - after).norm(dim=-1) / before.norm(dim=-1)
     # An expert's matmul rounds differently when it is given other numbers of tokens.
-    is_routed = any(hasattr(module, "experts") for module in network.model.modules())
-    leaks = errors.median() > 0.02 if is_routed and not _is_precise(network) else errors.max() > 1e-4
+    leaks = errors.median() > 0.02 if _routes_in_16_bits(network) else errors.max() > 1e-4
     return "one example changed the others in a trial batch" if leaks else None

@@ -43,7 +43,9 @@ class ForwardKL(ClosedForm):
         student, teacher = (part.div_(heat).log_softmax(-1) for part in (logits, targets.to(torch.float32, copy=True)))
         wanted = teacher.exp()
         divergence = teacher.sub_(student).mul_(wanted).nansum()  # a model may give impossible tokens −inf
-        return heat**2 * divergence, student.exp_().sub_(wanted).mul_(heat)
+        gap = student.exp_().sub_(wanted)
+        # The gap sums to what rounding did to the two normalisers, which would otherwise swamp a small divergence.
+        return heat**2 * (divergence + gap.sum()), gap.mul_(heat)
 
 
 class Distill(Objective):
