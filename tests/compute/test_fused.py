@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from lit_ft import CausalLM, FineTuneData, LwF
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.cpu import prepacked
-from lit_ft.compute.fused import block, fusions, layers
+from lit_ft.compute.fused import block, fusions, layers, mlp
 from lit_ft.compute.network import Route
 from tests import reference, tiny
 
@@ -35,6 +35,7 @@ def used(monkeypatch):
     monkeypatch.setattr(fusions, "_FEWEST_BYTES", 0)
     monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", set())  # only fp32 is precise enough to test the copies
     count(block.FusedBlock, "_attend", "blocks")
+    count(mlp, "Gate", "MLPs")
     count(prepacked, "prepack", "copies")
     return counts
 
@@ -95,6 +96,15 @@ def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, 
     monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
     assert difference_from_plain_loop(with_lora(family, changes)) < 1e-5
     assert used["blocks"] and not used["copies"]
+
+
+@pytest.mark.parametrize("kind", ["prepacked", "stored", "full"])
+def test_another_block_with_llamas_mlp_has_that_fused(kind, used, monkeypatch):
+    if kind == "stored":
+        monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
+    model = (tiny.model if kind == "full" else with_lora)("granite")
+    assert difference_from_plain_loop(model) < 1e-5
+    assert used["MLPs"] and not used["blocks"]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])

@@ -3,16 +3,12 @@
 It starts fewer operations, passes over memory less often, and keeps less for backward.
 """
 
-import itertools
 import sys
-from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
@@ -21,12 +17,11 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from lit_ft._compat.torch import has_hooks
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Mask, tree_attention
-from lit_ft.compute.cpu.prepacked import PrepackedWeight
 from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
-from lit_ft.compute.fused.layers import has_own_kernel, is_copy, is_lora_linear, plain_adapter
-from lit_ft.compute.fused.projection import Adapter, project
-from lit_ft.compute.fused.stored import StoredWeight, compute_dtype, is_linear
-from lit_ft.models.quantize import is_4bit
+from lit_ft.compute.fused.layers import is_copy
+from lit_ft.compute.fused.mlp import FusedMLP, is_llama_mlp
+from lit_ft.compute.fused.module import FusedModule, Projection, are_linear
+from lit_ft.compute.fused.projection import project
 
 # Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
 _ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
@@ -36,69 +31,40 @@ def is_llama_block(block: llama.LlamaDecoderLayer) -> bool:
     """Whether the block has the code of Llama's, whatever its family."""
     if not is_copy(type(block), llama.LlamaDecoderLayer):
         return False
-    attention, mlp = block.self_attn, block.mlp
+    attention, norms = block.self_attn, (block.input_layernorm, block.post_attention_layernorm)
     source = sys.modules.get(type(attention).__module__)
     functions = ("apply_rotary_pos_emb", "rotate_half")
     return (
         any(is_copy(type(attention), known) for known in _ATTENTIONS)
         and all(is_copy(getattr(source, name, None), getattr(llama, name)) for name in functions)
-        and is_copy(type(mlp), llama.LlamaMLP)
-        and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
-        and all(is_copy(type(norm), llama.LlamaRMSNorm) for norm in _norms(block))
-        and all(is_linear(_base(layer)) or is_4bit(_base(layer)) for group in _groups(block) for layer in group)
-        and not any("forward" in vars(part) for part in (block, attention, mlp))
+        and is_llama_mlp(block.mlp)
+        and all(is_copy(type(norm), llama.LlamaRMSNorm) for norm in norms)
+        and are_linear(FusedBlock.groups_of(block))
+        and not any("forward" in vars(part) for part in (block, attention))
     )
 
 
-_Projection = tuple[StoredWeight | PrepackedWeight, list[Adapter]]
-
-
-class FusedBlock:
-    """Stands in for the `forward` of a block. With `prepack_in`, it keeps copies of the weights for a CPU."""
-
+class FusedBlock(FusedModule):
     def __init__(self, block: llama.LlamaDecoderLayer, prepack_in: torch.dtype | None, training: bool) -> None:
-        self.module, self._groups = block, _groups(block)
-        self._bases = [[_base(layer) for layer in group] for group in self._groups]
-        self._prepacked = [PrepackedWeight(bases, prepack_in, training) for bases in self._bases] if prepack_in else []
-        self.bytes = sum(weight.bytes for weight in self._prepacked)
-        self._inside = list(block.modules())[1:]
+        super().__init__(block, prepack_in, training)
         self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
         self.is_last = False
 
+    @staticmethod
+    def groups_of(module: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
+        own = module.self_attn
+        return [[own.q_proj, own.k_proj, own.v_proj], [own.o_proj], *FusedMLP.groups_of(module.mlp)]
+
     def prepare(self) -> bool:
-        """Say, before each pass, whether it can be used."""
         attention = self.module.self_attn
-        return not (
-            any(map(has_hooks, self._inside))
-            or (attention.training and attention.attention_dropout)
-            or not all(weight.prepare() for weight in self._prepacked)
-        )
+        return not (attention.training and attention.attention_dropout) and super().prepare()
 
-    def _projections(self, hidden: Tensor) -> list[_Projection] | None:
-        """Looked up in each call, because a teacher puts its own weights in their place."""
-        found: list[_Projection] = []
-        dtype = compute_dtype(hidden)
-        # Without a gradient, autocast's copies serve many passes, as in generation.
-        stored = partial(StoredWeight, cast_to=dtype if torch.is_grad_enabled() else None)
-        weights: Iterable[StoredWeight | PrepackedWeight] = self._prepacked or map(stored, self._bases)
-        for group, weight in zip(self._groups, weights, strict=True):
-            own: list[Adapter] = []
-            for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
-                if is_lora_linear(layer):
-                    if not (adapter := plain_adapter(layer)) or (own and adapter.scale != own[0].scale):
-                        return None
-                    own.append(adapter._replace(start=start))
-            if weight.dtype != dtype or has_own_kernel(_base(group[0])):
-                return None
-            found.append((weight, own))
-        return found
-
-    def __call__(self, block: llama.LlamaDecoderLayer, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+    def __call__(self, module: llama.LlamaDecoderLayer, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
         mask = options.get("attention_mask")
         if args or not isinstance(mask, Mask) or (projections := self._projections(hidden)) is None:
-            return type(block).forward(block, hidden, *args, **options)
+            return type(module).forward(module, hidden, *args, **options)
         rows, wanted = hidden.squeeze(0), self._output_rows(mask, hidden.device)
-        heads = project(rows, *projections[0], Norm(block.input_layernorm))
+        heads = project(rows, *projections[0], Norm(module.input_layernorm))
         attended = self._attend(heads, projections[0][0].widths, mask, *options["position_embeddings"])
         if wanted is None:
             return self._finish(rows, attended, projections)[None]
@@ -114,7 +80,7 @@ class FusedBlock:
         count = max(1, -(-int(is_read.sum()) // tree.multiple)) * tree.multiple
         return upload(torch.from_numpy(np.argsort(~is_read, kind="stable")[:count]), device)
 
-    def _finish(self, rows: Tensor, attended: Tensor, projections: list[_Projection]) -> Tensor:
+    def _finish(self, rows: Tensor, attended: Tensor, projections: list[Projection]) -> Tensor:
         """What follows attention, where each row is by itself."""
         _, out_of_attention, into_mlp, out_of_mlp = projections
         rows = rows + project(attended, *out_of_attention)
@@ -133,17 +99,3 @@ class FusedBlock:
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
         output, _ = tree_attention(attention, query, key, value, mask, scaling=attention.scaling)
         return output.reshape(len(heads), -1)
-
-
-def _groups(block: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
-    """The linear layers, by the input that they read."""
-    a, m = block.self_attn, block.mlp
-    return [[a.q_proj, a.k_proj, a.v_proj], [a.o_proj], [m.gate_proj, m.up_proj], [m.down_proj]]
-
-
-def _norms(block: llama.LlamaDecoderLayer) -> list[llama.LlamaRMSNorm]:
-    return [block.input_layernorm, block.post_attention_layernorm]
-
-
-def _base(layer: Any) -> nn.Module:
-    return layer.base_layer if is_lora_linear(layer) else layer

@@ -10,6 +10,8 @@ from lit_ft.common.overrides import Override, new_forward
 from lit_ft.compute.cpu.prepacked import can_prepack, pays
 from lit_ft.compute.fused.block import FusedBlock, is_llama_block
 from lit_ft.compute.fused.layers import PrepackedLinear, fused_forward
+from lit_ft.compute.fused.mlp import FusedMLP, is_llama_mlp
+from lit_ft.compute.fused.module import FusedModule
 from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
@@ -23,7 +25,7 @@ class Fusions:
 
     def clear(self) -> None:
         self._layers: list[Override] = []
-        self._conditional: list[FusedBlock | PrepackedLinear] = []
+        self._conditional: list[FusedModule | PrepackedLinear] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusions, ()  # oneDNN's tensors can't be copied or pickled
@@ -35,10 +37,13 @@ class Fusions:
         ]
         is_worth_it = prepack_in and pays(prepack_in, training) and can_prepack(prepack_in)
         prepacked = _prepack(model, prepack_in, training) if prepack_in and is_worth_it else []
-        taken = {fused.module for fused in prepacked}
+        taken = {module for fused in prepacked for module in fused.module.modules()}
         blocks = blocks_of(decoder_of(model))
-        others = (block for block in blocks if is_llama_block(block) and taken.isdisjoint(block.modules()))
-        self._conditional = [*prepacked, *(FusedBlock(block, None, training) for block in others)]
+        self._conditional = [*prepacked]
+        for module in (module for block in blocks for module in block.modules()):
+            if (kind := _fused_kind(module)) and taken.isdisjoint(module.modules()):
+                self._conditional.append(kind(module, None, training))
+                taken.update(module.modules())
         for fused in self._conditional:
             if isinstance(fused, FusedBlock) and fused.module in blocks[-1:]:
                 fused.is_last = True
@@ -50,17 +55,21 @@ class Fusions:
                 yield new_forward(fused.module, fused)
 
 
+def _fused_kind(module: nn.Module) -> type[FusedModule] | None:
+    return FusedBlock if is_llama_block(module) else FusedMLP if is_llama_mlp(module) else None
+
+
 @torch.no_grad()
-def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedBlock | PrepackedLinear]:
+def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedModule | PrepackedLinear]:
     """From the head down, for as long as there is room."""
     found, room, unvisited = [], MOST_PREPACKED_BYTES, [model]
     while unvisited:
         module = unvisited.pop()
-        kind = FusedBlock if is_llama_block(module) else PrepackedLinear if is_linear(module) else None
+        kind = PrepackedLinear if is_linear(module) else _fused_kind(module)
         fused = kind(module, dtype, training) if kind else None
         if fused and _FEWEST_BYTES <= fused.bytes <= room and fused.prepare():
             found.append(fused)
             room -= fused.bytes
-        elif not (isinstance(fused, FusedBlock) and fused.prepare()):  # such a block is fused on its stored weights
+        elif not (isinstance(fused, FusedModule) and fused.prepare()):  # such a one is fused on its stored weights
             unvisited += [child for name, child in module.named_children() if not name.startswith("lora_")]
     return found
