@@ -18,6 +18,7 @@ def run_lit_ft(given, prompts):
     from lit_ft import CausalLM, FineTuneData
 
     module = CausalLM(given.model, generation={"max_new_tokens": given.tokens})
+    module.builder.never_train()  # as `lit-ft predict` does
     trainer = Trainer(accelerator=given.device, devices=1, precision=given.precision, barebones=True)
     trainer.validate(module, FineTuneData(val=[{"text": "This loads the model."}]), verbose=False)
     data, start = FineTuneData(predict=[{"messages": messages} for messages in prompts]), time.perf_counter()

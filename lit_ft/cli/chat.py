@@ -113,6 +113,7 @@ def _speakers(given: argparse.Namespace) -> Iterator[_Speaker]:
 
     def loaded(module: CausalLM) -> CausalLM:
         module.trainer = Trainer(devices=1, precision=default_precision("auto"), barebones=True)  # type: ignore[arg-type]
+        module.builder.never_train()
         module.setup("predict")
         module.configure_model()
         return module

@@ -11,6 +11,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.cli import config_files
 from lit_ft.cli.parser import Command
+from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_writer
 from lit_ft.training.config import ParsedConfig
@@ -56,6 +57,8 @@ def main(command: str, options: list[str]) -> None:
     trainer, ckpt_path = cli.trainer, cli.config.pop("ckpt_path")
     callbacks_of(trainer).extend(cli.default_callbacks(callbacks_of(trainer)))
     callbacks_of(trainer).extend([*missing_writer(callbacks_of(trainer)), ParsedConfig(cli.config_text())])
+    if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
+        cli.model.builder.never_train()
     quiet: dict[str, Any] = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
     getattr(trainer, command)(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **quiet)
     if command in ("validate", "test") and trainer.is_global_zero:

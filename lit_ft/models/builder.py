@@ -104,6 +104,11 @@ class ModelBuilder:
     def vision(self) -> Vision | None:
         return self.source.vision(self._tokenizer_and_new_tokens[0])
 
+    def never_train(self) -> None:
+        """Hold a full model in the dtype that it is computed in: with no update, it needs no fp32 masters."""
+        if self.has_files and not self.has_adapter:
+            self.is_frozen, self.freeze = True, []
+
     def identity(self) -> dict[str, object]:
         """What must be the same for a checkpoint's weights to mean the same, under the names that a user knows."""
         lora, base = self.lora, self.source.fingerprint()  # an object that was made on the spot has none

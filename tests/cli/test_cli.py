@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from lightning import Trainer
+from lightning import Callback, Trainer
 from safetensors.torch import load_file
 
 from lit_ft import CausalLM, FineTuneData
@@ -28,6 +28,26 @@ def options(llama):
         tiny.write_jsonl(f"{name}.jsonl", tiny.rows(count))
     model = ["--model.pretrained", llama, "--model.generation.max_new_tokens=3", "--trainer.precision=32-true"]
     return [*model, "--data.train=train.jsonl", "--data.batch_size=4", "--trainer.accelerator=cpu"]
+
+
+class NoteDtypes(Callback):
+    def on_validation_start(self, trainer, module):
+        Path("dtypes").write_text(" ".join({str(weight.dtype) for weight in module.parameters()}))
+
+
+def test_scoring_a_full_model_holds_no_masters(cli, options):
+    options += ["--data.val=dev.jsonl", "--trainer.precision=bf16-mixed", '--model.freeze=["*norm*"]']
+    options += [f"--trainer.callbacks={__name__}.NoteDtypes"]
+    losses = []
+    for command, folder, more, dtype in [
+        ("validate", "start", [], "torch.bfloat16"),
+        ("fit", "run", [], "torch.float32"),
+        ("validate", "run", ["--ckpt_path=last"], "torch.float32"),
+    ]:
+        assert cli(command, *options, *more, f"--trainer.default_root_dir={folder}")[0] == 0
+        assert Path("dtypes").read_text() == dtype
+        losses.append(float(next(csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines()))["val/loss"]))
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
 
 
 def test_fit_test_and_predict(cli, options):
