@@ -238,3 +238,30 @@ def test_an_interrupted_run_leaves_the_model_as_it_was():
     assert not any("forward" in vars(module) for module in model.modules())
     with overriding(copy.deepcopy(found).overrides()):
         assert "forward" not in vars(model.lm_head)
+
+
+@pytest.mark.parametrize("hooked_in", ["forward", "backward"])
+def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(llama, hooked_in):
+    class Hook(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if hooked_in == "forward":
+                self.add(module)
+
+        def on_before_backward(self, trainer, module, loss):
+            if hooked_in == "forward":
+                self.handle.remove()
+            else:
+                self.add(module)
+
+        def on_train_batch_end(self, *_):
+            self.handle.remove()
+
+        def add(self, module):
+            self.handle = module.network.blocks()[-1].register_forward_pre_hook(lambda *_: None)
+
+    found = []
+    for callbacks in ([], [Hook()]):
+        module = CausalLM(llama, optim=SGD, activation_checkpointing=bool(callbacks))
+        tiny.trainer(callbacks=callbacks).fit(module, FineTuneData(ROWS, batch_size=4))
+        found.append(tiny.weights(module))
+    assert tiny.largest_difference(*found) < 1e-5

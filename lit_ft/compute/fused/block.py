@@ -14,7 +14,6 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from lit_ft._compat.torch import has_hooks
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Mask, tree_attention
 from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
@@ -48,7 +47,7 @@ class FusedBlock(FusedModule):
     def __init__(self, block: llama.LlamaDecoderLayer, prepack_in: torch.dtype | None, training: bool) -> None:
         super().__init__(block, prepack_in, training)
         self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
-        self.is_last = False
+        self.skips_unread_rows = False
 
     @staticmethod
     def groups_of(module: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
@@ -72,9 +71,9 @@ class FusedBlock(FusedModule):
         return rows.index_copy(0, wanted, finished)[None]
 
     def _output_rows(self, mask: Mask, device: torch.device) -> Tensor | None:
-        """The last block passes the other rows through unchanged, unless a hook might look at them."""
+        """The last block passes the other rows through unchanged."""
         tree = mask.tree
-        if not self.is_last or tree is None or tree.outputs is None or has_hooks(self.module):
+        if not self.skips_unread_rows or tree is None or tree.outputs is None:
             return None
         is_read = np.isin(np.arange(len(tree)), tree.outputs)
         count = max(1, -(-int(is_read.sum()) // tree.multiple)) * tree.multiple

@@ -1,11 +1,12 @@
 """Which parts of a model are replaced by their fused forms in one run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from lit_ft._compat.torch import has_hooks
 from lit_ft.common.overrides import Override, new_forward
 from lit_ft.compute.cpu.prepacked import can_prepack, pays
 from lit_ft.compute.fused.block import FusedBlock, is_llama_block
@@ -26,6 +27,7 @@ class Fusions:
     def clear(self) -> None:
         self._layers: list[Override] = []
         self._conditional: list[FusedModule | PrepackedLinear] = []
+        self._last_block: Sequence[nn.Module] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusions, ()  # oneDNN's tensors can't be copied or pickled
@@ -44,15 +46,16 @@ class Fusions:
             if (kind := _fused_kind(module)) and taken.isdisjoint(module.modules()):
                 self._conditional.append(kind(module, None, training))
                 taken.update(module.modules())
-        for fused in self._conditional:
-            if isinstance(fused, FusedBlock) and fused.module in blocks[-1:]:
-                fused.is_last = True
+        self._last_block = blocks[-1:]
 
     def overrides(self) -> Iterator[Override]:
         yield from self._layers
         for fused in self._conditional:
             if "forward" not in vars(fused.module) and fused.prepare():
                 yield new_forward(fused.module, fused)
+                if isinstance(fused, FusedBlock) and fused.module in self._last_block:
+                    # A hook might look at the other rows. As an override, this holds when backward repeats the block.
+                    yield fused, "skips_unread_rows", not has_hooks(fused.module)
 
 
 def _fused_kind(module: nn.Module) -> type[FusedModule] | None:
