@@ -241,7 +241,7 @@ def test_an_interrupted_run_leaves_the_model_as_it_was():
 
 
 @pytest.mark.parametrize("hooked_in", ["forward", "backward"])
-def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(llama, hooked_in):
+def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(hooked_in):
     class Hook(Callback):
         def on_train_batch_start(self, trainer, module, *_):
             if hooked_in == "forward":
@@ -259,9 +259,7 @@ def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(llama, hook
         def add(self, module):
             self.handle = module.network.blocks()[-1].register_forward_pre_hook(lambda *_: None)
 
-    found = []
-    for callbacks in ([], [Hook()]):
-        module = CausalLM(llama, optim=SGD, activation_checkpointing=bool(callbacks))
-        tiny.trainer(callbacks=callbacks).fit(module, FineTuneData(ROWS, batch_size=4))
-        found.append(tiny.weights(module))
+    plain = fit(tiny.model(), activation_checkpointing=False)
+    hooked = fit(tiny.model(), {"callbacks": [Hook()]}, activation_checkpointing=True)
+    found = map(tiny.weights, (plain, hooked))
     assert tiny.largest_difference(*found) < 1e-5
