@@ -41,6 +41,7 @@ HYBRIDS = {
     **{name: {} for name in ("qwen3_5_text", "qwen3_next")},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 16},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "mamba_dt_rank": 4, "num_experts": 1},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
     "nemotron_h": {
         **{"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8},

@@ -23,7 +23,7 @@ from lit_ft.compute.attention import Mask, MaskMaker, Rule, SharedMask, attendin
 from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.fused.fusions import Fusions
 from lit_ft.compute.head import Head, NoHead
-from lit_ft.compute.paths import mixers_of, on_paths
+from lit_ft.compute.hybrid.mixers import mixers_of, on_tree
 from lit_ft.compute.tree import Tree, build_tree, keys_of
 from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.parallel import SequenceGroup
@@ -151,7 +151,7 @@ class Network(nn.Module):
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
         make_mask, index = partial(mask, tree), torch.from_numpy(tree.index).to(needed.device)
         if ranks is None:
-            with overriding(on_paths(self.mixers, tree, self.device)):
+            with overriding(on_tree(self.mixers, tree, self.device)):
                 return self.run_row(row, make_mask), index
         row |= {name: value.chunk(ranks.size, 1)[ranks.rank] for name, value in per_token(row).items()}
         output = self.run_row(row, partial(SharedMask, make_mask, ranks))

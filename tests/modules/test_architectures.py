@@ -6,7 +6,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_ft import EWC, CausalLM, FineTuneData
-from lit_ft.compute import paths
+from lit_ft.compute.hybrid import mixers, paths
 from lit_ft.compute.network import Route
 from tests import architectures, reference, tiny
 
@@ -80,28 +80,51 @@ def test_a_step_of_default_lora_equals_plain_peft(family):
 def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_fisher(options, no_pictures):
     folder = architectures.save("qwen3_5_text", "base")
     rows = [{**row, "prompt": " the cat" * 30 + row["prompt"]} for row in tiny.rows(5)] + tiny.rows(2)
-    lora, found = {"r": 2, "args": {"init_lora_weights": False}}, []
-    for packing in (True, False):
+    options = {"lora": {"r": 2, "args": {"init_lora_weights": False}}, "generation": {"max_new_tokens": 2}, **options}
+
+    def fit(packing, lr, *callbacks):
         torch.manual_seed(0)
-        module = CausalLM(
-            folder, optim={**SGD, "lr": 0.01}, lora=lora, packing=packing, generation={"max_new_tokens": 2}, **options
-        )
+        module = CausalLM(folder, optim={**SGD, "lr": lr}, packing=packing, **options)
         start = tiny.weights(module)
-        tiny.trainer(str(packing), callbacks=[EWC(labels="empirical")]).fit(module, FineTuneData(rows))
-        fisher = {name: one for name, one in load_file(f"{packing}/ewc.safetensors").items() if "fisher" in name}
-        found.append((tiny.weights(module), fisher, module.step.totals["flops"]))
-    (packed, fisher, flops), (padded, expected, more) = found
+        tiny.trainer(f"{packing}{lr}", callbacks=list(callbacks)).fit(module, FineTuneData(rows))
+        return start, tiny.weights(module), module.step.totals["flops"]
+
+    def fisher(packing):
+        fit(packing, 1e-9, EWC(labels="empirical"))  # at the same weights: it magnifies their rounding a hundredfold
+        return {name: one for name, one in load_file(f"{packing}1e-09/ewc.safetensors").items() if "fisher" in name}
+
+    (start, packed, flops), (_, padded, more) = fit(True, 0.01), fit(False, 0.01)
     assert tiny.update_error(start, packed, padded) < 1e-4 and flops < 0.4 * more
-    assert tiny.update_error({name: 0 * one for name, one in fisher.items()}, fisher, expected) < 1e-3
+    found = fisher(True)
+    assert tiny.update_error({name: 0 * one for name, one in found.items()}, found, fisher(False)) < 1e-4
+
+
+def after_a_shared_prompt(shared):
+    rows = [{**row, "prompt": shared + row["prompt"]} for row in tiny.rows(4)]
+    return [
+        *rows,
+        {"prompt": shared, "completion": " dog"},
+        {"prompt": shared[:-4], "completion": " cat"},
+        *tiny.rows(1),
+    ]
 
 
 @pytest.mark.parametrize("family", architectures.HYBRIDS)
 @pytest.mark.slow
-def test_a_hybrids_recurrences_go_on_from_the_state_of_a_shared_prompt(family, monkeypatch):
+def test_a_hybrids_step_after_a_long_shared_prompt_equals_plain_transformers(family, monkeypatch):
+    monkeypatch.setitem(globals(), "ROWS", after_a_shared_prompt(" the cat" * 40))
+    folder = architectures.save(family, "base")
+    start, module = reference.trained(reference.load(folder)), step(folder)
+    assert module.network.route is Route.PACKED
+    assert tiny.update_error(start, trained(module), plain_step(reference.load(folder))) < 1e-4
+
+
+@pytest.mark.parametrize("family", [name for name in architectures.HYBRIDS if name != "jamba"])
+@pytest.mark.slow
+def test_a_mixers_own_kernels_go_on_from_the_state_of_a_shared_prompt(family, monkeypatch):
     shared = " the cat" * 20
-    rows = [{**row, "prompt": shared + row["prompt"]} for row in tiny.rows(4)]
-    rows += [{"prompt": shared, "completion": " dog"}, {"prompt": shared[:-4], "completion": " cat"}, *tiny.rows(1)]
-    monkeypatch.setitem(globals(), "ROWS", rows)
+    monkeypatch.setitem(globals(), "ROWS", after_a_shared_prompt(shared))
+    monkeypatch.setattr(mixers, "runs_on_row", lambda *_: False)  # as on a GPU that has them
     folder, cells, made = architectures.save(family, "base"), [], paths._Paths.__init__
 
     def watched(self, *arguments):

@@ -79,6 +79,20 @@ class Rotary(torch.autograd.Function):
         return ROTARY(grad, *ctx.saved_tensors)[0], None, None
 
 
+class Normalize(torch.autograd.Function):
+    """Keeps its output for backward, where autograd would keep two fp32 copies of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        unit, factor = normalize(x, epsilon)
+        ctx.save_for_backward(unit, factor)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return normalize_backward(grad, *ctx.saved_tensors), None
+
+
 def normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Each row with a mean square of one, and the factor that made it so."""
     precise = x.to(torch.float32, copy=True)

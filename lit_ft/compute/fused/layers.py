@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
-from lit_ft.compute.fused.elementwise import normalize, normalize_backward
+from lit_ft.compute.fused.elementwise import Normalize
 from lit_ft.compute.fused.projection import Adapter, project
 from lit_ft.compute.fused.stored import StoredWeight, compute_dtype
 from lit_ft.models import experts
@@ -47,21 +47,7 @@ def is_copy(found: object, original: object) -> bool:
 
 
 def _rms_norm(module: LlamaRMSNorm, hidden_states: Tensor) -> Tensor:
-    return module.weight * _Normalize.apply(hidden_states, module.variance_epsilon)
-
-
-class _Normalize(torch.autograd.Function):
-    """Keeps its output for backward, where autograd would keep two fp32 copies of the input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
-        unit, factor = normalize(x, epsilon)
-        ctx.save_for_backward(unit, factor)
-        return unit
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return normalize_backward(grad, *ctx.saved_tensors), None
+    return module.weight * Normalize.apply(hidden_states, module.variance_epsilon)
 
 
 def plain_adapter(layer: lora.Linear) -> Adapter | None:

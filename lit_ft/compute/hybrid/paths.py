@@ -1,7 +1,7 @@
-"""Convolution and recurrent layers on a prefix tree.
+"""Any convolution or recurrent layer on a prefix tree, by giving it each example's own path.
 
-They mix neighbouring tokens, so they are given each example's own path. Their projections, like the rest of the model,
-run once on the packed row. The prefix that saves the most is run once too, and the paths go on from its state.
+Its projections, like the rest of the model, run once on the packed row. The prefix that saves the most is run once too,
+and the paths go on from its state.
 """
 
 import inspect
@@ -17,17 +17,10 @@ from lit_ft.common.batch import upload
 from lit_ft.common.overrides import Override, new_forward, overriding
 from lit_ft.compute.activation_checkpointing import repeated_in_backward
 from lit_ft.compute.tree import Tree
-from lit_ft.models.structure import blocks_of, decoder_of
 
 _MOST_CELLS_PER_TOKEN = 1.5  # beyond this, the paths are computed again in backward, a few at a time
 _SHORTEST_SHARE = 0.6  # of its batch's width; a shorter path starts another batch
 _LEAST_SAVING = 1 / 8  # of the paths' tokens; for less, a prefix isn't worth a call of its own
-
-
-def mixers_of(model: nn.Module) -> list[nn.Module]:
-    """The layers of the blocks that have a convolution, which recurrent layers start with too."""
-    layers = (layer for block in blocks_of(decoder_of(model)) for layer in block.modules() if layer is not block)
-    return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
 
 
 def on_paths(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:

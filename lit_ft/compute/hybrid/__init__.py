@@ -1,0 +1,1 @@
+"""Convolution and recurrent layers on a prefix tree."""

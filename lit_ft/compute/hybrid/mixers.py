@@ -1,0 +1,110 @@
+"""The layers of a hybrid that mix neighbouring tokens outside attention.
+
+transformers' mixers do that in a few functions of their module. Where we have each of those for a tree, the mixer's own
+code runs once on the packed row, with ours in their place. Any other is given each example's own path.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from importlib.util import find_spec
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+
+from lit_ft.common.overrides import Override, new_forward
+from lit_ft.compute.fused.elementwise import Normalize
+from lit_ft.compute.hybrid.paths import on_paths
+from lit_ft.compute.hybrid.scan import Chunks, Windows
+from lit_ft.compute.tree import Tree
+from lit_ft.models.structure import blocks_of, decoder_of
+
+_MOST_PADDING = 2  # beyond this, the chunks are computed again in backward
+_KERNELS = {"torch_chunk_gated_delta_rule": "fla", "mamba2_scan_forward": "mamba_ssm"}
+"""On a GPU, these packages are faster than our scan."""
+_UNUSED = {"apply_mask_to_padding_states", "torch_recurrent_gated_delta_rule"}
+"""They do nothing without a mask and a cache."""
+
+
+def mixers_of(model: nn.Module) -> list[nn.Module]:
+    """The layers of the blocks that have a convolution, which recurrent layers start with too."""
+    layers = (layer for block in blocks_of(decoder_of(model)) for layer in block.modules() if layer is not block)
+    return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
+
+
+def on_tree(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
+    functions = _Functions(tree, device)
+    on_row = [one for one in mixers if "forward" not in vars(one) and runs_on_row(type(one).forward, device.type)]
+    yield from (new_forward(mixer, partial(_forward, functions)) for mixer in on_row)
+    yield from on_paths([mixer for mixer in mixers if mixer not in on_row], tree, device)
+
+
+@cache
+def runs_on_row(forward: Callable[..., Any], device: str) -> bool:
+    forward = inspect.unwrap(forward)
+    called = {name for name in forward.__code__.co_names if callable(forward.__globals__.get(name))} - _UNUSED
+    has_kernel = device != "cpu" and any(find_spec(_KERNELS[name]) for name in called & _KERNELS.keys())
+    return "causal_conv1d_forward" in called and all(hasattr(_Functions, name) for name in called) and not has_kernel
+
+
+def _forward(functions: "_Functions", mixer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    own = inspect.unwrap(type(mixer).forward)
+    names = own.__globals__ | {name: getattr(functions, name) for name in vars(_Functions) if name[0] != "_"}
+    forward = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    return forward(mixer, *args, **kwargs | ({"attention_mask": None} if "attention_mask" in kwargs else {}))
+
+
+class _Functions:
+    """transformers' functions of these names, for a batch that is one packed row."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+        self._windows = cache(partial(Windows, tree, device=device))
+
+    @cached_property
+    def _chunks(self) -> Chunks:
+        return Chunks(self._tree, self._device)
+
+    def _scan(self, *rows: Tensor) -> Tensor:
+        scan: Callable[..., Tensor] = self._chunks.scan
+        repeats = self._chunks.padding > _MOST_PADDING and torch.is_grad_enabled()
+        return checkpoint(scan, *rows, use_reentrant=False) if repeats else scan(*rows)
+
+    def causal_conv1d_forward(
+        self, conv1d: nn.Conv1d, hidden: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
+    ) -> Tensor:
+        output = self._windows(conv1d.kernel_size[0]).convolve(conv1d, hidden.squeeze(0).T)
+        return (ACT2FN[activation](output) if activation else output).to(hidden.dtype).T[None]
+
+    def torch_chunk_gated_delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        use_qk_l2norm_in_kernel: bool,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        size, (query, key, value, g, beta) = key.shape[-1], (row.squeeze(0) for row in (query, key, value, g, beta))
+        if use_qk_l2norm_in_kernel:  # a mean square of one is a length of √size, which beta makes up for
+            query, key = (Normalize.apply(row.float(), 1e-6 / size) for row in (query, key))
+            beta = beta.float() / size
+        return (self._scan(query, key, value, g, beta) * size**-0.5).to(value.dtype)[None], None
+
+    def mamba2_split_conv1d_scan_combined(self, *_: Any, **__: Any) -> None:
+        """Without a result, the mixer goes on to the convolution and the scan."""
+
+    def mamba2_scan_forward(
+        self, mixer: Any, hidden: Tensor, keys: Tensor, queries: Tensor, dt: Tensor, cache: None, **_: Any
+    ) -> Tensor:
+        query, key = (row.view(-1, mixer.n_groups, mixer.ssm_state_size) for row in (queries, keys))
+        value = hidden.view(-1, mixer.num_heads, mixer.head_dim).float()
+        step = F.softplus(dt.squeeze(0) + mixer.dt_bias.to(dt.dtype)).clamp(*mixer.time_step_limit).float()
+        output = self._scan(query, key, value * step[..., None], -mixer.A_log.float().exp() * step)
+        return output.addcmul(value, mixer.D[:, None]).flatten(1)[None]

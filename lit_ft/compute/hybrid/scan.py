@@ -1,0 +1,136 @@
+"""A causal convolution and a linear recurrence along the branches of a packed row.
+
+The recurrence is chunkwise, as in Gated DeltaNet (Yang et al. 2025). Each example is cut into chunks from its start,
+and examples that agree up to a chunk's end share it. So the chunks form a tree too: each has its parent's last state.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_ft.common.batch import upload
+from lit_ft.compute.tree import Tree
+
+_SIZES, _SIZES_ELSEWHERE = {"cpu": (32, 16)}, (64, 32, 16)  # smaller chunks are more steps, and a GPU pays for each
+_MOST_PADDING = 1.5  # beyond this, the next size is taken
+_LEAST_LOG_DECAY = -40.0  # nothing is left in fp32, and below it a CPU is slowed by denormal numbers
+
+
+class Windows:
+    """The row with each branch's earlier tokens before it, so that one plain convolution serves all."""
+
+    def __init__(self, tree: Tree, width: int, device: torch.device) -> None:
+        starts, before = np.array(tree.starts or [0]), width - 1
+        depths = tree.depth[starts, None] + np.arange(-before, 0)
+        owners = tree.source[starts, None] // tree.index.shape[1]
+        earlier = np.where(depths < 0, len(tree), tree.index[owners, depths.clip(min=0)])  # a row of zeros follows
+        tokens = np.arange(len(tree))
+        index = np.insert(tokens, starts.repeat(before), earlier.ravel())
+        self._index = upload(torch.from_numpy(np.pad(index, (0, -len(index) % tree.multiple))), device)
+        self._places = upload(torch.from_numpy(tokens + before * (starts.searchsorted(tokens, "right") - 1)), device)
+
+    def convolve(self, layer: nn.Conv1d, row: Tensor) -> Tensor:
+        """From and to (tokens, channels). As an image with its channels last, the row needs no transposing."""
+        image = F.pad(row.to(layer.weight.dtype), (0, 0, 0, 1)).index_select(0, self._index)[None, None]
+        output = F.conv2d(image.permute(0, 3, 1, 2), layer.weight[:, :, None], layer.bias, groups=row.shape[1])
+        return output.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, self._places)
+
+
+class _Level(NamedTuple):
+    """The chunks that start at one depth."""
+
+    chunks: int
+    parents: Tensor | None
+    """Each one's place in the level before, unless that is its own place."""
+
+
+class Chunks:
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        owners = np.unique(tree.source[: max(1, tree.real)] // tree.index.shape[1])
+        paths = tree.index[owners] if tree.real else np.zeros((1, 1), dtype=int)
+        lengths, paths = (paths >= 0).sum(1), np.maximum.accumulate(paths, 1)  # padded with each one's last token
+        for size in _SIZES.get(device.type, _SIZES_ELSEWHERE):
+            cut = np.pad(paths, ((0, 0), (0, -paths.shape[1] % size)), "edge").reshape(len(paths), -1, size)
+            if len(np.unique(cut[:, :, -1])) * size <= _MOST_PADDING * len(tree):
+                break
+        levels, found, places = list[_Level](), [], np.zeros(len(paths), dtype=int)
+        for level in range(-(-lengths.max() // size)):
+            live = np.flatnonzero(lengths > level * size)
+            _, first, own = np.unique(cut[live, level, -1], return_index=True, return_inverse=True)
+            parents, places[live] = places[live[first]], own
+            is_moved = level and not np.array_equal(parents, np.arange(levels[-1].chunks))
+            levels.append(_Level(len(first), upload(torch.from_numpy(parents), device) if is_moved else None))
+            found.append(cut[live[first], level])
+        tokens, cells = np.concatenate(found), np.zeros(len(tree), dtype=int)
+        cells[: max(1, tree.real)] = np.unique(tokens, return_index=True)[1]
+        self._levels, self._tokens = levels, upload(torch.from_numpy(tokens), device)
+        self._cells = upload(torch.from_numpy(cells), device)
+        """For each token of the row, its first place among the chunks' tokens."""
+        self.padding = tokens.size / len(tree)
+
+    def _spread(self, row: Tensor, heads: int) -> Tensor:
+        """(tokens, its own heads, ...) to (chunks × heads, a chunk's tokens, ...), in fp32."""
+        own = torch.arange(heads, device=row.device) // (heads // row.shape[1])
+        index = (self._tokens * row.shape[1])[:, None] + own[:, None]
+        return row.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (-1, index.shape[-1])).float()
+
+    def _gather(self, chunks: Tensor, heads: int) -> Tensor:
+        size = chunks.shape[1]
+        first = self._cells // size * heads * size + self._cells % size
+        index = first[:, None] + torch.arange(heads, device=first.device) * size
+        return chunks.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+    def scan(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None = None) -> Tensor:
+        """Each token decays the state, adds `key` ⊗ `value` to it, and reads it with `query`.
+
+        With `beta`, it is the delta rule: what is added is that share of the value that the key doesn't read already.
+        All are (tokens, heads, ...). Queries and keys may have fewer heads, each for a group.
+        """
+        heads = value.shape[1]
+        with torch.autocast(value.device.type, enabled=False):
+            query, key, value, log_decay = (self._spread(row, heads) for row in (query, key, value, log_decay))
+            # Summed from each token on: the difference of two running totals would lose digits.
+            between = _exp(log_decay[..., None].expand(-1, -1, key.shape[1]).tril(-1).cumsum(1)).tril()
+            since_start = _exp(log_decay.cumsum(1))[..., None]
+            parts = [query, key, value, query @ key.mT * between, since_start, between[:, -1, :, None]]
+            if beta is not None:
+                shares = self._spread(beta, heads)
+                system = key @ key.mT * between * shares[..., None]
+                parts.append(
+                    torch.linalg.solve_triangular(system, shares.diag_embed(), upper=False, unitriangular=True)
+                )
+            sizes, outputs, state = [level.chunks * heads for level in self._levels], [], None
+            for level, *own in zip(self._levels, *(part.split(sizes) for part in parts), strict=True):
+                if state is not None and level.parents is not None:
+                    state = state.unflatten(0, (-1, heads)).index_select(0, level.parents).flatten(0, 1)
+                output, state = _step(state, level is self._levels[-1], *own)
+                outputs.append(output)
+            return self._gather(torch.cat(outputs), heads)
+
+
+def _exp(log_decay: Tensor) -> Tensor:
+    return log_decay.clamp(_LEAST_LOG_DECAY, 0).exp()
+
+
+def _step(
+    state: Tensor | None,
+    is_last: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scores: Tensor,
+    since_start: Tensor,
+    until_end: Tensor,
+    corrections: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """A level's outputs, and its states after it."""
+    if corrections is not None:
+        value = corrections @ (value if state is None else value.addcmul(key @ state, since_start, value=-1))
+    output = scores @ value if state is None else (scores @ value).addcmul(query @ state, since_start)
+    if is_last:
+        return output, None
+    added = key.mT @ (value * until_end)
+    return output, added if state is None else added.addcmul(state, since_start[:, -1:])
