@@ -250,4 +250,5 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, *(gradient.mul_(outer) for gradient in gradients)
+        # Autograd adds a tied table's other gradient in place only if this one is not a view.
+        return None, None, *(gradient.mul_(outer).detach() for gradient in gradients)
