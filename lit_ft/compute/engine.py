@@ -96,8 +96,8 @@ class Engine:
             if not budget.fits:
                 log.warning(f"The run may not fit. {self.ways_out}")
 
-    def prepare(self, packing: Literal["auto"] | bool, training: bool) -> None:
-        """Settle how a run computes its batches, once the strategy is set up."""
+    def prepare(self, packing: Literal["auto"] | bool, training: bool, quietly: bool = False) -> None:
+        """Settle how a run computes its batches, once the strategy is set up. A fall-back is always logged."""
         network = self.network
         saves_memory = self.backend.shards_weights or self.builder.quantize or network.checkpointed
         prepacks = network.device.type == "cpu" and not saves_memory
@@ -117,7 +117,7 @@ class Engine:
             raise UsageError(
                 f"Packing is not exact for this model: {reason}. Use model.packing=auto, and no sequence_parallel."
             )
-        if reason or not self.builder.is_frozen:
+        if reason or not quietly:
             log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
         self._checked_for.add(training)
 

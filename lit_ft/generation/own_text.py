@@ -124,7 +124,7 @@ class Author:
             engine = Engine(builder, self._dtype, backend, is_lazy=not builder.has_files)
             engine.network.device, engine.network.compute_dtype = backend.load_device, self._dtype
             engine.to_device()
-            engine.prepare("auto", training=False)
+            engine.prepare("auto", training=False, quietly=True)
             torch.manual_seed(3 * run_seed() + stream)
             yield engine
         vars(engine).clear()  # the weights go at once, whoever still refers to it

@@ -106,7 +106,7 @@ class Distill(Objective):
             self._engine = Engine(builder, student.compute_dtype, engine.backend.for_another_model())
             self._engine.to_device()
         self._student = student
-        self._engine.prepare("auto", training=False)
+        self._engine.prepare("auto", training=False, quietly=True)
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
         assert self._engine is not None

@@ -50,6 +50,12 @@ def test_scoring_a_full_model_holds_no_masters(cli, options):
     assert losses[0] == pytest.approx(losses[1], abs=0.01)
 
 
+def test_scoring_a_full_model_names_its_route_and_checks_its_globs(cli, options):
+    assert "Batches run packed" in cli("validate", *options, "--data.val=dev.jsonl")[2]
+    status, _, messages = cli("validate", *options, "--data.val=dev.jsonl", '--model.freeze=["*nrom*"]')
+    assert status == 2 and "*nrom*" in messages
+
+
 def test_fit_test_and_predict(cli, options):
     status, _, messages = cli("fit", *options, "--model.lora.r=2", "--data.val=dev.jsonl")
     assert status == 0 and "Training 1,856 of" in messages
