@@ -12,7 +12,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_ft._compat.bitsandbytes import import_without_hub_kernel
+from lit_ft._compat.bitsandbytes import keep_from_hub_kernel, unseen_by_peft
 from lit_ft._compat.deepspeed import whole_shape
 from lit_ft._compat.transformers import fp32_modules
 from lit_ft.common.console import log
@@ -107,7 +107,7 @@ class ModelBuilder:
     def never_train(self) -> None:
         """Hold a full model in the dtype that it is computed in: with no update, it needs no fp32 masters."""
         if self.has_files and not self.has_adapter:
-            self.is_frozen, self.freeze = True, []
+            self.is_frozen = True
 
     def identity(self) -> dict[str, object]:
         """What must be the same for a checkpoint's weights to mean the same, under the names that a user knows."""
@@ -143,7 +143,7 @@ class ModelBuilder:
 
     def _build(self, dtype: torch.dtype, placement: Placement | None) -> LoadedModel:
         if self.has_adapter or self.quantize or self.source.quantized_by:
-            import_without_hub_kernel()
+            keep_from_hub_kernel()
         tokenizer, new_tokens = self.tokenizer, self._tokenizer_and_new_tokens[1]
         gpus = [placement.device] if placement and placement.device.type == "cuda" else []
         with torch.random.fork_rng(gpus):  # adapters and added tokens start the same under every strategy
@@ -156,15 +156,16 @@ class ModelBuilder:
                 fit_vocabulary(model, rows, has_values=placement is not None, exactly=bool(tables))
             if self.unlearnt is None and placement is not None:
                 self.unlearnt = self.find_unlearnt(model)
-            adapter = self._adapt(model, sorted({*new_tokens, *(self.unlearnt or ())}))
+            with unseen_by_peft():
+                adapter = self._adapt(model, sorted({*new_tokens, *(self.unlearnt or ())}))
         model = model if adapter is None else adapter.get_base_model()
-        if self.is_frozen and self.has_files:
-            model.requires_grad_(False)
-        elif not self.is_frozen:
+        if not self.is_frozen:
             self._freeze_towers(model)
         if self.freeze_layers is not None:
             freeze_layers(model, self.freeze_layers)
         freeze_globs(model, self.freeze)
+        if self.is_frozen and self.has_files:
+            model.requires_grad_(False)
         quantize.keep_differentiable(model)
         experts.unpack_on_use(model)
         return LoadedModel(model, adapter, sum(map(size_of, model.parameters())), self._towers(model), bool(tables))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
-from lit_ft._compat.bitsandbytes import import_without_hub_kernel
+from lit_ft._compat.bitsandbytes import keep_from_hub_kernel
 from lit_ft._compat.torch import unscale_before_step
 from lit_ft.common.errors import UsageError, check_choice, first_line, require_extra
 from lit_ft.optim.galore import GaLore
@@ -65,7 +65,7 @@ def adafactor(
 def adamw_8bit(
     paged: bool, params: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, min_8bit_size: int = 4096
 ) -> Optimizer:
-    import_without_hub_kernel()
+    keep_from_hub_kernel()
     from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
 
     class WithPreciseEmbeddings(PagedAdamW8bit if paged else AdamW8bit):  # type: ignore[misc]

@@ -200,3 +200,13 @@ def test_no_hub_kernel_is_asked_for(llama):
     code = "import kernels, lit_ft, sys; kernels.get_kernel = lambda *a, **k: sys.exit(7); "
     done = python("-c", f"{code}lit_ft.CausalLM({llama!r}, lora={{}}).model; import kernels, bitsandbytes")
     assert done.returncode == 0 and "kernel" not in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_lora_doesnt_import_bitsandbytes_and_qlora_still_works_afterwards(llama):
+    code = (
+        f"import lit_ft, sys; lit_ft.CausalLM({llama!r}, lora={{}}).model; assert 'bitsandbytes' not in sys.modules; "
+    )
+    code += f"model = lit_ft.CausalLM({llama!r}, lora={{}}, quantize='nf4').model; "
+    done = python("-c", f"{code}assert any(type(one).__module__ == 'peft.tuners.lora.bnb' for one in model.modules())")
+    assert done.returncode == 0, done.stderr
