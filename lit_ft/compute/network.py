@@ -5,7 +5,7 @@ A batch stays on the host, where the row and its indices are worked out, so a pa
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from lit_ft.common.batch import Tensors, per_token, plain_token, upload
-from lit_ft.common.overrides import overriding
+from lit_ft.common.overrides import Override, overriding
 from lit_ft.compute.activation_checkpointing import checkpointed
 from lit_ft.compute.attention import Mask, MaskMaker, Rule, SharedMask, attending_with
 from lit_ft.compute.cuda.attention import mask_for
@@ -139,7 +139,11 @@ class Network(nn.Module):
         return backbone(**self.arguments_for(backbone, inputs))
 
     def run_packed(
-        self, inputs: Tensors, needed: Tensor, mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for
+        self,
+        inputs: Tensors,
+        needed: Tensor,
+        mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for,
+        mix: Callable[[Tree], Iterable[Override]] | None = None,
     ) -> tuple[ModelOutput, Tensor]:
         """The backbone's output for the row, which holds for the `needed` cells only, and each cell's index in it."""
         is_needed, ranks = needed.cpu().numpy(), self.sequence_group
@@ -151,7 +155,7 @@ class Network(nn.Module):
         row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
         make_mask, index = partial(mask, tree), torch.from_numpy(tree.index).to(needed.device)
         if ranks is None:
-            with overriding(on_tree(self.mixers, tree, self.device)):
+            with overriding(mix(tree) if mix else on_tree(self.mixers, tree, self.device)):
                 return self.run_row(row, make_mask), index
         row |= {name: value.chunk(ranks.size, 1)[ranks.rank] for name, value in per_token(row).items()}
         output = self.run_row(row, partial(SharedMask, make_mask, ranks))

@@ -15,13 +15,12 @@ from transformers import generation
 from lit_ft.common.batch import Tensors, upload
 from lit_ft.compute.budget import spare_memory
 from lit_ft.compute.network import Network
-from lit_ft.generation.cache import ROOM, room_for
+from lit_ft.generation.cache import PAGE
 from lit_ft.generation.decoding import DROP_AT, Decoder, Rules, sample
 
 _MOST_ROWS, _MOST_ROWS_ELSEWHERE = {"cpu": 64}, 256  # with more, a matmul gets no faster for each row
 _MOST_PROMPT_TOKENS = 4096
 _WINDOW = 4  # rows are read this many times ahead of those that run at once
-_REFILL_AT = 1 / 8
 _HEADROOM = 256  # a row starts if all could grow by this many tokens
 
 _Penalty = generation.RepetitionPenaltyLogitsProcessor
@@ -78,6 +77,8 @@ class _Row:
     most: int
     draws: np.random.Generator
     is_done: bool = False
+    idle: int = 0
+    """The steps that it has gone on for since."""
 
 
 def can_refill(rules: Rules, queue: Queue) -> bool:
@@ -105,10 +106,10 @@ class Scheduler:
             _Row(list(ids), min(len(ids) + tokens, context or 2**62), self._queue.draws(number))
             for number, ids in requests
         ]
-        # Shortest first, because the cache is as wide as its longest row.
-        self._waiting = deque(sorted((row for row in rows if len(row.ids) < row.most), key=lambda row: len(row.ids)))
+        # In this order, prompts that are read together have the most in common.
+        self._waiting = deque(sorted((row for row in rows if len(row.ids) < row.most), key=lambda row: row.ids))
         shared = len(os.path.commonprefix([row.ids[:-1] for row in self._waiting]))  # noqa: RUF071
-        self._decoder = Decoder(self._network, context, shared // ROOM * ROOM * (len(self._waiting) > 1))
+        self._decoder = Decoder(self._network, context, shared // PAGE * PAGE * (len(self._waiting) > 1), self._memory)
         while self._waiting or not all(row.is_done for row in self._running):
             self._step()
         answers = [row.ids[len(request.ids) :] for row, request in zip(rows, requests, strict=True)]
@@ -118,7 +119,7 @@ class Scheduler:
     def _step(self) -> None:
         running, logits = self._running, []
         finished = sum(row.is_done for row in running)
-        regroups = finished >= (_REFILL_AT if self._waiting else DROP_AT) * len(running) or not self._fit(running)
+        regroups = finished >= DROP_AT * len(running) or not self._fit(running)
         if regroups and running:
             self._drop_rows()
         if self._running:
@@ -132,9 +133,8 @@ class Scheduler:
         self._choose(torch.cat(logits).float())
 
     def _fit(self, rows: list[_Row], more: int = 0) -> bool:
-        past = self._decoder.past
-        longest = max(min(len(row.ids) + more, row.most) for row in rows) - past.prefix
-        return len(rows) == 1 or len(rows) * room_for(longest) * past.token_bytes <= self._memory
+        lengths = np.array([min(len(row.ids) + more, row.most) + row.idle for row in rows], dtype=int)
+        return len(rows) == 1 or self._decoder.bytes_for(lengths) <= self._memory
 
     def _drop_rows(self) -> None:
         """Those that have finished, and the latest if the cache outgrows the memory. These go on later."""
@@ -147,7 +147,7 @@ class Scheduler:
     def _next_rows(self) -> list[_Row]:
         """One pass of prompts. The very first is alone, and shows what a token takes of the cache."""
         past, new = self._decoder.past, list[_Row]()
-        room = min(self._queue.pass_tokens, _MOST_PROMPT_TOKENS) if past.own else -math.inf
+        room = min(self._queue.pass_tokens, _MOST_PROMPT_TOKENS) if past.own or self._running else -math.inf
         while self._waiting and len(self._running) + len(new) < self._most_rows:
             room -= len(self._waiting[0].ids) - past.prefix
             if (new and room < 0) or not self._fit([*self._running, *new, self._waiting[0]], _HEADROOM):
@@ -161,6 +161,7 @@ class Scheduler:
         self._history = torch.cat([self._history, chosen[:, None]], 1)
         ended = sum((criterion(self._history, None) for criterion in self._criteria), torch.zeros_like(chosen))
         for row, (token, has_ended) in zip(rows, torch.stack([chosen, ended], 1).tolist(), strict=True):
+            row.idle += row.is_done
             if not row.is_done:
                 row.ids += [token] * (token not in self._stops)
                 row.is_done = bool(has_ended) or token in self._stops or len(row.ids) >= row.most

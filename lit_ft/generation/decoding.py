@@ -9,11 +9,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from lit_ft.common.batch import Tensors, per_token, upload
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.head import Head
 from lit_ft.compute.network import Network
-from lit_ft.generation.cache import KVCache, PromptMask, StepMask
+from lit_ft.generation.cache import KVCache, PromptMask, StepMask, pages_for
+from lit_ft.generation.recurrent import RecurrentCache
 
-DROP_AT = 1 / 4  # dropping rows copies the cache, so it waits until this share has finished
+DROP_AT = 1 / 8  # rows come and go once this share has finished: few prompts are a poor pass
 
 
 class Rules(NamedTuple):
@@ -40,11 +42,18 @@ def rules_of(
 class Decoder:
     """The rows that are being answered. Each method that reads tokens returns those rows' next logits."""
 
-    def __init__(self, network: Network, context: int | None, prefix: int = 0) -> None:
+    def __init__(self, network: Network, context: int | None, prefix: int = 0, most_bytes: float = np.inf) -> None:
         """All prompts begin with the same `prefix` tokens, and have more."""
-        self.network, self.past, self._last_position = network, KVCache(prefix), (context or 2**62) - 1
+        self.network, self._last_position = network, (context or 2**62) - 1
+        self.past = KVCache(network.device, 0 if network.mixers else prefix, most_bytes)
+        self._states = RecurrentCache(network.mixers, network.device)
         self._positions: list[Tensor] = []
         """Of each row's newest token, in the groups in which the rows came."""
+
+    def bytes_for(self, lengths: np.ndarray) -> int:
+        """What rows of these lengths would take. It is zero until a prompt has been read."""
+        pages = int(pages_for(lengths - self.past.prefix).sum())
+        return pages * self.past.page_bytes + len(lengths) * self._states.row_bytes
 
     def read_prompts(self, prompts: Tensors) -> Tensor:
         """Add rows after those that are there."""
@@ -55,20 +64,23 @@ class Decoder:
         tokens = {"position_ids": places.clamp(max=self._last_position).expand_as(real), **tokens}
         is_last = places == lengths[:, None] - 1
         self._positions.append(upload(tokens["position_ids"][is_last], self.network.device))
-        self.past.begin_prompts(lengths.cpu().numpy())
+        self.past.begin_pass(np.concatenate([self.past.lengths, lengths.cpu().numpy() - self.past.prefix]))
         tokens |= {name: tokens[name][:, known:] for name in [*per_token(tokens), "attention_mask"]}
-        output, place = self.network.run_packed(tokens, is_last[:, known:], partial(PromptMask, self.past, known))
+        mask = partial(PromptMask, self.past, known)
+        output, place = self.network.run_packed(tokens, is_last[:, known:], mask, self._states.for_prompts)
         self._head = Head(self.network.model, output)
         return self._head(output.last_hidden_state[0, upload(place[is_last[:, known:]], self.network.device)])
 
     def read_next(self, ids: Tensor) -> Tensor:
         positions = (torch.cat(self._positions) + 1).clamp(max=self._last_position)  # a finished row may go on a while
         self._positions, row = [positions], {"input_ids": ids[None], "position_ids": positions[None]}
-        self.past.begin_step()
-        return self._head(self.network.run_row(row, partial(StepMask, self.past)).last_hidden_state[0])
+        self.past.begin_pass(self.past.lengths + 1)
+        with overriding(self._states.for_step()):
+            return self._head(self.network.run_row(row, partial(StepMask, self.past)).last_hidden_state[0])
 
     def keep(self, rows: list[int]) -> None:
         self.past.keep(rows)
+        self._states.keep(rows)
         self._positions = [torch.cat(self._positions)[rows]]
 
 

@@ -13,6 +13,7 @@ from lit_ft._compat.transformers import generation_config, with_last_processor
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
+from lit_ft.compute.hybrid.mixers import runs_on_row
 from lit_ft.compute.network import Network, Route
 from lit_ft.generation.continuous import Queue, Scheduler, can_refill, requests_of
 from lit_ft.generation.decoding import Decoder, Draw, in_lockstep, rules_of
@@ -67,7 +68,7 @@ def _generate(
     mode = generation_config(model, settings).get_generation_mode()
     is_seeded = queue.seed is not None and mode == GenerationMode.SAMPLE
     draws = [Draw([queue.draws(number) for number in queue.numbers])] if is_seeded else []
-    is_ours = network.route is Route.PACKED and not network.mixers  # our cache has no recurrent state
+    is_ours = network.route is Route.PACKED and all(map(runs_on_row, network.mixers))
     if is_ours and mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
         inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
         rules = model.generate(**inputs, **settings, stopping_criteria=criteria, custom_generate=rules_of)

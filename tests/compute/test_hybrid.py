@@ -94,7 +94,7 @@ def test_a_shared_prompts_chunks_are_computed_once():
 
 @pytest.mark.parametrize("family", architectures.HYBRIDS)
 def test_common_mixers_run_on_the_row(family):
-    found = {mixers.runs_on_row(type(one).forward, "cpu") for one in mixers.mixers_of(architectures.model(family))}
+    found = {mixers.runs_on_row(one) for one in mixers.mixers_of(architectures.model(family))}
     assert found == {family != "jamba"}
 
 

@@ -9,7 +9,7 @@ from lightning import Callback
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.generation import continuous
 from lit_ft.generation.decoding import Decoder
-from tests import reference, tiny
+from tests import architectures, reference, tiny
 
 SYSTEM = " the sun is very red and" * 6
 ROWS = [{"prompt": SYSTEM + row["prompt"] + row["completion"]} for row in tiny.rows(14)]
@@ -75,6 +75,40 @@ def test_each_row_gets_the_answer_that_it_would_alone(saved, alone, passes, fami
     module = CausalLM(saved(family), generation={"max_new_tokens": LIMIT, "eos_token_id": stops, **settings})
     assert predict(module, eval_batch_size=4) == in_batches(expected, 4)
     assert max(rows for _, rows, _ in passes) == 4
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=() if family == "qwen3_5_text" else pytest.mark.slow)
+        for family in (*architectures.HYBRIDS, "deepseek_v3", "gemma4_text")
+    ],
+)
+@pytest.mark.parametrize("settings", [{}, {"min_new_tokens": 2}], ids=["refilled", "in lockstep"])
+def test_each_row_of_a_hybrid_gets_the_answer_that_it_would_alone(family, settings, passes):
+    folder, texts = architectures.save(family, "base"), [row["prompt"] for row in ROWS[:6]]
+    texts += [SYSTEM, SYSTEM[:24], SYSTEM * 2, " the", texts[0]]  # some end inside others
+    model, options = reference.load(folder), {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 1, **settings}
+    prompts = [torch.tensor([tiny.tokenizer().encode(text)]) for text in texts]
+    stops = [model.generate(ids, **options)[0, ids.shape[1] + 2].item() for ids in prompts[::5]]
+    whole = [model.generate(ids, **options, eos_token_id=stops)[0, ids.shape[1] :].tolist() for ids in prompts]
+    module = CausalLM(folder, generation={"max_new_tokens": 12, "eos_token_id": stops, **settings})
+    batches = tiny.trainer().predict(
+        module, FineTuneData(predict=[{"prompt": one} for one in texts], eval_batch_size=4)
+    )
+    assert [row.token_ids for batch in batches for row in batch] == [
+        [i for i in ids if i not in stops] for ids in whole
+    ]
+    assert bool(passes) == (family != "jamba")
+
+
+def test_a_row_takes_cache_for_its_own_length(llama, passes):
+    rows = [{"prompt": " the cat" * 50}, *({"prompt": row["prompt"]} for row in tiny.rows(12))]
+    tiny.trainer().predict(CausalLM(llama, generation={"max_new_tokens": 3}), FineTuneData(predict=rows))
+    token_bytes = 2 * 2 * 2 * 8 * 4
+    assert max(rows for _, rows, _ in passes) == 13
+    pages = sum(-(-(len(tiny.tokenizer().encode(row["prompt"])) + 2) // 32) for row in rows)
+    assert max(size for _, _, size in passes) <= 1.25 * pages * 32 * token_bytes
 
 
 def test_a_long_answer_holds_up_no_other_and_the_prefix_is_computed_once(llama, alone, passes):

@@ -6,7 +6,7 @@ code runs once on the packed row, with ours in their place. Any other is given e
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
@@ -14,17 +14,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from lit_ft.common.overrides import Override, new_forward
 from lit_ft.compute.fused.elementwise import Normalize
 from lit_ft.compute.hybrid.paths import on_paths
-from lit_ft.compute.hybrid.scan import Chunks, Windows
+from lit_ft.compute.hybrid.scan import Mixing, TreeMixing
 from lit_ft.compute.tree import Tree
 from lit_ft.models.structure import blocks_of, decoder_of
 
-_MOST_PADDING = 2  # beyond this, the chunks are computed again in backward
 _KERNELS = {"torch_chunk_gated_delta_rule": "fla", "mamba2_scan_forward": "mamba_ssm"}
 """On a GPU, these packages are faster than our scan."""
 _UNUSED = {"apply_mask_to_padding_states", "torch_recurrent_gated_delta_rule"}
@@ -38,18 +36,30 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def on_tree(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
-    functions = _Functions(tree, device)
-    on_row = [one for one in mixers if "forward" not in vars(one) and runs_on_row(type(one).forward, device.type)]
-    yield from (new_forward(mixer, partial(_forward, functions)) for mixer in on_row)
-    yield from on_paths([mixer for mixer in mixers if mixer not in on_row], tree, device)
+    ours = [mixer for mixer in mixers if runs_on_row(mixer) and not _has_kernel(type(mixer).forward, device.type)]
+    yield from on_row(ours, TreeMixing(tree, device))
+    yield from on_paths([mixer for mixer in mixers if mixer not in ours], tree, device)
+
+
+def on_row(mixers: Sequence[nn.Module], mixing: Mixing) -> Iterator[Override]:
+    return (new_forward(mixer, partial(_forward, _Functions(mixing))) for mixer in mixers)
+
+
+def runs_on_row(mixer: nn.Module) -> bool:
+    called = _called_by(type(mixer).forward)
+    is_known = "causal_conv1d_forward" in called and all(hasattr(_Functions, name) for name in called)
+    return is_known and "forward" not in vars(mixer)
 
 
 @cache
-def runs_on_row(forward: Callable[..., Any], device: str) -> bool:
-    forward = inspect.unwrap(forward)
-    called = {name for name in forward.__code__.co_names if callable(forward.__globals__.get(name))} - _UNUSED
-    has_kernel = device != "cpu" and any(find_spec(_KERNELS[name]) for name in called & _KERNELS.keys())
-    return "causal_conv1d_forward" in called and all(hasattr(_Functions, name) for name in called) and not has_kernel
+def _called_by(forward: Callable[..., Any]) -> set[str]:
+    own = inspect.unwrap(forward)
+    return {name for name in own.__code__.co_names if callable(own.__globals__.get(name))} - _UNUSED
+
+
+@cache
+def _has_kernel(forward: Callable[..., Any], device: str) -> bool:
+    return device != "cpu" and any(find_spec(_KERNELS[name]) for name in _called_by(forward) & _KERNELS.keys())
 
 
 def _forward(functions: "_Functions", mixer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -60,25 +70,15 @@ def _forward(functions: "_Functions", mixer: nn.Module, *args: Any, **kwargs: An
 
 
 class _Functions:
-    """transformers' functions of these names, for a batch that is one packed row."""
+    """transformers' functions of these names, for a batch that is one row."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
-        self._windows = cache(partial(Windows, tree, device=device))
-
-    @cached_property
-    def _chunks(self) -> Chunks:
-        return Chunks(self._tree, self._device)
-
-    def _scan(self, *rows: Tensor) -> Tensor:
-        scan: Callable[..., Tensor] = self._chunks.scan
-        repeats = self._chunks.padding > _MOST_PADDING and torch.is_grad_enabled()
-        return checkpoint(scan, *rows, use_reentrant=False) if repeats else scan(*rows)
+    def __init__(self, mixing: Mixing) -> None:
+        self._convolve, self._scan = mixing.convolve, mixing.scan
 
     def causal_conv1d_forward(
         self, conv1d: nn.Conv1d, hidden: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
     ) -> Tensor:
-        output = self._windows(conv1d.kernel_size[0]).convolve(conv1d, hidden.squeeze(0).T)
+        output = self._convolve(conv1d, hidden.squeeze(0).T)
         return (ACT2FN[activation](output) if activation else output).to(hidden.dtype).T[None]
 
     def torch_chunk_gated_delta_rule(
@@ -106,5 +106,5 @@ class _Functions:
         query, key = (row.view(-1, mixer.n_groups, mixer.ssm_state_size) for row in (queries, keys))
         value = hidden.view(-1, mixer.num_heads, mixer.head_dim).float()
         step = F.softplus(dt.squeeze(0) + mixer.dt_bias.to(dt.dtype)).clamp(*mixer.time_step_limit).float()
-        output = self._scan(query, key, value * step[..., None], -mixer.A_log.float().exp() * step)
+        output = self._scan(query, key, value * step[..., None], -mixer.A_log.float().exp() * step, None)
         return output.addcmul(value, mixer.D[:, None]).flatten(1)[None]

@@ -4,30 +4,69 @@ The recurrence is chunkwise, as in Gated DeltaNet (Yang et al. 2025). Each examp
 and examples that agree up to a chunk's end share it. So the chunks form a tree too: each has its parent's last state.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lit_ft.common.batch import upload
 from lit_ft.compute.tree import Tree
 
 _SIZES, _SIZES_ELSEWHERE = {"cpu": (32, 16)}, (64, 32, 16)  # smaller chunks are more steps, and a GPU pays for each
 _MOST_PADDING = 1.5  # beyond this, the next size is taken
+_MOST_KEPT_PADDING = 2  # beyond this, the chunks are computed again in backward
 _LEAST_LOG_DECAY = -40.0  # nothing is left in fp32, and below it a CPU is slowed by denormal numbers
+
+
+class Mixing(Protocol):
+    """Knows which tokens of a row follow which."""
+
+    def convolve(self, layer: nn.Conv1d, row: Tensor) -> Tensor: ...
+
+    def scan(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor: ...
+
+
+class TreeMixing:
+    def __init__(self, tree: Tree, device: torch.device, keep: Callable[[Tensor], None] | None = None) -> None:
+        """Each call gives `keep` what the examples need to go on from their ends."""
+        self._tree, self._device, self._keep = tree, device, keep
+        self._windows = cache(partial(Windows, tree, device=device))
+
+    @cached_property
+    def _chunks(self) -> "Chunks":
+        return Chunks(self._tree, self._device, self._keep)
+
+    def convolve(self, layer: nn.Conv1d, row: Tensor) -> Tensor:
+        width = layer.kernel_size[0]
+        if self._keep:
+            lengths = (self._tree.index >= 0).sum(1)
+            last = tokens_before(self._tree, np.arange(len(lengths)), lengths, width - 1)
+            self._keep(F.pad(row, (0, 0, 0, 1))[upload(torch.from_numpy(last), self._device)])
+        return self._windows(width).convolve(layer, row)
+
+    def scan(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+        repeats = self._chunks.padding > _MOST_KEPT_PADDING and torch.is_grad_enabled()
+        scan = partial(checkpoint, self._chunks.scan, use_reentrant=False) if repeats else self._chunks.scan
+        return scan(query, key, value, log_decay, beta)
+
+
+def tokens_before(tree: Tree, examples: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
+    """Their places in the row. Before an example's start it is the place after the row, for a token of zeros."""
+    depths = positions[:, None] + np.arange(-count, 0)
+    return np.where(depths < 0, len(tree), tree.index[examples[:, None], depths.clip(min=0)])
 
 
 class Windows:
     """The row with each branch's earlier tokens before it, so that one plain convolution serves all."""
 
     def __init__(self, tree: Tree, width: int, device: torch.device) -> None:
-        starts, before = np.array(tree.starts or [0]), width - 1
-        depths = tree.depth[starts, None] + np.arange(-before, 0)
-        owners = tree.source[starts, None] // tree.index.shape[1]
-        earlier = np.where(depths < 0, len(tree), tree.index[owners, depths.clip(min=0)])  # a row of zeros follows
-        tokens = np.arange(len(tree))
+        starts, before, tokens = np.array(tree.starts or [0]), width - 1, np.arange(len(tree))
+        earlier = tokens_before(tree, tree.source[starts] // tree.index.shape[1], tree.depth[starts], before)
         index = np.insert(tokens, starts.repeat(before), earlier.ravel())
         self._index = upload(torch.from_numpy(np.pad(index, (0, -len(index) % tree.multiple))), device)
         self._places = upload(torch.from_numpy(tokens + before * (starts.searchsorted(tokens, "right") - 1)), device)
@@ -45,12 +84,19 @@ class _Level(NamedTuple):
     chunks: int
     parents: Tensor | None
     """Each one's place in the level before, unless that is its own place."""
+    ends: tuple[Tensor, Tensor] | None
+    """The examples that end here and their chunks, if their last states are wanted."""
 
 
 class Chunks:
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        owners = np.unique(tree.source[: max(1, tree.real)] // tree.index.shape[1])
+    def __init__(self, tree: Tree, device: torch.device, keep: Callable[[Tensor], None] | None = None) -> None:
+        """Each scan calls `keep` with the examples' last states, as (examples, heads, key size, value size)."""
+        owners = slice(None) if keep else np.unique(tree.source[: tree.real] // tree.index.shape[1])
         paths = tree.index[owners] if tree.real else np.zeros((1, 1), dtype=int)
+
+        def indices(array: np.ndarray) -> Tensor:
+            return upload(torch.from_numpy(array), device)
+
         lengths, paths = (paths >= 0).sum(1), np.maximum.accumulate(paths, 1)  # padded with each one's last token
         for size in _SIZES.get(device.type, _SIZES_ELSEWHERE):
             cut = np.pad(paths, ((0, 0), (0, -paths.shape[1] % size)), "edge").reshape(len(paths), -1, size)
@@ -62,12 +108,14 @@ class Chunks:
             _, first, own = np.unique(cut[live, level, -1], return_index=True, return_inverse=True)
             parents, places[live] = places[live[first]], own
             is_moved = level and not np.array_equal(parents, np.arange(levels[-1].chunks))
-            levels.append(_Level(len(first), upload(torch.from_numpy(parents), device) if is_moved else None))
+            ending = live[lengths[live] <= (level + 1) * size]
+            ends = (indices(ending), indices(places[ending])) if keep and len(ending) else None
+            levels.append(_Level(len(first), indices(parents) if is_moved else None, ends))
             found.append(cut[live[first], level])
         tokens, cells = np.concatenate(found), np.zeros(len(tree), dtype=int)
         cells[: max(1, tree.real)] = np.unique(tokens, return_index=True)[1]
-        self._levels, self._tokens = levels, upload(torch.from_numpy(tokens), device)
-        self._cells = upload(torch.from_numpy(cells), device)
+        self._levels, self._tokens, self._keep, self._examples = levels, indices(tokens), keep, len(paths)
+        self._cells = indices(cells)
         """For each token of the row, its first place among the chunks' tokens."""
         self.padding = tokens.size / len(tree)
 
@@ -92,6 +140,10 @@ class Chunks:
         heads = value.shape[1]
         with torch.autocast(value.device.type, enabled=False):
             query, key, value, log_decay = (self._spread(row, heads) for row in (query, key, value, log_decay))
+            if self._keep:  # padding must leave the state as it is
+                is_real = (self._tokens.diff(prepend=self._tokens[:, :1] - 1) > 0).repeat_interleave(heads, 0)
+                key, log_decay = key * is_real[..., None], log_decay * is_real
+                last = key.new_empty(self._examples, heads, key.shape[2], value.shape[2])
             # Summed from each token on: the difference of two running totals would lose digits.
             between = _exp(log_decay[..., None].expand(-1, -1, key.shape[1]).tril(-1).cumsum(1)).tril()
             since_start = _exp(log_decay.cumsum(1))[..., None]
@@ -106,8 +158,12 @@ class Chunks:
             for level, *own in zip(self._levels, *(part.split(sizes) for part in parts), strict=True):
                 if state is not None and level.parents is not None:
                     state = state.unflatten(0, (-1, heads)).index_select(0, level.parents).flatten(0, 1)
-                output, state = _step(state, level is self._levels[-1], *own)
+                output, state = _step(state, level is self._levels[-1] and not self._keep, *own)
                 outputs.append(output)
+                if state is not None and level.ends:
+                    last[level.ends[0]] = state.unflatten(0, (-1, heads))[level.ends[1]]
+            if self._keep:
+                self._keep(last)
             return self._gather(torch.cat(outputs), heads)
 
 
