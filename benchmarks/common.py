@@ -50,7 +50,7 @@ def in_own_process(script, *arguments):
     results = [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RESULT ")]
     if done.returncode or not results:
         sys.exit(f"{arguments} failed:\n{done.stderr[-3000:]}")
-    print(*arguments, results, file=sys.stderr, flush=True)
+    print(*arguments, str(results)[:300], file=sys.stderr, flush=True)
     return results
 
 

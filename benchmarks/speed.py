@@ -67,7 +67,7 @@ def needed_operations(module, batch):
     width = config.num_attention_heads * (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
-    attending = sum(not hasattr(block, "linear_attn") for block in blocks)
+    attending = sum(getattr(block, "self_attn", None) is not None for block in blocks)
     attention = 12 * width * attending * int((tree.depth + 1).sum())
     return (
         len(tree) * sum(map(cost, blocks))
@@ -179,7 +179,7 @@ CONTENDERS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES)
+    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES + workloads.UNTUNED)
     parser.add_argument(
         "--model", default=MODEL, help=f"A Hub id, a folder, or random: {list(workloads.RANDOM_MODELS)}."
     )

@@ -5,6 +5,8 @@ import json
 from common import MODEL, rows
 
 NAMES = ["maths", "instructions", "labels", "tools"]
+# No change to lit-ft was chosen by its time on these, or on the last three random models.
+UNTUNED = ["answers", "intents"]
 
 
 def pairs(workload, share=1):
@@ -17,6 +19,11 @@ def pairs(workload, share=1):
         found = [
             (r["prompt"], " " + r["completion"]) for r in rows("continual/banking77/train.jsonl", int(192 * share))
         ]
+    elif workload == "answers":
+        best = {row["prompt"] + "\n": row["chosen"] for row in rows("preferences/qa_feedback/pairs.jsonl", 328)}
+        found = list(best.items())[: int(16 * share)]
+    elif workload == "intents":
+        found = [(r["prompt"], " " + r["completion"]) for r in rows("continual/snips/train.jsonl", int(192 * share))]
     else:
         found = []
         for row in rows("chat/drone_training.jsonl", int(16 * share)):
@@ -30,10 +37,15 @@ _SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "head_dim": 64, "num_atte
 _SMALL |= {"num_key_value_heads": 4, "intermediate_size": 1536, "tie_word_embeddings": True, "vocab_size": 49152}
 _DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 _DELTA |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+_MAMBA = {"mamba_n_heads": 16, "mamba_d_state": 128, "num_local_experts": 0, "shared_intermediate_size": 1536}
+_MAMBA |= {"mamba_chunk_size": 64}  # Granite's 256 would pad the peer's short rows
 RANDOM_MODELS = {
     "large-vocabulary": ("qwen3", {**_SMALL, "vocab_size": 151936}),
     "hybrid": ("qwen3_5_text", {**_SMALL, **_DELTA, "num_hidden_layers": 24}),
     "experts": ("qwen3_moe", {**_SMALL, "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384}),
+    "mamba": ("granitemoehybrid", {**_SMALL, **_MAMBA, "layer_types": ["mamba", "mamba", "mamba", "attention"] * 3}),
+    "convolutions": ("lfm2", {**_SMALL, "layer_types": ["conv", "conv", "full_attention"] * 4}),
+    "gemma": ("gemma3_text", {**_SMALL, "sliding_window": 512}),
 }
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests import tiny
 
-FAMILIES = ["llava", "idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl"]
+FAMILIES = ["llava", "idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %} {% endif %}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}{{ eos_token }}"
@@ -67,6 +67,14 @@ _PARTS = {
     "qwen3_vl": lambda: _qwen(
         t.Qwen3VLProcessor, t.Qwen3VLConfig, {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
     ),
+    "qwen3_5": lambda: _qwen(t.Qwen3VLProcessor, t.Qwen3_5Config, {"num_position_embeddings": 16}),
+}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0}
+_HYBRID |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 
 
@@ -80,7 +88,7 @@ def model(family, **changes):
     made, _, kind, vision, language, more = _PARTS[family]()
     vision = {**vision, **changes}
     ids = {"vocab_size": len(made.tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    text = {**tiny.FAMILIES["llama"], **ids, "head_dim": 8}
+    text = {**tiny.FAMILIES["llama"], **ids, "head_dim": 8, **(_HYBRID if family == "qwen3_5" else {})}
     text |= (
         {"model_type": language}
         if language
@@ -95,6 +103,9 @@ def model(family, **changes):
         )
         if family == "gemma3":  # it starts at zero, where images would not matter
             torch.nn.init.normal_(built.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+        for layer in built.modules():
+            if hasattr(layer, "A_log"):  # normalizing a head that is almost zero would magnify rounding
+                layer.norm.variance_epsilon = 1e-2
     return built
 
 

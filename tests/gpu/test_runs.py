@@ -105,7 +105,7 @@ def test_a_loss_scale_keeps_the_update(setting):
     assert setting.update_error("llama", None, True, trainer={"plugins": scaled}) < 0.02
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "lfm2"])
 def test_predictions_are_those_of_generate(setting, family):
     module, rows = CausalLM(setting.folder(family), generation={"max_new_tokens": 6}), setting.rows[:5]
     batches = setting.trainer("32-true").predict(module, FineTuneData(predict=rows))
