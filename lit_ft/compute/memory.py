@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from lit_ft.compute.fused.block import is_llama_block
 from lit_ft.compute.fused.fusions import MOST_PREPACKED_BYTES
 from lit_ft.compute.head import chunk_logits
+from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.models.builder import LoadedModel, ModelBuilder, size_of
 from lit_ft.models.experts import experts_of, stacks_of
 from lit_ft.models.structure import blocks_of, decoder_of, head_of
@@ -177,8 +178,8 @@ class Footprint:
         )
         kept += routed * (not self._quantize)
         working += routed * (1.5 if self._quantize else 0.5)
-        if any(isinstance(one, nn.Conv1d) for one in block.modules()):  # a recurrence's chunks, in fp32
-            kept += 12 * outputs
+        if mixers := mixers_in(block):  # a recurrence's chunks, in fp32
+            kept += 26 * sum(getattr(layer, "out_features", 0) for mixer in mixers for layer in mixer.children())
         elif setting.device == "cpu":
             kept += value * getattr(self._config, "num_attention_heads", 0) * min(setting.longest / 2, _KEYS_OF_A_SPAN)
         matrices = [size_of(weight) for weight in _matrices(block)]

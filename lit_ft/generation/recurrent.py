@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lit_ft.common.batch import upload
 from lit_ft.common.overrides import Override
 from lit_ft.compute.hybrid.mixers import on_row
-from lit_ft.compute.hybrid.scan import TreeMixing
+from lit_ft.compute.hybrid.scan import TreeMixing, times
 from lit_ft.compute.tree import Tree
 
 
@@ -52,14 +52,14 @@ class RecurrentCache:
         return (output if layer.bias is None else output + layer.bias).to(row.dtype)
 
     def scan(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
-        state, heads = self._next().flatten(0, 1), value.shape[1]
+        state = self._next()
 
         def by_head(row: Tensor) -> Tensor:
-            return row.float().repeat_interleave(heads // row.shape[1], 1).view(len(state), 1, -1)
+            return row.float().reshape(*state.shape[:3], -1, 1)
 
         with torch.autocast(state.device.type, enabled=False):
-            key, new = by_head(key), by_head(value)
+            query, key, new = query.float()[..., None], key.float()[..., None], by_head(value)
             state.mul_(by_head(log_decay).exp())
             if beta is not None:
-                new = torch.baddbmm(new, key, state, alpha=-1).mul_(by_head(beta))
-            return (by_head(query) @ state.addcmul_(key.mT, new)).view(value.shape)
+                new = (new - times(state, key)).mul_(by_head(beta))
+            return times(state.addcmul_(new, key.mT[:, :, None]), query).view(value.shape)

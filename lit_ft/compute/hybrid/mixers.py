@@ -30,8 +30,12 @@ _UNUSED = {"apply_mask_to_padding_states", "torch_recurrent_gated_delta_rule"}
 
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
-    """The layers of the blocks that have a convolution, which recurrent layers start with too."""
-    layers = (layer for block in blocks_of(decoder_of(model)) for layer in block.modules() if layer is not block)
+    return [mixer for block in blocks_of(decoder_of(model)) for mixer in mixers_in(block)]
+
+
+def mixers_in(block: nn.Module) -> list[nn.Module]:
+    """Its layers that have a convolution, which recurrent layers start with too."""
+    layers = (layer for layer in block.modules() if layer is not block)
     return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
 
 

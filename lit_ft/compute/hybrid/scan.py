@@ -90,7 +90,7 @@ class _Level(NamedTuple):
 
 class Chunks:
     def __init__(self, tree: Tree, device: torch.device, keep: Callable[[Tensor], None] | None = None) -> None:
-        """Each scan calls `keep` with the examples' last states, as (examples, heads, key size, value size)."""
+        """Each scan calls `keep` with the examples' last states, as (examples, groups, heads, value size, key size)."""
         owners = slice(None) if keep else np.unique(tree.source[: tree.real] // tree.index.shape[1])
         paths = tree.index[owners] if tree.real else np.zeros((1, 1), dtype=int)
 
@@ -119,56 +119,59 @@ class Chunks:
         """For each token of the row, its first place among the chunks' tokens."""
         self.padding = tokens.size / len(tree)
 
-    def _spread(self, row: Tensor, heads: int) -> Tensor:
-        """(tokens, its own heads, ...) to (chunks × heads, a chunk's tokens, ...), in fp32."""
-        own = torch.arange(heads, device=row.device) // (heads // row.shape[1])
-        index = (self._tokens * row.shape[1])[:, None] + own[:, None]
-        return row.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (-1, index.shape[-1])).float()
-
-    def _gather(self, chunks: Tensor, heads: int) -> Tensor:
-        size = chunks.shape[1]
-        first = self._cells // size * heads * size + self._cells % size
-        index = first[:, None] + torch.arange(heads, device=first.device) * size
-        return chunks.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    def _spread(self, row: Tensor) -> Tensor:
+        """(tokens, ...) to (chunks, a chunk's tokens, ...), in fp32."""
+        return row.index_select(0, self._tokens.flatten()).unflatten(0, self._tokens.shape).float()
 
     def scan(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None = None) -> Tensor:
-        """Each token decays the state, adds `key` ⊗ `value` to it, and reads it with `query`.
+        """Each token decays the state, adds `value` ⊗ `key` to it, and reads it with `query`.
 
         With `beta`, it is the delta rule: what is added is that share of the value that the key doesn't read already.
         All are (tokens, heads, ...). Queries and keys may have fewer heads, each for a group.
         """
-        heads = value.shape[1]
+        groups = key.shape[1]
+
+        def by_head(row: Tensor) -> Tensor:
+            """As (chunks, groups, heads of a group, size, tokens), a group's heads can be read as one matrix."""
+            return self._spread(row.view(*row.shape[:2], -1)).movedim(1, -1).contiguous().unflatten(1, (groups, -1))
+
         with torch.autocast(value.device.type, enabled=False):
-            query, key, value, log_decay = (self._spread(row, heads) for row in (query, key, value, log_decay))
+            query, key = (self._spread(row).transpose(1, 2).contiguous() for row in (query, key))
+            chunks, log_decay = by_head(value), by_head(log_decay)
             if self._keep:  # padding must leave the state as it is
-                is_real = (self._tokens.diff(prepend=self._tokens[:, :1] - 1) > 0).repeat_interleave(heads, 0)
-                key, log_decay = key * is_real[..., None], log_decay * is_real
-                last = key.new_empty(self._examples, heads, key.shape[2], value.shape[2])
+                is_real = self._tokens.diff(prepend=self._tokens[:, :1] - 1)[:, None] > 0
+                key, log_decay = key * is_real[..., None], log_decay * is_real[:, None, None]
+                last = key.new_empty(self._examples, *chunks.shape[1:-1], key.shape[-1])
             # Summed from each token on: the difference of two running totals would lose digits.
-            between = _exp(log_decay[..., None].expand(-1, -1, key.shape[1]).tril(-1).cumsum(1)).tril()
-            since_start = _exp(log_decay.cumsum(1))[..., None]
-            parts = [query, key, value, query @ key.mT * between, since_start, between[:, -1, :, None]]
+            between = _exp(log_decay.expand(-1, -1, -1, key.shape[2], -1).triu(1).cumsum(-1)).triu()
+            scores, until_end = (key @ query.mT)[:, :, None] * between, between[..., None, :, -1]
+            parts = [query, key, chunks, scores, _exp(log_decay.cumsum(-1)), until_end]
             if beta is not None:
-                shares = self._spread(beta, heads)
-                system = key @ key.mT * between * shares[..., None]
+                shares = by_head(beta)
+                system, diagonal = (key @ key.mT)[:, :, None] * between * shares, shares.squeeze(3).diag_embed()
                 parts.append(
-                    torch.linalg.solve_triangular(system, shares.diag_embed(), upper=False, unitriangular=True)
+                    torch.linalg.solve_triangular(system, diagonal, upper=True, left=False, unitriangular=True)
                 )
-            sizes, outputs, state = [level.chunks * heads for level in self._levels], [], None
+            sizes, outputs, state = [level.chunks for level in self._levels], [], None
             for level, *own in zip(self._levels, *(part.split(sizes) for part in parts), strict=True):
                 if state is not None and level.parents is not None:
-                    state = state.unflatten(0, (-1, heads)).index_select(0, level.parents).flatten(0, 1)
+                    state = state.index_select(0, level.parents)
                 output, state = _step(state, level is self._levels[-1] and not self._keep, *own)
                 outputs.append(output)
                 if state is not None and level.ends:
-                    last[level.ends[0]] = state.unflatten(0, (-1, heads))[level.ends[1]]
+                    last[level.ends[0]] = state[level.ends[1]]
             if self._keep:
                 self._keep(last)
-            return self._gather(torch.cat(outputs), heads)
+            return torch.cat(outputs).movedim(-1, 1).flatten(0, 1).index_select(0, self._cells).view(value.shape)
 
 
 def _exp(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(_LEAST_LOG_DECAY, 0).exp()
+    return log_decay.clamp(min=_LEAST_LOG_DECAY).exp()
+
+
+def times(heads: Tensor, matrix: Tensor) -> Tensor:
+    """All heads of each group, as (any, groups, heads, size, other size), times that group's one matrix."""
+    return (heads.flatten(2, 3) @ matrix).unflatten(2, heads.shape[2:4])
 
 
 def _step(
@@ -184,9 +187,9 @@ def _step(
 ) -> tuple[Tensor, Tensor | None]:
     """A level's outputs, and its states after it."""
     if corrections is not None:
-        value = corrections @ (value if state is None else value.addcmul(key @ state, since_start, value=-1))
-    output = scores @ value if state is None else (scores @ value).addcmul(query @ state, since_start)
+        value = (value if state is None else value.addcmul(times(state, key.mT), since_start, value=-1)) @ corrections
+    output = value @ scores if state is None else (value @ scores).addcmul(times(state, query.mT), since_start)
     if is_last:
         return output, None
-    added = key.mT @ (value * until_end)
-    return output, added if state is None else added.addcmul(state, since_start[:, -1:])
+    added = times(value * until_end, key)
+    return output, added if state is None else added.addcmul(state, since_start[..., -1:])
