@@ -189,7 +189,7 @@ def trace(folder, options, tokens, memory, ranks):
         peak,
         patch.dict(head._CHUNK_LOGITS, cpu=head.chunk_logits("cuda")),
         patch.object(head, "_CPU_CACHE_LOGITS", 2**40),
-        patch.object(network.Network.run_packed, "__defaults__", (FlashMask,)),
+        patch.object(network.Network.run_packed, "__defaults__", (FlashMask, None)),
         patch.object(activation_checkpointing, "to_host", lambda tensor: (tensor.shape, tensor.dtype)),
         patch.object(activation_checkpointing, "from_host", lambda saved: torch.empty(saved[0], dtype=saved[1])),
     ):

@@ -70,6 +70,7 @@ def _forward(functions: "_Functions", mixer: nn.Module, *args: Any, **kwargs: An
     own = inspect.unwrap(type(mixer).forward)
     names = own.__globals__ | {name: getattr(functions, name) for name in vars(_Functions) if name[0] != "_"}
     forward = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    forward.__kwdefaults__ = own.__kwdefaults__
     return forward(mixer, *args, **kwargs | ({"attention_mask": None} if "attention_mask" in kwargs else {}))
 
 
