@@ -5,7 +5,7 @@ import json
 from common import MODEL, rows
 
 NAMES = ["maths", "instructions", "labels", "tools"]
-# No change to lit-ft was chosen by its time on these, or on the last three random models.
+# No change to lit-ft was chosen by its time on these, or on the random models `convolutions` and `gemma`.
 UNTUNED = ["answers", "intents"]
 
 
