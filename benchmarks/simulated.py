@@ -29,6 +29,7 @@ from lit_ft.compute import activation_checkpointing, engine, head, network
 from lit_ft.compute.budget import usable
 from lit_ft.compute.cuda.attention import FLASH, KernelMask
 from lit_ft.compute.memory import Setting
+from lit_ft.models import experts
 from lit_ft.models.source import ModelSource
 from lit_ft.modules.step import TrainingStep
 from lit_ft.parallel import FSDP2Strategy, FSDPBackend, backend_for
@@ -112,8 +113,6 @@ def quantize(model, path, key, placement):
     from bitsandbytes.functional import quantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    from lit_ft.models import experts
-
     plain = model.get_submodule(path)
     if experts.is_stack(plain, key):
         shape = getattr(plain, key).shape
@@ -189,6 +188,7 @@ def trace(folder, options, tokens, memory, ranks):
         peak,
         patch.dict(head._CHUNK_LOGITS, cpu=head.chunk_logits("cuda")),
         patch.object(head, "_CPU_CACHE_LOGITS", 2**40),
+        patch.object(experts, "with_fillers", lambda *routing: routing),
         patch.object(network.Network.run_packed, "__defaults__", (FlashMask, None)),
         patch.object(activation_checkpointing, "to_host", lambda tensor: (tensor.shape, tensor.dtype)),
         patch.object(activation_checkpointing, "from_host", lambda saved: torch.empty(saved[0], dtype=saved[1])),

@@ -5,6 +5,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +15,7 @@ from lit_ft.common.overrides import overriding
 from lit_ft.models.quantize import dequantized
 
 _BLOCK = 64
+_BITS_OF_A_COUNT = 4  # eight sizes between powers of two, which adds at most an eighth
 
 
 def is_stack(module: nn.Module, name: str) -> bool:
@@ -96,7 +98,28 @@ def forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return type(layer).forward(layer, *args, **kwargs)
 
     repeats = packed_shapes(layer) and torch.is_grad_enabled()
-    return (partial(checkpoint, run, use_reentrant=False) if repeats else run)(hidden, *args)
+    compute = partial(checkpoint, run, use_reentrant=False) if repeats else run
+    if kind == "cpu" and dtype.itemsize < 4 and _is_routing(hidden, *args):
+        return compute(*with_fillers(hidden, *args))[: len(hidden)]
+    return compute(hidden, *args)
+
+
+def _is_routing(hidden: Tensor, *args: Any) -> bool:
+    """Most families give each token's chosen experts and their weights."""
+    return hidden.ndim == 2 and [getattr(arg, "ndim", 0) for arg in args] == [2, 2] and args[0].dtype == torch.long
+
+
+def with_fillers(hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Append tokens of zeros, routed so that the experts' numbers of rows are round.
+
+    A CPU compiles a 16-bit matmul for each new shape, which takes several times as long as an expert's product.
+    """
+    counts, top_k = chosen.flatten().bincount(), chosen.shape[1]
+    steps = 2 ** (counts.float().frexp().exponent - _BITS_OF_A_COUNT).clamp(min=0)
+    fillers = torch.repeat_interleave(-counts % steps)
+    fillers = F.pad(fillers, (0, -len(fillers) % top_k)).view(-1, top_k)  # the first expert takes what is left over
+    rows = (0, 0, 0, len(fillers))
+    return F.pad(hidden, rows), torch.cat([chosen, fillers]), F.pad(weights, rows)
 
 
 def _factors(wrapper: ParamWrapper, adapter: str, dtype: torch.dtype) -> tuple[str, Tensor, Tensor, float]:
