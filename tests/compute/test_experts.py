@@ -6,6 +6,9 @@ import torch
 from lit_ft.models import experts
 from tests import architectures, reference
 
+FAMILIES = ["mixtral", "gpt_oss"]  # the second has biases
+TOKENS, TOP_K = 301, 2
+
 
 def routing(tokens, count, top_k, width):
     weights, chosen = torch.randn(tokens, count).softmax(1).topk(top_k)
@@ -24,19 +27,37 @@ def test_experts_get_round_numbers_of_rows(tokens, top_k):
     assert after[1:] == wanted[1:] and 0 <= after[0] - wanted[0] < top_k
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])  # the second has biases
-def test_outputs_and_gradients_are_those_of_the_layer_itself(family):
-    torch.manual_seed(0)
+def results(family, forward, dtype):
+    """The output and every gradient, for a layer and inputs that both dtypes hold exactly."""
     model = reference.load(architectures.save(family, "base"), dtype=torch.bfloat16)
     layer = next(iter(experts.experts_of(model).values()))
+    torch.manual_seed(0)
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
-    hidden, chosen, weights = routing(301, layer.num_experts, 2, model.config.hidden_size)
-    rows, found, grad = [], [], torch.randn_like(hidden)
-    for forward in (type(layer).forward, experts.forward):
-        with torch.autograd.graph.saved_tensors_hooks(lambda one: rows.extend(one.shape[:1]) or one, lambda one: one):
-            output = forward(layer, hidden.bfloat16(), chosen, weights.bfloat16())
-        found.append([output, *torch.autograd.grad(output, [hidden, weights, *layer.parameters()], grad.bfloat16())])
-    assert max(rows) > chosen.numel()
-    for wanted, ours in zip(*found, strict=True):
-        assert (ours - wanted).float().norm() < 0.01 * wanted.float().norm()
+    hidden, chosen, weights = routing(TOKENS, layer.num_experts, TOP_K, model.config.hidden_size)
+    output = forward(layer.to(dtype), hidden.bfloat16().to(dtype), chosen, weights.bfloat16().to(dtype))
+    grad = torch.randn_like(hidden).bfloat16().to(dtype)
+    return [one.float() for one in (output, *torch.autograd.grad(output, [hidden, weights, *layer.parameters()], grad))]
+
+
+def own_forward(layer, *args):
+    return type(layer).forward(layer, *args)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fillers_change_no_output_or_gradient(family):
+    def filled(layer, *args):
+        return own_forward(layer, *experts.with_fillers(*args))[:TOKENS]
+
+    for ours, wanted in zip(*(results(family, one, torch.float32) for one in (filled, own_forward)), strict=True):
+        assert (ours - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_has_fillers_and_is_as_close_to_fp32_as_the_layer_itself(family):
+    exact, own, rows = results(family, own_forward, torch.float32), results(family, own_forward, torch.bfloat16), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: rows.extend(one.shape[:1]) or one, lambda one: one):
+        found = results(family, experts.forward, torch.bfloat16)
+    assert max(rows) > TOKENS * TOP_K
+    for wanted, theirs, ours in zip(exact, own, found, strict=True):
+        assert (ours - wanted).norm() < 1.25 * (theirs - wanted).norm()
