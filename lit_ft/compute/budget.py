@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.compute.memory import Estimate, Footprint
 
 _USABLE = 0.94  # the rest goes to the allocator's gaps
@@ -60,7 +61,8 @@ class MemoryOptions:
             checkpointed = min(int(given), blocks)
         checkpointed *= setting.optim is not None
         # On a CPU, the fixed cost of a pass is small beside this many tokens, and more would only take memory.
-        most = 4096 // setting.dtype.itemsize if setting.device == "cpu" else 16384
+        width = 4 if any(map(mixers_in, footprint.blocks)) else setting.dtype.itemsize  # a recurrence is in fp32
+        most = 4096 // width if setting.device == "cpu" else 16384
         most = max(most, longest + min(longest, most))  # long examples may have most of their tokens in common
         sizes = [least, *range(most, least, -256)[::-1]] if splits and not self.pass_tokens else [least]
         tokens = sizes[max(0, bisect.bisect(sizes, False, key=lambda size: not fits(size, checkpointed)) - 1)]

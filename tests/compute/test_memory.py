@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.common.batch import Batch, Encoded
 from lit_ft.compute import activation_checkpointing, engine
+from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.passes import split_into_passes
 from lit_ft.data.sampling.collate import pad_right
-from tests import reference, tiny
+from tests import architectures, reference, tiny
 from tests.modules.test_exactness import ROWS, SGD, fit, plain_loop
 from tests.processes import ROOT, python
 
@@ -59,6 +61,14 @@ def test_as_few_blocks_are_repeated_as_it_takes_and_a_users_choice_wins(llama, m
     chosen = fit(llama, activation_checkpointing=False, pass_tokens=999)
     assert (chosen.network.checkpointed, chosen.engine.pass_tokens) == ([], 999)
     assert "may not fit. These take less" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "on_a_cpu"), [("llama", 2048), ("qwen3_5_text", 1024)])
+def test_a_hybrid_has_the_passes_of_fp32_on_a_cpu_alone(family, on_a_cpu):
+    footprint = fit(architectures.save(family, "base")).engine.footprint
+    for device, tokens in [("cpu", on_a_cpu), ("cuda", 16384)]:
+        footprint.setting = replace(footprint.setting, device=device, dtype=torch.bfloat16)
+        assert MemoryOptions().budget(footprint, 1e12).pass_tokens == tokens
 
 
 def test_offloaded_activations_give_the_same_run(llama, monkeypatch):
