@@ -28,7 +28,7 @@ from lit_ft.common.batch import MAIN, Batch
 from lit_ft.compute import activation_checkpointing, engine, head, network
 from lit_ft.compute.budget import usable
 from lit_ft.compute.cuda.attention import FLASH, KernelMask
-from lit_ft.compute.memory import Setting
+from lit_ft.compute.memory import MemoryConfig
 from lit_ft.models import experts
 from lit_ft.models.source import ModelSource
 from lit_ft.modules.step import TrainingStep
@@ -164,7 +164,7 @@ def trace(folder, options, tokens, memory, ranks):
                     setattr(owner, key, torch.nn.Parameter(FAKE.from_tensor(parameter.data), parameter.requires_grad))
         with patch.object(module.builder, "cast"):
             ours.place(torch.bfloat16, backend)
-    setting = Setting(
+    setting = MemoryConfig(
         "cuda", torch.bfloat16, module.optim, backend.config_name, ranks, longest=tokens, batch=8 * tokens
     )
     with patch.object(engine, "free_memory", lambda *_: usable("cuda", memory * 1e9)):

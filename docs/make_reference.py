@@ -8,13 +8,13 @@ from docstring_parser import parse
 import lit_ft
 from lit_ft.models.lora import LoRA
 from lit_ft.models.vision.towers import Tower
-from lit_ft.optim.options import Group, Optim
+from lit_ft.optim.options import Optim, ParamGroup
 
 SECTIONS = {
     "`CausalLM`: `model`": lit_ft.CausalLM,
     "`model.lora`": LoRA,
     "`model.optim`": Optim,
-    "`model.optim.groups`": Group,
+    "`model.optim.groups`": ParamGroup,
     "`MultimodalLM`: `model`, besides the options of `CausalLM`": lit_ft.MultimodalLM,
     "`model.vision`, `model.aligner`, `model.language`": Tower,
     "`FineTuneData`: `data`": lit_ft.FineTuneData,

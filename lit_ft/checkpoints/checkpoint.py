@@ -47,11 +47,11 @@ class Checkpoint:
     def check_model(self, identity: dict[str, Any], way_out: str = "Use the model options that made it.") -> None:
         self._check_same(self.ours["model"], identity, way_out)
 
-    def check_run(self, identity: dict[str, Any], is_revised: bool = False) -> bool:
+    def check_run(self, identity: dict[str, Any]) -> bool:
         """Return whether other tokens were excused: those of data that has been encoded differently since."""
         stored = self.ours["run"]
         excused = [name for name in stored if name.endswith("_hash") and stored[name] and identity.get(name)]
-        excused = excused if is_revised and self.ours.get("encoding", 1) < ENCODING else []
+        excused = excused if self.ours.get("encoding", 1) < ENCODING else []
         self._check_same(stored, {name: identity[name] for name in identity if name not in excused}, _START_ANEW)
         if not self.contents.get("optimizer_states"):
             raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")

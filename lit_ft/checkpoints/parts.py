@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import sync
-from lit_ft.parallel import Shard, Stored
+from lit_ft.parallel import Shard, StoredTensor
 
 _FILE_BYTES = 2**30
 _MARK = "lit_ft_tensor"
@@ -101,7 +101,7 @@ def damage(folder: Path, pieces: list[Piece], most_values: int = 2**31) -> str |
     return None
 
 
-class InPieces(Stored):
+class InPieces(StoredTensor):
     def __init__(self, folder: Path, pieces: list[Piece], shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self._folder, self._pieces, self.shape, self.dtype = folder, pieces, torch.Size(shape), dtype
 

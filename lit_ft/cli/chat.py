@@ -17,9 +17,9 @@ from transformers import StoppingCriteria
 
 from lit_ft.cli.parser import default_precision
 from lit_ft.common.console import log, printable, quiet
-from lit_ft.common.errors import UsageError, explained
+from lit_ft.common.errors import UsageError, as_usage_error
 from lit_ft.generation.generate import generation_settings
-from lit_ft.models.source import located
+from lit_ft.models.source import resolve_path
 from lit_ft.modules.answering import answer
 from lit_ft.modules.causal import CausalLM
 from lit_ft.modules.multimodal import MultimodalLM
@@ -108,7 +108,7 @@ class _Stream(StoppingCriteria):
 
 def _speakers(given: argparse.Namespace) -> Iterator[_Speaker]:
     def made(name: str) -> CausalLM:
-        kind = MultimodalLM if Path(located(name), "processor_config.json").is_file() else CausalLM
+        kind = MultimodalLM if Path(resolve_path(name), "processor_config.json").is_file() else CausalLM
         return kind(name, **{key: getattr(given, key) for key in ("quantize", "trust_remote_code", "allow_pickle")})
 
     def loaded(module: CausalLM) -> CausalLM:
@@ -125,7 +125,7 @@ def _speakers(given: argparse.Namespace) -> Iterator[_Speaker]:
     source, other = module.builder.source, given.compare or _starting_model(module)
     yield _Speaker("[this model] ", loaded(module))
     label = f"[{printable(given.compare) or 'at the start'}] "
-    if source.adapter is not None and located(other) == source.base[0]:  # it needs no second copy of the weights
+    if source.adapter is not None and resolve_path(other) == source.base[0]:  # it needs no second copy of the weights
         yield _Speaker(label, module, module.model.disable_adapter)
     else:
         yield _Speaker(label, loaded(made(other)))
@@ -143,7 +143,7 @@ def _starting_model(module: CausalLM) -> str:
 
 
 def _read_tools(path: Path) -> list[Any]:
-    with explained(f"--tools: can't read {path}"):
+    with as_usage_error(f"--tools: can't read {path}"):
         tools = json.loads(path.read_bytes())
     if not isinstance(tools, list):
         raise UsageError(f"--tools: {path} must hold a JSON list.")

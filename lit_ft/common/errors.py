@@ -38,7 +38,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def as_usage_error(what: str) -> Iterator[None]:
     """Around another library's reading of what the user named."""
     try:
         yield

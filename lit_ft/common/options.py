@@ -32,18 +32,18 @@ def listed(given: Sequence[T] | T | None) -> list[T]:
     return list(given) if isinstance(given, list | tuple) else [given] if given else []  # type: ignore[list-item]
 
 
-def plain(value: Any) -> Any:
+def to_serializable(value: Any) -> Any:
     """`value` as YAML and `torch.load(weights_only=True)` can hold it. An object becomes a note in angle brackets."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return plain(vars(value))
+        return to_serializable(vars(value))
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_serializable(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and len(value) <= 100:  # a longer one is data
-        return [plain(item) for item in value]
+        return [to_serializable(item) for item in value]
     return f"<{getattr(value, '__name__', type(value).__name__)} from Python>"
 
 

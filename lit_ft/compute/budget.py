@@ -11,7 +11,7 @@ import torch
 
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.compute.hybrid.mixers import mixers_in
-from lit_ft.compute.memory import Estimate, Footprint
+from lit_ft.compute.memory import Estimate, MemoryEstimator
 
 _USABLE = 0.94  # the rest goes to the allocator's gaps
 _CONTEXT_BYTES = 0.6e9  # what CUDA takes of a device for itself
@@ -41,7 +41,7 @@ class MemoryOptions:
         if self.activation_offload and not self.activation_checkpointing:
             raise UsageError("model.activation_offload moves what activation checkpointing keeps. Turn that on.")
 
-    def budget(self, footprint: Footprint, memory: float, splits: bool = True) -> Budget:
+    def budget(self, footprint: MemoryEstimator, memory: float, splits: bool = True) -> Budget:
         """The fewest repeated blocks with which the smallest useful pass fits, and then the largest pass."""
         setting, blocks, given = footprint.setting, len(footprint.blocks), self.activation_checkpointing
         longest, batch = setting.longest, max(setting.batch, setting.longest)
@@ -98,7 +98,9 @@ def peak_memory(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
-def ways_out(footprint: Footprint, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget) -> str:
+def memory_advice(
+    footprint: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
+) -> str:
     """What would take less memory, the cheapest first."""
     setting = footprint.setting
     ways = {

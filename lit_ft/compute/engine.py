@@ -13,8 +13,8 @@ from lit_ft.common.batch import Batch
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_shapes
 from lit_ft.common.overrides import in_eval_mode
-from lit_ft.compute.budget import MemoryOptions, free_memory, ways_out
-from lit_ft.compute.memory import Footprint, Setting
+from lit_ft.compute.budget import MemoryOptions, free_memory, memory_advice
+from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.compute.network import Network, Route
 from lit_ft.compute.passes import split_into_passes
 from lit_ft.compute.routes import choose_route, gradient_fault
@@ -72,10 +72,10 @@ class Engine:
                 "For another strategy or precision, load the run's model/ folder into a new one."
             )
 
-    def budget(self, options: MemoryOptions, setting: Setting) -> None:
+    def budget(self, options: MemoryOptions, setting: MemoryConfig) -> None:
         """Choose the size of a pass and the blocks to repeat, alike on all ranks."""
         network, backend = self.network, self.backend
-        self.footprint = footprint = Footprint(self.loaded, self.builder, setting)
+        self.footprint = footprint = MemoryEstimator(self.loaded, self.builder, setting)
         if getattr(network.model, "is_activation_checkpointing", False) and options.activation_checkpointing == "auto":
             options = replace(options, activation_checkpointing=True)
         if not (getattr(network.model, "supports_gradient_checkpointing", True) and footprint.blocks):
@@ -88,7 +88,9 @@ class Engine:
         count, total = budget.checkpointed, len(footprint.blocks)
         network.checkpointed = blocks_of(network.model) if count and count == total else footprint.blocks[:count]
         self.pass_tokens, network.offloads = budget.pass_tokens, options.activation_offload
-        self.ways_out = ways_out(footprint, options, self.builder.has_adapter, bool(self.builder.quantize), budget)
+        self.memory_advice = memory_advice(
+            footprint, options, self.builder.has_adapter, bool(self.builder.quantize), budget
+        )
         if setting.optim is not None:
             sizes = f"about {budget.estimate.total / 1e9:.1f} of {memory / 1e9:.1f} GB"
             repeats = f", with activation checkpointing in {count} of {total} blocks" * bool(count)

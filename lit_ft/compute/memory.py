@@ -26,7 +26,7 @@ _KEYS_OF_A_SPAN = 384  # about what a CPU's attention keeps scores for
 
 
 @dataclass
-class Setting:
+class MemoryConfig:
     """What decides a run's memory besides its model."""
 
     device: str
@@ -74,10 +74,10 @@ class _Block(NamedTuple):
     """The bytes of weights that are dequantized or cast while it runs."""
 
 
-class Footprint:
+class MemoryEstimator:
     """Takes a model that is loaded, sharded or only a skeleton."""
 
-    def __init__(self, loaded: LoadedModel, builder: ModelBuilder, setting: Setting) -> None:
+    def __init__(self, loaded: LoadedModel, builder: ModelBuilder, setting: MemoryConfig) -> None:
         self.setting, model = setting, loaded.model
         self._value = value = setting.dtype.itemsize
         self._config = (

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_ft._compat.transformers import can_replace_attention
 from lit_ft.common.batch import IGNORE, Batch
-from lit_ft.common.errors import UsageError, explained, first_line
+from lit_ft.common.errors import UsageError, as_usage_error, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.attention import NotPackable
 from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
@@ -125,7 +125,7 @@ def _image_probe(network: VisionNetwork, device: torch.device) -> Batch:
         "images": [[picture], [picture], []],
     }
     probe = Batch.of({name: v.cpu() if isinstance(v, Tensor) else v for name, v in collated.items()})
-    with explained(f"{type(model).__name__} fails on its processor's own output; check model.processor"):
+    with as_usage_error(f"{type(model).__name__} fails on its processor's own output; check model.processor"):
         expected = model(**accepted(model, {**own, "use_cache": False})).logits[0, -4:-1].float()
     if not _agree(network, network.states(probe.inputs, probe.trained).hidden[:3].float(), expected):
         raise UsageError(

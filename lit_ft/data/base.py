@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.options import plain, run_seed
+from lit_ft.common.options import run_seed, to_serializable
 from lit_ft.data.preview import Preview
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, Stream, TrainLoader
@@ -63,7 +63,7 @@ class PlannedData(LightningDataModule):
     def __init__(self, arguments: dict[str, Any]) -> None:
         super().__init__()
         self._arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        self.options = plain(self._arguments)
+        self.options = to_serializable(self._arguments)
         self.sources = {stage: arguments.get(stage) for stage in ("train", "val", "test", "predict", "replay")}
         vars(self).update({name: arguments[name] for name in PlannedData.__annotations__ if name in arguments})
         check_choice("data.long_rows", self.long_rows, ("cut", "skip", "error"))
@@ -191,7 +191,7 @@ class PlannedData(LightningDataModule):
         rows = self.held_out_count(data.row_count, f"rows of {data.name}")
         held_out, train = data.split(rows, self.seed)
         held_out.summary = Summary(
-            rows, kinds=data.summary.kinds, is_revised=data.summary.is_revised, placeholder=data.summary.placeholder
+            rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder
         )  # cuts are reported with the rest
         return train, [held_out]
 
@@ -319,12 +319,6 @@ class PlannedData(LightningDataModule):
     def template_tokens(self) -> list[int]:
         sets = self.sets.get("train") or self.sets.get("val", [])
         return sorted({token for data in sets for token in data.summary.template_tokens})
-
-    @property
-    def is_revised(self) -> bool:
-        """Whether the first release may have given these files other tokens."""
-        sets = [*self.sets.values(), *(stream.sets for stream in self.streams.values())]
-        return any(data.summary.is_revised for own in sets for data in own)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be resumed."""

@@ -23,7 +23,7 @@ from lit_ft.data.encoding.formats import tokenized
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.sampling.collate import pad_right
 from lit_ft.data.sampling.loaders import LoaderConfig
-from lit_ft.data.sets import Outline, SequenceSet
+from lit_ft.data.sets import GroupInfo, SequenceSet
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
 _GIVEN_UP = (
@@ -173,7 +173,7 @@ class _Steps(_Batches):
     def __iter__(self) -> Iterator[Batch]:
         first, self._first_step = self._first_step, 0
         for batches, groups in self._shares(first):
-            trained = np.array([Outline.of(group).trained[0] for group in groups])
+            trained = np.array([GroupInfo.of(group).trained[0] for group in groups])
             totals = {MAIN: totals_of(trained, np.full(len(groups), ""), len(groups))}
             yield from (replace(batch, step_totals=totals) for batch in batches)
 

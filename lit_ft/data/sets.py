@@ -27,15 +27,13 @@ class Summary:
     used_template: bool = False
     template_tokens: list[int] = field(default_factory=list)
     """The template's own tokens that its sequences have."""
-    is_revised: bool = False
-    """Whether the first release may have given its rows other tokens."""
     placeholder: int | None = None
     """The id of the tokens that image features replace."""
     digest: str = ""
     """A hash of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
 
-class Outline(NamedTuple):
+class GroupInfo(NamedTuple):
     """What every rank must know of a group to divide a step. Only the rank that computes it reads the rest."""
 
     tokens: np.ndarray
@@ -78,8 +76,8 @@ class SequenceSet:
     def group(self, index: int, epoch: int = 0) -> Group:
         raise NotImplementedError
 
-    def outline(self, index: int, epoch: int = 0) -> Outline:
-        return Outline.of(self.group(index, epoch))
+    def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
+        return GroupInfo.of(self.group(index, epoch))
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         """The row that generation is to answer, and its prompt."""

@@ -23,7 +23,7 @@ from lit_ft.common.files import write_text
 from lit_ft.common.options import run_seed
 from lit_ft.compute.budget import free_memory
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.memory import Footprint, Setting
+from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.generation.predictor import Predictor
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.parallel import Backend, single_device
@@ -117,7 +117,9 @@ class Author:
         builder.lora, builder.freeze_layers, builder.is_frozen = None, None, True
         builder.freeze, builder.unlearnt = [], []
         if builder.has_files:
-            footprint = Footprint(builder.skeleton(self._dtype), builder, Setting(backend.device.type, self._dtype))
+            footprint = MemoryEstimator(
+                builder.skeleton(self._dtype), builder, MemoryConfig(backend.device.type, self._dtype)
+            )
             if footprint.stored > 0.8 * free_memory(backend.device):
                 raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):

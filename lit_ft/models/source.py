@@ -23,7 +23,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import is_mistral_common_available
 
-from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.common.options import listed
 from lit_ft.models.loading import Placement
 from lit_ft.models.quantize import DEQUANTIZED
@@ -52,7 +52,7 @@ class ModelSource:
         path = Path(self.pretrained)
         if not path.is_dir() and (path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2):
             raise UsageError(f"{self.option}: the folder {path} does not exist.")
-        with explained(f"{self.option}: can't read {path}"):
+        with as_usage_error(f"{self.option}: can't read {path}"):
             found = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
             if found is not None and not path.is_dir():
                 transformers.utils.cached_file(self.pretrained, "adapter_model.safetensors", revision=self.revision)
@@ -67,7 +67,7 @@ class ModelSource:
         """The name and revision of the whole model."""
         if self.adapter is None:
             return self.name, self.revision
-        with explained(f"{self.option}: can't read {self.adapter / 'adapter_config.json'}"):
+        with as_usage_error(f"{self.option}: can't read {self.adapter / 'adapter_config.json'}"):
             config = json.loads((self.adapter / "adapter_config.json").read_text(encoding="utf-8"))
         if not config.get("base_model_name_or_path"):
             raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
@@ -85,7 +85,7 @@ class ModelSource:
                 raise UsageError("model.config can't change a model that is already built. Set it on the object.")
             return config if isinstance(config, transformers.PreTrainedConfig) else None
         name, revision = self.base
-        with explained(f"{self.option}: can't load {name}"):
+        with as_usage_error(f"{self.option}: can't load {name}"):
             config, unknown = transformers.AutoConfig.from_pretrained(
                 name,
                 revision=revision,
@@ -145,7 +145,7 @@ class ModelSource:
         if not name:
             raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
         self.config  # noqa: B018 (a wrong name is explained best by the config's error)
-        with explained(f"Can't load a tokenizer from {name}; set model.tokenizer"):
+        with as_usage_error(f"Can't load a tokenizer from {name}; set model.tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **self.tokenizer_options)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder without one
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
@@ -156,7 +156,7 @@ class ModelSource:
         if not isinstance(self.pretrained, str):
             return self.pretrained
         (name, revision), config, unpacks = self.base, copy.deepcopy(self.config), self._stored_as in DEQUANTIZED
-        with explained(f"{self.option}: can't load {name}"):
+        with as_usage_error(f"{self.option}: can't load {name}"):
             if placement is None:
                 return self._empty(dtype)
             if unpacks:
@@ -241,7 +241,7 @@ class ScratchSource(ModelSource):
     @cached_property
     def config(self) -> PreTrainedConfig:
         check_choice("model.config.model_type", self.overrides["model_type"], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        with explained("model.config"):
+        with as_usage_error("model.config"):
             known = transformers.AutoConfig.for_model(self.overrides["model_type"])
             for key in self.overrides:
                 if not hasattr(known, key):
@@ -261,11 +261,11 @@ class ScratchSource(ModelSource):
         return tokenizer, []
 
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
-        with explained("model.config"):
+        with as_usage_error("model.config"):
             return self.auto_class.from_config(self.config, dtype=dtype) if placement else self._empty(dtype)
 
 
-def located(pretrained: Any) -> Any:
+def resolve_path(pretrained: Any) -> Any:
     """A folder as its full path, so that exports and checkpoints find it from anywhere. A run means its model."""
     if not isinstance(pretrained, str | Path):
         return pretrained

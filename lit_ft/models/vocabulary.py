@@ -7,8 +7,8 @@ from pathlib import Path
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_ft.common.errors import UsageError, check_choice, explained
-from lit_ft.common.options import plain
+from lit_ft.common.errors import UsageError, as_usage_error, check_choice
+from lit_ft.common.options import to_serializable
 from lit_ft.processing.chat import Chat, Kwargs, builtin_template, with_defaults
 
 _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
@@ -39,7 +39,7 @@ def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOption
     if chat_template == "builtin":
         tokenizer.chat_template = builtin_template(tokenizer)
     elif chat_template is not None:
-        with explained("model.chat_template must be `builtin`, a template or its file"):
+        with as_usage_error("model.chat_template must be `builtin`, a template or its file"):
             is_text = "{{" in chat_template or "{%" in chat_template
             tokenizer.chat_template = chat_template if is_text else Path(chat_template).read_text(encoding="utf-8")
     _set_template_defaults(tokenizer, options.chat_template_kwargs)
@@ -49,7 +49,7 @@ def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOption
 def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, kwargs: Kwargs) -> None:
     if not kwargs:
         return
-    chat, values = Chat(tokenizer), plain(kwargs)
+    chat, values = Chat(tokenizer), to_serializable(kwargs)
     if unread := [name for name in values if not chat.reads(name)]:
         raise UsageError(f"model.chat_template_kwargs: the chat template has no variable {unread[0]!r}. Remove it.")
     if isinstance(chat.template, str):

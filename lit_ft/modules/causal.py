@@ -17,7 +17,7 @@ from lit_ft._compat.lightning.trainer import NotesCheckpointPath, trainer_of
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.options import from_dict, listed, plain
+from lit_ft.common.options import from_dict, listed, to_serializable
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
 from lit_ft.data.own_loaders import for_own_loaders
@@ -25,7 +25,7 @@ from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.own_text import Author
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.models.lora import LoRA
-from lit_ft.models.source import ModelSource, ScratchSource, located
+from lit_ft.models.source import ModelSource, ScratchSource, resolve_path
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.modules import refusals
 from lit_ft.modules.answering import Prompt, answer
@@ -108,7 +108,7 @@ class CausalLM(NotesCheckpointPath):
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        pretrained = options["pretrained"] = located(pretrained)
+        pretrained = options["pretrained"] = resolve_path(pretrained)
         if not isinstance(packing, bool):
             check_choice("model.packing", packing, ["auto"])
         if objective is not None and (loss is not None or label_smoothing):
@@ -142,7 +142,7 @@ class CausalLM(NotesCheckpointPath):
             cls.training_step = changing_the_loss(cls.training_step)  # type: ignore[method-assign]
 
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
-        self.arguments, self.options = arguments, plain(arguments)
+        self.arguments, self.options = arguments, to_serializable(arguments)
         self.save_hyperparameters(self.options)
 
     def changed(self, **arguments: Any) -> Self:

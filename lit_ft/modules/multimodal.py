@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict
-from lit_ft.models.source import ModelSource, located
+from lit_ft.models.source import ModelSource, resolve_path
 from lit_ft.models.vision.sources import ComposedSource, NativeSource
 from lit_ft.models.vision.towers import Tower, VisionModelBuilder
 from lit_ft.modules.causal import CausalLM
@@ -41,7 +41,7 @@ class MultimodalLM(CausalLM):
         image_cache_mb: int = 2048,
         **options: Any,
     ) -> None:
-        vision_encoder = vision_encoder and located(vision_encoder)
+        vision_encoder = vision_encoder and resolve_path(vision_encoder)
         own = {
             name: value
             for name, value in locals().items()

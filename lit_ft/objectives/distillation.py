@@ -15,7 +15,7 @@ from lit_ft.compute.frozen import FrozenModel
 from lit_ft.compute.head import ClosedForm, cross_entropy
 from lit_ft.compute.output import ModelOutput
 from lit_ft.models.builder import ModelBuilder
-from lit_ft.models.source import ModelSource, located
+from lit_ft.models.source import ModelSource, resolve_path
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.objectives.objective import Objective, Term, Terms
 from lit_ft.objectives.supervised import Supervised
@@ -74,7 +74,7 @@ class Distill(Objective):
             raise UsageError(
                 "Distill takes a weight from 0 to 1, a temperature above 0, and for jsd a beta between 0 and 1."
             )
-        self.teacher, self.divergence, self.weight = located(teacher), divergence, weight
+        self.teacher, self.divergence, self.weight = resolve_path(teacher), divergence, weight
         self.temperature, self.beta, self.quantize = temperature, beta, quantize
         self._builder: ModelBuilder | None = None
         self._engine: Engine | None = None

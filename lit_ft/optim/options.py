@@ -8,7 +8,7 @@ from lit_ft.common.options import from_dict
 
 
 @dataclass
-class Group:
+class ParamGroup:
     """Parameters that get a rate or a decay of their own.
 
     Args:
@@ -57,11 +57,11 @@ class Optim:
     schedule_args: dict[str, Any] = field(default_factory=dict)
     warmup: int | float = 0
     lora_plus: float | None = None
-    groups: list[Group] = field(default_factory=list)
+    groups: list[ParamGroup] = field(default_factory=list)
     in_backward: bool = False
 
     def __post_init__(self) -> None:
-        self.groups = [from_dict(Group, group, "model.optim.groups") for group in self.groups]
+        self.groups = [from_dict(ParamGroup, group, "model.optim.groups") for group in self.groups]
         for name in ("lr", "weight_decay", "warmup", "lora_plus"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and value >= 0):

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import (
 
 from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
-from lit_ft.parallel.backend import Backend, Shard, Stored
+from lit_ft.parallel.backend import Backend, Shard, StoredTensor
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
 from lit_ft.parallel.sequence import SequenceGroup
 from lit_ft.parallel.zero import ZeROBackend, ZeROStrategy
@@ -25,7 +25,7 @@ __all__ = [
     "Backend",
     "SequenceGroup",
     "Shard",
-    "Stored",
+    "StoredTensor",
     "adopt",
     "backend_for",
     "placed_like",

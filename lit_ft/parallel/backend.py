@@ -38,7 +38,7 @@ class Shard:
     values: Tensor
 
 
-class Stored:
+class StoredTensor:
     """A tensor on disk, of which a rank reads only its own range."""
 
     shape: torch.Size
@@ -144,7 +144,7 @@ class Backend:
         """This rank's shard of the weights that the optimizer updates, as a view."""
         return self._local(parameter)
 
-    def shard_of(self, parameter: nn.Parameter, whole: "Tensor | Stored") -> Tensor:
+    def shard_of(self, parameter: nn.Parameter, whole: "Tensor | StoredTensor") -> Tensor:
         """A view of a tensor, or the values that are read for this rank."""
         if isinstance(whole, Tensor):
             return self._view(parameter, whole)
@@ -258,7 +258,7 @@ class Backend:
         optimizer.load_state_dict({"state": by_index, "param_groups": groups})
 
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
-        if isinstance(value, Stored):
+        if isinstance(value, StoredTensor):
             return self.shard_of(parameter, value).to(parameter.device)
         return value.clone() if isinstance(value, Tensor) else value  # not a view of the checkpoint's file
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_ft._compat.lightning.strategies import DataParallelOnly
 from lit_ft._compat.torch import set_timeout, timeout_of
-from lit_ft.parallel.backend import Backend, Shard, Stored, receive
+from lit_ft.parallel.backend import Backend, Shard, StoredTensor, receive
 
 
 class FSDP2Strategy(DataParallelOnly):
@@ -109,7 +109,7 @@ class FSDPBackend(Backend):
         return Shard(parameter, value.to_local()) if isinstance(value, DTensor) else value
 
     def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
-        if isinstance(value, Tensor | Stored) and value.shape == parameter.shape:
+        if isinstance(value, Tensor | StoredTensor) and value.shape == parameter.shape:
             return _like(parameter, self.shard_of(parameter, value).to(parameter.device, copy=True))
         return super()._own_state(parameter, value)
 

@@ -20,7 +20,7 @@ from lit_ft._compat.lightning.strategies import OpenDeepSpeed
 from lit_ft._compat.torch import without_backward_hooks
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.overrides import overriding
-from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, Stored, receive
+from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, StoredTensor, receive
 from lit_ft.parallel.fsdp import FSDPBackend
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
@@ -325,5 +325,5 @@ class ZeROBackend(Backend):
         for name, parameter in parameters.items():
             shard = self._flat_shard(parameter)
             for key, value in state.get(name, {}).items():
-                if shard.flat is not None and isinstance(value, Tensor | Stored) and value.ndim:
+                if shard.flat is not None and isinstance(value, Tensor | StoredTensor) and value.ndim:
                     shard.of(states[shard.flat][key]).copy_(self.shard_of(parameter, value))

@@ -46,7 +46,7 @@ def choose(given: str | None, ckpt_path: str | None, fitting: bool, writes: bool
 
 
 @contextmanager
-def held(folder: Path, is_new: bool = False) -> Iterator[None]:
+def lock_folder(folder: Path, is_new: bool = False) -> Iterator[None]:
     """Be the folder's one writer. A folder that is made for this and stays empty is removed again."""
     is_new = is_new or not folder.exists()
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_ft.common.console import count, table
 from lit_ft.compute.budget import Budget, usable
-from lit_ft.compute.memory import Footprint, Setting
+from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.training.memory import memory_setting, with_other_models
@@ -21,7 +21,7 @@ class FitPlan:
     data: PlannedData
     callbacks: Sequence[object]
     devices: dict[str, Any]
-    """The fields of a `Setting` that say where the run is."""
+    """The fields of a `MemoryConfig` that say where the run is."""
     capacity: float
     ranks: int
     trainer: Any
@@ -34,15 +34,15 @@ class FitPlan:
         self.setting = self._setting(self.model)
         self.footprint, self.budget = self._budget(self.model, self.setting)
 
-    def _setting(self, model: CausalLM, **changes: Any) -> Setting:
+    def _setting(self, model: CausalLM, **changes: Any) -> MemoryConfig:
         setting = memory_setting(model, self.data, self.callbacks, trains=True)
         if not setting.longest:
             setting.longest = self.data.max_length or min(_ASSUMED_LENGTH, self.data.spec.context_length or math.inf)  # type: ignore[assignment]
             setting.batch = setting.longest * self.data.batch_size
         return with_other_models(replace(setting, **{**self.devices, **changes}), model)
 
-    def _budget(self, model: CausalLM, setting: Setting) -> tuple[Footprint, Budget]:
-        footprint = Footprint(model.builder.skeleton(setting.dtype), model.builder, setting)
+    def _budget(self, model: CausalLM, setting: MemoryConfig) -> tuple[MemoryEstimator, Budget]:
+        footprint = MemoryEstimator(model.builder.skeleton(setting.dtype), model.builder, setting)
         splits = not model.optim.steps_in_backward
         return footprint, model.memory.budget(footprint, usable(setting.device, self.capacity), splits)
 

@@ -22,7 +22,7 @@ from lit_ft.callbacks.lwf import LwF
 from lit_ft.common.console import log, table
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.files import atomic, write_text
-from lit_ft.common.options import listed, plain, run_seed
+from lit_ft.common.options import listed, run_seed, to_serializable
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import backend_for
@@ -82,7 +82,7 @@ class TaskSequence:
         self.folder = Path()
         self._check(ckpt_path)
         self.folder = self._choose_folder()
-        with folder.held(self.folder) if self._trainer(0).is_global_zero else nullcontext():
+        with folder.lock_folder(self.folder) if self._trainer(0).is_global_zero else nullcontext():
             return self._run(ckpt_path)
 
     def _run(self, ckpt_path: str | None) -> dict[str, Any]:
@@ -175,7 +175,7 @@ class TaskSequence:
             for name, value in own.items()
             if name not in _COST_ONLY
         }
-        return json.loads(json.dumps(plain({**found, "seed": run_seed()})))
+        return json.loads(json.dumps(to_serializable({**found, "seed": run_seed()})))
 
     def _open(self, may_change: bool) -> None:
         if not (self.folder / sequence_file.NAME).exists():

@@ -7,7 +7,7 @@ import yaml
 from lightning.pytorch import Callback
 
 from lit_ft._compat.lightning.trainer import validation_seconds
-from lit_ft.common.options import plain, run_seed
+from lit_ft.common.options import run_seed, to_serializable
 from lit_ft.training.run import Run, callbacks_of
 
 _TRAINER_OPTIONS = (
@@ -36,11 +36,11 @@ def config_text(run: Run) -> str:
     settings["callbacks"] = [
         {"class_path": class_path(c), "init_args": arguments_of(c)} for c in callbacks if is_ours(c)
     ]
-    config: dict[str, Any] = {"seed_everything": run_seed(), "trainer": plain(settings)}
+    config: dict[str, Any] = {"seed_everything": run_seed(), "trainer": to_serializable(settings)}
     for key, part in (("model", run.module), ("data", run.data)):
         config[key] = {"class_path": class_path(part), "init_args": getattr(part, "options", {})}
     if type(objective := run.module.arguments["objective"]).__module__.startswith("lit_ft."):
-        named = {"class_path": class_path(objective), "init_args": plain(arguments_of(objective))}
+        named = {"class_path": class_path(objective), "init_args": to_serializable(arguments_of(objective))}
         config["model"]["init_args"] = {**run.module.options, "objective": named}
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 

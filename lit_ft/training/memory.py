@@ -10,14 +10,14 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_ft.compute.budget import peak_memory
-from lit_ft.compute.memory import Footprint, Setting
+from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 
 if TYPE_CHECKING:
     from lit_ft.data.base import PlannedData
     from lit_ft.modules.causal import CausalLM
 
 
-def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[object], trains: bool) -> Setting:
+def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[object], trains: bool) -> MemoryConfig:
     """For one CPU in fp32. The caller fills in the devices."""
     stages = ("train", "replay") if trains else ("val", "test")
     sets = [one for stage in stages for one in data.sets.get(stage, [])]
@@ -26,7 +26,7 @@ def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[
     count = (data.batch_size if trains else data.eval_batch_size or data.batch_size) + sum(
         s.per_step for s in data.streams.values()
     )
-    setting = Setting("cpu", torch.float32, module.optim if trains else None, longest=int(lengths[-1]))
+    setting = MemoryConfig("cpu", torch.float32, module.optim if trains else None, longest=int(lengths[-1]))
     setting.longest = max(setting.longest, (data.max_length or 0) * ((data.streaming and trains) or not sets))
     setting.sequence_parallel = module.sequence_parallel if trains else 1
     setting.batch = count * setting.longest * setting.sequence_parallel
@@ -34,10 +34,10 @@ def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[
     return setting
 
 
-def with_other_models(setting: Setting, module: "CausalLM") -> Setting:
+def with_other_models(setting: MemoryConfig, module: "CausalLM") -> MemoryConfig:
     forward = replace(setting, optim=None, weight_copies=0)
     builders = module.objective.other_models(module.builder)
-    return replace(setting, others=[Footprint(one.skeleton(setting.dtype), one, forward) for one in builders])
+    return replace(setting, others=[MemoryEstimator(one.skeleton(setting.dtype), one, forward) for one in builders])
 
 
 def cost(module: "CausalLM") -> dict[str, float]:

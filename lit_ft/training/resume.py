@@ -42,7 +42,7 @@ class Resume(RunCallback):
             self._start.check_model(run.module.builder.identity())
             run.module.builder.unlearnt = self._start.ours.get("unlearnt", [])
             if run.is_fit:
-                self._start.check_run(run.identity(), run.data.is_revised)
+                self._start.check_run(run.identity())
         elif requested == "last":
             log.info(f"{place} has no checkpoint yet, so the run starts from the beginning.")
 
@@ -53,20 +53,20 @@ class Resume(RunCallback):
             given = given or (own if is_again or not Path(own).exists() else None)
             requested = "last" if is_again and given else requested
         if given is not None and run.keeps_files and "://" not in given:
-            run.changes.enter_context(folder.held(Path(given)))
+            run.changes.enter_context(folder.lock_folder(Path(given)))
         place, path = folder.choose(given, requested, run.is_fit, run.keeps_files)
         if given is None and run.keeps_files:
-            run.changes.enter_context(folder.held(place, is_new=True))
+            run.changes.enter_context(folder.lock_folder(place, is_new=True))
         return place, path
 
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
         run, start = self.run, self._start
         if start is None:
             return
-        if start.check_run(run.identity(), run.data.is_revised):  # again, now that callbacks have added their data
+        if start.check_run(run.identity()):  # again, now that callbacks have added their data
             log.warning(
-                f"{start.path} is from a release that gave some of these rows other tokens, so a change of the data "
-                "can't be ruled out. The run goes on with the corrected tokens."
+                f"{start.path} was trained on other tokens. Its release encoded some rows differently, which would "
+                "explain that, and the run goes on. If you have changed the data, stop it and start a new run."
             )
         if run.checkpoints is not None and run.keeps_files:
             run.checkpointer.take_over(start)

@@ -18,7 +18,7 @@ SGD = {"name": "sgd", "lr": 0.02, "schedule": "constant"}
 LORA = {"r": 8, "args": {"init_lora_weights": False}}  # with B at zero, A would get no gradient
 
 
-class Setting:
+class MemoryConfig:
     def __init__(self, device, folders):
         self.device, self._folders, self.scale = device, folders, 1 if device == "cpu" else 8
         rng = random.Random(0)
@@ -72,7 +72,7 @@ class Setting:
 
 @pytest.fixture(scope="module")
 def setting(device, tmp_path_factory):
-    return Setting(device, tmp_path_factory)
+    return MemoryConfig(device, tmp_path_factory)
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import transformers
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 from lit_ft import CausalLM, FineTuneData, UsageError
-from lit_ft.common.errors import explained
+from lit_ft.common.errors import as_usage_error
 from lit_ft.compute.network import Route
 from tests import architectures, reference, tiny
 from tests.conftest import SMOLLM
@@ -191,7 +191,7 @@ def test_greedy_decoding_does_not_inherit_the_models_penalties(llama):
 
 def test_a_gated_repository_says_how_to_get_in():
     cause = OSError("You are trying to access a gated repo.\nMake sure to have access to it.")
-    with pytest.raises(UsageError, match=r"gated repo. Ask for access .*hf auth login"), explained("Can't load"):
+    with pytest.raises(UsageError, match=r"gated repo. Ask for access .*hf auth login"), as_usage_error("Can't load"):
         raise cause
 
 

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from lit_ft.checkpoints import checkpoint_file, parts
-from lit_ft.parallel import Stored
+from lit_ft.parallel import StoredTensor
 from tests import tiny, tiny_vision
 from tests.data.test_protein import write_families
-from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, Setting
+from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, MemoryConfig
 from tests.processes import together
 from tests.training.helpers import history
 
@@ -38,7 +38,7 @@ def root(tmp_path_factory):
 @functools.cache
 def alone(root, name):
     case = (CASES | ON_TWO_NODES)[name]
-    case.run(case, Setting(root, root / "alone" / name))
+    case.run(case, MemoryConfig(root, root / "alone" / name))
     return root / "alone" / name
 
 
@@ -65,7 +65,7 @@ def launch(root, strategy, names):
 
 def whole_checkpoint(path):
     def read(value):
-        return value.read(0, value.shape.numel()).view(value.shape) if isinstance(value, Stored) else value
+        return value.read(0, value.shape.numel()).view(value.shape) if isinstance(value, StoredTensor) else value
 
     return parts.replaced(checkpoint_file.read(path), read)
 
@@ -108,7 +108,7 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     assert theirs["lit_ft"]["version"] == 1 + (case.in_parts or strategy == "two_nodes")
     assert tiny.largest_difference(theirs["state_dict"], ours["state_dict"]) < case.tolerance
     if case.tolerance > 1e-5:  # such a bound may be wider than all that the steps changed
-        start = tiny.weights(Setting(root, folder).parts(case)[1])
+        start = tiny.weights(MemoryConfig(root, folder).parts(case)[1])
         assert tiny.update_error(start, theirs["state_dict"], ours["state_dict"]) < min(0.015, 10 * case.tolerance)
     states = [
         {

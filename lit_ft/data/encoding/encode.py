@@ -38,8 +38,6 @@ class EncodedRow:
     unused: list[str] = field(default_factory=list)
     """Fields inside its columns that reach no token."""
     used_template: bool = False
-    is_revised: bool = False
-    """Whether the first release may have given it other tokens."""
     is_unfinished: bool = False
     """Whether its text is so far past `max_length` that the rest was not tokenized."""
     images: list[LazyImage] = field(default_factory=list)
@@ -163,7 +161,7 @@ class Encoder:
         ids = ids if example.is_cut_off and len(ids) > 1 else self._with_end(ids)
         windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
         groups = [[Encoded(example.id, window, [IGNORE, *window[1:]])] for window in windows]
-        return EncodedRow(groups, is_revised=len(example.text) > 2**20)
+        return EncodedRow(groups)
 
     def _tokenized(self, example: Example, tokens: Encoded, trains: bool = True) -> EncodedRow:
         """Generation is given what comes before the last trained stretch, or all if that starts the row."""
@@ -235,8 +233,7 @@ class Encoder:
             row.notes.append((LEFT_OUT, "the turns after the last trained reply are not used"))
         row.unused = [f"{m['role']}.{name}" for m in example.messages for name in self._coverage.unused_fields(m)]
         row.unused += [f"chat_template_kwargs.{name}" for name in example.template_kwargs if name not in kwargs]
-        is_plain = all(message.keys() == {"role", "content"} and message["content"] for message in messages)
-        row.used_template, row.is_revised = True, bool(found or kwargs or dialogue.reasons or not is_plain)
+        row.used_template = True
         return row
 
     def _sequences(

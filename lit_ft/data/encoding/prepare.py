@@ -87,7 +87,7 @@ class Preparation:
             # The first process of a node or a shared folder encodes; the others wait here and then read.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
-                    summary = Summary(placeholder=vision.placeholder if vision else None, is_revised=source.is_revised)
+                    summary = Summary(placeholder=vision.placeholder if vision else None)
                     stamps: Stamps = {}
                     with atomic(folder) as draft:
                         store.write(draft, self._encode(source, summary, stamps), summary, stamps)
@@ -130,7 +130,6 @@ class Preparation:
                 summary.rows += part.rows
                 summary.notes += part.notes
                 summary.used_template |= part.used_template
-                summary.is_revised |= part.is_revised
                 for name in ("columns", "used_columns", "mapped_columns", "kinds"):
                     _extend(getattr(summary, name), getattr(part, name))
                 if part.used_template:
@@ -172,7 +171,6 @@ class Preparation:
             return None
         summary.notes += [(action, place, cause) for action, cause in encoded.notes]
         summary.used_template |= encoded.used_template
-        summary.is_revised |= encoded.is_revised
         _extend(summary.columns, encoded.unused)
         return encoded
 
@@ -195,8 +193,6 @@ class Preparation:
         _extend(summary.used_columns, cells.read)
         _extend(summary.mapped_columns, cells.mapped)
         _extend(summary.kinds, [example.kind])
-        turns = (turn for cell in row.cells.values() if is_dialogue(cell) for turn in cell if isinstance(turn, Mapping))
-        summary.is_revised |= bool(example.tools) or any(isinstance(turn.get("content"), list) for turn in turns)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
         self._read_images(example, row, stamps)

@@ -16,10 +16,10 @@ import pyarrow as pa
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encode import EncodedRow
 from lit_ft.data.io.pictures import Stamps
-from lit_ft.data.sets import Outline, SequenceSet, Summary
+from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 5
+VERSION = 6
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())
@@ -138,11 +138,11 @@ class EncodedSet(SequenceSet):
     def hashes(self) -> np.ndarray:
         return np.concatenate([batch["hash"].to_numpy() for batch in self._batches])[self._records]
 
-    def outline(self, index: int, epoch: int = 0) -> Outline:
+    def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
         if self.kind != "examples" or self.summary.placeholder is not None:
-            return super().outline(index, epoch)
+            return super().group_info(index, epoch)
         tokens = self._cell(index, "input_ids")[0].values.to_numpy()  # a view of the file
-        return Outline(tokens, [int(self.trained[index])], [""], partial(self.group, index))
+        return GroupInfo(tokens, [int(self.trained[index])], [""], partial(self.group, index))
 
     def group(self, index: int, epoch: int = 0) -> Group:
         row_id, *columns = self._record(index, "id", "input_ids", "labels", "roles")

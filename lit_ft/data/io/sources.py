@@ -43,8 +43,6 @@ class Source:
     objects: Any = ()
     whole_files: bool = False
     """Whether a text file is one document, rather than one for each line."""
-    is_revised: bool = False
-    """Whether it has files that the first release passed over."""
 
     def sample(self, columns: Mapping[str, str], rows: int) -> "Source":
         return Source(self.name, objects=list(itertools.islice(self.rows(columns), rows)))
@@ -169,8 +167,7 @@ def _source(given: Any, stage: str, streams: bool = False) -> Source:
     path = Path(given).expanduser()
     if path.is_dir():
         files = files_in(path, stage)
-        is_revised = any(one.parent != path or one.suffix in (".txt", ".md", ".zst", ".bz2", ".xz") for one in files)
-        return Source(path.resolve().name, files, is_revised=is_revised)
+        return Source(path.resolve().name, files)
     if path.exists():
         return Source(stem(path), [path])
     if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207

@@ -19,7 +19,7 @@ from lit_ft.common.batch import IGNORE, MAIN, Batch, Encoded, EvalBatch, Group, 
 from lit_ft.common.errors import UsageError
 from lit_ft.data.sampling.collate import Collator, pad_right
 from lit_ft.data.sampling.plan import Plan, assign
-from lit_ft.data.sets import Outline, SequenceSet
+from lit_ft.data.sets import GroupInfo, SequenceSet
 from lit_ft.processing.images import Vision
 
 
@@ -37,7 +37,7 @@ class LoaderConfig:
     mismatches: bool = False
     """Whether each step also needs its prompts with each other's answers."""
 
-    def assign(self, groups: list[Outline], batch_size: int) -> list[list[list[Outline]]]:
+    def assign(self, groups: list[GroupInfo], batch_size: int) -> list[list[list[GroupInfo]]]:
         """For each rank and micro-batch, its groups."""
         shares = assign([group.tokens for group in groups], self.ranks, self.micro_batches, batch_size)
         return [[[groups[index] for index in batch] for batch in share] for share in shares]
@@ -90,9 +90,9 @@ class Concatenated:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def outline(self, number: int, epoch: int) -> Outline:
+    def group_info(self, number: int, epoch: int) -> GroupInfo:
         index = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return self._sets[index].outline(number - self._starts[index], epoch)
+        return self._sets[index].group_info(number - self._starts[index], epoch)
 
 
 class Stream(NamedTuple):
@@ -137,8 +137,8 @@ class TrainLoader:
     def position(self, step: int) -> Any:
         """What `seek` needs besides the step, which for sets that are whole is nothing."""
 
-    def _step(self, step: int) -> list[Outline]:
-        return [self.examples.outline(number, self._epoch) for number in self.plan.step(self._order, step)]
+    def _step(self, step: int) -> list[GroupInfo]:
+        return [self.examples.group_info(number, self._epoch) for number in self.plan.step(self._order, step)]
 
     def __getitem__(self, step: int) -> list[Batch]:
         config = self.config
@@ -147,7 +147,8 @@ class TrainLoader:
         for name, (sets, per_step) in self.streams.items():
             examples, size = Concatenated(sets), math.ceil(per_step / (config.ranks * config.micro_batches))
             groups[name] = [
-                examples.outline(n, self._epoch) for n in self.plan.stream(len(examples), self._epoch, step, per_step)
+                examples.group_info(n, self._epoch)
+                for n in self.plan.stream(len(examples), self._epoch, step, per_step)
             ]
             shares[name] = config.assign(groups[name], size)[::-1]  # the last ranks have the fewest of the step's own
 
@@ -214,12 +215,12 @@ class EvalLoader:
         return batch
 
 
-def _totals(groups: list[Outline]) -> dict[str, int]:
+def _totals(groups: list[GroupInfo]) -> dict[str, int]:
     trained = np.array([count for group in groups for count in group.trained], dtype=int)
     return totals_of(trained, np.array([role for group in groups for role in group.roles], dtype=str), len(groups))
 
 
-def _mismatched(first: Outline, second: Outline) -> Encoded:
+def _mismatched(first: GroupInfo, second: GroupInfo) -> Encoded:
     """The prompt of one with the answer of the other."""
     [prompt], [answer] = first.read(), second.read()
     start, own = (next(at for at, label in enumerate(one.labels) if label != IGNORE) for one in (prompt, answer))

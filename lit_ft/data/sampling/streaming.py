@@ -17,7 +17,7 @@ from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError
 from lit_ft.data.io.readers import Row
 from lit_ft.data.sampling.loaders import TrainLoader
-from lit_ft.data.sets import Outline
+from lit_ft.data.sets import GroupInfo
 
 _BUFFER_ROWS, _BUFFER_CHARACTERS = 10_000, 2**27
 _MOST_UNUSABLE = 100_000
@@ -119,7 +119,7 @@ class StreamLoader(TrainLoader):
                     f"{row.origin}: {_MOST_UNUSABLE:,} rows in a row were skipped, up to row {row.number}."
                 )
 
-    def _step(self, step: int) -> list[Outline]:
+    def _step(self, step: int) -> list[GroupInfo]:
         groups, places = zip(*itertools.islice(self._groups, self.plan.step_size), strict=True)
         self._places = {old: place for old, place in self._places.items() if old > step - 4} | {step + 1: places[-1]}
-        return list(map(Outline.of, groups))
+        return list(map(GroupInfo.of, groups))

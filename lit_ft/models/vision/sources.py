@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.common.console import log
-from lit_ft.common.errors import UsageError, check_choice, explained
+from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.models.loading import Placement
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
@@ -42,7 +42,7 @@ class NativeSource(ModelSource):
         if self.processor is not None and not isinstance(self.processor, Mapping):
             return self.processor
         name, revision = self.home_of("processor_config.json")
-        with explained(f"Can't load a processor from {name}"):
+        with as_usage_error(f"Can't load a processor from {name}"):
             processor = transformers.AutoProcessor.from_pretrained(name, revision=revision, **self.tokenizer_options)
         return _changed(processor, self.processor or {})
 
@@ -100,7 +100,7 @@ class ComposedSource(ModelSource):
     @cached_property
     def _processor(self) -> ProcessorMixin:
         config, tokenizer = self._encoder.config, self._tokenizer
-        with explained(f"model.vision_encoder: can't load an image processor from {self.encoder}"):
+        with as_usage_error(f"model.vision_encoder: can't load an image processor from {self.encoder}"):
             images = transformers.AutoImageProcessor.from_pretrained(
                 self.encoder, trust_remote_code=self.trust_remote_code
             )
@@ -109,7 +109,10 @@ class ComposedSource(ModelSource):
         )
         processor = _changed(processor, self.processor or {})
         pixels = processor.image_processor(Image.new("RGB", (64, 64)), return_tensors="pt")["pixel_values"]
-        with explained(f"model.vision_encoder: {self.encoder} can't take the processor's images"), torch.device("meta"):
+        with (
+            as_usage_error(f"model.vision_encoder: {self.encoder} can't take the processor's images"),
+            torch.device("meta"),
+        ):
             skeleton = transformers.AutoModel.from_config(config, trust_remote_code=self.trust_remote_code)
             features = skeleton(pixels.to("meta", skeleton.dtype)).last_hidden_state.shape[1]
         patches = (pixels.shape[-2] // config.patch_size) * (pixels.shape[-1] // config.patch_size)
@@ -165,7 +168,7 @@ def _changed(processor: ProcessorMixin, changes: Mapping[str, Any]) -> Processor
         check_choice("model.processor", name, [*own, *of_images])
         if name in own:
             setattr(processor, name, value)
-    with explained("model.processor"):
+    with as_usage_error("model.processor"):
         processor.image_processor = type(images).from_dict(
             {**images.to_dict(), **{n: v for n, v in changes.items() if n in of_images}}
         )
