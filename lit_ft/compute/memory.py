@@ -37,7 +37,7 @@ class MemoryConfig:
     shards: int = 1
     weight_copies: int = 0
     """Further fp32 copies of the trained weights, as EWC and a frozen model keep."""
-    others: list["Footprint"] = field(default_factory=list)
+    others: list["MemoryEstimator"] = field(default_factory=list)
     """Models that only run forward, such as a teacher."""
     longest: int = 0
     """The tokens of the largest group, which no pass can be smaller than."""

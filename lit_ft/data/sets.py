@@ -43,7 +43,7 @@ class GroupInfo(NamedTuple):
     read: Callable[[], Group]
 
     @classmethod
-    def of(cls, group: Group) -> "Outline":
+    def of(cls, group: Group) -> "GroupInfo":
         first, *others = (
             np.where(keys := s.extras["image_keys"], keys, s.input_ids) if s.images else np.array(s.input_ids)
             for s in group

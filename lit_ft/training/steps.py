@@ -65,7 +65,7 @@ class Prepare(RunCallback):
         self.teardown()
         if isinstance(error, torch.OutOfMemoryError):  # it stays torch's error, for callers that catch that
             engine = self.run.module.engine if hasattr(self.run.module, "network") else None
-            advice = getattr(engine, "ways_out", "`lit-ft plan` shows what would fit.")
+            advice = getattr(engine, "memory_advice", "`lit-ft plan` shows what would fit.")
             error.args = (f"{'. '.join(str(error).split('. ')[:2])}. {advice}",)
 
 
