@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ft.common.errors import UsageError
+
 IGNORE = -100
 """The label of a token that is not trained."""
 BLANK = "?"
@@ -17,6 +19,8 @@ MAIN = "loss"
 
 Tensors = dict[str, Any]
 """A model's inputs by name: `input_ids`, `attention_mask` and any others. A collator's result has `labels` too."""
+FieldValue = float | Sequence[float]
+"""A value that only the loss reads: a number, a list of numbers for the sequence, or one number for each token."""
 
 
 @dataclass
@@ -33,6 +37,10 @@ class Encoded:
     """Its images. The extra `image_keys` has an image's key at each of its tokens, and 0 elsewhere."""
     role: str = ""
     """`chosen` or `rejected`, if it is one of the answers to a prompt."""
+    fields: dict[str, FieldValue] = field(default_factory=dict)
+    """Values that only the loss reads, through `Batch.sequence_field` or `Batch.token_field`. The model gets none."""
+    columns: dict[str, object] = field(default_factory=dict)
+    """The cells of its row that `Objective.columns` asks for, as JSON values. They are in no hash of the data."""
 
 
 Group = list[Encoded]
@@ -52,6 +60,8 @@ class Batch:
     """For each sequence, the name of the objective that it is there for, or "" for a filler."""
     step_totals: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each stream, the `totals` of the whole optimizer step, over all micro-batches and ranks."""
+    fields: Sequence[dict[str, FieldValue]] = ()
+    """For each sequence, its `Encoded.fields`. It is empty if no sequence has any."""
 
     mismatched: "Batch | None" = None
     """With a step's first micro-batch of verdicts: this rank's share of its prompts, each with another row's answer."""
@@ -63,7 +73,10 @@ class Batch:
         roles = [[""]] * len(inputs["input_ids"]) if groups is None else [[s.role for s in own] for own in groups]
         numbers = np.repeat(np.arange(len(roles)), [len(own) for own in roles])
         own_streams = np.array(streams or [MAIN] * len(roles))[numbers]
-        return cls(inputs, collated["labels"], numbers, np.concatenate(roles), own_streams)
+        fields = [sequence.fields for group in groups or () for sequence in group]
+        return cls(
+            inputs, collated["labels"], numbers, np.concatenate(roles), own_streams, {}, fields if any(fields) else ()
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -95,13 +108,32 @@ class Batch:
     def totals(self) -> dict[str, int]:
         return totals_of(self.trained.sum(1).numpy(), self.roles, len(np.unique(self.groups)))
 
+    def sequence_field(self, name: str) -> Tensor:
+        """Return a field's value for each sequence, on the host: (sequences,), or (sequences, size) for lists."""
+        return torch.tensor(self._field_values(name))
+
+    def token_field(self, name: str) -> Tensor:
+        """Return a per-token field's values at the trained tokens, on the host and in the order of `targets`."""
+        values = torch.zeros(self.labels.shape)
+        for index, token_values in enumerate(self._field_values(name)):
+            kept = torch.tensor(token_values)[: self.labels.shape[1]]  # the sequence may have been cut
+            values[index, : len(kept)] = kept
+        return values[:, 1:][self.labels[:, 1:] != IGNORE]
+
+    def _field_values(self, name: str) -> list[FieldValue]:
+        values = [fields[name] for fields in self.fields if name in fields]
+        if len(values) != len(self):
+            raise UsageError(f"The objective reads the field {name!r}, which not every sequence has.")
+        return values
+
     def select(self, sequences: Sequence[int] | np.ndarray) -> Self:
         """Some of the sequences, with no more padding than they need."""
         index = np.asarray(sequences, dtype=int)
         width = max(self.inputs["attention_mask"][index].sum(1).tolist(), default=1)
         inputs, labels = select_inputs(self.inputs, index.tolist(), width), self.labels[index, :width]
         per_sequence = {name: getattr(self, name)[index] for name in ("groups", "roles", "streams")}
-        return replace(self, inputs=inputs, labels=labels, **per_sequence)
+        fields = [self.fields[sequence] for sequence in index] if self.fields else ()
+        return replace(self, inputs=inputs, labels=labels, fields=fields, **per_sequence)
 
     def filler(self) -> Self:
         """One token that trains nothing, for a rank that has fewer passes than another."""
@@ -114,11 +146,6 @@ class Batch:
             inputs = select_inputs(self.inputs, [0], 1) | inputs
         nothing = np.array([""])
         return type(self)(inputs, torch.tensor([[IGNORE]]), np.array([0]), nothing, nothing, self.step_totals)
-
-
-def choice_role(is_right: bool, characters: int) -> str:
-    """The role of a multiple-choice answer, which carries what its score needs."""
-    return f"{'right' if is_right else 'wrong'} {characters}"
 
 
 def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> dict[str, int]:

@@ -106,7 +106,13 @@ class FineTuneData(PlannedData):
         window = self.max_length or min(max_length, _TEXT_WINDOW)
         encoder = Encoder(spec, max_length, window, self.long_rows, self.raw_prompts)
         preparation = Preparation(
-            encoder, self.columns, self.bad_rows == "skip", stage == "predict", spec.rows, stage in ("val", "test")
+            encoder,
+            self.columns,
+            self.bad_rows == "skip",
+            stage == "predict",
+            spec.rows,
+            stage in ("val", "test"),
+            spec.kept_columns,
         )
         streams = self.streaming and stage == "train"
         sources = [replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage, streams)]

@@ -45,7 +45,8 @@ class Preview:
 
         def example(sequence: Encoded) -> str:
             trained = sum(label != IGNORE for label in sequence.labels)
-            name = f"{sequence.id}, {sequence.role}" if sequence.role else sequence.id
+            fields = [f"{key}={value}" for key, value in sequence.fields.items() if isinstance(value, int | float)]
+            name = ", ".join(filter(None, [str(sequence.id), sequence.role, *fields]))
             title = safe(f"── {name}: {len(sequence.input_ids)} tokens, {trained} trained\n")
             images = (show(p) if show else safe(f"[{p.name}: {count(p.tokens, 'token')}]\n") for p in sequence.images)
             body = (mark(safe(text)) if on else safe(text) for on, text in self._stretches(sequence))

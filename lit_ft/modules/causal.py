@@ -200,6 +200,7 @@ class CausalLM(NotesCheckpointPath):
             self.objective.rows,
             source.stop_ids,
             self.sequence_parallel,
+            self.objective.columns,
         )
 
     @property

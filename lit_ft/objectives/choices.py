@@ -10,12 +10,9 @@ from lit_ft.objectives.objective import Objective, Terms
 
 class MultipleChoice(Objective):
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        roles = np.array([role.split() for role in batch.roles]).reshape(-1, 2)
-        is_right, characters, scores = (
-            roles[:, 0] == "right",
-            roles[:, 1].astype(int),
-            output.sequence_log_probs.cpu().numpy(),
-        )
+        is_right = batch.sequence_field("is_right").bool().numpy()
+        characters = batch.sequence_field("characters").long().numpy()
+        scores = output.sequence_log_probs.cpu().numpy()
         questions = [np.flatnonzero(batch.groups == group) for group in np.unique(batch.groups)]
 
         def hits(values: np.ndarray) -> torch.Tensor:

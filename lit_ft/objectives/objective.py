@@ -1,5 +1,6 @@
 """The base class of objectives."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
@@ -26,6 +27,8 @@ class Objective:
     """
 
     rows: Literal["examples", "pairs", "verdicts"] = "examples"
+    columns: Sequence[str] = ()
+    """The columns whose cells are kept in `Encoded.columns`. `*` stands for all that don't become tokens."""
     dropout = True
     """Whether the model's dropout is on in training."""
     default_lrs: tuple[float, float] | None = None

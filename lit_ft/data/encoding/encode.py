@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lit_ft.common.batch import IGNORE, Encoded, Group, choice_role
+from lit_ft.common.batch import IGNORE, Encoded, FieldValue, Group
 from lit_ft.data.encoding.coverage import Coverage, dropped
 from lit_ft.data.encoding.dialogue import LEFT_OUT, Dialogue, NotLocal, Turn
 from lit_ft.data.encoding.example import Example, RowError
@@ -41,6 +41,8 @@ class EncodedRow:
     is_unfinished: bool = False
     """Whether its text is so far past `max_length` that the rest was not tokenized."""
     images: list[LazyImage] = field(default_factory=list)
+    columns: dict[str, object] = field(default_factory=dict)
+    """The cells that the objective asks for, which each of the row's sequences carries too."""
 
 
 class _Exchange(NamedTuple):
@@ -149,8 +151,8 @@ class Encoder:
             )
             if len(start + own) > self.max_length:
                 raise TooLong(f"{len(start + own):,} tokens, and data.max_length is {self.max_length:,}")
-            role = choice_role(is_right, len(choice.removeprefix(" ")))
-            group.append(Encoded(example.id, start + own, [IGNORE] * len(start) + own, role=role))
+            fields: dict[str, FieldValue] = {"is_right": bool(is_right), "characters": len(choice.removeprefix(" "))}
+            group.append(Encoded(example.id, start + own, [IGNORE] * len(start) + own, fields=fields))
         return EncodedRow([group])
 
     def _windows(self, example: Example) -> EncodedRow:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +23,10 @@ from lit_ft.data.encoding import store
 from lit_ft.data.encoding.encode import EncodedRow, Encoder, TooLong
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.formats import to_example
+from lit_ft.data.encoding.kept_columns import kept_cells
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.store import EncodedSet
-from lit_ft.data.encoding.values import Cells
+from lit_ft.data.encoding.values import Cells, normal_name
 from lit_ft.data.encoding.workers import parallel_map
 from lit_ft.data.io.pictures import Stamps, read_picture, stamp
 from lit_ft.data.io.readers import Row
@@ -65,6 +66,8 @@ class Preparation:
     rows: str = "examples"
     is_scored: bool = False
     """Whether it is a validation or test set, in which a row with `choices` is a question to score."""
+    kept_columns: Sequence[str] = ()
+    """The columns whose cells are stored with each row's tokens, as `Objective.columns` names them."""
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
         try:
@@ -118,6 +121,7 @@ class Preparation:
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
             encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
             [self.columns, self.skip_bad_rows, self.prompts_only, self.rows, self.is_scored],
+            list(self.kept_columns),
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -157,7 +161,8 @@ class Preparation:
             self.encoder.for_generation if self.prompts_only else self.encoder.for_training
         )
         try:
-            encoded = encode(self._example(row, summary, stamps))
+            example, kept = self._example(row, summary, stamps)
+            encoded = encode(example)
         except RowError as error:
             too_long = isinstance(error, TooLong)
             if too_long and self.encoder.long_rows == "skip":
@@ -169,12 +174,16 @@ class Preparation:
                 raise RowRefused(place, str(error), f"{fix}=skip") from None
             summary.notes.append(("skipped", place, str(error)))
             return None
+        encoded.columns = kept
+        for sequence in itertools.chain.from_iterable(encoded.groups):
+            sequence.columns = kept
         summary.notes += [(action, place, cause) for action, cause in encoded.notes]
         summary.used_template |= encoded.used_template
         _extend(summary.columns, encoded.unused)
         return encoded
 
-    def _example(self, row: Row, summary: Summary, stamps: Stamps) -> Example:
+    def _example(self, row: Row, summary: Summary, stamps: Stamps) -> tuple[Example, dict[str, object]]:
+        """Return a row as an example, and the cells that are kept for the objective."""
         if isinstance(row.cells, RowError):
             raise row.cells
         if is_dialogue(row.cells):
@@ -190,13 +199,14 @@ class Preparation:
                 "Say which is which, as in data.columns='{prompt: YOURS, completion: YOURS}'"
             )
         _extend(summary.columns, [str(key).strip().lower() for key, value in row.cells.items() if value is not None])
-        _extend(summary.used_columns, cells.read)
+        kept = kept_cells(row.cells, self.kept_columns, cells.read)
+        _extend(summary.used_columns, [*cells.read, *map(normal_name, kept)])
         _extend(summary.mapped_columns, cells.mapped)
         _extend(summary.kinds, [example.kind])
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
         self._read_images(example, row, stamps)
-        return example
+        return example, kept
 
     def _read_images(self, example: Example, row: Row, stamps: Stamps) -> None:
         vision = self.encoder.vision

@@ -19,7 +19,7 @@ from lit_ft.data.io.pictures import Stamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 6
+VERSION = 7
 """Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
 
 _TOKENS = pa.list_(pa.int32())
@@ -40,6 +40,8 @@ _SCHEMA = pa.schema(
         "input_ids": pa.list_(_TOKENS),  # a record is a group
         "labels": pa.list_(_TOKENS),
         "roles": pa.list_(pa.string()),
+        "fields": pa.large_string(),  # JSON, with an object for each sequence; null if none has any
+        "columns": pa.large_string(),  # JSON; null unless the objective asks for cells
         "images": pa.list_(pa.struct(_PICTURE)),  # all of the row's, of which a sequence or a prompt has the first few
         # The rest is set on the last group of each row that generation can answer.
         "prompt_ids": _TOKENS,
@@ -54,6 +56,7 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
     records: list[dict[str, Any]] = []
     for number, row in rows:
         for group in row.groups or [[Encoded(row.prompt.id if row.prompt else "", [], [])]]:
+            fields = [sequence.fields for sequence in group]
             records.append(
                 {
                     "row": number,
@@ -64,6 +67,8 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
                     "input_ids": [sequence.input_ids for sequence in group],
                     "labels": [sequence.labels for sequence in group],
                     "roles": [sequence.role for sequence in group],
+                    "fields": json.dumps(fields) if any(fields) else None,
+                    "columns": json.dumps(row.columns) if row.columns else None,
                     "images": [_stored(picture) for picture in row.images],
                 }
             )
@@ -145,16 +150,27 @@ class EncodedSet(SequenceSet):
         return GroupInfo(tokens, [int(self.trained[index])], [""], partial(self.group, index))
 
     def group(self, index: int, epoch: int = 0) -> Group:
-        row_id, *columns = self._record(index, "id", "input_ids", "labels", "roles")
-        sequences = (
-            Encoded(json.loads(row_id), ids, labels, role=role) for ids, labels, role in zip(*columns, strict=True)
-        )
+        row_id, fields, *per_sequence = self._record(index, "id", "fields", "input_ids", "labels", "roles")
+        columns = self._kept_columns(index)
+        sequences = [
+            Encoded(json.loads(row_id), ids, labels, role=role, columns=columns)
+            for ids, labels, role in zip(*per_sequence, strict=True)
+        ]
+        if fields is not None:
+            for sequence, sequence_fields in zip(sequences, json.loads(fields), strict=True):
+                sequence.fields = sequence_fields
         return [self._with_images(sequence, index) for sequence in sequences]
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         row_id, ids, *texts = self._record(index, "id", "prompt_ids", "prompt", "target", "request")
         prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
+        prompt.columns = self._kept_columns(index)
         return Query(number, prompt.id, *texts), prompt
+
+    def _kept_columns(self, index: int) -> dict[str, object]:
+        """Return the cells of a group's row that were stored for the objective."""
+        [stored] = self._record(index, "columns")
+        return {} if stored is None else json.loads(stored)
 
     def _with_images(self, sequence: Encoded, index: int) -> Encoded:
         if self.summary.placeholder is None:

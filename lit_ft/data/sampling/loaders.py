@@ -52,6 +52,8 @@ class LoaderConfig:
             raise UsageError(
                 "With pairs or reference data, a collator must return one row for each sequence, in order."
             )
+        if any(sequence.fields for sequence in sequences):
+            raise UsageError("The objective reads fields of each sequence, so a collator must return one row for each.")
         return Batch.of(collated, None, streams[:1] * len(collated["input_ids"]))
 
     def fetch(self, source: "TrainLoader | EvalLoader", indices: range) -> Iterator[Any]:

@@ -1,0 +1,45 @@
+"""The cells of a row that are stored beside its tokens, because the objective asks for them."""
+
+import datetime
+import decimal
+import json
+from collections.abc import Collection, Mapping
+
+from lit_ft.data.encoding.example import RowError
+from lit_ft.data.encoding.values import normal_name
+
+_ALL_UNREAD = "*"
+
+
+def kept_cells(cells: Mapping[str, object], wanted: Collection[str], read: Collection[str]) -> dict[str, object]:
+    """Return the wanted cells of a row as JSON values, under the names that the row gives them.
+
+    In `wanted`, `*` stands for every column that is not in `read`, the columns that became the row's tokens.
+    """
+    if not wanted:
+        return {}
+
+    wanted_names = {normal_name(name) for name in wanted}
+    kept = {}
+    for column, value in cells.items():
+        name = normal_name(column)
+        if name in wanted_names or (_ALL_UNREAD in wanted_names and name not in read):
+            kept[str(column)] = _through_json(value, column)
+    return kept
+
+
+def _through_json(value: object, column: str) -> object:
+    """Return a cell as it would come back from the cache, so that streaming data gives the same values."""
+    try:
+        return json.loads(json.dumps(value, default=_json_form))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RowError(f"model.objective asks for the column {column}, which can't be kept as JSON ({error})") from None
+
+
+def _json_form(value: object) -> object:
+    """Return an array as a list, and a date, time or decimal as text. Nothing else is converted."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__} value")
