@@ -96,7 +96,7 @@ class Engine:
             repeats = f", with activation checkpointing in {count} of {total} blocks" * bool(count)
             log.info(f"Passes of up to {max(self.pass_tokens, setting.longest):,} tokens{repeats}: {sizes}.")
             if not budget.fits:
-                log.warning(f"The run may not fit. {self.ways_out}")
+                log.warning(f"The run may not fit. {self.memory_advice}")
 
     def prepare(self, packing: Literal["auto"] | bool, training: bool, quietly: bool = False) -> None:
         """Settle how a run computes its batches, once the strategy is set up. A fall-back is always logged."""
