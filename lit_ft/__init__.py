@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from lit_ft.runs.sequence import run_sequence
     from lit_ft.training.checkpoints import Checkpoints
 
-# Imported on first use, so that `lit-ft --help` doesn't wait for torch.
-_HOMES = {
+# The module that defines each public name. It is imported on first use, so `lit-ft --help` doesn't wait for torch.
+_DEFINING_MODULES = {
     "BoxAccuracy": "metrics.text",
     "CausalLM": "modules.causal",
     "Checkpoints": "training.checkpoints",
@@ -68,16 +68,21 @@ __all__ = [
     "run_sequence",
 ]
 
-if "lightning" in sys.modules:  # a Trainer may be built before any of our names is used
+# A script may build its Trainer before it uses any of our names. These two modules must be imported by then: the first
+# notes which arguments a Trainer was given, and the second registers our strategies' names.
+if "lightning" in sys.modules:
     importlib.import_module("lit_ft._compat.lightning.trainer")
     importlib.import_module("lit_ft.parallel")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name from its module, on first use."""
+    if name not in _DEFINING_MODULES:
         raise AttributeError(f"module 'lit_ft' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"lit_ft.{_HOMES[name]}"), name)
+    module = importlib.import_module(f"lit_ft.{_DEFINING_MODULES[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:
+    """List the public names, whether or not they have been imported yet."""
     return [*__all__, "__version__"]

@@ -1,29 +1,75 @@
-"""The `lit-ft` command. It imports a command's code only once it knows the command, so that help is instant."""
+"""The entry point of the `lit-ft` command, which hands the arguments to one subcommand's module.
+
+A subcommand's module is imported only once it has been chosen, so `lit-ft --help` doesn't wait for torch.
+"""
 
 import gc
-import pkgutil
+import importlib
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import lit_ft
 from lit_ft.common.errors import UsageError, check_choice
 
-_COMMANDS = {
-    "fit": ("fit", "Fine-tune a model"),
-    "validate": ("fit", "Score validation sets: loss, perplexity, token accuracy"),
-    "test": ("fit", "Score test sets, generate their answers and score those"),
-    "predict": ("fit", "Generate answers"),
-    "sequence": ("sequence", "Train on tasks in turn, and score all of them after each"),
-    "preview": ("preview", "Show what would be trained, without loading weights"),
-    "plan": ("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
-    "chat": ("chat", "Talk to a model, an export or a run"),
-    "export": ("export", "Turn a checkpoint into a Hugging Face folder or GGUF; merge, blend or push it"),
-    "report": ("report", "Write report.html for a run that is live, killed or finished"),
+_USAGE_ERROR_STATUS = 2  # as argparse's
+
+
+class _Subcommand(NamedTuple):
+    """The module in `lit_ft.cli` whose `main` runs a subcommand, and the subcommand's line in the help."""
+
+    module: str
+    summary: str
+
+
+_SUBCOMMANDS = {
+    "fit": _Subcommand("fit", "Fine-tune a model"),
+    "validate": _Subcommand("fit", "Score validation sets: loss, perplexity, token accuracy"),
+    "test": _Subcommand("fit", "Score test sets, generate their answers and score those"),
+    "predict": _Subcommand("fit", "Generate answers"),
+    "sequence": _Subcommand("sequence", "Train on tasks in turn, and score all of them after each"),
+    "preview": _Subcommand("preview", "Show what would be trained, without loading weights"),
+    "plan": _Subcommand("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
+    "chat": _Subcommand("chat", "Talk to a model, an export or a run"),
+    "export": _Subcommand("export", "Turn a checkpoint into a Hugging Face folder or GGUF; merge, blend or push it"),
+    "report": _Subcommand("report", "Write report.html for a run that is live, killed or finished"),
 }
+_MODULES_WITH_CONFIG_FILES = ("fit", "sequence", "preview", "plan")
 
 
-def usage() -> str:
-    commands = "\n".join(f"  {name:<10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `lit-ft` with these arguments, or with the process's own.
+
+    An error that the user can fix is printed without a traceback, and ends the process.
+    """
+    if arguments is None:
+        arguments = sys.argv[1:]
+    command, *options = arguments or ["--help"]
+
+    if command == "--version":
+        print(f"lit-ft {lit_ft.__version__}")
+        return
+    if command in ("-h", "--help"):
+        print(_usage())
+        return
+
+    try:
+        _run_subcommand(command, options)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_USAGE_ERROR_STATUS)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # compared by name, since torch isn't imported here
+            raise
+        sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Python would fail again when it flushes stdout at exit.
+        sys.stdout = None
+
+
+def _usage() -> str:
+    """Return the text of `lit-ft --help`."""
+    commands = "\n".join(f"  {name:<10}{subcommand.summary}" for name, subcommand in _SUBCOMMANDS.items())
     return (
         f"usage: lit-ft COMMAND [options]\n\n{lit_ft.__doc__}\n\n{commands}\n\n"
         "`lit-ft COMMAND --help` lists a command's options, and `lit-ft --version` the version. For example:\n\n"
@@ -31,36 +77,35 @@ def usage() -> str:
     )
 
 
-def _import(module: str) -> Callable[[str, list[str]], None]:
-    """Imports make a million objects that last, which the collector would otherwise go through again and again."""
-    if is_new_process := "torch" not in sys.modules and gc.isenabled():
+def _run_subcommand(command: str, options: list[str]) -> None:
+    """Check the subcommand's name and its config files, which is quick, and then import it and run it."""
+    check_choice("The command", command, _SUBCOMMANDS)
+    module = _SUBCOMMANDS[command].module
+
+    if module in _MODULES_WITH_CONFIG_FILES:
+        from lit_ft.cli.config_files import resolve_configs
+
+        resolve_configs(options)
+
+    subcommand_main = _import_main(module)
+    subcommand_main(command, options)
+
+
+def _import_main(module: str) -> Callable[[str, list[str]], None]:
+    """Import a subcommand's module and return its `main`, with garbage collection paused in a new process.
+
+    Importing torch and transformers makes a million long-lived objects, which the collector would go through again and
+    again. They are frozen afterwards, so that later collections skip them too.
+    """
+    pauses_collector = "torch" not in sys.modules and gc.isenabled()
+    if pauses_collector:
         gc.disable()
     try:
-        pkgutil.resolve_name("lit_ft.common.console:quieten_dependencies")()
-        return pkgutil.resolve_name(f"lit_ft.cli.{module}:main")
+        from lit_ft.common.console import quieten_dependencies
+
+        quieten_dependencies()
+        return importlib.import_module(f"lit_ft.cli.{module}").main
     finally:
-        if is_new_process:
+        if pauses_collector:
             gc.freeze()
             gc.enable()
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    command, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command in ("-h", "--help", "--version"):
-        print(f"lit-ft {lit_ft.__version__}" if command == "--version" else usage())
-        return
-    try:
-        check_choice("The command", command, _COMMANDS)
-        if (module := _COMMANDS[command][0]) in ("fit", "sequence", "preview", "plan"):
-            pkgutil.resolve_name("lit_ft.cli.option_names:check")(options)
-            pkgutil.resolve_name("lit_ft.cli.config_files:checked")(options)
-        _import(module)(command, options)
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":
-            raise
-        sys.exit(f"error: {error}")
-    except BrokenPipeError:  # as under `| head`
-        sys.stdout = None

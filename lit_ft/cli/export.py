@@ -1,4 +1,4 @@
-"""`lit-ft export`: its options, and the push to the Hub."""
+"""`lit-ft export` turns a checkpoint into a Hugging Face folder, and can convert that to GGUF or push it to the Hub."""
 
 import argparse
 from pathlib import Path
@@ -15,13 +15,29 @@ from lit_ft.runs import gguf
 from lit_ft.runs.export import find_checkpoint, write_export
 
 _DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
 }
 
 
 def main(command: str, options: list[str]) -> None:
+    """Export the checkpoint that the command line names, and push the folder if `--push` is given."""
+    args = _build_parser().parse_args(options)
+    _check_arguments(args)
+
+    checkpoint_path = find_checkpoint(args.checkpoint)
+    _write_folder(checkpoint_path, args)
+    log.info(f"Exported {checkpoint_path} to {args.folder}")
+
+    if args.push:
+        _push_to_hub(args.folder, args.push, private=not args.public)
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-ft export", description="Turn a checkpoint into a Hugging Face folder.")
     parser.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its result.")
     parser.add_argument("folder", type=Path, help="The folder to write. It must be new or empty.")
@@ -43,42 +59,54 @@ def main(command: str, options: list[str]) -> None:
     parser.add_argument("--allow_pickle", action="store_true", help="Read base weights that are not safetensors.")
     parser.add_argument("--push", metavar="REPO", help="Upload the folder to this Hub repository.")
     parser.add_argument("--public", action="store_true", help="Make a new repository public rather than private.")
-    given = parser.parse_args(options)
-    if given.folder.exists() and (not given.folder.is_dir() or any(given.folder.iterdir())):
-        raise UsageError(f"{given.folder} exists and is not an empty folder. Choose another.")
-    if given.blend is not None and not 0 <= given.blend <= 2:
-        raise UsageError(f"--blend must be from 0, the starting model, to 2. The trained one is 1, not {given.blend}.")
-    if given.blend is not None and (given.checkpoint / sequence_file.NAME).is_file():
+    return parser
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Refuse a folder that is in use, and options that don't go together, before any weights are read."""
+    if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
+        raise UsageError(f"{args.folder} exists and is not an empty folder. Choose another.")
+    if args.blend is not None and not 0 <= args.blend <= 2:
+        raise UsageError(f"--blend must be from 0, the starting model, to 2. The trained one is 1, not {args.blend}.")
+    if args.blend is not None and (args.checkpoint / sequence_file.NAME).is_file():
         raise UsageError("Each task of a sequence has a start of its own. For --blend, name a task's folder in tasks/.")
-    if given.public and not given.push:
+    if args.public and not args.push:
         raise UsageError("--public is about the repository that --push names.")
-    if given.llama_cpp and not given.gguf:
+    if args.llama_cpp and not args.gguf:
         raise UsageError("--llama_cpp is for --gguf. Name a type, as in --gguf q8_0.")
-    path, convert = find_checkpoint(given.checkpoint), given.gguf and gguf.Converter(given.gguf, given.llama_cpp)
-    overrides = {"trust_remote_code": given.trust_remote_code, "allow_pickle": given.allow_pickle}
-    overrides |= {"pretrained": given.pretrained} if given.pretrained else {}
+
+
+def _write_folder(checkpoint_path: Path, args: argparse.Namespace) -> None:
+    """Write the export, and its GGUF file if one is wanted. The folder appears whole or not at all."""
+    # The converter is made first, so that a missing llama.cpp is reported before the slow steps.
+    convert_to_gguf = gguf.Converter(args.gguf, args.llama_cpp) if args.gguf else None
+
+    model_overrides = {"trust_remote_code": args.trust_remote_code, "allow_pickle": args.allow_pickle}
+    if args.pretrained:
+        model_overrides["pretrained"] = args.pretrained
+
     try:
-        lock = given.folder.resolve().with_name(f".{given.folder.resolve().name}.lock")
-        with sole_writer(given.folder, lock, "choose another folder"), atomic(given.folder) as draft:
-            saved, dtype = Checkpoint.open(path), _DTYPES[given.dtype]
-            write_export(saved, draft, given.merge, dtype, overrides, given.blend, whole=bool(convert))
-            if convert:
-                convert(draft, given.trust_remote_code)
+        resolved_folder = args.folder.resolve()
+        lock_file = resolved_folder.with_name(f".{resolved_folder.name}.lock")
+        with sole_writer(args.folder, lock_file, "choose another folder"), atomic(args.folder) as draft:
+            checkpoint = Checkpoint.open(checkpoint_path)
+            dtype = _DTYPES[args.dtype]
+            write_export(checkpoint, draft, args.merge, dtype, model_overrides, args.blend, whole=bool(args.gguf))
+            if convert_to_gguf is not None:
+                convert_to_gguf(draft, args.trust_remote_code)
     except UsageError:
         raise
     except OSError as error:
-        raise UsageError(f"Could not write {given.folder}: {first_line(error)}.") from None
-    log.info(f"Exported {path} to {given.folder}")
-    if given.push:
-        _push(given.folder, given.push, private=not given.public)
+        raise UsageError(f"Could not write {args.folder}: {first_line(error)}.") from None
 
 
-def _push(folder: Path, repository: str, private: bool) -> None:
+def _push_to_hub(folder: Path, repository: str, private: bool) -> None:
+    """Upload a folder to a Hub repository, which is created if it doesn't exist."""
     api = HfApi()
     try:
         url = api.create_repo(repository, private=private, exist_ok=True)
         api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload a lit-ft export")
-    except Exception as error:  # the Hub client and its HTTP library each have their own
+    except Exception as error:  # the Hub client and its HTTP library each have their own error types
         raise UsageError(
             f"{folder} is written, but the push to {repository} failed: {first_line(error)}. "
             f"Check `hf auth whoami`, then `hf upload {repository} {folder}`."

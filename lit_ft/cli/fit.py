@@ -1,15 +1,14 @@
-"""`lit-ft fit`, `validate`, `test` and `predict`."""
+"""`lit-ft fit`, `validate`, `test` and `predict` each call the `Trainer`'s method of the same name."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import yaml
-from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.cli import config_files
+from lit_ft.cli.config_files import check_yaml_syntax
 from lit_ft.cli.parser import Command
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
@@ -17,9 +16,20 @@ from lit_ft.runs.defaults import missing_writer
 from lit_ft.training.config import ParsedConfig
 from lit_ft.training.run import callbacks_of, run_of
 
+# The extra arguments of each Trainer method. Predictions go to files, and we print the scores ourselves.
+_TRAINER_METHOD_KWARGS: dict[str, dict[str, bool]] = {
+    "fit": {},
+    "validate": {"verbose": False},
+    "test": {"verbose": False},
+    "predict": {"return_predictions": False},
+}
+
 
 class TrainerCommand(Command):
+    """Parses the options of `fit`, `validate`, `test` or `predict`, any of which may start from a checkpoint."""
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `--ckpt_path`."""
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
@@ -27,39 +37,63 @@ class TrainerCommand(Command):
             "`fit` with `last` starts afresh if there is none.",
         )
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        """Parse the command line, on top of the stored options if it names a checkpoint and no model."""
         super().parse_arguments(parser, args)
-        model = self.config.model.get("init_args") or {}
-        if self.config.ckpt_path and not model.get("pretrained") and "model_type" not in (model.get("config") or {}):
-            super().parse_arguments(parser, [*self._stored_options(), *args])  # first, so that every flag wins
+
+        if self.config.ckpt_path and not self._names_a_model():
+            assert isinstance(args, list)
+            # The stored options come first, so that every flag on the command line overrides them.
+            super().parse_arguments(parser, [*self._stored_options(), *args])
+
+    def _names_a_model(self) -> bool:
+        """Return whether the parsed options name pretrained weights, or an architecture to train from scratch."""
+        model_options = self.config.model.get("init_args") or {}
+        architecture = model_options.get("config") or {}
+        return bool(model_options.get("pretrained")) or "model_type" in architecture
 
     def _stored_options(self) -> list[str]:
-        """For a command that names a checkpoint and no model: the model's options, and for `fit` the whole run's."""
-        folder = Path(self.config.trainer.default_root_dir or ".")
-        path = checkpoint_file.locate(self.config.ckpt_path, folder)
-        if path is None:
+        """Return the options that were saved with the checkpoint, as command-line arguments.
+
+        `fit` gets the whole config of the checkpoint's run, if that is still there. Otherwise only the model's options
+        are returned, or nothing if there is no checkpoint yet.
+        """
+        run_folder = Path(self.config.trainer.default_root_dir or ".")
+        checkpoint_path = checkpoint_file.locate(self.config.ckpt_path, run_folder)
+        if checkpoint_path is None:
             return []
-        config = path.parent.parent / "config.yaml"
-        if self.command == "fit" and config.exists():
-            config_files.checked(["-c", str(config)])
-            stored = yaml.safe_load(config.read_text(encoding="utf-8"))
-            if self.config.trainer.callbacks:  # they would be added to the stored ones
-                stored["trainer"].pop("callbacks", None)
-            return [f"--config={json.dumps(stored)}"]
-        saved = Checkpoint.open(path)
-        return [
-            f"--model={json.dumps({'class_path': f'lit_ft.{saved.model_class}', 'init_args': saved.model_options()})}"
-        ]
+
+        config_path = checkpoint_path.parent.parent / "config.yaml"
+        if self.command == "fit" and config_path.exists():
+            check_yaml_syntax(str(config_path))
+            run_config = yaml.safe_load(config_path.read_text(encoding="utf-8"))
+            if self.config.trainer.callbacks:
+                # The parser would add the command line's callbacks to the stored ones, rather than replace them.
+                run_config["trainer"].pop("callbacks", None)
+            return [f"--config={json.dumps(run_config)}"]
+
+        checkpoint = Checkpoint.open(checkpoint_path)
+        model = {"class_path": f"lit_ft.{checkpoint.model_class}", "init_args": checkpoint.model_options()}
+        return [f"--model={json.dumps(model)}"]
 
 
 def main(command: str, options: list[str]) -> None:
+    """Build the model, the data and the trainer from the command line, and run the `Trainer` method `command`."""
     cli = TrainerCommand(command, options)
-    trainer, ckpt_path = cli.trainer, cli.config.pop("ckpt_path")
-    callbacks_of(trainer).extend(cli.default_callbacks(callbacks_of(trainer)))
-    callbacks_of(trainer).extend([*missing_writer(callbacks_of(trainer)), ParsedConfig(cli.config_text())])
+    trainer = cli.trainer
+    ckpt_path = cli.config.pop("ckpt_path")  # left out of the run's config.yaml
+
+    callbacks = callbacks_of(trainer)
+    callbacks.extend(cli.default_callbacks(callbacks))
+    callbacks.extend(missing_writer(callbacks))
+    callbacks.append(ParsedConfig(cli.config_text()))
+
+    # A checkpoint's weights are loaded into the fp32 master weights, so only a model without one can do without them.
     if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
         cli.model.builder.never_train()
-    quiet: dict[str, Any] = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
-    getattr(trainer, command)(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **quiet)
+
+    trainer_method = getattr(trainer, command)
+    trainer_method(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])
+
     if command in ("validate", "test") and trainer.is_global_zero:
         print(summary.of_scores(run_of(trainer).scores))

@@ -1,6 +1,7 @@
-"""What the options of TRL and LLaMA-Factory are called here."""
+"""Maps the option names of TRL and LLaMA-Factory to lit-ft's, for the hint beside an unknown option."""
 
-_OURS = {
+# Each of our options, with the names that the other tools have for it, separated by spaces.
+_THEIR_NAMES = {
     "model.pretrained": "model_name_or_path model_name adapter_name_or_path",
     "model.revision": "model_revision",
     "model.trust_remote_code": "trust_remote_code",
@@ -46,4 +47,6 @@ _OURS = {
     "ckpt_path": "resume_from_checkpoint",
     "seed_everything": "seed",
 }
-OUR_NAMES = {theirs: ours for ours, names in _OURS.items() for theirs in names.split()}
+
+OUR_NAMES = {theirs: ours for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
+"""Our option for each of theirs, such as `model.optim.lr` for `learning_rate`."""

@@ -1,76 +1,70 @@
-"""The options that `fit` and its siblings share, on top of LightningCLI."""
+"""The parser and the options that `fit`, `preview`, `plan` and the like share, built on `LightningCLI`."""
 
-import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
-from lit_ft.cli import config_files, option_names
+from lit_ft.cli.config_files import resolve_configs
+from lit_ft.cli.parser_errors import refuse_unknown_flags, shorten_parser_error
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.hardware import has_native_bf16
-from lit_ft.common.options import listed
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
 
-for _name in lit_ft.__all__:
-    getattr(lit_ft, _name)  # the parser knows a class by its short name once it is imported
+# The parser accepts a class by its short name, as in `--model.objective DPO`, only once the class has been imported.
+for _public_name in lit_ft.__all__:
+    getattr(lit_ft, _public_name)
 
-_DEFAULT_CLASSES = {"model": "lit_ft.CausalLM", "data": "lit_ft.FineTuneData"}
+_DEFAULT_CLASSES = {"model": "CausalLM", "data": "FineTuneData"}
 
 
 class Parser(LightningArgumentParser):
+    """Lightning's argument parser, with errors of one line and with the default classes' options in its help."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # An abbreviation would stop working as soon as another option began with it.
-        super().__init__(*args, **{**kwargs, "allow_abbrev": False})
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:  # a nested parser, whose caller tries the next type
+        """Raise a `UsageError` of one line, where argparse would print the whole usage text and exit."""
+        if not self.exit_on_error:
+            # This is a nested parser, whose caller catches the error and tries the next type of a union.
             super().error(message, ex)
-        raise UsageError(_one_line(message.replace("init_args.", "")))
+        raise UsageError(shorten_parser_error(message))
 
     def format_help(self, *args: Any) -> str:
-        """The options of the default classes too, which the parser otherwise shows only when asked for by class."""
-        text = super().format_help(*args)
-        for key, kind in (("model", lit_ft.CausalLM), ("data", lit_ft.FineTuneData)):
-            if f"--{key} " in text:
-                part = LightningArgumentParser(add_help=False, usage="")
-                part.add_class_arguments(kind, key, fail_untyped=False)
-                text += part.format_help().removeprefix("usage: \n").replace(str(part.description), "")
-        return text
+        """Return the help text, followed by the options of the default model and data classes.
+
+        jsonargparse shows a class's options only when they are asked for by class, as in `--model.help CausalLM`.
+        """
+        help_text = super().format_help(*args)
+        for key, class_name in _DEFAULT_CLASSES.items():
+            if f"--{key} " in help_text:
+                help_text += _class_help(getattr(lit_ft, class_name), key)
+        return help_text
 
 
-def _one_line(message: str) -> str:
-    """The option and the cause, in place of the usage text and a tree of types that were tried."""
-    keys = [key for key in dict.fromkeys(re.findall(r'Parser key "([^"]+)"', message)) if key != "value"]
-    unknown = (
-        r"(?:option|key) '([\w.]+)' is not (?:accepted|expected)"
-        r"|not accept option '([\w.]+)'|unrecognized arguments: (\S+)"
-    )
-    if found := re.search(unknown, message, re.IGNORECASE):
-        name = found[found.lastindex or 0].lstrip("-").partition("=")[0]
-        return option_names.unknown(".".join([*keys[:1], name]))
-    noise = (
-        "Does not validate",
-        "Subtypes:",
-        "Errors:",
-        "Given value",
-        "Expected a <class 'NoneType'>",
-        "Problem with given",
-    )
-    lines = (re.sub(r'^(- )?(Parser key "[^"]+":)?', "", line.strip()).strip() for line in message.splitlines())
-    causes = "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
-    causes = re.sub(r"<class '([\w.]+)'>", r"\1", causes)
-    return f"{'.'.join(keys)}: {causes}" if keys else causes
+def _class_help(cls: type, key: str) -> str:
+    """Return the help for a class's arguments as the options `--<key>.*`, with no usage line or description."""
+    parser = LightningArgumentParser(add_help=False, usage="")
+    parser.add_class_arguments(cls, key, fail_untyped=False)
+    return parser.format_help().removeprefix("usage: \n").replace(str(parser.description), "")
 
 
 class Command(LightningCLI):
-    """Parses one command's options and builds the model, the data and the trainer. It runs nothing."""
+    """Parses a subcommand's options, and builds its `model`, `datamodule` and `trainer` without running anything.
+
+    Args:
+        command: The subcommand's name, such as `fit`.
+        options: The arguments that follow the name on the command line.
+    """
 
     def __init__(self, command: str, options: list[str]) -> None:
         self.command = command
@@ -91,50 +85,72 @@ class Command(LightningCLI):
                     "description": None,
                     "dump_header": [f"lit-ft {lit_ft.__version__}"],
                 },
-                args=config_files.checked(options),
+                args=resolve_configs(options),
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
             )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add Lightning's `--model`, `--data` and `--trainer`, with our classes as their defaults, and `--drift`."""
         super().add_core_arguments_to_parser(parser)
         parser.add_argument(
             "--drift", type=bool, default=True, help="Measure how far a fit moves a text model's general behaviour."
         )
-        parser.set_defaults({key: {"class_path": path} for key, path in _DEFAULT_CLASSES.items()})
+        parser.set_defaults({key: {"class_path": f"lit_ft.{name}"} for key, name in _DEFAULT_CLASSES.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        """Parse the command line into `self.config`."""
+        try:
+            super().parse_arguments(parser, args)
+        except UsageError as error:
+            # The parser asks for the value of `--model.anything` before it looks at the name, and so misses a typo.
+            if "expected one argument" in str(error) and isinstance(args, list):
+                refuse_unknown_flags(args)
+            raise
 
     def before_instantiate_classes(self) -> None:
-        trainer = self.config.trainer
-        require_installed(trainer.strategy)
-        if trainer.precision is None and "Precision" not in str(trainer.plugins):
-            trainer.precision = default_precision(str(trainer.accelerator))
-        trainer.max_epochs = default_epochs(trainer)
+        """Check that the strategy is installed, and fill in the default precision and number of epochs."""
+        trainer_options = self.config.trainer
+        require_installed(trainer_options.strategy)
+
+        has_precision_plugin = "Precision" in str(trainer_options.plugins)
+        if trainer_options.precision is None and not has_precision_plugin:
+            trainer_options.precision = default_precision(str(trainer_options.accelerator))
+        trainer_options.max_epochs = default_epochs(trainer_options)
 
     def instantiate_classes(self) -> None:
+        """Build the model, the data module and the trainer, and report a constructor's refusal as a `UsageError`."""
         try:
             super().instantiate_classes()
         except (ValueError, TypeError, MisconfigurationException) as error:
-            ours = next((cause for cause in _causes(error) if isinstance(cause, UsageError)), None)
-            raise ours or UsageError(f"{first_line(error)}.") from None
+            # jsonargparse wraps what a constructor raises, so a message of ours may be further down the chain.
+            for cause in _exception_chain(error):
+                if isinstance(cause, UsageError):
+                    raise cause from None
+            raise UsageError(f"{first_line(error)}.") from None
 
-    def default_callbacks(self, given: Any) -> list[Callback]:
-        has_drift = any(isinstance(one, lit_ft.Drift) for one in listed(given))
-        fits = self.command in ("fit", "sequence") and isinstance(self.datamodule, lit_ft.FineTuneData)
-        return (
-            [lit_ft.Drift()] if fits and self.config.drift and not has_drift and lit_ft.Drift.suits(self.model) else []
-        )
+    def default_callbacks(self, user_callbacks: Sequence[Callback]) -> list[Callback]:
+        """Return the callbacks to add to the user's: `Drift`, if the command trains and the user has not set one up."""
+        trains = self.command in ("fit", "sequence") and isinstance(self.datamodule, lit_ft.FineTuneData)
+        has_drift = any(isinstance(callback, lit_ft.Drift) for callback in user_callbacks)
+        if trains and self.config.drift and not has_drift and lit_ft.Drift.suits(self.model):
+            return [lit_ft.Drift()]
+        return []
 
     def config_text(self) -> str:
+        """Return every parsed option as YAML that `--config` can read back."""
         return self.parser.dump(self.config, skip_none=False)
 
 
 def default_precision(accelerator: str) -> str:
+    """Return Lightning's `bf16-mixed` if the device that will be used computes bf16 natively, or else `32-true`."""
     device = "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
     return "bf16-mixed" if has_native_bf16(device) else "32-true"
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception, then the exception that caused it, and so on."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

@@ -1,35 +1,47 @@
-"""`lit-ft preview`: what would be trained, from the tokenizer alone."""
+"""`lit-ft preview` shows which tokens would be trained. It needs only the tokenizer, and loads no weights."""
 
 import json
 import os
 import sys
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
+from lit_ft.data.finetune import FineTuneData
 from lit_ft.data.preview import Preview
 
 
 class PreviewCommand(Command):
+    """Parses the options of `preview`, which takes the same model, data and trainer options as `fit`."""
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `--examples` and `--json`."""
         parser.add_argument("--examples", type=int, default=3, help="How many sequences of each set to show.")
         parser.add_argument(
             "--json", action="store_true", help="Print one line for each training sequence: id, input_ids, labels."
         )
 
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        """None is needed, so a config for eight GPUs previews on a laptop."""
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        """Build no trainer, so that a config for eight GPUs can be previewed on a laptop."""
         return None  # type: ignore[return-value]
 
 
 def main(command: str, options: list[str]) -> None:
+    """Encode the data, and print a few sequences of each set, or with `--json` every training sequence."""
     cli = PreviewCommand(command, options)
-    preview: Preview = cli.datamodule.preview(cli.model, cli.config.examples)
-    if not cli.config.json:
-        print(preview.text(color=sys.stdout.isatty() and "NO_COLOR" not in os.environ))
-        return
-    for data in cli.datamodule.sets["train"]:
-        for sequence in (sequence for index in range(len(data)) for sequence in data.group(index)):
-            print(json.dumps({"id": sequence.id, "input_ids": sequence.input_ids, "labels": sequence.labels}))
+    preview: Preview = cli.datamodule.preview(cli.model, cli.config.examples)  # this also loads the data sets
+
+    if cli.config.json:
+        _print_training_sequences(cli.datamodule)
+    else:
+        use_color = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+        print(preview.text(color=use_color))
+
+
+def _print_training_sequences(datamodule: FineTuneData) -> None:
+    """Print the id, the token ids and the labels of each training sequence as a line of JSON."""
+    for dataset in datamodule.sets["train"]:
+        for index in range(len(dataset)):
+            for sequence in dataset.group(index):
+                print(json.dumps({"id": sequence.id, "input_ids": sequence.input_ids, "labels": sequence.labels}))

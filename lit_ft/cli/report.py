@@ -1,4 +1,4 @@
-"""`lit-ft report`."""
+"""`lit-ft report` writes the HTML report of a run from the files in its folder."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,9 @@ from lit_ft.reporting.report import write_report
 
 
 def main(command: str, options: list[str]) -> None:
+    """Write the report of the run that the command line names, and print the report's path."""
     parser = argparse.ArgumentParser("lit-ft report", description="Write report.html and loss.png for a run.")
     parser.add_argument("folder", type=Path, help="The run's folder. The run may be live, killed or finished.")
-    print(write_report(parser.parse_args(options).folder))
+    args = parser.parse_args(options)
+
+    print(write_report(args.folder))

@@ -1,7 +1,7 @@
-"""`lit-ft sequence`."""
+"""`lit-ft sequence` trains on several tasks in turn, and scores all of them after each."""
 
 import copy
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
@@ -13,7 +13,10 @@ from lit_ft.runs.tasks import find_tasks
 
 
 class SequenceCommand(Command):
+    """Parses the options of `sequence`, and keeps the trainer's arguments, since each task gets a new `Trainer`."""
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `--tasks`, `--metric`, `--score_on` and `--ckpt_path`."""
         parser.add_argument(
             "--tasks",
             type=list[str] | dict[str, str],
@@ -35,18 +38,21 @@ class SequenceCommand(Command):
             help="The same command goes on from where it stopped. With `last`, it does so even with other options.",
         )
 
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        """Each task gets its own. This one only shows that the options make one."""
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        """Keep the trainer's arguments in `trainer_options`, and build a `Trainer` only to check them."""
         self.trainer_options = dict(vars(self.config_init["trainer"]))
         return self.trainer_class(**copy.deepcopy(self.trainer_options))
 
 
 def main(command: str, options: list[str]) -> None:
+    """Train on the tasks that the command line names, one after another."""
     cli = SequenceCommand(command, options)
-    given = cli.config
-    tasks = find_tasks(given.tasks, given.score_on)
-    callbacks = listed(cli.trainer_options.get("callbacks"))
-    cli.trainer_options["callbacks"] = [*callbacks, *cli.default_callbacks(callbacks)]
-    sequence = TaskSequence(cli.model, cli.datamodule, tasks, given.metric, given.score_on, cli.trainer_options)
+    config = cli.config
+    tasks = find_tasks(config.tasks, config.score_on)
+
+    user_callbacks = listed(cli.trainer_options.get("callbacks"))
+    cli.trainer_options["callbacks"] = [*user_callbacks, *cli.default_callbacks(user_callbacks)]
+
+    sequence = TaskSequence(cli.model, cli.datamodule, tasks, config.metric, config.score_on, cli.trainer_options)
     sequence.config = cli.config_text()
-    sequence.run(given.ckpt_path)
+    sequence.run(config.ckpt_path)

@@ -1,5 +1,4 @@
 import csv
-import inspect
 import json
 import subprocess
 import sys
@@ -8,15 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from lightning import Callback, Trainer
+from lightning import Callback
 from safetensors.torch import load_file
 
-from lit_ft import CausalLM, FineTuneData
-from lit_ft.cli import option_names
+from lit_ft.cli.other_tools import OUR_NAMES
 from lit_ft.cli.parser import default_precision
-from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource
-from lit_ft.optim.options import Optim
 from tests import hub, reference, tiny
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
@@ -78,29 +74,15 @@ def test_fit_test_and_predict(cli, options):
 
     again = ["-c", run / "config.yaml", "--model.pretrained", run / "model", "--trainer.default_root_dir", run]
     status, table, _ = cli("test", *again, "--data.test=dev.jsonl")
-    assert status == 0 and table.split()[:7] == [
-        "set",
-        "loss",
-        "perplexity",
-        "token_accuracy",
-        "exact_match",
-        "rouge_l",
-        "dev",
-    ]
+    assert status == 0
+    assert table.split()[:7] == ["set", "loss", "perplexity", "token_accuracy", "exact_match", "rouge_l", "dev"]
     assert float(table.split()[7]) == pytest.approx(float(rows[2]["val/dev/loss"]), abs=1e-4)
     assert cli("predict", *again, "--data.predict=train.jsonl")[0] == 0
     assert [len(tiny.read_jsonl(run / "predictions" / f"{name}.jsonl")) for name in ("dev", "train")] == [3, 8]
-    assert (
-        cli(
-            "validate",
-            "--ckpt_path=best",
-            "--trainer.default_root_dir",
-            run,
-            "--data.val=dev.jsonl",
-            "--trainer.precision=32-true",
-        )[1].split()[5]
-        == table.split()[7]
-    )
+
+    best = ["--ckpt_path=best", "--trainer.default_root_dir", run]
+    _, best_table, _ = cli("validate", *best, "--data.val=dev.jsonl", "--trainer.precision=32-true")
+    assert best_table.split()[5] == table.split()[7]
 
 
 @pytest.mark.slow
@@ -117,12 +99,8 @@ def test_configs_layer_and_numbers_mean_what_they_look_like(cli, llama):
     )
     config = yaml.safe_load(cli("fit", "-c", "a.yaml", "-c", "b.yaml", "--print_config")[1])
     model = config["model"]["init_args"]
-    assert (model["lora"]["r"], model["lora"]["dropout"], model["optim"]["lr"], model["optim"]["warmup"]) == (
-        4,
-        0.1,
-        1e-4,
-        3,
-    )
+    assert (model["lora"]["r"], model["lora"]["dropout"]) == (4, 0.1)
+    assert (model["optim"]["lr"], model["optim"]["warmup"]) == (1e-4, 3)
     assert config["trainer"]["callbacks"][0]["class_path"].endswith("EarlyStopWithRestart")
 
 
@@ -211,23 +189,29 @@ def test_a_hub_data_set_is_read_by_name_and_split(llama):
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == ["train", "test"], done.stderr
 
 
-def test_the_names_that_are_read_from_the_source_are_the_classes_arguments():
-    kinds = {"model": CausalLM, "data": FineTuneData, "trainer": Trainer, "model.lora": LoRA, "model.optim": Optim}
-    for group, kind in kinds.items():
-        assert option_names.names_in(group) == set(inspect.signature(kind).parameters)
-    assert not {"drift", "json", "examples", "tasks", "metric", "seed_everything"} & set(option_names.OUR_NAMES)
+def test_no_option_of_a_command_is_taken_for_another_tools():
+    assert not {"drift", "json", "examples", "tasks", "metric", "seed_everything"} & set(OUR_NAMES)
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
     [
         ("--data.batchsize=2", "Unknown option data.batchsize. Did you mean batch_size?"),
+        ("--data.batch-size=2", "Unknown option data.batch-size. Did you mean --data.batch_size?"),
         ("--model.lora.alfa=2", "Unknown option model.lora.alfa. Did you mean alpha?"),
-        ("--learning_rate=1", "Did you mean --model.optim.lr?"),
-        ("--config=qloar", "qlora"),
+        ("--model.lora.target_module+=q", "Unknown option model.lora.target_module. Did you mean target_modules?"),
+        ("--trainer.callback+=EWC", "Unknown option trainer.callback. Did you mean callbacks?"),
+        ("--learning_rate=1", "Unknown option learning_rate. Did you mean --model.optim.lr?"),
+        ("--model.use_peft", "Unknown option model.use_peft. Did you mean --model.lora.r?"),
+        ("--zzz=1", "Unknown option zzz. See `lit-ft fit --help`."),
     ],
 )
-def test_a_mistyped_option_is_refused_before_torch_is_imported(option, message):
-    code = f"import sys; sys.modules['torch'] = None; from lit_ft.cli import main; main(['fit', '{option}'])"
+def test_a_mistyped_option_gets_one_line_with_a_suggestion(cli, option, message):
+    status, _, messages = cli("fit", option)
+    assert status == 2 and messages == f"error: {message}\n"
+
+
+def test_a_mistyped_recipe_is_refused_before_torch_is_imported():
+    code = "import sys; sys.modules['torch'] = None; from lit_ft.cli import main; main(['fit', '--config=qloar'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 2 and message in done.stderr
+    assert done.returncode == 2 and "Did you mean 'qlora'?" in done.stderr

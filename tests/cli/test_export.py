@@ -34,7 +34,8 @@ def fit(pretrained, **options):
 @pytest.mark.slow
 def test_an_export_gives_the_trained_logits(cli, saved, family, options, merge):
     trained = fit(saved(family), **options)
-    status, _, messages = cli("export", "run/checkpoints/step-00000003.ckpt", "out", *["--merge"] * merge)
+    flags = ["--merge"] if merge else []
+    status, _, messages = cli("export", "run/checkpoints/step-00000003.ckpt", "out", *flags)
     assert status == 0, messages
     is_adapter = "lora" in options and not merge
     loaded = AutoPeftModelForCausalLM.from_pretrained("out") if is_adapter else reference.load("out")
@@ -84,15 +85,11 @@ def test_a_push_uploads_the_folder_with_a_model_card(llama):
     with hub.serving() as server:
         refused = hub.run_against(server, "export", "run", "kept", "--push=me/tuned", token="wrong")
         done = hub.run_against(server, "export", "run", "out", "--push=me/tuned")
-    assert (
-        refused.returncode == 2
-        and "kept is written, but the push" in refused.stderr
-        and Path("kept/README.md").exists()
-    )
+    assert refused.returncode == 2 and "kept is written, but the push" in refused.stderr
+    assert Path("kept/README.md").exists()
     assert done.returncode == 0, done.stderr
-    assert server.created["name"] == "tuned" and (
-        server.created.get("private") or server.created["visibility"] == "private"
-    )
+    assert server.created["name"] == "tuned"
+    assert server.created.get("private") or server.created["visibility"] == "private"
     assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     card = server.files["README.md"].decode()
     assert "library_name: peft" in card and "| a&#124;&#60;b&#62; | loss |" in card and llama not in card

@@ -19,20 +19,29 @@ def load(train, tokenizer=None, stage="train", rows="examples", **options):
 
 
 def sequences(data, stage="train"):
-    return [sequence for one in data.sets[stage] for index in range(len(one)) for sequence in one.group(index)]
+    """Every encoded sequence of a stage's data sets, in order."""
+    groups = [dataset.group(index) for dataset in data.sets[stage] for index in range(len(dataset))]
+    return [sequence for group in groups for sequence in group]
 
 
 def marked(train, tokenizer=None, **options):
     """Each sequence as text, with what is trained in brackets."""
-    data, texts = load(train, tokenizer, **options), []
+    data = load(train, tokenizer, **options)
+    texts = []
     for sequence in sequences(data):
         stretches = []
         for token, label in zip(sequence.input_ids, sequence.labels, strict=True):
             assert label in (token, -100)
-            if not stretches or stretches[-1][0] != (label != -100):
-                stretches.append((label != -100, []))
+            is_trained = label != -100
+            if not stretches or stretches[-1][0] != is_trained:
+                stretches.append((is_trained, []))
             stretches[-1][1].append(token)
-        texts.append("".join(("⟦{}⟧" if on else "{}").format(data.spec.tokenizer.decode(ids)) for on, ids in stretches))
+
+        text = ""
+        for is_trained, ids in stretches:
+            decoded = data.spec.tokenizer.decode(ids)
+            text += f"⟦{decoded}⟧" if is_trained else decoded
+        texts.append(text)
     return texts
 
 
@@ -52,4 +61,5 @@ def with_template(name):
 
 
 def trained_parts(texts):
-    return [part for text in texts for part in re.findall("⟦(.*?)⟧", text, re.S)]
+    """The stretches that `marked` put in brackets."""
+    return [stretch for text in texts for stretch in re.findall("⟦(.*?)⟧", text, re.S)]
