@@ -1,1 +1,1 @@
-"""What spans fits: the task sequence, and the export of a checkpoint."""
+"""Work that spans several fits or follows one: training on a sequence of tasks, and exporting a checkpoint."""

@@ -1,6 +1,7 @@
-"""Where the commands and a sequence differ from a plain `Trainer`."""
+"""The defaults in which the commands and a task sequence differ from a plain `Trainer`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from lightning.pytorch import Callback
 
@@ -8,11 +9,27 @@ from lit_ft.callbacks.predictions import PredictionWriter
 from lit_ft.common.options import listed
 
 
-def default_epochs(options: Any) -> int | None:
-    """One, if nothing else ends the run. Lightning's default is 1,000."""
-    is_open = options.get("max_epochs") is None and options.get("max_steps", -1) == -1 and not options.get("max_time")
-    return 1 if is_open else options.get("max_epochs")
+class TrainerOptions(Protocol):
+    """The arguments of a `Trainer` by name, in a dict or in the command line's namespace."""
+
+    def get(self, name: str, default: object, /) -> Any:
+        """Return the argument called `name`, or `default` if it is not set."""
 
 
-def missing_writer(callbacks: Any) -> list[Callback]:
-    return [] if any(isinstance(one, PredictionWriter) for one in listed(callbacks)) else [PredictionWriter()]
+def default_epochs(options: TrainerOptions) -> int | None:
+    """Return the `max_epochs` to train with: the user's, or 1 if no option ends the run.
+
+    Lightning's own default is 1,000 epochs.
+    """
+    max_epochs = options.get("max_epochs", None)
+    has_step_limit = options.get("max_steps", -1) != -1
+    if max_epochs is not None or has_step_limit or options.get("max_time", None):
+        return max_epochs
+    return 1
+
+
+def missing_writer(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
+    """Return the callbacks to add so that predictions are saved: a `PredictionWriter`, unless there is one already."""
+    if any(isinstance(callback, PredictionWriter) for callback in listed(callbacks)):
+        return []
+    return [PredictionWriter()]

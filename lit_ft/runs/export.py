@@ -1,7 +1,7 @@
-"""Any strategy's checkpoint as a Hugging Face folder, in one process."""
+"""Export a checkpoint of any strategy as a Hugging Face folder, in one process."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import seed_everything
@@ -17,48 +17,68 @@ from lit_ft.reporting.history import History
 from lit_ft.training.export import write_checkpoint
 
 
-def find_checkpoint(given: Path) -> Path:
-    """A run's folder means the weights of its `model/`: the last, or the best if it was stopped early."""
-    if (given / sequence_file.NAME).is_file():
-        sequence = sequence_file.read(given)
-        given = sequence_file.run_folder(given, sequence["tasks"], max(0, len(sequence["scores"]) - 1))
-    if not given.is_dir() or checkpoint_file.is_checkpoint(given):
-        path = checkpoint_file.locate(str(given), given)
+def find_checkpoint(path: Path) -> Path:
+    """Return the checkpoint that `path` stands for: a checkpoint, a run's folder or a task sequence's folder.
+
+    A run's folder stands for the weights of its `model/`: the last ones, or the best if the run was stopped early.
+    A task sequence's folder stands for the run of the last task that has been scored.
+    """
+    if (path / sequence_file.NAME).is_file():
+        sequence = sequence_file.read(path)
+        num_trained = max(0, len(sequence["scores"]) - 1)  # the first scores are the starting model's
+        path = sequence_file.run_folder(path, sequence["tasks"], num_trained)
+
+    if not path.is_dir() or checkpoint_file.is_checkpoint(path):
+        checkpoint = checkpoint_file.locate(str(path), path)
     else:
-        path = checkpoint_file.newest_whole(given, up_to=read_run(given).get("exported_step"))
-    if path is None:
-        raise UsageError(f"{given} has no checkpoint.")
-    return path
+        checkpoint = checkpoint_file.newest_whole(path, up_to=read_run(path).get("exported_step"))
+    if checkpoint is None:
+        raise UsageError(f"{path} has no checkpoint.")
+    return checkpoint
 
 
 def write_export(
-    saved: Checkpoint,
+    checkpoint: Checkpoint,
     folder: Path,
     merge: bool,
     dtype: torch.dtype,
-    overrides: dict[str, Any],
+    overrides: Mapping[str, object],
     blend: float | None = None,
     whole: bool = False,
 ) -> None:
-    """`whole` merges an adapter if there is one."""
-    seed_everything(saved.ours["seed"], verbose=False)  # frozen adapters and added tokens start as they did
-    options = {**saved.model_options(), **overrides}
+    """Rebuild the model that `checkpoint` was trained from, and write it to `folder` with its weights and model card.
+
+    Args:
+        checkpoint: The trained weights, with the options of their model.
+        folder: Where to write.
+        merge: Whether to add the LoRA adapter into the base model. It is an error if there is no adapter.
+        dtype: The type of the written weights.
+        overrides: Model options that replace the checkpoint's, such as the place of a base model that has moved.
+        blend: If set, write the starting weights plus this multiple of the change that training made.
+        whole: Whether the result must stand alone, so that an adapter is merged if there is one.
+    """
+    seed_everything(checkpoint.ours["seed"], verbose=False)  # frozen adapters and added tokens start as they did
+    options = {**checkpoint.model_options(), **overrides}
     if "pretrained" not in options and "model_type" not in (options.get("config") or {}):
         raise UsageError(
-            f"{saved.path} was trained from a model object. Save that model, and name it with --pretrained."
+            f"{checkpoint.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
-    module = getattr(lit_ft, saved.model_class)(**options)
-    merge = merge or module.builder.exports_merged or (whole and module.builder.has_adapter)
-    saved.check_model(module.builder.identity(), "Name the right one with --pretrained.")
-    if merge and not module.builder.has_adapter:
-        raise UsageError(f"{saved.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
-    if merge and module.builder.source.quantized_by:
+    module = getattr(lit_ft, checkpoint.model_class)(**options)
+    builder = module.builder
+
+    merge = merge or builder.exports_merged or (whole and builder.has_adapter)
+    checkpoint.check_model(builder.identity(), "Name the right one with --pretrained.")
+    if merge and not builder.has_adapter:
+        raise UsageError(f"{checkpoint.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
+    if merge and builder.source.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
-    write_checkpoint(
-        module.builder, saved.weights, saved.path, folder, saved.ours["chat_template"], merge, dtype, blend
-    )
-    # The scores are those of the trained weights, and not of a blend.
-    history, facts = History(saved.ours["history"] if blend is None else ""), saved.ours.get("facts", {})
-    is_adapter, facts = module.builder.has_adapter and not merge, facts | {"blend": blend}
-    card = model_card(module.builder, is_adapter, saved.step, history, facts, saved.ours["chat_template"], options)
+
+    chat_template = checkpoint.ours["chat_template"]
+    write_checkpoint(builder, checkpoint.weights, checkpoint.path, folder, chat_template, merge, dtype, blend)
+
+    # The history's scores are those of the trained weights, so the card of a blend leaves them out.
+    history = History(checkpoint.ours["history"] if blend is None else "")
+    facts = checkpoint.ours.get("facts", {}) | {"blend": blend}
+    is_adapter = builder.has_adapter and not merge
+    card = model_card(builder, is_adapter, checkpoint.step, history, facts, chat_template, options)
     (folder / "README.md").write_text(card, encoding="utf-8")

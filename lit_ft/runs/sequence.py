@@ -1,12 +1,14 @@
-"""Training on tasks in turn, with every task scored before the first and after each.
+"""Train on tasks in turn, with every task scored before the first and after each.
 
-Each task is an ordinary run that starts from the export of the one before. So a sequence holds nothing in memory
+Each task is an ordinary run that starts from the export of the one before. So a task sequence holds nothing in memory
 between tasks, and what is left to do follows from `sequence.json` alone.
+
+Throughout, `num_trained` identifies a model by how many tasks it has been trained on: 0 is the starting model.
+`task_number` counts from 1, so training on task number n gives the model with `num_trained` n.
 """
 
 import copy
 import gc
-import json
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -22,21 +24,23 @@ from lit_ft.callbacks.lwf import LwF
 from lit_ft.common.console import log, table
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.files import atomic, write_text
-from lit_ft.common.options import listed, run_seed, to_serializable
+from lit_ft.common.options import listed
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import backend_for
-from lit_ft.reporting import folder, report, sequence_file, summary
+from lit_ft.reporting import report, sequence_file, summary
+from lit_ft.reporting.folder import holds_a_run, lock_folder, new_folder
 from lit_ft.runs import generated_replay
 from lit_ft.runs.defaults import default_epochs, missing_writer
+from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings
 from lit_ft.runs.tasks import Task, find_tasks
-from lit_ft.training.config import arguments_of, is_ours
 from lit_ft.training.run import run_of
 
-_COST_ONLY = (
-    *("metrics", "batch_size", "image_cache_mb", "num_workers", "cache_dir", "eval_batch_size", "packing"),
-    *("pass_tokens", "activation_checkpointing", "activation_offload", "sequence_parallel"),
-)
+TaskScores = dict[str, dict[str, float]]
+"""One model's scores, by the name of the task and then of the metric."""
+
+_NUM_BUILT_IN_TEXT_METRICS = 2  # exact_match and rouge_l, which come before the user's metrics
+_USE_ANOTHER_FOLDER = "Set another trainer.default_root_dir."
 
 
 def run_sequence(
@@ -67,268 +71,344 @@ def run_sequence(
 
 @dataclass
 class TaskSequence:
+    """A continual-learning run, which trains on each task in turn and scores all tasks after each.
+
+    Attributes:
+        model: The starting model and the options of every task. It is copied for each task, and never trained itself.
+        data: The options of every task's data, copied in the same way.
+        tasks: The tasks, in the order of training.
+        metric: The name of the score that the score matrix holds.
+        score_on: Which of each task's files is scored: `test` or `val`.
+        trainer_options: The arguments of each task's `Trainer`.
+        config: The text of `config.yaml`, if the command line has one.
+        measured: The scores so far, indexed by the number of tasks that the model had been trained on.
+        folder: Where everything is written. `run` chooses it.
+    """
+
     model: CausalLM
     data: PlannedData
     tasks: list[Task]
     metric: str
     score_on: str
-    options: dict[str, Any]
+    trainer_options: dict[str, Any]
     config: str | None = None
-    """The text of `config.yaml`, if the CLI has one."""
-    measured: list[dict[str, dict[str, float]]] = field(default_factory=list)
-    """For the model after each number of tasks: every score of each task, by name."""
+    measured: list[TaskScores] = field(default_factory=list)
+    folder: Path = field(default=Path(), init=False)
 
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
-        self.folder = Path()
-        self._check(ckpt_path)
+        """Do the training and scoring that the folder still lacks, and return what `sequence.json` holds.
+
+        With `ckpt_path="last"`, a stopped sequence goes on even if its options have changed.
+        """
+        self._check_options(ckpt_path)
+        self._check_task_data()
+        self._digests = [task.digest(self.score_on) for task in self.tasks]
         self.folder = self._choose_folder()
-        with folder.lock_folder(self.folder) if self._trainer(0).is_global_zero else nullcontext():
-            return self._run(ckpt_path)
 
-    def _run(self, ckpt_path: str | None) -> dict[str, Any]:
-        self._open(may_change=ckpt_path is not None)
-        for row in range(len(self.tasks) + 1):
-            if row == len(self.measured):
-                if row:
-                    self._generate_replay(row - 1)
-                    self._train(row)
+        with lock_folder(self.folder) if self._is_rank_zero() else nullcontext():
+            self._load_progress(allow_changed_options=ckpt_path is not None)
+            self._train_and_score()
+            if self._is_rank_zero():
+                self._write_results()
+                self._copy_last_outputs()
+                self._log_results()
+            return self._results()
+
+    def _train_and_score(self) -> None:
+        """Train each model of the sequence that has no scores yet, and take every score that is missing."""
+        for num_trained in range(len(self.tasks) + 1):
+            if num_trained == len(self.measured):
+                if num_trained > 0:
+                    self._generate_replay(task_number=num_trained - 1)
+                    self._train(task_number=num_trained)
                 self.measured.append({})
-            if missing := [task for task in self.tasks if not self._is_scored(self.measured[row], task.name)]:
-                self._score(row, missing)
-        if self._trainer(0).is_global_zero:
-            self._finish()
-        return self._contents()
+            if unscored_tasks := self._unscored_tasks(self.measured[num_trained]):
+                self._score(num_trained, unscored_tasks)
 
-    def _is_scored(self, row: dict[str, dict[str, float]], task: str) -> bool:
-        return self.metric in row.get(task, {})
+    def _unscored_tasks(self, scores: TaskScores) -> list[Task]:
+        """Return the tasks for which one model's `scores` lack the sequence's metric."""
+        return [task for task in self.tasks if self.metric not in scores.get(task.name, {})]
 
-    def _check(self, ckpt_path: str | None) -> None:
+    def _check_options(self, ckpt_path: str | None) -> None:
+        """Raise a `UsageError` for an option that a task sequence can't work with."""
+        options = self.trainer_options
         check_choice("score_on", self.score_on, ("test", "val"))
-        if ckpt_path not in (None, "last") or (ckpt_path and not self.options.get("default_root_dir")):
+        if ckpt_path not in (None, "last") or (ckpt_path and not options.get("default_root_dir")):
             raise UsageError("A sequence resumes with ckpt_path=last and its trainer.default_root_dir.")
-        names = [*self.model.evaluation.text_metrics, "token_accuracy"]
-        if not any(self.metric.startswith(f"{name}_") for name in names[2:-1]):  # a metric may return several scores
-            check_choice("metric", self.metric, names)
+
+        text_metrics = list(self.model.evaluation.text_metrics)
+        user_metrics = text_metrics[_NUM_BUILT_IN_TEXT_METRICS:]
+        # A user's metric may return several scores, whose names start with the metric's and are known only later.
+        if not any(self.metric.startswith(f"{name}_") for name in user_metrics):
+            check_choice("metric", self.metric, [*text_metrics, "token_accuracy"])
+
         if not isinstance(self.model.builder.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
         if self.model.builder.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
             raise UsageError(
                 "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
             )
-        if named := [stage for stage in ("train", "test", "predict") if self.data.sources[stage] is not None]:
-            raise UsageError(f"A sequence takes its sets from the tasks. Remove data.{named[0]}.")
-        if (
-            self.options.get("barebones")
-            or self.options.get("fast_dev_run")
-            or self.options.get("enable_checkpointing") is False
-        ):
+        for stage in ("train", "test", "predict"):
+            if self.data.sources[stage] is not None:
+                raise UsageError(f"A sequence takes its sets from the tasks. Remove data.{stage}.")
+        if options.get("barebones") or options.get("fast_dev_run") or options.get("enable_checkpointing") is False:
             raise UsageError(
                 "A sequence needs each task's files and checkpoints. Remove the option that turns them off."
             )
-        for task in self.tasks:  # a bad row in the last task is found before the first is trained
+
+    def _check_task_data(self) -> None:
+        """Read every task's files, so that a bad row in the last task is reported before the first is trained."""
+        for task in self.tasks:
             data = self.data.changed(replay=None)
             data.connect(self.model)
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
-            if task is not self.tasks[-1] and task.name in self._replay(len(self.tasks)):
+
+            is_replayed = task is not self.tasks[-1] and task.name in self._replay_sets(len(self.tasks))
+            if is_replayed:
                 data.remember(sets["train"])
-                if self._generates:
+                if self._uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
                 raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
-        self._digests = [task.digest(self.score_on) for task in self.tasks]
 
     def _choose_folder(self) -> Path:
-        backend = backend_for(self._trainer(0))
+        """Return the folder that the user named, or a new one, and note the number of ranks that will share it."""
+        backend = backend_for(self._build_trainer(0))
         if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
-        self._ranks = backend.world_size
-        if given := self.options.get("default_root_dir"):
-            return Path(given)
-        if self._ranks > 1:
+        self._world_size = backend.world_size
+
+        if root_dir := self.trainer_options.get("default_root_dir"):
+            return Path(root_dir)
+        if self._world_size > 1:
             raise UsageError(
                 "On several ranks, a sequence needs a folder that all share. Set trainer.default_root_dir."
             )
-        return folder.new_folder()
+        return new_folder()
 
-    def _settings(self) -> dict[str, Any]:
-        """The options that decide the result."""
-        names = (
-            "max_epochs",
-            "max_steps",
-            "gradient_clip_val",
-            "precision",
-            "limit_train_batches",
-            "limit_test_batches",
-        )
-        trainer = {name: self.options.get(name) for name in names}
-        trainer["global_batch_size"] = (
-            self.data.batch_size * self.options.get("accumulate_grad_batches", 1) * self._ranks
-        )
-        callbacks = {type(c).__name__: arguments_of(c) for c in self._callbacks() if is_ours(c)}
-        if type(objective := self.model.arguments["objective"]).__module__.startswith("lit_ft."):
-            callbacks["objective"] = arguments_of(objective)
-        parts = {"model": self.model.options, "data": self.data.options, "trainer": trainer, **callbacks}
-        found = {
-            f"{part}.{name}": value
-            for part, own in parts.items()
-            for name, value in own.items()
-            if name not in _COST_ONLY
-        }
-        return json.loads(json.dumps(to_serializable({**found, "seed": run_seed()})))
-
-    def _open(self, may_change: bool) -> None:
+    def _load_progress(self, allow_changed_options: bool) -> None:
+        """Take over the scores that the folder holds, after checking that they belong to the same tasks and options."""
         if not (self.folder / sequence_file.NAME).exists():
-            if folder.holds_a_run(self.folder):
-                raise UsageError(f"{self.folder} holds a run. Set another trainer.default_root_dir.")
+            if holds_a_run(self.folder):
+                raise UsageError(f"{self.folder} holds a run. {_USE_ANOTHER_FOLDER}")
             return
-        stored, anew = sequence_file.read(self.folder), "Set another trainer.default_root_dir."
-        count = len(stored["tasks"])
-        if stored["tasks"] != [task.name for task in self.tasks[:count]] or stored["score_on"] != self.score_on:
+
+        stored = sequence_file.read(self.folder)
+        stored_tasks = stored["tasks"]
+        if stored_tasks != self._task_names[: len(stored_tasks)] or stored["score_on"] != self.score_on:
             raise UsageError(
-                f"{self.folder} holds the sequence {', '.join(stored['tasks'])}, scored on {stored['score_on']}. "
-                f"To extend it, list those tasks first. Or: {anew}"
+                f"{self.folder} holds the sequence {', '.join(stored_tasks)}, scored on {stored['score_on']}. "
+                f"To extend it, list those tasks first. Or: {_USE_ANOTHER_FOLDER}"
             )
         for task, stored_digest, digest in zip(self.tasks, stored["digests"], self._digests, strict=False):
             if stored_digest != digest:
-                raise UsageError(f"The files of {task.folder} have changed since {self.folder} began. {anew}")
-        then, now = stored["settings"], self._settings()
-        changed = [name for name in {**then, **now} if name in then and _differs(then[name], now.get(name))]
-        changed += [name for name in now if not any(old.startswith(name.partition(".")[0]) for old in then)]
-        if changed and (not may_change or "model.pretrained" in changed):
-            way_out = "" if "model.pretrained" in changed else " Or, for the tasks that are left, use ckpt_path=last."
-            raise UsageError(f"{self.folder} holds a sequence with another {changed[0]}. {anew}{way_out}")
+                raise UsageError(
+                    f"The files of {task.folder} have changed since {self.folder} began. {_USE_ANOTHER_FOLDER}"
+                )
+
+        if changed := changed_settings(stored["settings"], self._settings()):
+            refusal = f"{self.folder} holds a sequence with another {changed[0]}. {_USE_ANOTHER_FOLDER}"
+            if "model.pretrained" in changed:
+                raise UsageError(refusal)
+            if not allow_changed_options:
+                raise UsageError(f"{refusal} Or, for the tasks that are left, use ckpt_path=last.")
         self.measured = stored["measured"]
 
+    @property
+    def _task_names(self) -> list[str]:
+        return [task.name for task in self.tasks]
+
+    @property
+    def _uses_generated_replay(self) -> bool:
+        """Whether later tasks replay rows that the model generated, in place of the earlier tasks' real rows."""
+        return self.data.replay_source == "generated"
+
+    def _settings(self) -> Settings:
+        """Return the options that decide the result, as `sequence.json` stores them."""
+        return collect_settings(self.model, self.data, self.trainer_options, self._world_size)
+
     def _callbacks(self) -> list[Callback]:
-        return listed(self.options.get("callbacks"))
+        """Return the callbacks among the trainer's options, as a list."""
+        return listed(self.trainer_options.get("callbacks"))
 
-    def _run_folder(self, row: int) -> Path:
-        return sequence_file.run_folder(self.folder, [task.name for task in self.tasks], row)
+    def _is_rank_zero(self) -> bool:
+        """Return whether this process is the one that writes files, which only a `Trainer` can tell."""
+        return self._build_trainer(0).is_global_zero
 
-    def _model(self, row: int) -> CausalLM:
-        gc.collect()  # a trainer and its model refer to each other, and the last task's must go first
-        objective = copy.copy(self.model.arguments["objective"])  # it may hold on to a task's model
-        if not row:
+    def _run_folder(self, num_trained: int) -> Path:
+        """Return the folder of the run that made and scored the model after `num_trained` tasks."""
+        return sequence_file.run_folder(self.folder, self._task_names, num_trained)
+
+    def _build_model(self, num_trained: int) -> CausalLM:
+        """Return a new module that loads the model as it was after `num_trained` tasks."""
+        gc.collect()  # a trainer and its model refer to each other, and the last task's must be freed first
+        objective = copy.copy(self.model.arguments["objective"])  # an objective may hold on to a task's model
+        if num_trained == 0:
             return self.model.changed(objective=objective)
-        config = self.model.arguments["config"] if self.model.builder.source.pretrained else None  # else it was whole
+
+        # For a model trained from scratch, `config` describes the whole architecture, and the export has that already.
+        config = self.model.arguments["config"] if self.model.builder.source.pretrained else None
         return self.model.changed(
-            pretrained=self._run_folder(row) / "model",
+            pretrained=self._run_folder(num_trained) / "model",
             revision=None,
             tokenizer=None,
             config=config,
             objective=objective,
         )
 
-    def _trainer(self, row: int) -> Trainer:
-        options: dict[str, Any] = copy.deepcopy({**self.options, "callbacks": self._callbacks()})
-        options["max_epochs"], callbacks = default_epochs(options), options["callbacks"]
+    def _build_trainer(self, task_number: int) -> Trainer:
+        """Return a new `Trainer` for one task's run, with copies of the callbacks. Number 0 scores the start."""
+        options: dict[str, Any] = copy.deepcopy({**self.trainer_options, "callbacks": self._callbacks()})
+        callbacks = options["callbacks"]
         callbacks += missing_writer(callbacks)
         for callback in list(callbacks):
-            if isinstance(callback, EWC) and row > 1:
-                callback.reference, callback.state = None, self._run_folder(row - 1) / state_file.NAME
-            if isinstance(callback, LwF) and callback.wants_replay and not self._replay(row):
+            if isinstance(callback, EWC) and task_number > 1:  # it goes on from the state that the last task saved
+                callback.reference = None
+                callback.state = self._run_folder(task_number - 1) / state_file.NAME
+            if isinstance(callback, LwF) and callback.wants_replay and not self._replay_sets(task_number):
                 callbacks.remove(callback)
+
+        options["max_epochs"] = default_epochs(options)
         options.setdefault("logger", False)
-        options["default_root_dir"] = self._run_folder(row)
+        options["default_root_dir"] = self._run_folder(task_number)
         return Trainer(**options)
 
-    def _replay(self, row: int) -> dict[str, Any]:
-        sets = _by_name(self.data.sources["replay"], "reference")
-        if self.data.replay_share is not None or any(isinstance(c, LwF) and c.wants_replay for c in self._callbacks()):
-            for at, task in enumerate(self.tasks[: max(0, row - 1)], 1):
-                sets[task.name] = str(self._run_folder(at) / generated_replay.NAME if self._generates else task.folder)
+    def _build_data(self, **options: object) -> PlannedData:
+        """Return a copy of the data module with `options` changed, for one task's run."""
+        if self._uses_generated_replay:
+            options["replay_source"] = "examples"  # to one run, the generated rows are an ordinary file
+        return self.data.changed(**options)
+
+    def _replay_sets(self, task_number: int) -> dict[str, object]:
+        """Return the sets that a task replays, by name: the user's, and the earlier tasks' if replay is turned on."""
+        sets = _as_named_sets(self.data.sources["replay"], "reference")
+        lwf_wants_replay = any(isinstance(callback, LwF) and callback.wants_replay for callback in self._callbacks())
+        if self.data.replay_share is None and not lwf_wants_replay:
+            return sets
+
+        earlier_tasks = self.tasks[: max(0, task_number - 1)]
+        for earlier_number, task in enumerate(earlier_tasks, 1):
+            if self._uses_generated_replay:
+                sets[task.name] = str(self._run_folder(earlier_number) / generated_replay.NAME)
+            else:
+                sets[task.name] = str(task.folder)
         return sets
 
-    @property
-    def _generates(self) -> bool:
-        return self.data.replay_source == "generated"
+    def _generate_replay(self, task_number: int) -> None:
+        """Have a finished task's model write the rows that later tasks replay, if they are wanted and still missing."""
+        if not self._uses_generated_replay or task_number == 0:
+            return
+        run_folder = self._run_folder(task_number)
+        if (run_folder / generated_replay.NAME).exists():
+            return
 
-    def _data(self, **options: Any) -> PlannedData:
-        return self.data.changed(**options, **({"replay_source": "examples"} if self._generates else {}))
+        model = self._build_model(num_trained=task_number)
+        data = self._build_data()
+        data.connect(model)
+        [train_set] = data.read(self.tasks[task_number - 1].as_set(), "train")
+        generated_replay.write(run_folder, train_set, model, data, self.trainer_options)
 
-    def _generate_replay(self, row: int) -> None:
-        if self._generates and row and not (self._run_folder(row) / generated_replay.NAME).exists():
-            model, data = self._model(row), self._data()
-            data.connect(model)
-            [task] = data.read(self.tasks[row - 1].as_set(), "train")
-            generated_replay.write(self._run_folder(row), task, model, data, self.options)
+    def _train(self, task_number: int) -> None:
+        """Train the previous task's model on this task, from the run's last checkpoint if it has one."""
+        task = self.tasks[task_number - 1]
+        log.info(f"\nTask {task_number} of {len(self.tasks)}: {task.name}")
 
-    def _train(self, row: int) -> None:
-        task, replay = self.tasks[row - 1], self._replay(row)
-        log.info(f"\nTask {row} of {len(self.tasks)}: {task.name}")
-        val = _by_name(self.data.sources["val"], "val") | (
-            task.as_set() if task.has("val") and not self.data.val_split else {}
+        val_sets = _as_named_sets(self.data.sources["val"], "val")
+        if task.has("val") and not self.data.val_split:
+            val_sets |= task.as_set()
+
+        replay_sets = self._replay_sets(task_number)
+        replay_share = self.data.replay_share
+        if not replay_sets:
+            replay_share = None
+        elif replay_share is None and self.data.sources["replay"] is None:
+            replay_share = 0.0  # only LwF reads the earlier tasks' rows
+
+        data = self._build_data(
+            train=task.as_set(), val=val_sets or None, replay=replay_sets or None, replay_share=replay_share
         )
-        share = self.data.replay_share
-        if share is None and self.data.sources["replay"] is None:
-            share = 0.0  # the memory is LwF's alone
-        data = self._data(
-            train=task.as_set(), val=val or None, replay=replay or None, replay_share=share if replay else None
-        )
-        self._trainer(row).fit(self._model(row - 1), datamodule=data, ckpt_path="last")
+        trainer = self._build_trainer(task_number)
+        trainer.fit(self._build_model(num_trained=task_number - 1), datamodule=data, ckpt_path="last")
 
-    def _score(self, row: int, tasks: list[Task]) -> None:
-        sets = {task.name: task.files(self.score_on) for task in tasks}
-        data = self._data(test=sets, val=None, replay=None, replay_share=None)
-        trainer = self._trainer(row)
-        trainer.test(self._model(row), datamodule=data, verbose=False)
-        scores = summary.by_set(run_of(trainer).scores)
+    def _score(self, num_trained: int, tasks: list[Task]) -> None:
+        """Score the model after `num_trained` tasks on `tasks`, and save the scores to `sequence.json`."""
+        test_sets = {task.name: task.files(self.score_on) for task in tasks}
+        data = self._build_data(test=test_sets, val=None, replay=None, replay_share=None)
+        trainer = self._build_trainer(num_trained)
+        trainer.test(self._build_model(num_trained), datamodule=data, verbose=False)
+
+        scores = run_of(trainer).scores
+        task_scores = summary.by_set(scores)
         for task in tasks:
-            check_choice("metric", self.metric, scores.get(task.name, {}))
-        self.measured[row].update(scores)
-        log.info(summary.of_scores(run_of(trainer).scores))
-        backend_for(trainer).on_rank_zero(self._write)
+            check_choice("metric", self.metric, task_scores.get(task.name, {}))
+        self.measured[num_trained].update(task_scores)
+        log.info(summary.of_scores(scores))
+        backend_for(trainer).on_rank_zero(self._write_results)
 
-    def _contents(self) -> dict[str, Any]:
-        names = [task.name for task in self.tasks]
-        whole = [row for row in self.measured if all(self._is_scored(row, name) for name in names)]
-        scores = [[round(row[name][self.metric], 6) for name in names] for row in whole]
+    def _results(self) -> dict[str, Any]:
+        """Return the contents of `sequence.json`: the score matrix, its summary figures, and what a resume needs."""
+        score_matrix = [  # (fully scored models, tasks)
+            [round(scores[task.name][self.metric], 6) for task in self.tasks]
+            for scores in self.measured
+            if not self._unscored_tasks(scores)
+        ]
         return {
-            "tasks": names,
+            "tasks": self._task_names,
             "metric": self.metric,
             "score_on": self.score_on,
-            "scores": scores,
-            **sequence_file.figures(scores),
+            "scores": score_matrix,
+            **sequence_file.figures(score_matrix),
             "measured": self.measured,
             "digests": self._digests,
             "settings": self._settings(),
         }
 
-    def _write(self) -> None:
+    def _write_results(self) -> None:
+        """Write `config.yaml`, `sequence.json` and the report, with the scores so far."""
         if self.config is not None:
             write_text(self.folder / "config.yaml", self.config)
-        sequence_file.write(self.folder, self._contents())
+        sequence_file.write(self.folder, self._results())
         report.write_report(self.folder)
 
-    def _finish(self) -> None:
-        self._write()
-        last, contents = self._run_folder(len(self.tasks)), self._contents()
+    def _copy_last_outputs(self) -> None:
+        """Copy the last task's model and predictions to the top of the sequence's folder."""
+        last_run = self._run_folder(len(self.tasks))
         for name in ("model", "predictions"):
-            if (last / name).is_dir():
+            if (last_run / name).is_dir():
                 with atomic(self.folder / name) as draft:
-                    shutil.copytree(last / name, draft)
-        stages = ["the start", *contents["tasks"]]
-        rows = [[stage, *map(summary.number, scores)] for stage, scores in zip(stages, contents["scores"], strict=True)]
-        figures = [
-            f"{name.replace('_', ' ')} {contents[name]:.4f}"
-            for name in sequence_file.FIGURES
-            if contents[name] is not None
+                    shutil.copytree(last_run / name, draft)
+
+    def _log_results(self) -> None:
+        """Show the score matrix, its summary figures, and where the model and the report are."""
+        results = self._results()
+        labels = ["the start", *self._task_names]
+        table_lines = [
+            [label, *map(summary.number, scores)] for label, scores in zip(labels, results["scores"], strict=True)
         ]
-        lines = [f"\n{self.metric}:", table(["after", *contents["tasks"]], rows), ", ".join(figures)]
-        log.info("\n".join([*lines, f"Model:  {self.folder / 'model'}", f"Report: {self.folder / 'report.html'}"]))
+        figures = [
+            f"{name.replace('_', ' ')} {results[name]:.4f}"
+            for name in sequence_file.FIGURES
+            if results[name] is not None
+        ]
+        lines = [
+            f"\n{self.metric}:",
+            table(["after", *self._task_names], table_lines),
+            ", ".join(figures),
+            f"Model:  {self.folder / 'model'}",
+            f"Report: {self.folder / 'report.html'}",
+        ]
+        log.info("\n".join(lines))
 
 
-def _differs(then: Any, now: Any) -> bool:
-    """A later release may add a field to a group of options. Its default is None."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return any(_differs(then.get(name), now.get(name)) for name in {*then, *now})
-    return then != now
+def _as_named_sets(sets: Any, default_name: str) -> dict[str, object]:
+    """Return the value of a data option, such as `data.val`, as a new map from name to set.
 
-
-def _by_name(given: Any, name: str) -> dict[str, Any]:
-    """Sets that the user gave, in the form to which the tasks' can be added."""
-    if given is None or type(given) is dict:
-        return dict(given or {})
-    several = isinstance(given, list | tuple) and not isinstance(given[0], Mapping)
-    return {f"{name}_{number}": one for number, one in enumerate(given, 1)} if several else {name: given}
+    The tasks' sets can then be added to it. Sets without a name get `default_name`, with a number if there are several.
+    """
+    if sets is None or type(sets) is dict:  # a subclass of dict, such as a `DatasetDict`, is one set
+        return dict(sets or {})
+    is_list_of_sets = isinstance(sets, list | tuple) and not isinstance(sets[0], Mapping)  # or else a list of rows
+    if is_list_of_sets:
+        return {f"{default_name}_{number}": source for number, source in enumerate(sets, 1)}
+    return {default_name: sets}

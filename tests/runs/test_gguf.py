@@ -31,14 +31,15 @@ ROWS = [{"messages": [{"role": role, "content": text} for role, text in turns]} 
 
 def needs(program):
     is_there = os.environ.get("LLAMA_CPP") and shutil.which(program)
-    marks = pytest.mark.skipif(not is_there, reason=f"needs $LLAMA_CPP and {program}"), pytest.mark.download
-    return lambda test: pytest.mark.slow(marks[0](marks[1](test)))
+    skip_if_missing = pytest.mark.skipif(not is_there, reason=f"needs $LLAMA_CPP and {program}")
+    return lambda test: pytest.mark.slow(skip_if_missing(pytest.mark.download(test)))
 
 
 @pytest.fixture(scope="module", params=[f"{SMOLLM}-Instruct", SMOLLM], ids=["own template", "built-in template"])
 def export(request, tmp_path_factory):
     """The converter knows published tokenizers only."""
-    folder, tokenizer = tmp_path_factory.mktemp("gguf"), transformers.AutoTokenizer.from_pretrained(request.param)
+    folder = tmp_path_factory.mktemp("gguf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id}
     tiny.model("llama", hidden_size=64, intermediate_size=64, **ids).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
@@ -79,10 +80,10 @@ def serving(command, **environment):
 def assert_answers_as_trained(post, prompts):
     for row, ids in zip(ROWS, prompts, strict=True):
         *asked, reply = row["messages"]
-        found = post("/v1/chat/completions", {"model": "own", "messages": asked, "temperature": 0, "max_tokens": 9})
-        [choice] = found["choices"]
+        response = post("/v1/chat/completions", {"model": "own", "messages": asked, "temperature": 0, "max_tokens": 9})
+        [choice] = response["choices"]
         assert (choice["message"]["content"], choice["finish_reason"]) == (reply["content"], "stop")
-        assert found["usage"]["prompt_tokens"] == len(ids)
+        assert response["usage"]["prompt_tokens"] == len(ids)
 
 
 @needs("llama-server")

@@ -76,13 +76,13 @@ def test_a_folder_is_not_continued_with_other_tasks_or_options(llama, tasks):
 def test_bad_tasks_are_found_before_anything_is_trained(llama, tasks):
     Path("c/test.jsonl").write_text("{broken\n")
     Path("b/test.jsonl").unlink()
-    for given, message in (
+    for folders, message in (
         (["a", "c"], r"test.jsonl row 1"),
         (["a", "b"], "no test file"),
         (["a", "d"], "not a folder"),
     ):
         with pytest.raises(UsageError, match=message):
-            run(llama, given, "run")
+            run(llama, folders, "run")
     with pytest.raises(UsageError, match="not one of"):
         run(llama, ["a"], "run", metric="loss")
     assert not Path("run").exists()
@@ -110,10 +110,11 @@ def test_generated_replay_keeps_no_example(llama, no_pictures):
     data = FineTuneData(replay_source="generated", replay_share=0.25, replay_memory=20)
     model = CausalLM(llama, optim={"lr": 0.01}, generation={"max_new_tokens": 1})
     run_sequence(model, data, tasks, default_root_dir="run", accelerator="cpu", enable_progress_bar=False)
-    rows, tokenizer = tiny.read_jsonl("run/tasks/1-a/generated.jsonl"), tiny.tokenizer()
+    rows = tiny.read_jsonl("run/tasks/1-a/generated.jsonl")
+    tokenizer = tiny.tokenizer()
     prompts = [tokenizer.decode(row["input_ids"][1 : row["labels"].count(-100)]) for row in rows]
     assert len(set(prompts)) >= 10 and not {row["prompt"] for row in tiny.read_jsonl("a/train.jsonl")} & {*prompts}
     assert sum(set(prompt.split()) <= set(tiny.WORDS) for prompt in prompts) > len(prompts) / 2
     sets = json.loads(Path("run/tasks/2-b/run.json").read_text())["data"]
-    assert [one["rows"] for one in sets if one["stage"] == "replay"] == [len(rows)]
+    assert [data_set["rows"] for data_set in sets if data_set["stage"] == "replay"] == [len(rows)]
     assert not Path("run/tasks/1-a/prompt_writer").exists()
