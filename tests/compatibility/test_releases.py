@@ -1,30 +1,44 @@
-"""What a release wrote still opens, and what was written against it still runs. `files/v1` is from commit 36ca058."""
+"""What a release wrote still opens, and what was written against it still runs.
+
+`files/v1` is from commit 36ca058, and `files/v2` from c3fd6de.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from safetensors.torch import load_file
 
 from lit_ft import EWC, CausalLM, FineTuneData
 from tests import tiny
-from tests.compatibility.make_files import COMMON, FOLDER, SEQUENCE, signatures
+from tests.compatibility.make_files import CHECKPOINT, COMMON, FOLDER, SEQUENCE, signatures
 from tests.training.helpers import history
 
-FILES = Path(__file__).with_name("files") / "v1"
-RUNS = pytest.mark.parametrize("run", ["lora", "full"])
+FILES = Path(__file__).with_name("files")
+RELEASES = pytest.mark.parametrize("release", ["v1", "v2"], indirect=True)
+RUNS = pytest.mark.parametrize(
+    ("release", "run"),
+    [(path.parts[-4], path.parts[-3]) for path in sorted(FILES.glob(f"*/*/{CHECKPOINT}"))],
+    indirect=["release"],
+)
+# The sharded run had two ranks. One device takes the same steps if it has the same global batch size.
+ON_ONE_DEVICE = {"sharded": ["--trainer.devices=1", "--trainer.strategy=auto", "--data.batch_size=2"]}
 
 
-@pytest.fixture(autouse=True)
-def stored(own_folder):
-    shutil.copytree(FILES, Path.cwd(), dirs_exist_ok=True)
-    for path in Path().rglob("*.json"):
-        path.write_text(path.read_text(encoding="utf-8").replace(f'"{FOLDER}/', f'"{Path.cwd()}/'), encoding="utf-8")
+@pytest.fixture
+def release(request, own_folder):
+    """Copies a release's files into the working folder, and returns the folder of the originals."""
+    originals = FILES / request.param
+    shutil.copytree(originals, Path.cwd(), dirs_exist_ok=True)
+    for path in [*Path().rglob("*.json"), *Path().rglob("*.yaml")]:
+        path.write_text(path.read_text(encoding="utf-8").replace(f"{FOLDER}/", f"{Path.cwd()}/"), encoding="utf-8")
+    return originals
 
 
-def assert_same_history(found, expected):
-    for row, wanted in zip(history(found), history(expected), strict=False):
+def assert_same_history(folder, expected):
+    for row, wanted in zip(history(folder), history(expected), strict=False):
         assert {name: row[name] for name in wanted} == pytest.approx(
             wanted, rel=1e-4, abs=1e-6
         ) or "epoch" not in wanted
@@ -32,30 +46,33 @@ def assert_same_history(found, expected):
 
 @RUNS
 @pytest.mark.usefixtures("no_pictures")
-def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, run):
+def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, release, run):
     shutil.rmtree(f"{run}/model")
-    status, _, messages = cli("fit", "--ckpt_path=last", f"--trainer.default_root_dir={run}")
-    assert status == 0 and "after step 3" in messages, messages
-    assert tiny.largest_difference(tiny.exported(run), tiny.exported(FILES / run)) < 1e-5
-    assert_same_history(run, FILES / run)
+    status, _, messages = cli(
+        "fit", "--ckpt_path=last", f"--trainer.default_root_dir={run}", *ON_ONE_DEVICE.get(run, ())
+    )
+    assert status == 0 and "after step 3" in messages and "other tokens" not in messages, messages
+    assert tiny.largest_difference(tiny.exported(run), tiny.exported(release / run)) < 1e-5
+    assert_same_history(run, release / run)
 
 
 @RUNS
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.slow
-def test_a_config_repeats_its_run(cli, run):
-    assert cli("fit", "-c", f"{run}/config.yaml", "--trainer.default_root_dir=again")[0] == 0
-    assert tiny.largest_difference(tiny.exported("again"), tiny.exported(FILES / run)) < 1e-5
-    assert_same_history("again", FILES / run)
+def test_a_config_repeats_its_run(cli, release, run):
+    options = ["-c", f"{run}/config.yaml", "--trainer.default_root_dir=again", *ON_ONE_DEVICE.get(run, ())]
+    assert cli("fit", *options)[0] == 0
+    assert tiny.largest_difference(tiny.exported("again"), tiny.exported(release / run)) < 1e-5
+    assert_same_history("again", release / run)
     assert cli("test", *COMMON, "--model.pretrained=again/model", "--data.test=others.jsonl",
                "--trainer.default_root_dir=again")[0] == 0  # fmt: skip
-    found, expected = (tiny.read_jsonl(Path(folder, "predictions/others.jsonl")) for folder in ("again", run))
-    assert [{name: row[name] for name in expected[0]} for row in found] == expected
+    actual, expected = (tiny.read_jsonl(Path(folder, "predictions/others.jsonl")) for folder in ("again", run))
+    assert [{name: row[name] for name in expected[0]} for row in actual] == expected
 
 
 @RUNS
-def test_a_checkpoint_exports_and_loads(cli, run):
-    checkpoint = f"{run}/checkpoints/step-00000003.ckpt"
+def test_a_checkpoint_exports_and_loads(cli, release, run):
+    checkpoint = f"{run}/{CHECKPOINT}"
     assert cli("export", checkpoint, "export/model", "--pretrained=base")[0] == 0
     [expected] = Path(run, "step-3").glob("*.safetensors")
     assert tiny.largest_difference(tiny.exported("export"), load_file(expected)) == 0
@@ -63,24 +80,27 @@ def test_a_checkpoint_exports_and_loads(cli, run):
     assert tiny.largest_difference(tiny.exported("loaded"), load_file(expected)) == 0
 
 
+@RELEASES
 @pytest.mark.parametrize(("run", "shown"), [("lora", "finished after 8 steps"), ("sequence", "1 of 1 tasks")])
-def test_a_run_is_reported(cli, run, shown):
+def test_a_run_is_reported(cli, release, run, shown):
     assert cli("report", run)[0] == 0
     assert shown in Path(run, "report.html").read_text(encoding="utf-8")
 
 
+@RELEASES
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.slow
-def test_a_sequence_takes_another_task_under_its_ewc_state(cli):
+def test_a_sequence_takes_another_task_under_its_ewc_state(cli, release):
     shutil.copytree("sequence/tasks/1-a/model", "sequence/model")
     status, _, messages = cli(*SEQUENCE, "--tasks=[a, b]", "--trainer.default_root_dir=sequence")
     assert status == 0, messages
     assert tiny.largest_difference(tiny.exported("sequence"), tiny.exported("longer")) < 1e-5
-    found, expected = (json.loads(Path(run, "sequence.json").read_text()) for run in ("sequence", "longer"))
-    assert found["measured"][2]["a"]["loss"] == pytest.approx(expected["measured"][2]["a"]["loss"])
+    actual, expected = (json.loads(Path(run, "sequence.json").read_text()) for run in ("sequence", "longer"))
+    assert actual["measured"][2]["a"]["loss"] == pytest.approx(expected["measured"][2]["a"]["loss"])
 
 
-def test_an_ewc_state_holds_the_next_run():
+@RELEASES
+def test_an_ewc_state_holds_the_next_run(release):
     def moved(strength):
         module = CausalLM("lora/model", optim={"lr": 0.01})
         start = tiny.weights(module)
@@ -91,12 +111,12 @@ def test_an_ewc_state_holds_the_next_run():
     assert moved(1e4) < 0.5 * moved(0)
 
 
-def test_public_names_keep_their_arguments_order_and_defaults():
+@RELEASES
+def test_public_names_keep_their_arguments_order_and_defaults(release):
     now = signatures()
-    for name in ("CausalLM", "MultimodalLM"):  # `auto` is off for any run that fitted, and changes no result
-        if "activation_checkpointing" in now[name]:
-            now[name]["activation_checkpointing"][1] = "False"
-    for name, then in json.loads((FILES / "signatures.json").read_text()).items():
+    if release.name == "v1":  # `auto` is off for any run that fitted, and changes no result
+        now["CausalLM"]["activation_checkpointing"][1] = "False"
+    for name, then in json.loads((release / "signatures.json").read_text()).items():
         assert {argument: now[name].get(argument) for argument in then} == then, name
         positional = [argument for argument, (kind, _) in then.items() if kind == "POSITIONAL_OR_KEYWORD"]
         assert list(now[name])[: len(positional)] == positional, name
@@ -110,6 +130,10 @@ def test_public_names_keep_their_arguments_order_and_defaults():
         ("preview", "config examples json"),
         ("sequence", "tasks metric score_on ckpt_path"),
         ("predict", "ckpt_path seed_everything print_config"),
+        ("export", "blend gguf llama_cpp"),
+        ("chat", "system tools compare raw_prompts max_new_tokens temperature quantize trust_remote_code allow_pickle"),
+        ("plan", "device_memory json ckpt_path"),
+        ("fit", "drift"),
     ],
 )
 def test_commands_keep_their_flags(cli, command, flags):
@@ -117,7 +141,8 @@ def test_commands_keep_their_flags(cli, command, flags):
     assert all(f"--{flag}" in shown for flag in flags.split())
 
 
-def test_public_fields_keep_their_names():
+@RELEASES
+def test_public_fields_keep_their_names(release):
     seen = []
 
     def collate(sequences, pad_id):
@@ -131,3 +156,21 @@ def test_public_fields_keep_their_names():
         tiny.trainer().fit(module, FineTuneData("others.jsonl", train_collator=collate))
     assert {"id", "input_ids", "labels", "extras", "images"} <= set(dir(seen[0]))
     assert module.tokenizer.eos_token == "</s>" and module.model.config.model_type == "llama"
+
+
+@pytest.mark.parametrize("release", ["v2"], indirect=True)
+def test_the_sharded_checkpoint_is_in_parts_and_the_other_runs_are_there(release):
+    assert len(list(Path("sharded", CHECKPOINT).glob("rank-*.safetensors"))) == 2
+    assert len(list(release.glob(f"*/{CHECKPOINT}"))) == 7
+
+
+@pytest.mark.parametrize("recipe", sorted((FILES / "v2/recipes").rglob("*.yaml")), ids=lambda path: path.stem)
+def test_a_recipe_keeps_its_name_and_its_meaning(cli, recipe):
+    """A user's copy of a released recipe still parses, and the recipe's name still gives the same options."""
+    required = ["--model.objective.teacher=teacher"] if recipe.stem == "distill" else []
+    printed = []
+    for config in (recipe, recipe.stem):
+        status, output, messages = cli("fit", "-c", config, *required, "--print_config")
+        assert status == 0, messages
+        printed.append(yaml.safe_load(output))
+    assert printed[0] == printed[1]

@@ -1,0 +1,3 @@
+# Every weight, with AdamW.
+model:
+  optim: {name: adamw, lr: 5e-5}

@@ -1,0 +1,3 @@
+# Muon for the hidden matrices, AdamW for the rest.
+model:
+  optim: {name: muon, lr: 1e-4}

@@ -1,0 +1,3 @@
+# Every rank holds everything. The fastest, if it fits.
+trainer:
+  strategy: ddp
