@@ -1,1 +1,1 @@
-"""Callbacks that users add to a run."""
+"""The callbacks that users add to a run: EWC, LwF, drift, early stopping and predictions."""

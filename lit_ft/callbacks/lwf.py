@@ -1,4 +1,4 @@
-"""Learning without Forgetting (Li and Hoiem, 2016)."""
+"""Learning without Forgetting (Li and Hoiem, 2016): distillation from the model as the fit found it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +15,17 @@ from lit_ft.objectives.distillation import MatchTeacher
 from lit_ft.objectives.forward import StreamLoss
 from lit_ft.training.run import callbacks_of, run_of
 
+_LOSS_NAME = "lwf"
+"""The name of the term among the training step's losses. It is logged as `train/lwf`."""
+_REFERENCE_STREAM = "reference"
+"""The stream of the reference sequences, which marks them in a batch as there for this term alone."""
+
 
 class LwF(Callback):
-    """Keeps the model's predictions near those that it made when this fit began.
+    """Keep the model's predictions near those that it made when this fit began.
 
-    It adds `strength × temperature² × KL(teacher ‖ student)`, averaged over tokens like the loss.
+    It adds `strength × temperature² × KL(teacher ‖ student)`, averaged over tokens like the loss. The teacher is the
+    starting model, frozen, and the student is the model in training.
 
     Args:
         strength: The weight of the term. At 0 the run is the plain one.
@@ -36,56 +42,71 @@ class LwF(Callback):
             raise UsageError(
                 "LwF needs a strength of at least 0, a temperature above 0 and examples_per_step of at least 1."
             )
-        self.strength, self.temperature, self.reference, self.examples_per_step = (
-            strength,
-            temperature,
-            reference,
-            examples_per_step,
-        )
+        self.strength = strength
+        self.temperature = temperature
+        self.reference = reference
+        self.examples_per_step = examples_per_step
+
         self._teacher: FrozenModel | None = None
-        self._stored: Mapping[str, Tensor] | None = None
+        self._resumed_teacher_weights: Mapping[str, Tensor] | None = None
 
     @property
     def weight_copies(self) -> int:
-        return int(self.strength > 0)
+        """The number of copies of the trained weights that LwF holds, for the memory estimate."""
+        return 1 if self.strength > 0 else 0
 
     @property
     def wants_replay(self) -> bool:
+        """Whether the reference data is the data module's replay memory."""
         return isinstance(self.reference, str) and self.reference == "replay"
 
     def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
-        self._teacher = self._stored = None
+        """Read the reference data, if any, and have some of its examples added to every training step."""
+        self._teacher = None
+        self._resumed_teacher_weights = None
         if stage != "fit":
             return
         if sum(isinstance(callback, LwF) for callback in callbacks_of(trainer)) > 1:
             raise UsageError("A run takes one LwF. For several reference sets, give it a list.")
-        if self.reference is not None:
-            data = run_of(trainer).data
-            sets = data.sets["replay"] if self.wants_replay else data.read_reference(self.reference, "LwF.reference")
-            if not sets:
-                raise UsageError("LwF.reference has no data. Set data.replay, or name a file.")
-            if self.strength:
-                data.streams["reference"] = Stream(sets, self.examples_per_step)
+        if self.reference is None:
+            return
 
-    def state_dict(self) -> dict[str, Any]:
+        data = run_of(trainer).data
+        sets = data.sets["replay"] if self.wants_replay else data.read_reference(self.reference, "LwF.reference")
+        if not sets:
+            raise UsageError("LwF.reference has no data. Set data.replay, or name a file.")
+        if self.strength:
+            data.streams[_REFERENCE_STREAM] = Stream(sets, self.examples_per_step)
+
+    def state_dict(self) -> dict[str, object]:
+        """Return the teacher's weights, for a checkpoint."""
         return {} if self._teacher is None else {"teacher": self._teacher.state_dict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._stored = state_dict["teacher"]
+    def load_state_dict(self, state_dict: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Keep a checkpoint's teacher weights until `on_fit_start` builds the teacher from them."""
+        self._resumed_teacher_weights = state_dict["teacher"]
 
     def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        """A resumed model has its starting weights at this point, for a checkpoint that holds no teacher."""
+        """Freeze the teacher, and add the distillation term to the training step's losses.
+
+        A resumed model still has its starting weights at this point, so it is the right teacher even if the checkpoint
+        holds none.
+        """
         if not self.strength:
             return
-        if self._stored is not None:
-            check_shapes("The checkpoint's teacher", self._stored, pl_module.engine.shapes())
-        self._teacher, self._stored = FrozenModel(pl_module.engine, self._stored), None
+        if self._resumed_teacher_weights is not None:
+            check_shapes("The checkpoint's teacher", self._resumed_teacher_weights, pl_module.engine.shapes())
+        self._teacher = FrozenModel(pl_module.engine, self._resumed_teacher_weights)
+        self._resumed_teacher_weights = None
+
         objective = MatchTeacher(self._teacher, self.strength, self.temperature)
-        pl_module.step.losses["lwf"] = StreamLoss(objective, MAIN if self.reference is None else "reference")
+        stream = MAIN if self.reference is None else _REFERENCE_STREAM
+        pl_module.step.losses[_LOSS_NAME] = StreamLoss(objective, stream)
 
     def teardown(self, trainer: Trainer, pl_module: CausalLM, *_: object, **__: object) -> None:
+        """Remove the distillation term and release the teacher, whether the run ended well or in an exception."""
         if self._teacher is not None:
-            del pl_module.step.losses["lwf"]
+            del pl_module.step.losses[_LOSS_NAME]
         self._teacher = None
 
     on_exception = teardown

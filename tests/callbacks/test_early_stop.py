@@ -21,16 +21,19 @@ class Scripted(Callback):
     """Gives `val/val/scripted` the values of a script for each attempt, and notes the weights at each step."""
 
     def __init__(self, *attempts):
-        self.attempts, self.weights = attempts, {}
+        self.attempts = attempts
+        self.weights = {}
 
     def setup(self, trainer, module, stage):
-        real, run = module.evaluation.results, run_of(trainer)
+        real_results = module.evaluation.results
+        run = run_of(trainer)
 
         def results(*arguments):
-            script, step = self.attempts[min(len(run.restarts), len(self.attempts) - 1)], trainer.global_step
+            script = self.attempts[min(len(run.restarts), len(self.attempts) - 1)]
+            step = trainer.global_step
             self.weights[len(run.restarts), step] = tiny.weights(module)
             return {
-                **real(*arguments),
+                **real_results(*arguments),
                 f"val/{trainer.datamodule.sets['val'][0].name}/scripted": script[min(step, len(script) - 1)],
             }
 
@@ -49,7 +52,7 @@ def restarts(folder="run"):
     return [(r["at_step"], r["to_step"]) for r in json.loads(Path(folder, "run.json").read_text())["restarts"]]
 
 
-def test_a_restart_goes_back_with_a_lower_rate_and_a_new_order(llama, capsys):
+def test_a_restart_goes_back_with_a_lower_learning_rate_and_a_new_order(llama, capsys):
     script = Scripted([5, 4, 3, 3.01, 9, 3, 9, 9], [1])
     module = run(llama, script, lr_factor=0.1)
     assert restarts() == [(7, 5)] and module.trainer.global_step == 12
@@ -127,7 +130,9 @@ def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
         raise Killed
 
     def kill_when_back(path):
-        (kill if path == max(path.parent.glob("step-*")) else remove)(path)
+        if path == max(path.parent.glob("step-*")):
+            raise Killed
+        remove(path)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         if moment == "before going back":
@@ -166,7 +171,8 @@ class Poison(Callback):
     """Makes the gradient of some steps NaN, on one rank and in the first attempt only."""
 
     def __init__(self, steps, rank=0):
-        self.steps, self.rank = steps, rank
+        self.steps = steps
+        self.rank = rank
 
     def on_before_backward(self, trainer, module, loss):
         if trainer.global_step in self.steps and trainer.global_rank == self.rank and not run_of(trainer).restarts:

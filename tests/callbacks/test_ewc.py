@@ -32,8 +32,8 @@ def fit(pretrained, callbacks, folder=None, rows=ROWS, accumulation=1, start=Non
 
 
 def stored(folder, kind):
-    found = load_file(Path(folder, "ewc.safetensors"))
-    return {key.partition("/")[2]: value for key, value in found.items() if key.startswith(kind)}
+    tensors = load_file(Path(folder, "ewc.safetensors"))
+    return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(kind)}
 
 
 def plain_model(folder, lora):
@@ -47,10 +47,10 @@ def plain_model(folder, lora):
     return model
 
 
-def assert_close(found, expected):
-    assert found.keys() == expected.keys()
+def assert_close(actual, expected):
+    assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (found[name] - value).abs().max() <= 1e-5 * max(value.max(), 1e-3), name
+        assert (actual[name] - value).abs().max() <= 1e-5 * max(value.max(), 1e-3), name
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,20 @@ def assert_close(found, expected):
 def test_the_fisher_is_the_mean_of_squared_gradients_of_single_examples(
     saved, family, lora, options, by_layer, monkeypatch
 ):
-    methods, choose = [], fisher._choose_method
-    monkeypatch.setattr(fisher, "_choose_method", lambda *given: methods.append(choose(*given)) or methods[-1])
-    plain, still = plain_model(saved(family), lora), {**SGD, "lr": 0.0}
+    methods = []
+    choose_method = fisher._choose_method
+
+    def record_method(*arguments):
+        methods.append(choose_method(*arguments))
+        return methods[-1]
+
+    monkeypatch.setattr(fisher, "_choose_method", record_method)
+    plain = plain_model(saved(family), lora)
+    still = {**SGD, "lr": 0.0}
     lora = None if lora is None else {"r": 4, **lora}
     fit(saved(family), [EWC(labels="empirical")], "run", OTHERS, start=plain, lora=lora, optim=still, **options)
     assert_close(stored("run", "fisher"), reference.fisher(plain, encoded(OTHERS)))
-    assert methods == [fisher._by_batch if by_layer else fisher._one_by_one]
+    assert methods == [fisher._square_in_batches if by_layer else fisher._square_one_by_one]
 
 
 @pytest.mark.parametrize("accumulation", [1, 6])
@@ -94,12 +101,14 @@ def test_sampled_labels_are_drawn_from_the_model_whatever_the_batch(llama, accum
 @pytest.mark.parametrize(("lora", "accumulation", "packing"), [(None, 1, "auto"), (None, 3, False), ({}, 2, "auto")])
 def test_the_penalty_equals_the_plain_loops_and_comes_before_clipping(llama, lora, accumulation, packing):
     plain = plain_model(llama, lora)
-    ewc, trainer = EWC(200, OTHERS, labels="empirical"), {"max_epochs": 2, "gradient_clip_val": 1.0}
+    ewc = EWC(200, OTHERS, labels="empirical")
+    trainer = {"max_epochs": 2, "gradient_clip_val": 1.0}
     options = {"lora": None if lora is None else {"r": 4}, "packing": packing}
     module = fit(llama, [ewc], "run", ROWS, accumulation, plain, trainer, **options)
     weights = reference.fisher(plain, encoded(OTHERS))
     trained = [p for p in plain.parameters() if p.requires_grad]
-    anchors, penalties = [p.detach().clone() for p in trained], []
+    anchors = [p.detach().clone() for p in trained]
+    penalties = []
 
     def penalise():
         terms = zip(weights.values(), trained, anchors, strict=True)
@@ -121,7 +130,8 @@ def test_at_strength_zero_the_run_is_the_plain_one(llama):
 def test_the_next_task_adds_its_fisher_to_the_decayed_one_and_moves_the_anchor(llama):
     fit(llama, [EWC(labels="empirical")], "first")
     module = fit("first/model", [EWC(state="first", labels="empirical", decay=0.5)], "second", OTHERS, 2)
-    new, old = reference.fisher(reference.load("second/model"), encoded(OTHERS)), stored("first", "fisher")
+    new = reference.fisher(reference.load("second/model"), encoded(OTHERS))
+    old = stored("first", "fisher")
     assert_close(stored("second", "fisher"), {name: new[name] + 0.5 * old[name] for name in new})
     assert tiny.largest_difference(stored("second", "anchor"), tiny.weights(module)) == 0
     assert helpers.history("second")[-1]["train/ewc"] > 0

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 )
 def test_a_run_equals_a_plain_loop_with_a_copy_of_the_starting_model(saved, family, lora, on_reference, options):
     plain = plain_model(saved(family), lora)  # its adapter is not zero, so the base model would be another teacher
-    teacher, terms = copy.deepcopy(plain).eval(), []
+    teacher = copy.deepcopy(plain).eval()
+    terms = []
     lwf = LwF(3, 2, OTHERS if on_reference else None, examples_per_step=3)
     lora = None if lora is None else {"r": 4, **lora}
     module = fit(saved(family), [lwf], "run", start=plain, lora=lora, trainer={"max_epochs": 2}, **options)
@@ -53,7 +54,8 @@ def test_under_lora_the_teacher_holds_the_adapter_alone_and_has_no_dropout(llama
         def on_train_start(self, trainer, module):
             self.held = sum(weight.numel() for weight in self._teacher.state_dict().values())
 
-    lwf, still = Inspected(), {"name": "sgd", "lr": 0.0}
+    lwf = Inspected()
+    still = {"name": "sgd", "lr": 0.0}
     module = fit(llama, [lwf], "run", lora={"r": 2}, config={"attention_dropout": 0.5}, optim=still)
     assert lwf.held == sum(parameter.numel() for parameter in module.engine.trainable().values())
     assert history("run")[1]["train/lwf"] > 1e-3  # the student's dropout is all that differs

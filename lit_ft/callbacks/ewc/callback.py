@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -19,11 +19,27 @@ from lit_ft.compute.engine import Engine
 from lit_ft.data.sets import SequenceSet, sample_of
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.modules.causal import CausalLM
+from lit_ft.parallel import Shard
 from lit_ft.training.run import callbacks_of, run_of
+
+_PENALTY_METRIC = "train/ewc"
+_ROUNDING_DISTANCE = 0.01
+"""A distance from the anchor, relative to the anchor's norm, that is more than rounding to 16 bits explains."""
+_UNSTABLE_GROWTH = 100
+"""A penalty this many times the first step's penalty and loss means that the run is diverging."""
+
+
+class _FinishedFit(NamedTuple):
+    """A fit that the callback has served: the module that was trained, and the state file that was written."""
+
+    module: weakref.ref[CausalLM]
+    state_path: Path
 
 
 class EWC(Callback):
-    """Holds the weights that mattered before near their old values: `strength / 2 × Σ F (θ − θ*)²`.
+    """Hold the weights that mattered before near their old values, with the penalty `strength / 2 × Σ F (θ − θ*)²`.
+
+    `F` is the diagonal Fisher information, or how much each weight mattered. `θ*`, the anchor, is its old value.
 
     When a fit ends, the Fisher of its training data is added to `F`, and saved as `ewc.safetensors` for the next task.
     With neither `reference` nor `state` there is nothing to protect yet, and that is all that it does.
@@ -37,7 +53,8 @@ class EWC(Callback):
         decay: What the Fisher so far is multiplied by when a task's is added.
     """
 
-    weight_copies = 2  # the Fisher and the anchor; the next Fisher takes the place of the gradients
+    weight_copies = 2
+    """For the memory estimate: the Fisher and the anchor. The next Fisher takes the place of the gradients."""
 
     def __init__(
         self,
@@ -53,13 +70,19 @@ class EWC(Callback):
             raise UsageError("EWC needs a strength of at least 0, examples of at least 1, and a decay from 0 to 1.")
         if reference is not None and state is not None:
             raise UsageError("Give EWC a reference or a state, not both. A run's state includes its reference.")
-        self.strength, self.reference, self.state = strength, reference, state
-        self.examples, self.labels, self.decay = examples, labels, decay
+        self.strength = strength
+        self.reference = reference
+        self.state = state
+        self.examples = examples
+        self.labels = labels
+        self.decay = decay
+
         self._shards: dict[str, dict[str, Tensor]] = {}
-        """This rank's shards of the `fisher` and the `anchor`."""
-        self._last: tuple[weakref.ref[CausalLM], Path] | None = None
+        """Under `fisher` and `anchor`, this rank's shards by parameter name. Empty while nothing is protected."""
+        self._last_fit: _FinishedFit | None = None
 
     def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        """Refuse a fit that EWC can't serve, then open the state file or read the reference data."""
         self._shards = {}
         if stage != "fit":
             return
@@ -70,28 +93,41 @@ class EWC(Callback):
             raise UsageError("EWC samples the training rows, which it can't from a DataLoader. Pass a FineTuneData.")
         if pl_module.optim.steps_in_backward:
             raise UsageError("EWC adds its gradient after the backward pass. Turn off the step in backward.")
-        fitted_before = self._last is not None and self._last[0]() is pl_module
-        state = self._last[1] if self._last and fitted_before else self.state
-        self._file = None if state is None else state_file.Stored(Path(state))
-        self._references: list[SequenceSet] = []
-        if self._file is not None:
-            self._file.check_model(_adapter_base(pl_module.builder))
+
+        state_path = self._state_path_for(pl_module)
+        self._state_file = None if state_path is None else state_file.EWCStateFile(Path(state_path))
+        self._reference_sets: list[SequenceSet] = []
+        if self._state_file is not None:
+            self._state_file.check_model(_adapter_identity(pl_module.builder))
         elif self.reference is not None:
-            self._references = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
+            self._reference_sets = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
+
+    def _state_path_for(self, module: CausalLM) -> str | Path | None:
+        """Return the state file of this callback's last fit if that trained `module`, or else the `state` option."""
+        if self._last_fit is not None and self._last_fit.module() is module:
+            return self._last_fit.state_path
+        return self.state
 
     @property
     def _engine(self) -> Engine:
         return self._module.engine
 
-    def state_dict(self) -> dict[str, Any]:
-        return {kind: self._engine.backend.shards(self._engine.trainable(), own) for kind, own in self._shards.items()}
+    def state_dict(self) -> dict[str, dict[str, Shard]]:
+        """Return this rank's shards of the Fisher and the anchor, for a checkpoint."""
+        return {
+            kind: self._engine.backend.shards(self._engine.trainable(), tensors)
+            for kind, tensors in self._shards.items()
+        }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._take(state_dict, "The checkpoint's EWC state")
+    def load_state_dict(self, state_dict: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Restore the Fisher and the anchor from a checkpoint."""
+        self._load_shards(state_dict, "The checkpoint's EWC state")
 
-    def _take(self, wholes: Mapping[str, Mapping[str, Tensor]], origin: object) -> None:
-        engine, backend = self._engine, self._engine.backend
-        for kind, tensors in wholes.items():
+    def _load_shards(self, whole_state: Mapping[str, Mapping[str, Tensor]], origin: str | Path) -> None:
+        """Copy this rank's shards out of the whole Fisher and anchor. `origin` names their source in an error."""
+        engine = self._engine
+        backend = engine.backend
+        for kind, tensors in whole_state.items():
             check_shapes(origin, tensors, engine.shapes())
             self._shards[kind] = {
                 name: backend.shard_of(parameter, tensors[name]).to(backend.master(parameter), copy=True)
@@ -99,83 +135,120 @@ class EWC(Callback):
             }
 
     def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        if self._shards:  # from a checkpoint
+        """Load the Fisher and the anchor from the state file, or compute them from the reference data."""
+        if self._shards:  # a checkpoint has supplied them
             return
-        if self._file is not None:
-            self._take(self._file.tensors(), self._file.path)
-            self._check_start()
-        elif self._references:
-            self._shards = {"fisher": self._estimate(trainer, self._references), "anchor": self._weights()}
+        if self._state_file is not None:
+            self._load_shards(self._state_file.load_tensors(), self._state_file.path)
+            self._warn_if_far_from_anchor(self._state_file.path)
+        elif self._reference_sets:
+            fisher = self._estimate(trainer, self._reference_sets)
+            self._shards = {"fisher": fisher, "anchor": self._fp32_weights(copy=True)}
 
-    def _check_start(self) -> None:
-        anchors, weights = self._shards["anchor"], self._weights(copy=False)
-        sums = [[float((weights[n] - old).square().sum()), float(old.square().sum())] for n, old in anchors.items()]
-        moved, size = self._engine.backend.all_reduce(torch.tensor(sums).sum(0)).sqrt().tolist()
-        if moved > 0.01 * size:  # more than rounding to 16 bits
-            assert self._file is not None
+    def _warn_if_far_from_anchor(self, state_path: Path) -> None:
+        """Warn if the model does not start from the weights that the state file was written for."""
+        weights = self._fp32_weights(copy=False)
+        squared_norms = []  # (parameters, 2): of the distance from the anchor, and of the anchor
+        for name, anchor in self._shards["anchor"].items():
+            squared_distance = float((weights[name] - anchor).square().sum())
+            squared_norms.append([squared_distance, float(anchor.square().sum())])
+        distance, anchor_norm = self._engine.backend.all_reduce(torch.tensor(squared_norms).sum(0)).sqrt().tolist()
+
+        if distance > _ROUNDING_DISTANCE * anchor_norm:
             log.warning(
-                f"The model does not start from the weights of {self._file.path}, and EWC will pull it towards them. "
+                f"The model does not start from the weights of {state_path}, and EWC will pull it towards them. "
                 "To go on from that run, give its model/ folder as model.pretrained."
             )
 
-    def _weights(self, copy: bool = True) -> dict[str, Tensor]:
-        master = self._engine.backend.master
-        return {name: master(p).to(torch.float32, copy=copy) for name, p in self._engine.trainable().items()}
+    def _fp32_weights(self, copy: bool) -> dict[str, Tensor]:
+        """Return this rank's shards of the trained weights in fp32, by name. Without `copy` they may be views."""
+        backend = self._engine.backend
+        return {
+            name: backend.master(parameter).to(torch.float32, copy=copy)
+            for name, parameter in self._engine.trainable().items()
+        }
 
     def _estimate(self, trainer: Trainer, sets: list[SequenceSet]) -> dict[str, Tensor]:
+        """Estimate the Fisher from a seeded sample of `sets`, and return this rank's shards of it."""
         data = run_of(trainer).data
-        sets = sample_of(sets, self.examples, data.seed)
-        log.info(f"Estimating the Fisher from {count(sum(map(len, sets)), 'example')}.")
-        batches = (batch.scored for one in sets for batch in data.example_loader(one) if batch.scored)
-        return estimate_fisher(self._engine, batches, sampled=self.labels == "sampled")
+        samples = sample_of(sets, self.examples, data.seed)
+        log.info(f"Estimating the Fisher from {count(sum(map(len, samples)), 'example')}.")
+
+        loaded = (batch for sample in samples for batch in data.example_loader(sample))
+        batches = (batch.scored for batch in loaded if batch.scored)
+        return estimate_fisher(self._engine, batches, sample_labels=self.labels == "sampled")
 
     def on_before_backward(self, trainer: Trainer, pl_module: CausalLM, loss: Tensor) -> None:
+        """Have the penalty's gradient added once in each optimizer step, with its last micro-batch."""
         if self._shards and self.strength and run_of(trainer).loop.is_last_micro_batch:
-            pl_module.step.add_penalty("ewc", self._penalty)
+            pl_module.step.add_penalty("ewc", self._penalty_and_gradient)
+
+    def _penalty_and_gradient(self, name: str, parameter: nn.Parameter) -> tuple[Tensor, Tensor]:
+        """Compute the scalar penalty of this rank's shard of a parameter, and its gradient in the shard's shape."""
+        displacement = self._engine.backend.master(parameter) - self._shards["anchor"][name]
+        grad = (displacement * self._shards["fisher"][name]).mul_(self.strength)
+        penalty = displacement.flatten() @ grad.flatten() / 2
+        return penalty, grad
 
     def between_steps(self, trainer: Trainer) -> None:
-        """Under plain SGD, a weight whose strength × Fisher × rate is above 2 overshoots further in every step."""
-        rows = run_of(trainer).history.rows
-        first = next((row for row in rows[:3] if "train/ewc" in row), None)
-        limit = first and 100 * max(1.0, first["train/ewc"], first["train/loss"])
-        if (
-            limit
-            and rows[-1].get("train/ewc", 0) > limit
-            and not any(isinstance(one, EarlyStopWithRestart) for one in callbacks_of(trainer))
-        ):
+        """End the run with an error if the penalty is exploding and no callback will roll the run back.
+
+        Under plain SGD, a weight whose strength × Fisher × learning rate is above 2 overshoots further in every step.
+        lit-ft's training loop calls this hook between two optimizer steps.
+        """
+        logged = run_of(trainer).history.rows
+        first_step = next((metrics for metrics in logged[:3] if _PENALTY_METRIC in metrics), None)
+        if first_step is None:
+            return
+
+        limit = _UNSTABLE_GROWTH * max(1.0, first_step[_PENALTY_METRIC], first_step["train/loss"])
+        penalty = logged[-1].get(_PENALTY_METRIC, 0)
+        if penalty > limit and not _can_roll_back(trainer):
             raise UsageError(
-                f"EWC is unstable: its penalty has grown to {rows[-1]['train/ewc']:.3g} by step {trainer.global_step}, "
+                f"EWC is unstable: its penalty has grown to {penalty:.3g} by step {trainer.global_step}, "
                 "because each step overshoots the old weights. Lower EWC.strength or model.optim.lr, or use adamw."
             )
 
-    def _penalty(self, name: str, parameter: nn.Parameter) -> tuple[Tensor, Tensor]:
-        moved = self._engine.backend.master(parameter) - self._shards["anchor"][name]
-        grad = (moved * self._shards["fisher"][name]).mul_(self.strength)
-        return moved.flatten() @ grad.flatten() / 2, grad
-
     def on_train_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        run, backend, trainable = run_of(trainer), self._engine.backend, self._engine.trainable()
+        """Add this task's Fisher to the decayed earlier one, and save it with the final weights as the anchor."""
+        run = run_of(trainer)
+        backend = self._engine.backend
+        trainable = self._engine.trainable()
         if not run.keeps_files:
             return
+
         fisher = self._estimate(trainer, run.data.sets["train"])
-        for name, earlier in self._shards.get("fisher", {}).items():
-            fisher[name].add_(earlier, alpha=self.decay)
+        for name, earlier_fisher in self._shards.get("fisher", {}).items():
+            fisher[name].add_(earlier_fisher, alpha=self.decay)
+
         path = run.folder.resolve() / state_file.NAME
-        shards = [*backend.shards(trainable, fisher).values(), *backend.shards(trainable).values()]
-        write = partial(state_file.write, path, self._engine.shapes(), _adapter_base(pl_module.builder))
-        backend.feed_rank_zero(write, map(backend.gather, shards))
-        self._last = weakref.ref(pl_module), path
+        fisher_shards = backend.shards(trainable, fisher).values()
+        anchor_shards = backend.shards(trainable).values()
+        whole_tensors = map(backend.gather, [*fisher_shards, *anchor_shards])  # lazy: one is gathered at a time
+        write = partial(state_file.write, path, self._engine.shapes(), _adapter_identity(pl_module.builder))
+        backend.feed_rank_zero(write, whole_tensors)
+        self._last_fit = _FinishedFit(weakref.ref(pl_module), path)
 
     def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        """Release the Fisher, the anchor and the module."""
         self._shards = {}
         vars(self).pop("_module", None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last": None}  # a copy belongs to no model yet
+    def __getstate__(self) -> dict[str, object]:
+        """Return the attributes to pickle or copy, without the last fit: a copy belongs to no model yet."""
+        return {**vars(self), "_last_fit": None}
 
 
-def _adapter_base(builder: ModelBuilder) -> dict[str, object]:
-    """An adapter's weights mean something only on their base model, and at their scale."""
+def _can_roll_back(trainer: Trainer) -> bool:
+    return any(isinstance(callback, EarlyStopWithRestart) for callback in callbacks_of(trainer))
+
+
+def _adapter_identity(builder: ModelBuilder) -> dict[str, object]:
+    """Return the options that give an adapter's weights their meaning, or none if there is no adapter.
+
+    An adapter's weights mean something only on their base model, and at their scale. `model.lora` is left out where it
+    is unset, as it is when the adapter is loaded from a folder.
+    """
     if not builder.has_adapter:
         return {}
-    return {name: value for name, value in builder.identity().items() if name != "model.lora" or value}
+    return {option: value for option, value in builder.identity().items() if option != "model.lora" or value}

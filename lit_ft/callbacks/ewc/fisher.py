@@ -1,7 +1,7 @@
-"""The diagonal Fisher: the sum over examples of each one's squared gradient.
+"""Estimates the diagonal Fisher information: the sum over examples of each example's squared gradient.
 
-It is divided by the same sum for the logits. A penalty weighted by it is then about the squared change of the logits,
-whatever is trained, however long the examples are and however sure the model is of them.
+The sum is divided by the same sum for the logits. A penalty weighted by it is then about the squared change of the
+logits, whatever is trained, however long the examples are and however sure the model is of them.
 """
 
 import zlib
@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_ft.callbacks.ewc.by_layer import can_square_by_layer, square_gradients_by_layer
 from lit_ft.callbacks.ewc.squared_gradients import (
     BatchLoss,
     ParameterMap,
-    Squares,
-    by_layer,
-    can_go_by_layer,
-    of_one_example,
+    SquaredGradients,
+    square_gradient_of_example,
 )
 from lit_ft.common.batch import Batch, upload
 from lit_ft.common.errors import UsageError
@@ -29,90 +28,151 @@ from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import CrossEntropy, LogitSum, cross_entropy
 
+SquaringMethod = Callable[[ParameterMap, Batch, BatchLoss], SquaredGradients]
+"""A way to square the gradients of a batch's examples. It may yield a parameter several times, to be summed."""
 
-def estimate_fisher(engine: Engine, batches: Iterable[Batch], sampled: bool) -> dict[str, Tensor]:
-    """This rank's shards of the Fisher. All ranks call it together, each with as many batches."""
-    backend, trainable, likelihood = engine.backend, engine.trainable(), _Likelihood(sampled)
+_TRIAL_EXAMPLES = 2
+_FP32_TOLERANCE = 1e-3
+_16_BIT_TOLERANCE = 0.3
+_NOISE_FLOOR = 1e-3
+"""In the trial, the share of the mean over parameters below which a parameter's sum is too small to compare."""
+
+
+def estimate_fisher(engine: Engine, batches: Iterable[Batch], sample_labels: bool) -> dict[str, Tensor]:
+    """Estimate the diagonal Fisher, and return this rank's fp32 shard of it for each trainable parameter.
+
+    All ranks call this together, each with the same number of batches. With `sample_labels` the labels are drawn from
+    the model, which gives the true Fisher. Otherwise they are the data's, which gives the empirical one.
+    """
+    backend = engine.backend
+    likelihood = _FisherLikelihood(sample_labels)
+    loss_of = partial(likelihood.loss_of, engine.network.device)
+    parameters = ParameterMap(engine)
+
     totals: dict[str, Tensor] = {}
-
-    layout, method = ParameterMap(engine), None
+    method = None
     with in_eval_mode(engine.network), torch.enable_grad(), _differentiable_in_eval_mode(engine.network):
         for batch in batches:
-            method = method or _choose_method(layout, batch)
-            for name, square in method(layout, batch, partial(likelihood.term, engine.network.device)):
+            if method is None:
+                method = _choose_method(parameters, batch)
+            for name, square in method(parameters, batch, loss_of):
                 totals[name] = totals[name].add_(square) if name in totals else square
-    scale = float(backend.all_reduce(likelihood.squared_gradient.to(backend.device)))
+
+    scale = float(backend.all_reduce(likelihood.squared_logit_gradient.to(backend.device)))
     if not 0 < scale < np.inf:
         raise UsageError(f"The Fisher can't be estimated: the gradient of these examples' logits is {scale}.")
-    return {
-        n: (totals[n] if backend.shards_weights else layout.over_ranks(n, totals.pop(n))).div_(scale) for n in trainable
-    }
+
+    fisher = {}
+    for name in engine.trainable():
+        if not backend.shards_weights:  # with sharded weights, each square is summed over the ranks as it is made
+            totals[name] = parameters.reduce_scatter(name, totals[name])
+        fisher[name] = totals[name].div_(scale)
+    return fisher
 
 
 def _differentiable_in_eval_mode(network: nn.Module) -> AbstractContextManager[object]:
-    """cuDNN's recurrent layers have no backward pass in eval mode, so do without cuDNN."""
+    """Return a context that turns cuDNN off for a recurrent network, as its RNNs have no backward in eval mode."""
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
     return torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext()
 
 
-Method = Callable[[ParameterMap, Batch, BatchLoss], Squares]
+def _square_in_batches(parameters: ParameterMap, batch: Batch, loss_of: BatchLoss) -> SquaredGradients:
+    """Square each example's gradient with one backward pass for as many examples as fit in memory."""
+    # Packing computes a shared prefix once. An input that differs between the examples leaves no token shared.
+    input_ids = batch.inputs["input_ids"]
+    example_numbers = torch.arange(len(input_ids))[:, None].expand_as(input_ids)  # (sequences, positions)
+    unshared = replace(batch, inputs={**batch.inputs, "example": example_numbers})
+
+    for pass_batch in parameters.engine.passes(unshared):
+        yield from square_gradients_by_layer(parameters, pass_batch, loss_of)
 
 
-def _by_batch(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
-    ids = batch.inputs["input_ids"]
-    inputs = {**batch.inputs, "example": torch.arange(len(ids))[:, None].expand_as(ids)}  # so that no token is shared
-    for part in layout.engine.passes(replace(batch, inputs=inputs)):
-        yield from by_layer(layout, part, term)
+def _square_one_by_one(parameters: ParameterMap, batch: Batch, loss_of: BatchLoss) -> SquaredGradients:
+    """Square each example's gradient with a backward pass of its own.
+
+    Ranks must make the same number of passes, so one with fewer examples runs fillers, which train nothing.
+    """
+    pass_count = max(parameters.engine.backend.all_gather_object(len(batch)))
+    for index in range(pass_count):
+        example = batch.select([index]) if index < len(batch) else batch.filler()
+        yield from square_gradient_of_example(parameters, example, loss_of)
 
 
-def _one_by_one(layout: ParameterMap, batch: Batch, term: BatchLoss) -> Squares:
-    for index in range(max(layout.engine.backend.all_gather_object(len(batch)))):  # as many as any other rank
-        yield from of_one_example(layout, batch.select([index]) if index < len(batch) else batch.filler(), term)
+def _choose_method(parameters: ParameterMap, batch: Batch) -> SquaringMethod:
+    """Return the batched method if a trial shows that it suits this model, or else the one that always works.
+
+    The batched method goes layer by layer, and so misses a weight that is used outside its own layer.
+    """
+    # The batched method keeps each layer's input, which is the memory that activation checkpointing is there to save.
+    if parameters.network.checkpointed or not can_square_by_layer(parameters):
+        return _square_one_by_one
+
+    trial = batch.select(range(min(_TRIAL_EXAMPLES, len(batch))))
+    expected = _sum_trial_squares(_square_one_by_one, parameters, trial)
+    batched = _sum_trial_squares(_square_in_batches, parameters, trial)
+
+    tolerance = _FP32_TOLERANCE if parameters.network.compute_dtype == torch.float32 else _16_BIT_TOLERANCE
+    agrees = (expected - batched).abs() <= tolerance * (expected + _NOISE_FLOOR * expected.mean())
+    return _square_in_batches if agrees.all() else _square_one_by_one
 
 
-def _choose_method(layout: ParameterMap, batch: Batch) -> Method:
-    """Going by layer misses a weight that is used outside its own layer, so two examples try it first."""
-    if layout.network.checkpointed or not can_go_by_layer(layout):  # it would keep each layer's input
-        return _one_by_one
-    trial, sums, device = batch.select(range(min(2, len(batch)))), [], layout.engine.network.device
-    for method in (_one_by_one, _by_batch):
-        found = dict.fromkeys(layout.slots, 0.0)
-        for name, square in method(layout, trial, partial(_unlikely, device)):
-            found[name] += float(square.sum())
-        sums.append(layout.engine.backend.all_reduce(torch.tensor(list(found.values()))))
-    tolerance = 1e-3 if layout.engine.network.compute_dtype == torch.float32 else 0.3
-    agree = (sums[0] - sums[1]).abs() <= tolerance * (sums[0] + 1e-3 * sums[0].mean())
-    return _by_batch if agree.all() else _one_by_one
+def _sum_trial_squares(method: SquaringMethod, parameters: ParameterMap, trial: Batch) -> Tensor:
+    """Return the sum of each parameter's squared gradients by `method`, over all ranks, shaped `(parameters,)`."""
+    sums = dict.fromkeys(parameters.owners, 0.0)
+    for name, square in method(parameters, trial, partial(_loss_of_wrong_labels, parameters.network.device)):
+        sums[name] += float(square.sum())
+    return parameters.engine.backend.all_reduce(torch.tensor(list(sums.values())))
 
 
-def _unlikely(device: torch.device, batch: Batch) -> LogitSum:
-    """Where a model is sure of the label, the gradient is mostly rounding, and no two ways agree."""
-    return LogitSum(cross_entropy, upload(batch.targets // 2, device).__getitem__)
+def _loss_of_wrong_labels(device: torch.device, batch: Batch) -> LogitSum:
+    """Return the cross-entropy of arbitrary labels, half of each true token id, for the trial.
+
+    Where a model is sure of the label, the gradient is mostly rounding error, and no two methods agree.
+    """
+    labels = upload(batch.targets // 2, device)
+    return LogitSum(cross_entropy, labels.__getitem__)
 
 
-class _Likelihood(CrossEntropy):
-    """The cross-entropy of the data's labels, or of labels drawn from the model."""
+class _FisherLikelihood(CrossEntropy):
+    """The cross-entropy of the data's labels, or of labels that are drawn from the model."""
 
-    def __init__(self, sampled: bool) -> None:
-        self.sampled, self.squared_gradient = sampled, torch.zeros(())
+    def __init__(self, sample_labels: bool) -> None:
+        self.sample_labels = sample_labels
+        self.squared_logit_gradient = torch.zeros(())
+        """The running sum of the squared gradients of the logits, which the Fisher is divided by."""
 
-    def term(self, device: torch.device, batch: Batch) -> LogitSum:
-        return LogitSum(self, upload(_draws(batch) if self.sampled else batch.targets, device).__getitem__)
+    def loss_of(self, device: torch.device, batch: Batch) -> LogitSum:
+        """Return this loss over the trained positions of `batch`, to be computed a chunk of logits at a time."""
+        targets = upload(_uniform_draws(batch) if self.sample_labels else batch.targets, device)
+        return LogitSum(self, targets.__getitem__)
 
     def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if self.sampled:
-            below = logits.softmax(-1).cumsum_(-1)
-            targets = torch.searchsorted(below, targets[:, None] * below[:, -1:])[:, 0]
+        """Return the summed loss and its gradient, and add that gradient's square to the running sum.
+
+        Args:
+            logits: `(tokens, vocabulary)` in fp32. They are overwritten.
+            targets: `(tokens,)` token ids, or if labels are sampled, the uniform numbers in [0, 1) that choose them.
+        """
+        if self.sample_labels:
+            cumulative = logits.softmax(-1).cumsum_(-1)
+            targets = torch.searchsorted(cumulative, targets[:, None] * cumulative[:, -1:])[:, 0]
         loss, grad = super().with_gradient(logits, targets)
-        self.squared_gradient = self.squared_gradient + torch.linalg.vector_norm(grad).square()
+        self.squared_logit_gradient = self.squared_logit_gradient + torch.linalg.vector_norm(grad).square()
         return loss, grad
 
 
-def _draws(batch: Batch) -> Tensor:
-    """A uniform number for each trained position. It follows from the example alone, not from its batch or rank."""
-    ids, real = (batch.inputs[name].numpy() for name in ("input_ids", "attention_mask"))
-    draws = [
-        np.random.default_rng([run_seed(), zlib.crc32(own[mask == 1].tobytes())]).random(count, dtype=np.float32)
-        for own, mask, count in zip(ids, real, batch.trained.sum(1).tolist(), strict=True)
-    ]
+def _uniform_draws(batch: Batch) -> Tensor:
+    """Draw a uniform number in [0, 1) for each trained position, shaped `(trained tokens,)`.
+
+    An example's numbers follow from the run's seed and its own tokens, and not from its batch or its rank.
+    """
+    input_ids = batch.inputs["input_ids"].numpy()
+    attention_mask = batch.inputs["attention_mask"].numpy()
+    trained_counts = batch.trained.sum(1).tolist()
+
+    draws = []
+    for token_ids, mask, trained_count in zip(input_ids, attention_mask, trained_counts, strict=True):
+        example_seed = zlib.crc32(token_ids[mask == 1].tobytes())
+        rng = np.random.default_rng([run_seed(), example_seed])
+        draws.append(rng.random(trained_count, dtype=np.float32))
     return torch.from_numpy(np.concatenate(draws))

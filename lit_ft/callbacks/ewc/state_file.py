@@ -1,10 +1,12 @@
-"""`ewc.safetensors`: `fisher/<parameter>` and `anchor/<parameter>` as whole fp32 tensors, under any strategy."""
+"""The file `ewc.safetensors`, which carries EWC's Fisher and anchor from one task to the next.
+
+It holds `fisher/<parameter>` and `anchor/<parameter>` as whole fp32 tensors, so it opens under any strategy.
+"""
 
 import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,55 +18,86 @@ from lit_ft.common.files import NoRoom, atomic
 
 NAME = "ewc.safetensors"
 VERSION = 1
-_KEY = "lit_ft_ewc"
+_METADATA_KEY = "lit_ft_ewc"
 _KINDS = ("fisher", "anchor")
+_HEADER_ALIGNMENT = 8
+_HEADER_LENGTH_BYTES = 8
 
 
-def write(path: Path, shapes: Mapping[str, torch.Size], model: dict[str, Any], tensors: Iterator[Tensor]) -> None:
-    """Takes each Fisher and then each anchor. safetensors' own writer would need them all at once."""
-    header: dict[str, Any] = {"__metadata__": {_KEY: json.dumps({"version": VERSION, "model": model})}}
-    end = 0
-    for kind, (name, shape) in itertools.product(_KINDS, shapes.items()):
-        header[f"{kind}/{name}"] = {
-            "dtype": "F32",
-            "shape": shape,
-            "data_offsets": [end, end := end + 4 * shape.numel()],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+def write(
+    path: Path, shapes: Mapping[str, torch.Size], model_identity: Mapping[str, object], tensors: Iterator[Tensor]
+) -> None:
+    """Write a state file one tensor at a time, where safetensors' own writer would need them all at once.
+
+    Args:
+        path: The file to write.
+        shapes: The whole shape of each trained parameter, by name.
+        model_identity: The model options that a run must share in order to use the file.
+        tensors: Every parameter's Fisher and then every parameter's anchor, both in the order of `shapes`.
+    """
+    header = _encode_header(shapes, model_identity)
     try:
-        with atomic(path) as draft, draft.open("wb") as stream:
-            stream.write(len(text).to_bytes(8, "little") + text)
-            stream.writelines(tensor.float().contiguous().numpy().data for tensor in tensors)
+        with atomic(path) as draft, draft.open("wb") as file:
+            file.write(header)
+            file.writelines(tensor.float().contiguous().numpy().data for tensor in tensors)
     except NoRoom as error:
         raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
 
-class Stored:
-    """A state file. It reads the header at once, and the tensors when asked."""
+def _encode_header(shapes: Mapping[str, torch.Size], model_identity: Mapping[str, object]) -> bytes:
+    """Return the start of a safetensors file: a length, then JSON that says where each tensor's bytes will lie."""
+    metadata = json.dumps({"version": VERSION, "model": model_identity})
+    header: dict[str, object] = {"__metadata__": {_METADATA_KEY: metadata}}
+    start = 0
+    for kind, (name, shape) in itertools.product(_KINDS, shapes.items()):
+        end = start + torch.float32.itemsize * shape.numel()
+        header[f"{kind}/{name}"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+        start = end
 
-    def __init__(self, given: Path) -> None:
-        given = given.expanduser()
-        self.path = given / NAME if given.is_dir() else given
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % _HEADER_ALIGNMENT)
+    return len(encoded).to_bytes(_HEADER_LENGTH_BYTES, "little") + encoded
+
+
+class EWCStateFile:
+    """An existing state file, whose metadata is read at once and whose tensors are read on request.
+
+    Args:
+        path: The file, or the folder of the run that wrote it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        path = path.expanduser()
+        self.path = path / NAME if path.is_dir() else path
         try:
             with safe_open(self.path, "pt") as file:
-                self._header = json.loads((file.metadata() or {})[_KEY])
+                self._metadata = json.loads((file.metadata() or {})[_METADATA_KEY])
         except (OSError, SafetensorError) as error:
             raise UsageError(f"EWC.state: can't read {self.path}: {first_line(error)}.") from None
         except (KeyError, ValueError):
             raise UsageError(f"EWC.state: {self.path} is not an EWC state. A run with EWC writes {NAME}.") from None
-        if self._header["version"] > VERSION:
-            raise UsageError(f"{self.path} has format version {self._header['version']}, from a newer lit-ft. Upgrade.")
 
-    def check_model(self, now: dict[str, Any]) -> None:
-        for name, then in self._header["model"].items():
-            if name in now and now[name] != then:
+        version = self._metadata["version"]
+        if version > VERSION:
+            raise UsageError(f"{self.path} has format version {version}, from a newer lit-ft. Upgrade.")
+
+    def check_model(self, model_identity: Mapping[str, object]) -> None:
+        """Refuse a model whose options differ from those that the file was written with."""
+        for option, saved_value in self._metadata["model"].items():
+            if option in model_identity and model_identity[option] != saved_value:
+                change = f"{option} has changed ({saved_value} then, {model_identity[option]} now)"
                 raise UsageError(
-                    f"{self.path} does not fit: {name} has changed ({then} then, {now[name]} now). "
-                    "Give the model/ folder of its run as model.pretrained."
+                    f"{self.path} does not fit: {change}. Give the model/ folder of its run as model.pretrained."
                 )
 
-    def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """They are mapped, not loaded, so a rank reads only its own parts."""
-        found = load_file(self.path).items()
-        return {kind: {k.partition("/")[2]: v for k, v in found if k.startswith(f"{kind}/")} for kind in _KINDS}
+    def load_tensors(self) -> dict[str, dict[str, Tensor]]:
+        """Return the whole tensors by parameter name, under the keys `fisher` and `anchor`.
+
+        They are memory-mapped, so a rank reads only its own shards from the disk.
+        """
+        tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
+        for key, tensor in load_file(self.path).items():
+            kind, slash, name = key.partition("/")
+            if slash and kind in tensors:
+                tensors[kind][name] = tensor
+        return tensors
