@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves
 from lit_ft import CausalLM, cli
 from lit_ft.common.batch import MAIN, Batch
 from lit_ft.compute import activation_checkpointing, engine, head, network
-from lit_ft.compute.budget import usable
+from lit_ft.compute.budget import usable_memory
 from lit_ft.compute.cuda.attention import FLASH, KernelMask
 from lit_ft.compute.memory import MemoryConfig
 from lit_ft.models import experts
@@ -165,9 +165,9 @@ def trace(folder, options, tokens, memory, ranks):
         with patch.object(module.builder, "cast"):
             ours.place(torch.bfloat16, backend)
     setting = MemoryConfig(
-        "cuda", torch.bfloat16, module.optim, backend.config_name, ranks, longest=tokens, batch=8 * tokens
+        "cuda", torch.bfloat16, module.optim, backend.sharding, longest=tokens, batch_tokens=8 * tokens
     )
-    with patch.object(engine, "free_memory", lambda *_: usable("cuda", memory * 1e9)):
+    with patch.object(engine, "free_memory", lambda *_: usable_memory("cuda", memory * 1e9)):
         ours.budget(module.memory, setting)
     ours.network.route = network.Route.PACKED
     ours.network.fusions.find(ours.network.model, None, True)

@@ -1,8 +1,7 @@
-"""`lit-ft plan`: whether a fit would fit, before anything is downloaded or rented."""
+"""`lit-ft plan`: whether a fit would fit in memory, before anything is downloaded or rented."""
 
 import json
 import re
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,13 +12,20 @@ from lit_ft.common.errors import UsageError
 from lit_ft.common.options import listed
 from lit_ft.compute.budget import free_memory
 from lit_ft.modules.refusals import compute_dtype
-from lit_ft.runs.plan import FitPlan
+from lit_ft.parallel import Sharding
+from lit_ft.runs.plan import FitPlan, Hardware
 
-_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PRECISION_ALIASES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[MGT])(?P<binary>i?)B?)?", re.IGNORECASE)
+_PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
+_MIN_PLAIN_BYTES = 1e6  # a smaller number without a unit is more likely meant as gigabytes
 
 
 class PlanCommand(Command):
+    """Parses the options of `fit`, and builds the model and the data, but neither a trainer nor a strategy."""
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add the options that only `plan` has, and accept `--ckpt_path` as `fit` does."""
         parser.add_argument(
             "--device_memory", type=str | int | None, help="Of each GPU, as in 24GB. The default is this machine's."
         )
@@ -27,61 +33,69 @@ class PlanCommand(Command):
         parser.add_argument("--ckpt_path", type=str | None, help="Taken as by `fit`. A resume needs the same memory.")
 
     def before_instantiate_classes(self) -> None:
+        """Work out which devices the run is meant for, which this machine need not have."""
         trainer = self.config.trainer
-        names_gpu = trainer.accelerator not in ("auto", "cpu") or self.config.device_memory is not None
-        self.on_gpu = trainer.accelerator != "cpu" and (names_gpu or torch.cuda.is_available())
-        if self.on_gpu and not torch.cuda.is_available():
+        asks_for_gpu = trainer.accelerator not in ("auto", "cpu") or self.config.device_memory is not None
+        self._on_gpu = trainer.accelerator != "cpu" and (asks_for_gpu or torch.cuda.is_available())
+        if self._on_gpu and not torch.cuda.is_available():
             trainer.precision = trainer.precision or "bf16-mixed"
-        strategy, trainer.strategy = trainer.strategy, "auto"  # DeepSpeed need not be installed here
-        super().before_instantiate_classes()
-        self.strategy = _strategy_name(strategy)
 
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        """None is needed, so a config for eight GPUs is planned on a laptop."""
+        strategy = trainer.strategy
+        trainer.strategy = "auto"  # DeepSpeed need not be installed here
+        super().before_instantiate_classes()
+
+        self._local_ranks = _count_devices(trainer.devices, self._on_gpu)
+        self._ranks = self._local_ranks * trainer.num_nodes
+        self._sharding = Sharding.from_strategy(strategy, self._ranks, self._local_ranks)
+
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        """Build no trainer, so that a config for eight GPUs can be planned on a laptop."""
         return None  # type: ignore[return-value]
+
+    def hardware(self) -> Hardware:
+        """Return the devices that the options describe."""
+        device = "cuda" if self._on_gpu else "cpu"
+        if self.config.device_memory is not None:
+            capacity = _parse_bytes(str(self.config.device_memory))
+        elif self._on_gpu and not torch.cuda.is_available():
+            raise UsageError("This machine has no GPU. Give the size of one, as in --device_memory 24GB.")
+        else:
+            capacity = free_memory(torch.device(device), self._local_ranks)
+
+        precision = str(self.config.trainer.precision or "32-true")
+        dtype = compute_dtype(_PRECISION_ALIASES.get(precision, precision))
+        return Hardware(device, capacity, self._ranks, dtype, self._sharding)
 
 
 def main(command: str, options: list[str]) -> None:
+    """Print the plan of the fit that the options describe."""
     cli = PlanCommand(command, options)
-    trainer, devices = cli.config.trainer, cli.config.trainer.devices
-    here = max(1, torch.cuda.device_count() * cli.on_gpu)
-    local = (
-        len(devices) if isinstance(devices, list) else here if str(devices) in ("auto", "-1") else _count(str(devices))
-    )
-    ranks, precision = local * trainer.num_nodes, str(trainer.precision or "32-true")
-    if cli.config.device_memory is not None:
-        capacity = _bytes(str(cli.config.device_memory))
-    elif cli.on_gpu and not torch.cuda.is_available():
-        raise UsageError("This machine has no GPU. Give the size of one, as in --device_memory 24GB.")
-    else:
-        capacity = free_memory(torch.device("cuda" if cli.on_gpu else "cpu"), local)
-    where: dict[str, Any] = {
-        "device": "cuda" if cli.on_gpu else "cpu",
-        "dtype": compute_dtype(_PRECISIONS.get(precision, precision)),
-    }
-    where |= {"strategy": cli.strategy, "shards": local if cli.strategy == "hsdp" else ranks}
-    plan = FitPlan(
-        cli.model, cli.datamodule, listed(cli.config_init.trainer.callbacks), where, capacity, ranks, trainer
-    )
+    callbacks = listed(cli.config_init.trainer.callbacks)
+    plan = FitPlan(cli.model, cli.datamodule, callbacks, cli.hardware(), cli.config.trainer)
     print(json.dumps(plan.figures()) if cli.config.json else plan.text())
 
 
-def _count(devices: str) -> int:
-    return len(devices.strip(",").split(",")) if "," in devices else int(devices)
+def _count_devices(devices: list[int] | str | int, on_gpu: bool) -> int:
+    """Return the number of devices on each node that a value of `trainer.devices` asks for."""
+    if isinstance(devices, list):
+        return len(devices)
+
+    text = str(devices)
+    if text in ("auto", "-1"):
+        return max(1, torch.cuda.device_count()) if on_gpu else 1
+    if "," in text:  # their indices, as in "0,1"
+        return len(text.strip(",").split(","))
+    return int(text)
 
 
-def _strategy_name(given: Any) -> str:
-    if isinstance(given, str):
-        return "deepspeed_stage_2" if given == "deepspeed" else given
-    if "DeepSpeed" not in given.class_path:
-        return "ddp" if "DDP" in given.class_path or "SingleDevice" in given.class_path else "fsdp"
-    if given.init_args.config:
-        raise UsageError("`plan` doesn't read a DeepSpeed config. Name its stage, as in deepspeed_stage_3_offload.")
-    return f"deepspeed_stage_{given.init_args.stage}" + "_offload" * given.init_args.offload_optimizer
-
-
-def _bytes(size: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(i?)B?)?", size.strip(), re.IGNORECASE)
-    if found is None or (not found[2] and float(found[1]) < 1e6):
+def _parse_bytes(size: str) -> float:
+    """Return the number of bytes in a size such as "24GB", "80GiB" or "24000000000"."""
+    match = _SIZE.fullmatch(size.strip())
+    if match is None or (not match["prefix"] and float(match["number"]) < _MIN_PLAIN_BYTES):
         raise UsageError(f"--device_memory: {size!r} is not a size, such as 24GB or 80GiB.")
-    return float(found[1]) * (1024 if found[3] else 1000) ** ("  MGT".index(found[2].upper()) if found[2] else 0)
+
+    number = float(match["number"])
+    if not match["prefix"]:
+        return number
+    base = 1024 if match["binary"] else 1000
+    return number * base ** _PREFIX_POWERS[match["prefix"].upper()]

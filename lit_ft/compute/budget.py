@@ -1,4 +1,4 @@
-"""How large a pass is, and how many blocks are repeated in backward, for the memory that there is."""
+"""The choice of a pass's size and of the checkpointed blocks, for the memory that a device has."""
 
 import bisect
 from contextlib import suppress
@@ -10,15 +10,28 @@ import psutil
 import torch
 
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.compute.block_memory import FP32_BYTES
 from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.compute.memory import Estimate, MemoryEstimator
 
-_USABLE = 0.94  # the rest goes to the allocator's gaps
-_CONTEXT_BYTES = 0.6e9  # what CUDA takes of a device for itself
-_FEWEST_TOKENS = 512  # smaller passes would cost more time than repeating blocks does
+_USABLE_SHARE = 0.94  # the rest goes to the allocator's gaps
+_CUDA_CONTEXT_BYTES = 0.6e9  # what CUDA takes of a device for itself
+_MIN_PASS_TOKENS = 512  # smaller passes would cost more time than recomputing blocks does
+_PASS_TOKENS_STEP = 256
+_MAX_GPU_PASS_TOKENS = 16384
+_MAX_CPU_FP32_PASS_TOKENS = 1024  # the fixed cost of a pass is small beside this, and more would only take memory
 
 
 class Budget(NamedTuple):
+    """How a run uses its memory.
+
+    Attributes:
+        pass_tokens: The most tokens that one forward and backward pass takes.
+        checkpointed: How many blocks, from the first on, are recomputed in backward.
+        estimate: The memory that the run then takes.
+        fits: Whether that is within the memory that there is.
+    """
+
     pass_tokens: int
     checkpointed: int
     estimate: Estimate
@@ -27,7 +40,7 @@ class Budget(NamedTuple):
 
 @dataclass
 class MemoryOptions:
-    """What the user has decided. The rest is worked out."""
+    """The user's choices about memory. `budget` decides whatever they leave open."""
 
     pass_tokens: int | None = None
     activation_checkpointing: Literal["auto"] | bool | int = "auto"
@@ -41,75 +54,126 @@ class MemoryOptions:
         if self.activation_offload and not self.activation_checkpointing:
             raise UsageError("model.activation_offload moves what activation checkpointing keeps. Turn that on.")
 
-    def budget(self, footprint: MemoryEstimator, memory: float, splits: bool = True) -> Budget:
-        """The fewest repeated blocks with which the smallest useful pass fits, and then the largest pass."""
-        setting, blocks, given = footprint.setting, len(footprint.blocks), self.activation_checkpointing
-        longest, batch = setting.longest, max(setting.batch, setting.longest)
+    def budget(self, estimator: MemoryEstimator, memory: float, splits: bool = True) -> Budget:
+        """Choose the fewest checkpointed blocks with which the smallest useful pass fits, then the largest pass.
 
-        def estimate(tokens: int, checkpointed: int) -> Estimate:
-            return footprint.estimate(max(longest, min(tokens, batch)), checkpointed, self.activation_offload)
+        Args:
+            estimator: The estimator of the run's model.
+            memory: The bytes that the run may take on each device.
+            splits: Whether a micro-batch may be split into several passes.
+        """
+        longest = estimator.setting.longest
+        batch_tokens = max(estimator.setting.batch_tokens, longest)
 
-        def fits(tokens: int, checkpointed: int) -> bool:
-            return estimate(tokens, checkpointed).total <= _USABLE * memory
+        def estimate(pass_tokens: int, checkpointed: int) -> Estimate:
+            tokens = max(longest, min(pass_tokens, batch_tokens))
+            return estimator.estimate(tokens, checkpointed, self.activation_offload)
 
-        least = (self.pass_tokens or max(longest, _FEWEST_TOKENS)) if splits else batch
-        if given is True or (given == "auto" and self.activation_offload):
-            checkpointed = blocks
-        elif given == "auto":
-            checkpointed = bisect.bisect_left(range(blocks), True, key=lambda count: fits(least, count))
+        def fits(pass_tokens: int, checkpointed: int) -> bool:
+            return estimate(pass_tokens, checkpointed).total <= _USABLE_SHARE * memory
+
+        if not splits:
+            pass_sizes = [batch_tokens]
+        elif self.pass_tokens:
+            pass_sizes = [self.pass_tokens]
         else:
-            checkpointed = min(int(given), blocks)
-        checkpointed *= setting.optim is not None
-        # On a CPU, the fixed cost of a pass is small beside this many tokens, and more would only take memory.
-        width = 4 if any(map(mixers_in, footprint.blocks)) else setting.dtype.itemsize  # a recurrence is in fp32
-        most = 4096 // width if setting.device == "cpu" else 16384
-        most = max(most, longest + min(longest, most))  # long examples may have most of their tokens in common
-        sizes = [least, *range(most, least, -256)[::-1]] if splits and not self.pass_tokens else [least]
-        tokens = sizes[max(0, bisect.bisect(sizes, False, key=lambda size: not fits(size, checkpointed)) - 1)]
-        return Budget(tokens, checkpointed, estimate(tokens, checkpointed), fits(tokens, checkpointed))
+            pass_sizes = _useful_pass_sizes(estimator)
+
+        checkpointed = self._fixed_checkpointed_blocks(estimator)
+        if checkpointed is None:
+            counts = range(len(estimator.blocks))
+            checkpointed = bisect.bisect_left(counts, True, key=lambda count: fits(pass_sizes[0], count))
+
+        first_too_large = bisect.bisect(pass_sizes, False, key=lambda size: not fits(size, checkpointed))
+        pass_tokens = pass_sizes[max(0, first_too_large - 1)]
+        return Budget(pass_tokens, checkpointed, estimate(pass_tokens, checkpointed), fits(pass_tokens, checkpointed))
+
+    def _fixed_checkpointed_blocks(self, estimator: MemoryEstimator) -> int | None:
+        """Return the number of checkpointed blocks that the options demand, or None if the memory decides it."""
+        block_count = len(estimator.blocks)
+        if estimator.setting.optim is None:
+            return 0
+        if self.activation_checkpointing is True:
+            return block_count
+        if self.activation_checkpointing == "auto":
+            return block_count if self.activation_offload else None
+        return min(int(self.activation_checkpointing), block_count)
 
 
-def usable(device: str, capacity: float) -> float:
-    return capacity if device == "cpu" else capacity - _CONTEXT_BYTES
+def _useful_pass_sizes(estimator: MemoryEstimator) -> list[int]:
+    """Return the numbers of tokens that are worth trying for a pass, from the smallest to the largest."""
+    setting = estimator.setting
+    smallest = max(setting.longest, _MIN_PASS_TOKENS)
+
+    if setting.device == "cpu":
+        is_recurrent = any(mixers_in(block) for block in estimator.blocks)
+        value_bytes = FP32_BYTES if is_recurrent else setting.dtype.itemsize  # a recurrence runs in fp32
+        largest = _MAX_CPU_FP32_PASS_TOKENS * FP32_BYTES // value_bytes
+    else:
+        largest = _MAX_GPU_PASS_TOKENS
+    # Long examples may have most of their tokens in common, so leave room beside the longest.
+    largest = max(largest, setting.longest + min(setting.longest, largest))
+
+    return [smallest, *reversed(range(largest, smallest, -_PASS_TOKENS_STEP))]
+
+
+def usable_memory(device: str, capacity: float) -> float:
+    """Return how many of a device's `capacity` bytes a run can take."""
+    return capacity if device == "cpu" else capacity - _CUDA_CONTEXT_BYTES
 
 
 def free_memory(device: torch.device, local_ranks: int = 1) -> float:
-    """What this process may take, with all that it has now."""
+    """Return the bytes that this process may take in all, including those that it has already.
+
+    The `local_ranks` processes of a machine share the host's memory equally.
+    """
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    own = psutil.Process().memory_info().rss
-    free = psutil.virtual_memory().available / local_ranks + own
+        unreserved, _ = torch.cuda.mem_get_info(device)
+        return unreserved + torch.cuda.memory_reserved(device)
+
+    resident = _resident_bytes()
+    free = psutil.virtual_memory().available / local_ranks + resident
     with suppress(OSError, ValueError):  # a container may have less than its machine
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) / local_ranks)
+        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, container_limit / local_ranks)
     return free
 
 
 def spare_memory(device: torch.device, local_ranks: int = 1) -> float:
-    """What this process may take besides."""
-    taken = torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    """Return the bytes that this process may take besides those that it has."""
+    taken = torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident_bytes()
     return free_memory(device, local_ranks) - taken
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this process has held on the device, or its present size where that is unknown."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    with suppress(OSError):
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+    with suppress(OSError):  # only Linux has this file
+        status = Path("/proc/self/status").read_text()
+        peak_kib = status.partition("VmHWM:")[2].split()[0]
+        return 1024 * int(peak_kib)
+    return _resident_bytes()
+
+
+def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
 def memory_advice(
-    footprint: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
+    estimator: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
 ) -> str:
-    """What would take less memory, the cheapest first."""
-    setting = footprint.setting
-    ways = {
+    """Return a sentence that lists the options with which the run would take less memory, the cheapest first."""
+    setting = estimator.setting
+    would_help = {
         f"a model.pass_tokens below {budget.pass_tokens:,}": budget.pass_tokens > setting.longest,
-        "model.activation_checkpointing=true": budget.checkpointed < len(footprint.blocks),
+        "model.activation_checkpointing=true": budget.checkpointed < len(estimator.blocks),
         "model.activation_offload=true": not options.activation_offload and setting.device != "cpu",
         "more devices with trainer.strategy=fsdp": True,
         "model.lora": not has_adapter,
         "model.quantize=nf4": not quantized,
         f"a data.max_length below {setting.longest:,}": True,
     }
-    return f"These take less, the cheapest first: {'; '.join(way for way, helps in ways.items() if helps)}."
+    changes = [change for change, helps in would_help.items() if helps]
+    return f"These take less, the cheapest first: {'; '.join(changes)}."

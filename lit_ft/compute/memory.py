@@ -1,57 +1,71 @@
-"""The memory that a run takes on each device, worked out from the model's structure and the options."""
+"""The memory that a run takes on each device, estimated from the model's structure and the options."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from lit_ft.compute.fused.block import is_llama_block
+from lit_ft.compute.block_memory import (
+    FP32_BYTES,
+    BlockEstimator,
+    BlockMemory,
+    expert_count,
+    expert_weights,
+    matmul_weights,
+)
 from lit_ft.compute.fused.fusions import MOST_PREPACKED_BYTES
 from lit_ft.compute.head import chunk_logits
-from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.models.builder import LoadedModel, ModelBuilder, size_of
-from lit_ft.models.experts import experts_of, stacks_of
 from lit_ft.models.structure import blocks_of, decoder_of, head_of
 from lit_ft.optim.build import find_recipe
 from lit_ft.optim.options import Optim
-from lit_ft.parallel import backend_for
+from lit_ft.parallel import Sharding, backend_for
 
-_QUANTIZED_BYTES = {"nf4": 0.52, "int8": 1.0}
+_QUANTIZED_BYTES = {"nf4": 0.52, "int8": 1.0}  # for each weight, with its share of the scales
 _PROCESS_BYTES = 0.75e9  # Python and the libraries, in the host's memory
-_KEYS_OF_A_SPAN = 384  # about what a CPU's attention keeps scores for
+_PATCHES_PER_IMAGE_TOKEN = 4  # what an aligner usually merges into one token
+_GATHERED_BLOCKS = 3  # under sharding: the block in use, the next one, and the buffer that gathers that
 
 
 @dataclass
 class MemoryConfig:
-    """What decides a run's memory besides its model."""
+    """What decides a run's memory besides its model.
+
+    Attributes:
+        device: The type of device, such as "cpu" or "cuda".
+        dtype: The compute dtype.
+        optim: The optimizer's options, or None if the model only runs forward.
+        sharding: How the strategy divides the weights, gradients and optimizer state.
+        weight_copies: The number of further fp32 copies of the trained weights, as EWC and a frozen model keep.
+        other_models: Models that only run forward beside this one, such as a teacher.
+        longest: The number of tokens in the largest group of sequences, which no pass can be smaller than.
+        batch_tokens: The most tokens that a micro-batch may have.
+        sequence_parallel: The number of ranks that divide each pass's tokens among them.
+    """
 
     device: str
     dtype: torch.dtype
     optim: Optim | None = None
-    """None if it doesn't train."""
-    strategy: str = "ddp"
-    shards: int = 1
+    sharding: Sharding = field(default_factory=Sharding)
     weight_copies: int = 0
-    """Further fp32 copies of the trained weights, as EWC and a frozen model keep."""
-    others: list["MemoryEstimator"] = field(default_factory=list)
-    """Models that only run forward, such as a teacher."""
+    other_models: list["MemoryEstimator"] = field(default_factory=list)
     longest: int = 0
-    """The tokens of the largest group, which no pass can be smaller than."""
-    batch: int = 0
-    """The most tokens that a micro-batch may have."""
+    batch_tokens: int = 0
     sequence_parallel: int = 1
+    # Another way to give `sharding`: a strategy's name and its number of shards.
+    strategy: InitVar[str | None] = None
+    shards: InitVar[int] = 1
 
-    @property
-    def stage(self) -> int:
-        """As ZeRO counts: from 1 the optimizer is sharded, from 2 the gradients too, and at 3 the weights."""
-        return 3 if "sdp" in self.strategy else next((n for n in (1, 2, 3) if f"stage_{n}" in self.strategy), 0)
+    def __post_init__(self, strategy: str | None, shards: int) -> None:
+        if strategy is not None:
+            self.sharding = Sharding.from_strategy(strategy, shards, shards)
 
 
 class Estimate(NamedTuple):
+    """The bytes that a run takes on each device at its peak, and in the host's memory for each device."""
+
     weights: int
     gradients: int
     optimizer: int
@@ -60,190 +74,266 @@ class Estimate(NamedTuple):
 
     @property
     def total(self) -> int:
+        """The bytes on each device."""
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-class _Block(NamedTuple):
-    kept: float
-    """The bytes that each token leaves for backward."""
-    working: float
-    """The bytes that each token needs besides, while the block runs."""
-    copies: float
-    """The bytes of weights that are cast for a pass, and kept for backward."""
-    unpacked: float
-    """The bytes of weights that are dequantized or cast while it runs."""
+class _ShardedUnit(NamedTuple):
+    """The bytes that a strategy holds unsharded for a while, for parameters that it gathers and reduces together."""
+
+    gathered_weights: float
+    unreduced_gradients: float
 
 
 class MemoryEstimator:
-    """Takes a model that is loaded, sharded or only a skeleton."""
+    """Estimates a model's memory for any size of pass. The model may be loaded, sharded or only a skeleton.
+
+    Attributes:
+        setting: The run's devices and options.
+        blocks: The language model's blocks.
+        stored: The bytes of all the model's weights, before any sharding.
+    """
 
     def __init__(self, loaded: LoadedModel, builder: ModelBuilder, setting: MemoryConfig) -> None:
-        self.setting, model = setting, loaded.model
-        self._value = value = setting.dtype.itemsize
-        self._config = (
-            model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-        )
-        self._quantize = builder.quantize or (builder.source.quantized_by and "nf4")
+        model = loaded.model
+        self.setting = setting
         self.blocks = blocks_of(decoder_of(model))
-        packed = {weight for block in self.blocks for weight in _matrices(block)} if self._quantize else set()
-        trained = builder.describe(model, backend_for(None), 0.0) if setting.optim else {}
-        self.trained = sum(size_of(one.parameter) for one in trained.values())
-        self._has_masters = not (builder.has_adapter or self._quantize or builder.is_frozen)
 
-        def stored(parameters: Iterable[nn.Parameter], is_gathered: bool = False) -> float:
-            plain = 4 if self._has_masters and not (is_gathered or "stage" in setting.strategy) else value
-            return sum(
-                size_of(p)
-                * (
-                    _QUANTIZED_BYTES[self._quantize or ""]
-                    if p in packed
-                    else 4
-                    if p.requires_grad and not self._has_masters
-                    else plain
-                )
-                for p in parameters
-            )
+        self._text_config = _text_config_of(model)
+        self._hidden_size: int = getattr(self._text_config, "hidden_size", 0)
+        self._vocab_size: int = getattr(self._text_config, "vocab_size", 0)
+        self._value_bytes = setting.dtype.itemsize
+        self._quantization = builder.quantize or ("nf4" if builder.source.quantized_by else None)
+        self._is_full_fine_tune = not (builder.has_adapter or self._quantization or builder.is_frozen)
 
-        self.stored, self.state = stored(model.parameters()), 0.0
-        if setting.optim:
-            recipe, arguments = find_recipe(setting.optim)
-            self.state = sum(recipe.state(one, arguments) for one in trained.values())
-        inside = {p for block in self.blocks for p in block.parameters()}
-        outside = [p for p in model.parameters() if p not in inside]
-        units = [outside, max((list(block.parameters()) for block in self.blocks), key=stored, default=[])]
-        # What sharding holds whole for a while: the weights outside the blocks, or one block's, and their gradients.
-        self._gathered = [stored(unit, True) * (setting.stage == 3) for unit in units]
-        self._reduced = [
-            (4 + value) * sum(size_of(p) for p in unit if p.requires_grad) * (setting.stage > 1) for unit in units
-        ]
-        self._largest_trained = max((size_of(one.parameter) for one in trained.values()), default=0)
+        self._measure_weights(model)
+        self._measure_trained_weights(model, builder)
+        self._measure_blocks(loaded)
+        self._active_weight_count = self._count_active_weights(model)
+
+    def _measure_weights(self, model: nn.Module) -> None:
+        """Note the bytes of all the weights, and of those that a sharding strategy gathers at one time."""
+        quantized: set[nn.Parameter] = set()
+        if self._quantization:
+            quantized = {weight for block in self.blocks for weight in matmul_weights(block)}
+        self.stored = self._weight_bytes(model.parameters(), quantized)
+
+        in_blocks = {parameter for block in self.blocks for parameter in block.parameters()}
+        outside_blocks = [parameter for parameter in model.parameters() if parameter not in in_blocks]
+        self._outside_blocks = self._sharded_unit(outside_blocks, quantized)
+
+        by_block = [list(block.parameters()) for block in self.blocks]
+        largest_block = max(by_block, key=lambda parameters: self._weight_bytes(parameters, quantized), default=[])
+        self._largest_block = self._sharded_unit(largest_block, quantized)
+
+    def _weight_bytes(
+        self, parameters: Iterable[nn.Parameter], quantized: set[nn.Parameter], is_gathered: bool = False
+    ) -> float:
+        """Return the bytes of these parameters, as they are stored or as they are gathered for a forward pass."""
+
+        def bytes_per_weight(parameter: nn.Parameter) -> float:
+            if parameter in quantized:
+                return _QUANTIZED_BYTES[self._quantization or ""]
+            if self._is_full_fine_tune:
+                is_fp32 = not (is_gathered or self.setting.sharding.flat_masters)
+            else:
+                is_fp32 = parameter.requires_grad
+            return FP32_BYTES if is_fp32 else self._value_bytes
+
+        return sum(size_of(parameter) * bytes_per_weight(parameter) for parameter in parameters)
+
+    def _sharded_unit(self, parameters: list[nn.Parameter], quantized: set[nn.Parameter]) -> _ShardedUnit:
+        """Return what the strategy holds unsharded while it runs these parameters. Without sharding that is 0."""
+        sharding = self.setting.sharding
+        weights = self._weight_bytes(parameters, quantized, is_gathered=True) if sharding.shards_weights else 0
+
+        gradients = 0
+        if sharding.shards_gradients:  # they are made in the compute dtype, and reduced in fp32
+            trained_count = sum(size_of(parameter) for parameter in parameters if parameter.requires_grad)
+            gradients = (FP32_BYTES + self._value_bytes) * trained_count
+        return _ShardedUnit(weights, gradients)
+
+    def _measure_trained_weights(self, model: nn.Module, builder: ModelBuilder) -> None:
+        """Note how many weights are trained, and the bytes of their optimizer state."""
+        trainables = []
+        self._optimizer_state_bytes = 0.0
+        if self.setting.optim:
+            trainables = list(builder.describe(model, backend_for(None), 0.0).values())
+            recipe, arguments = find_recipe(self.setting.optim)
+            self._optimizer_state_bytes = sum(recipe.state(trainable, arguments) for trainable in trainables)
+
+        counts = [size_of(trainable.parameter) for trainable in trainables]
+        self._trained_count = sum(counts)
+        self._largest_trained_count = max(counts, default=0)
+
         head = head_of(model)
-        self._trained_head = sum(size_of(p) for p in head.parameters() if p.requires_grad) if head and trained else 0
-        self._vocabulary = getattr(self._config, "vocab_size", 0)
-        self._hidden = getattr(self._config, "hidden_size", 0)
-        self._residual = self._hidden * (4 if self._has_masters and not setting.stage else value)
-        self._each = [self._block(block) for block in self.blocks]
-        towers = [block for block in blocks_of(model) if block not in self.blocks] if loaded.towers else []
-        encoder = [self._block(block) for block in towers if any(p.requires_grad for p in block.parameters())]
-        self._images = 4 * sum(block.kept for block in encoder)  # an aligner usually merges four patches
-        layers = [p for block in self.blocks for p in block.parameters()]
-        share = getattr(self._config, "num_experts_per_tok", 0) / max(1, _expert_count(self._config))
-        routed = {getattr(one, name) for one in experts_of(model).values() for name in stacks_of(one)}
-        self.active = sum(size_of(p) * (share if p in routed else 1) for p in layers)
-        """The weights of the blocks that each token goes through."""
-        self.head_size = self._hidden * self._vocabulary
+        self._trained_head_count = 0
+        if head and trainables:
+            self._trained_head_count = sum(size_of(weight) for weight in head.parameters() if weight.requires_grad)
 
-    def _block(self, block: Any) -> _Block:
-        value, setting = self._value, self.setting
-        layers = [
-            one for name, one in block.named_modules() if isinstance(one, nn.Linear | Conv1D) and "lora_" not in name
-        ]
-        sizes = [
-            (one.in_features, one.out_features) if isinstance(one, nn.Linear) else (one.nx, one.nf) for one in layers
-        ]
-        inputs, outputs = (sum(pair[side] for pair in sizes) for side in (0, 1))
-        widest = max((size for _, size in sizes), default=0)
-        trains = any(p.requires_grad for layer in layers for p in layer.parameters())
-        adapters = [one for one in block.modules() if isinstance(one, LoraLayer)]
-        is_plain = not any(
-            one.lora_variant or any(hasattr(d, "p") for d in one.lora_dropout.values()) for one in adapters
+    def _measure_blocks(self, loaded: LoadedModel) -> None:
+        """Note the memory of each block of the language model, and of the trained blocks of an image encoder."""
+        setting = self.setting
+        sharding = setting.sharding
+        # A sharding strategy gives the forward pass weights in the compute dtype. Otherwise it reads the fp32 masters.
+        reads_fp32_weights = self._is_full_fine_tune and not sharding.shards_optimizer
+        self._residual_bytes = self._hidden_size * (FP32_BYTES if reads_fp32_weights else self._value_bytes)
+
+        estimator = BlockEstimator(
+            self._text_config,
+            self._value_bytes,
+            self._residual_bytes,
+            is_quantized=bool(self._quantization),
+            casts_weights=reads_fp32_weights and self._value_bytes < FP32_BYTES,
+            fuses_trained_blocks=not (sharding.flat_masters and sharding.shards_weights),
+            on_cpu=setting.device == "cpu",
+            longest=setting.longest,
         )
-        kept: float
-        working: float
-        is_fused = is_llama_block(block) and is_plain and not (trains and "stage_3" in setting.strategy)
-        if is_fused:
-            attention = block.self_attn
-            heads = attention.q_proj.out_features + attention.k_proj.out_features
-            kept = value * (outputs + attention.o_proj.in_features + heads * hasattr(attention, "q_norm"))
-            kept += 2 * (self._residual - value * self._hidden)
-            working = value * (3 * widest + 6 * self._hidden)
-        else:
-            norms = sum(
-                "Norm" in type(one).__name__ and any(size_of(p) == self._hidden for p in one.parameters())
-                for one in block.modules()
-            )
-            kept = (
-                value * (inputs * (1 if is_plain else 3) + outputs + widest)
-                + 6 * self._hidden * norms
-                - 2 * value * self._hidden
-            )
-            working = value * 2 * widest + 4 * self._hidden
-        chosen = getattr(self._config, "num_experts_per_tok", 0) or getattr(self._config, "top_k_experts", 0)
-        stacks = sum(size_of(getattr(one, name)) for one in experts_of(block).values() for name in stacks_of(one))
-        routed = (
-            value
-            * chosen
-            * (stacks / max(1, _expert_count(self._config) * self._hidden) * 4 / 3 + 2 * self._hidden)
-            * bool(stacks)
-        )
-        kept += routed * (not self._quantize)
-        working += routed * (1.5 if self._quantize else 0.5)
-        if mixers := mixers_in(block):  # a recurrence's chunks, in fp32
-            kept += 26 * sum(getattr(layer, "out_features", 0) for mixer in mixers for layer in mixer.children())
-        elif setting.device == "cpu":
-            kept += value * getattr(self._config, "num_attention_heads", 0) * min(setting.longest / 2, _KEYS_OF_A_SPAN)
-        matrices = [size_of(weight) for weight in _matrices(block)]
-        casts = self._has_masters and value < 4 and not setting.stage
-        unpacked = value * (stacks or max(matrices, default=0)) * bool(self._quantize)
-        copies = value * sum(matrices) * casts
-        return _Block(kept, working, 0, unpacked + copies) if is_fused else _Block(kept, working, copies, unpacked)
+        self._block_memories = [estimator.estimate(block) for block in self.blocks]
+
+        encoder_blocks = []
+        if loaded.towers:
+            encoder_blocks = [block for block in blocks_of(loaded.model) if block not in self.blocks]
+        trained_blocks = [block for block in encoder_blocks if _is_trained(block)]
+        saved_per_patch = sum(estimator.estimate(block).saved_per_token for block in trained_blocks)
+        self._image_encoder_bytes_per_token = _PATCHES_PER_IMAGE_TOKEN * saved_per_patch
+
+    def _count_active_weights(self, model: nn.Module) -> float:
+        """Count the weights of the blocks that each token goes through, which include only its own experts."""
+        config = self._text_config
+        expert_share = getattr(config, "num_experts_per_tok", 0) / max(1, expert_count(config))
+        routed = set(expert_weights(model))
+        weights = [weight for block in self.blocks for weight in block.parameters()]
+        return sum(size_of(weight) * (expert_share if weight in routed else 1) for weight in weights)
 
     def estimate(self, tokens: int, checkpointed: int = 0, offload: bool = False) -> Estimate:
-        """For passes of this many tokens, if the first few blocks are repeated in backward."""
-        setting, stage, trained = self.setting, self.setting.stage, self.trained
-        is_zero = "stage" in setting.strategy
-        own = [1 / setting.shards if stage >= level else 1 for level in (1, 2, 3)]
-        weights, gradients = self.stored * own[2], trained * (self._value if stage == 1 else 4) * own[1]
-        optimizer: float = (self.state + 4 * trained * (is_zero + setting.weight_copies)) * own[0]
-        if setting.optim and setting.optim.steps_in_backward:
-            gradients = 4 * self._largest_trained
-        tokens = -(-tokens // setting.sequence_parallel)
-        inputs = checkpointed * self._residual * tokens
-        host = _PROCESS_BYTES + inputs * offload
-        if "offload" in setting.strategy and setting.device != "cpu":
-            host += optimizer + gradients * (stage > 1) + weights * (stage > 2)
-            optimizer, gradients, weights = 0, gradients * (stage < 2), weights * (stage < 3)
-        weights += self._gathered[0] + sum(one.estimate(0).weights for one in setting.others)
-        activations = self._activations(tokens, checkpointed) + inputs * (not offload or setting.device == "cpu")
-        activations = max(activations, self._reduced[0])
-        if setting.device == "cpu":
-            prepacks = self._value < 4 and not (self._has_masters or self._quantize or checkpointed or stage == 3)
-            activations += _PROCESS_BYTES + min(MOST_PREPACKED_BYTES, 2 * self.stored) * prepacks
-        parts = [int(part) for part in (weights, gradients, optimizer, activations)]
-        return Estimate(*parts, host=sum(parts) if setting.device == "cpu" else int(host))  # type: ignore[misc]
+        """Estimate the peak memory of a training step, or of a forward pass if nothing is trained.
 
-    def _activations(self, tokens: int, checkpointed: int) -> float:
-        blocks = self._each or [_Block(0, 0, 0, 0)]
-        logits = min(tokens * self._vocabulary, chunk_logits(self.setting.device))
-        head: float = logits * (2 * self._value + 4) * (1 + bool(self.setting.others or self.setting.weight_copies))
-        head += tokens * (2 * self._residual + 3 * self._hidden * self._value) + self._trained_head * (
-            4 + 2 * self._value
-        )
-        running = max(one.working * tokens + one.unpacked for one in blocks)
-        running += 3 * self._gathered[1] + self._reduced[1]  # the block in use, the next, and that one's buffer
-        repeated = max(one.kept * tokens + one.copies for one in blocks)
+        Args:
+            tokens: The number of tokens in a pass.
+            checkpointed: How many blocks, from the first on, are recomputed in backward.
+            offload: Whether the inputs of those blocks wait for backward in the host's memory.
+        """
+        setting = self.setting
+        sharding = setting.sharding
+        on_cpu = setting.device == "cpu"
+        rank_tokens = -(-tokens // setting.sequence_parallel)  # rounded up
+
+        checkpoint_inputs = checkpointed * self._residual_bytes * rank_tokens
+        activations = self._activation_bytes(rank_tokens, checkpointed)
+        host = _PROCESS_BYTES
+        if offload and not on_cpu:
+            host += checkpoint_inputs
+        else:
+            activations += checkpoint_inputs
+        # The gradients outside the blocks are reduced last, when the activations have been freed.
+        activations = max(activations, self._outside_blocks.unreduced_gradients)
+        if on_cpu:
+            activations += _PROCESS_BYTES + self._prepacked_bytes(checkpointed)
+
+        weights, gradients, optimizer = self._state_bytes()
+        if sharding.offload and not on_cpu:  # whatever is sharded moves to the host
+            offloaded = optimizer
+            optimizer = 0
+            if sharding.shards_gradients:
+                offloaded += gradients
+                gradients = 0
+            if sharding.shards_weights:
+                offloaded += weights
+                weights = 0
+            host += offloaded
+        other_weights = sum(model.estimate(0).weights for model in setting.other_models)
+        weights += self._outside_blocks.gathered_weights + other_weights
+
+        estimate = Estimate(int(weights), int(gradients), int(optimizer), int(activations), int(host))
+        return estimate._replace(host=estimate.total) if on_cpu else estimate
+
+    def _state_bytes(self) -> tuple[float, float, float]:
+        """Return the bytes of one rank's share of the weights, the gradients and the optimizer state."""
+        setting = self.setting
+        sharding = setting.sharding
+        share = 1 / sharding.shards
+
+        weights = self.stored
+        if sharding.shards_weights:
+            weights *= share
+
+        gradients: float = FP32_BYTES * self._trained_count
+        if setting.optim and setting.optim.steps_in_backward:  # each is used and freed as soon as it is there
+            gradients = FP32_BYTES * self._largest_trained_count
+        elif sharding.shards_gradients:
+            gradients *= share
+        elif sharding.shards_optimizer:  # ZeRO 1 sums them in the compute dtype
+            gradients = self._value_bytes * self._trained_count
+
+        fp32_copies = setting.weight_copies + (1 if sharding.flat_masters else 0)
+        optimizer = self._optimizer_state_bytes + FP32_BYTES * self._trained_count * fp32_copies
+        if sharding.shards_optimizer:
+            optimizer *= share
+        return weights, gradients, optimizer
+
+    def _activation_bytes(self, tokens: int, checkpointed: int) -> float:
+        """Return the peak bytes of a pass's activations, without the inputs of the checkpointed blocks."""
+        blocks = self._block_memories or [BlockMemory()]
+        head = self._head_bytes(tokens)
+        running_block = max(block.working(tokens) for block in blocks)
+        largest = self._largest_block
+        running_block += _GATHERED_BLOCKS * largest.gathered_weights + largest.unreduced_gradients
+        one_whole_block = running_block + max(block.saved(tokens) for block in blocks)
         if self.setting.optim is None:
-            return max(head, running + repeated)
-        kept = sum(one.kept * tokens + one.copies for one in blocks[checkpointed:]) + self._images * tokens
-        return max(kept + max(head, running), (repeated + running) * bool(checkpointed))
+            return max(head, one_whole_block)
+
+        saved = sum(block.saved(tokens) for block in blocks[checkpointed:])
+        saved += self._image_encoder_bytes_per_token * tokens
+        end_of_forward = saved + max(head, running_block)
+        # A checkpointed block is recomputed after the later blocks have freed what they saved.
+        return max(end_of_forward, one_whole_block) if checkpointed else end_of_forward
+
+    def _head_bytes(self, tokens: int) -> float:
+        """Return the bytes that the output head and the loss take, for one chunk of logits at a time."""
+        setting = self.setting
+        bytes_with_gradient = 2 * self._value_bytes + FP32_BYTES  # a value, its gradient, and an fp32 form
+
+        logits = min(tokens * self._vocab_size, chunk_logits(setting.device)) * bytes_with_gradient
+        if setting.other_models or setting.weight_copies:  # a teacher's or a reference's logits lie beside them
+            logits *= 2
+        hidden_states = tokens * (2 * self._residual_bytes + 3 * self._hidden_size * self._value_bytes)
+        head_weights = self._trained_head_count * bytes_with_gradient
+        return logits + hidden_states + head_weights
+
+    def _prepacked_bytes(self, checkpointed: int) -> float:
+        """Return the bytes of the copies of frozen 16-bit weights that a CPU keeps in its matmul's own layout."""
+        is_saving_memory = self._quantization or checkpointed or self.setting.sharding.shards_weights
+        if self._value_bytes >= FP32_BYTES or self._is_full_fine_tune or is_saving_memory:
+            return 0
+        return min(MOST_PREPACKED_BYTES, 2 * self.stored)  # one copy for forward, and one for backward
 
     @property
     def checkpoint_bytes(self) -> int:
-        return int(4 * self.trained * (1 + self.setting.weight_copies) + self.state)
+        """The size of a checkpoint on disk: the trained weights, their copies and the optimizer state."""
+        fp32_copies = 1 + self.setting.weight_copies
+        return int(FP32_BYTES * self._trained_count * fp32_copies + self._optimizer_state_bytes)
 
     def flops(self, tokens: int, positions: int) -> float:
-        """Of the matmuls by weights, forward and backward. Attention and repeated blocks are not counted."""
-        return (6 if self._has_masters else 4) * (self.active * tokens + self.head_size * positions)
+        """Count the operations of the matmuls by weights, forward and backward.
+
+        Attention and recomputed blocks are not counted.
+
+        Args:
+            tokens: The number of tokens that went through the blocks.
+            positions: The number of positions for which the head computed logits.
+        """
+        # Two each for forward, for the input's gradient and, if the weight is trained, for the weight's gradient.
+        flops_per_weight = 6 if self._is_full_fine_tune else 4
+        head_weight_count = self._hidden_size * self._vocab_size
+        return flops_per_weight * (self._active_weight_count * tokens + head_weight_count * positions)
 
 
-def _matrices(block: nn.Module) -> list[Any]:
-    """The weights that a matmul reads, without adapters."""
-    layers = (one for name, one in block.named_modules() if isinstance(one, nn.Linear | Conv1D) and "lora_" not in name)
-    stacks = (getattr(one, name) for one in experts_of(block).values() for name in stacks_of(one))
-    return [*(layer.weight for layer in layers), *stacks]
+def _text_config_of(model: nn.Module) -> object:
+    """Return the transformers config of the model's language model, or None if it has none."""
+    get_text_config = getattr(getattr(model, "config", None), "get_text_config", None)
+    return get_text_config() if get_text_config else None
 
 
-def _expert_count(config: Any) -> int:
-    return next(
-        filter(None, (getattr(config, name, 0) for name in ("num_experts", "num_local_experts", "n_routed_experts"))), 0
-    )
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

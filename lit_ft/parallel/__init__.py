@@ -19,12 +19,14 @@ from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
 from lit_ft.parallel.sequence import SequenceGroup
+from lit_ft.parallel.sharding import Sharding
 from lit_ft.parallel.zero import ZeROBackend, ZeROStrategy
 
 __all__ = [
     "Backend",
     "SequenceGroup",
     "Shard",
+    "Sharding",
     "StoredTensor",
     "adopt",
     "backend_for",

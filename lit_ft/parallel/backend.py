@@ -21,6 +21,7 @@ from lit_ft._compat.lightning import strategies as lightning
 from lit_ft._compat.torch import timeout_of
 from lit_ft.common.errors import UsageError
 from lit_ft.parallel.sequence import SequenceGroup, sequence_group
+from lit_ft.parallel.sharding import Sharding
 
 T = TypeVar("T")
 Named = Mapping[str, nn.Parameter]
@@ -88,6 +89,10 @@ class Backend:
     @property
     def shard_count(self) -> int:
         return 1 if self.is_replicated else self.world_size
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding()
 
     @property
     def forks(self) -> bool:

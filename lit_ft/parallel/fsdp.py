@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from lit_ft._compat.lightning.strategies import DataParallelOnly
 from lit_ft._compat.torch import set_timeout, timeout_of
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor, receive
+from lit_ft.parallel.sharding import Sharding
 
 
 class FSDP2Strategy(DataParallelOnly):
@@ -60,6 +61,10 @@ class FSDPBackend(Backend):
     @property
     def shard_count(self) -> int:
         return self.local_ranks if getattr(self.strategy, "within_nodes", False) else self.world_size
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding.fsdp(self.shard_count, self.offloads)
 
     def own_part(self, whole: Tensor) -> Tensor:
         return _rows(whole, self.rank % self.shard_count, self.shard_count)

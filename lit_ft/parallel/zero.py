@@ -22,6 +22,7 @@ from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, StoredTensor, receive
 from lit_ft.parallel.fsdp import FSDPBackend
+from lit_ft.parallel.sharding import Sharding
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
 _OURS_TO_SET = {
@@ -177,6 +178,10 @@ class ZeROBackend(Backend):
     @property
     def offloads(self) -> bool:  # type: ignore[override]
         return bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding.zero(self.strategy.config["zero_optimization"]["stage"], self.shard_count, self.offloads)
 
     @property
     def _zero(self) -> Any:

@@ -1,118 +1,224 @@
-"""What a fit would take, from the model's config and tokenizer alone."""
+"""What a fit would take, estimated from the model's config and tokenizer alone."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple, Protocol, TypedDict
+
+import torch
 
 from lit_ft.common.console import count, table
-from lit_ft.compute.budget import Budget, usable
+from lit_ft.compute.budget import Budget, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
+from lit_ft.parallel import Sharding
 from lit_ft.training.memory import memory_setting, with_other_models
 
-_ASSUMED_LENGTH = 4096
+_ASSUMED_LENGTH = 4096  # of an example, when neither the data nor data.max_length says
+_DEVICE_COUNTS = [2**power for power in range(1, 11)]  # those that the advice may name
+_GB = 1e9
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The devices that a fit is planned for, and how it uses them.
+
+    Attributes:
+        device: The type of device, "cpu" or "cuda".
+        capacity: The bytes of memory that each device has.
+        ranks: The number of devices on all nodes together.
+        dtype: The compute dtype.
+        sharding: How the strategy divides the model among the devices.
+    """
+
+    device: str
+    capacity: float
+    ranks: int
+    dtype: torch.dtype
+    sharding: Sharding
+
+
+class TrainerOptions(Protocol):
+    """The arguments of a `Trainer` that decide how many steps a fit takes."""
+
+    max_steps: int
+    max_epochs: int | None
+    accumulate_grad_batches: int
+
+
+class PlanFigures(TypedDict):
+    """What `lit-ft plan --json` prints."""
+
+    fits: bool
+    pass_tokens: int
+    checkpointed_blocks: int
+    host_bytes: int
+    device_bytes: dict[str, int]
+    checkpoint_bytes: int
+    steps: int | None
+    tokens: int | None
+    cheapest_change: str | None
+
+
+class _Change(NamedTuple):
+    """A way to take less memory: the words for it, and the model's options and the sharding that it leads to."""
+
+    description: str
+    model_options: Mapping[str, object]
+    sharding: Sharding
 
 
 @dataclass
 class FitPlan:
+    """The memory, steps and tokens of a fit, and what to change if it doesn't fit. It loads no weights."""
+
     model: CausalLM
     data: PlannedData
     callbacks: Sequence[object]
-    devices: dict[str, Any]
-    """The fields of a `MemoryConfig` that say where the run is."""
-    capacity: float
-    ranks: int
-    trainer: Any
-    """The trainer's options."""
+    hardware: Hardware
+    trainer: TrainerOptions
 
     def __post_init__(self) -> None:
         self._has_data = self.data.sources["train"] is not None
-        is_written = isinstance(replay := self.data.sources["replay"], str) and replay == "self"  # that takes weights
-        self.data.load(self.model, ("train",) if is_written else ("train", "replay"))
-        self.setting = self._setting(self.model)
-        self.footprint, self.budget = self._budget(self.model, self.setting)
 
-    def _setting(self, model: CausalLM, **changes: Any) -> MemoryConfig:
-        setting = memory_setting(model, self.data, self.callbacks, trains=True)
-        if not setting.longest:
-            setting.longest = self.data.max_length or min(_ASSUMED_LENGTH, self.data.spec.context_length or math.inf)  # type: ignore[assignment]
-            setting.batch = setting.longest * self.data.batch_size
-        return with_other_models(replace(setting, **{**self.devices, **changes}), model)
+        replay = self.data.sources["replay"]
+        is_self_generated = isinstance(replay, str) and replay == "self"  # generating it would take the weights
+        self.data.load(self.model, ("train",) if is_self_generated else ("train", "replay"))
 
-    def _budget(self, model: CausalLM, setting: MemoryConfig) -> tuple[MemoryEstimator, Budget]:
-        footprint = MemoryEstimator(model.builder.skeleton(setting.dtype), model.builder, setting)
-        splits = not model.optim.steps_in_backward
-        return footprint, model.memory.budget(footprint, usable(setting.device, self.capacity), splits)
+        self._estimator = self._make_estimator(self.model, self.hardware.sharding)
+        self._budget = self._choose_budget(self.model, self._estimator)
 
-    def _changes(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-        """Changes to the model's options and to the setting. Those that leave the result as it is come first."""
-        options: dict[str, Any] = {"pass_tokens": None, "activation_checkpointing": "auto"}
-        builder, setting = self.model.builder, self.setting
-        yield "leaving out model.pass_tokens and model.activation_checkpointing", options, {}
-        if self.ranks > 1 and setting.stage < 3:
-            yield "trainer.strategy=fsdp", options, {"strategy": "fsdp", "shards": self.ranks}
-        if setting.device != "cpu":
-            yield "model.activation_offload=true", {**options, "activation_offload": True}, {}
-        if not builder.has_adapter and builder.has_files:
-            yield "model.optim.name=adafactor", {**options, "optim": {"name": "adafactor"}}, {"strategy": "ddp"}
-            options = {**options, "lora": {}, "optim": {}}
-            yield "model.lora.r=16", options, {}
-        if not (builder.quantize or builder.source.quantized_by) and builder.has_files:
-            yield (
-                "model.quantize=nf4" + ", with model.lora.r=16" * ("lora" in options),
-                {**options, "quantize": "nf4"},
-                {},
-            )
-        for ranks in (2**power for power in range(1, 11) if 2**power > self.ranks):
-            plain = {"pass_tokens": None, "activation_checkpointing": "auto"}
-            yield f"{ranks} devices with trainer.strategy=fsdp", plain, {"strategy": "fsdp", "shards": ranks}
+    def _make_estimator(self, model: CausalLM, sharding: Sharding) -> MemoryEstimator:
+        config = self._memory_config(model, sharding)
+        return MemoryEstimator(model.builder.skeleton(config.dtype), model.builder, config)
+
+    def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
+        """Return the config of this fit with the model and the sharding given. Without data, it assumes a length."""
+        config = memory_setting(model, self.data, self.callbacks, trains=True)
+        if not config.longest:
+            context_length = self.data.spec.context_length or _ASSUMED_LENGTH
+            config.longest = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
+            config.batch_tokens = config.longest * self.data.batch_size
+
+        config = replace(config, device=self.hardware.device, dtype=self.hardware.dtype, sharding=sharding)
+        return with_other_models(config, model)
+
+    def _choose_budget(self, model: CausalLM, estimator: MemoryEstimator) -> Budget:
+        memory = usable_memory(self.hardware.device, self.hardware.capacity)
+        return model.memory.budget(estimator, memory, splits=not model.optim.steps_in_backward)
+
+    def _changes(self) -> Iterator[_Change]:
+        """Yield the ways to take less memory, the cheapest first. The first ones don't change what is learnt."""
+        builder = self.model.builder
+        ranks = self.hardware.ranks
+        sharding = self.hardware.sharding
+        automatic = {"pass_tokens": None, "activation_checkpointing": "auto"}
+
+        yield _Change("leaving out model.pass_tokens and model.activation_checkpointing", automatic, sharding)
+        if ranks > 1 and not sharding.shards_weights:
+            yield _Change("trainer.strategy=fsdp", automatic, Sharding.fsdp(ranks))
+        if self.hardware.device != "cpu":
+            yield _Change("model.activation_offload=true", {**automatic, "activation_offload": True}, sharding)
+
+        if builder.has_files:
+            with_lora: dict[str, object] = {**automatic, "lora": {}, "optim": {}}
+            if not builder.has_adapter:
+                # Adafactor needs whole matrices, so it runs without sharding.
+                yield _Change("model.optim.name=adafactor", {**automatic, "optim": {"name": "adafactor"}}, Sharding())
+                yield _Change("model.lora.r=16", with_lora, sharding)
+
+            can_quantize = not (builder.quantize or builder.source.quantized_by)
+            if can_quantize and builder.has_adapter:
+                yield _Change("model.quantize=nf4", {**automatic, "quantize": "nf4"}, sharding)
+            elif can_quantize:
+                yield _Change("model.quantize=nf4, with model.lora.r=16", {**with_lora, "quantize": "nf4"}, sharding)
+
+        for devices in _DEVICE_COUNTS:
+            if devices > ranks:
+                yield _Change(f"{devices} devices with trainer.strategy=fsdp", automatic, Sharding.fsdp(devices))
 
     def cheapest_change(self) -> str | None:
-        for change, options, where in self._changes():
-            model = self.model.changed(**options)
-            if self._budget(model, self._setting(model, **where))[1].fits:
-                return change
+        """Return the cheapest change of options with which the fit would fit, or None if there is none."""
+        for change in self._changes():
+            model = self.model.changed(**change.model_options)
+            estimator = self._make_estimator(model, change.sharding)
+            if self._choose_budget(model, estimator).fits:
+                return change.description
         return None
 
-    def figures(self) -> dict[str, Any]:
-        estimate, data, trainer = self.budget.estimate, self.data, self.trainer
-        steps, tokens = max(trainer.max_steps, 0) or None, None
-        if self._has_data and (sets := data.sets["train"]) and not data.streaming:
-            size = data.batch_size * trainer.accumulate_grad_batches * self.ranks
-            each = data.plan(size).steps
-            steps = min(filter(None, (steps, each * max(trainer.max_epochs or 0, 0))), default=None)
-            tokens = steps and round(steps / each * sum(int(one.lengths.sum()) for one in sets))
-        parts = {
-            name: getattr(estimate, name) for name in ("weights", "gradients", "optimizer", "activations", "total")
-        }
+    def _count_steps_and_tokens(self) -> tuple[int | None, int | None]:
+        """Return the fit's optimizer steps and the tokens that it trains on, with None for what can't be known."""
+        data = self.data
+        trainer = self.trainer
+        max_steps = max(trainer.max_steps, 0) or None  # Lightning takes -1 for no limit
+        if not (self._has_data and data.sets["train"]) or data.streaming:
+            return max_steps, None
+
+        global_batch_size = data.batch_size * trainer.accumulate_grad_batches * self.hardware.ranks
+        steps_per_epoch = data.plan(global_batch_size).steps
+        steps_of_all_epochs = steps_per_epoch * max(trainer.max_epochs or 0, 0)
+        limits = [limit for limit in (max_steps, steps_of_all_epochs) if limit]
+        if not limits:
+            return None, None
+
+        steps = min(limits)
+        tokens_per_epoch = sum(int(dataset.lengths.sum()) for dataset in data.sets["train"])
+        return steps, round(steps / steps_per_epoch * tokens_per_epoch)
+
+    def figures(self) -> PlanFigures:
+        """Return the plan as data."""
+        budget = self._budget
+        estimate = budget.estimate
+        steps, tokens = self._count_steps_and_tokens()
         return {
-            "fits": self.budget.fits,
-            "pass_tokens": self.budget.pass_tokens,
-            "checkpointed_blocks": self.budget.checkpointed,
+            "fits": budget.fits,
+            "pass_tokens": budget.pass_tokens,
+            "checkpointed_blocks": budget.checkpointed,
             "host_bytes": estimate.host,
-            "device_bytes": parts,
-            "checkpoint_bytes": self.footprint.checkpoint_bytes,
+            "device_bytes": {
+                "weights": estimate.weights,
+                "gradients": estimate.gradients,
+                "optimizer": estimate.optimizer,
+                "activations": estimate.activations,
+                "total": estimate.total,
+            },
+            "checkpoint_bytes": self._estimator.checkpoint_bytes,
             "steps": steps,
             "tokens": tokens,
-            "cheapest_change": None if self.budget.fits else self.cheapest_change(),
+            "cheapest_change": None if budget.fits else self.cheapest_change(),
         }
 
     def text(self) -> str:
-        found, setting = self.figures(), self.setting
-        rows = [[name, f"{size / 1e9:.1f}"] for name, size in found["device_bytes"].items()]
-        longest = f"The longest example {'has' if self._has_data else 'is taken to have'} {setting.longest:,} tokens."
-        repeated, tokens = found["checkpointed_blocks"], max(found["pass_tokens"], setting.longest)
-        repeats = f", with activation checkpointing in {repeated} of {len(self.footprint.blocks)} blocks"
-        host, saved = found["host_bytes"] / 1e9, found["checkpoint_bytes"] / 1e9
+        """Return the plan as it is printed for the user."""
+        figures = self.figures()
+        device_sizes = [[name, f"{size / _GB:.1f}"] for name, size in figures["device_bytes"].items()]
+        host_gb = figures["host_bytes"] / _GB
+        checkpoint_gb = figures["checkpoint_bytes"] / _GB
         lines = [
-            f"{longest} Passes have up to {tokens:,}{repeats * bool(repeated)}.",
-            table(["on each device", "GB"], rows),
-            f"The host needs {host:.1f} GB for each device. A checkpoint is {saved:.2f} GB.",
+            self._describe_passes(),
+            table(["on each device", "GB"], device_sizes),
+            f"The host needs {host_gb:.1f} GB for each device. A checkpoint is {checkpoint_gb:.2f} GB.",
         ]
-        if found["tokens"]:
-            lines.append(f"The run takes {count(found['steps'], 'step')} and {count(found['tokens'], 'token')}.")
-        change = f"The cheapest change that would: {found['cheapest_change'] or 'a lower data.max_length'}."
-        verdict = "It fits in {} GB." if found["fits"] else f"It does not fit in {{}} GB. {change}"
-        return "\n".join([*lines, verdict.format(f"{self.capacity / 1e9:.3g}")])
+        if figures["steps"] and figures["tokens"]:
+            lines.append(f"The run takes {count(figures['steps'], 'step')} and {count(figures['tokens'], 'token')}.")
+
+        capacity = f"{self.hardware.capacity / _GB:.3g} GB"
+        if figures["fits"]:
+            lines.append(f"It fits in {capacity}.")
+        else:
+            change = figures["cheapest_change"] or "a lower data.max_length"
+            lines.append(f"It does not fit in {capacity}. The cheapest change that would: {change}.")
+        return "\n".join(lines)
+
+    def _describe_passes(self) -> str:
+        """Return the sentences that give the longest example, the size of a pass and the checkpointed blocks."""
+        budget = self._budget
+        longest = self._estimator.setting.longest
+        verb = "has" if self._has_data else "is taken to have"
+
+        passes = f"Passes have up to {max(budget.pass_tokens, longest):,}"
+        if budget.checkpointed:
+            passes += (
+                f", with activation checkpointing in {budget.checkpointed} of {len(self._estimator.blocks)} blocks"
+            )
+        return f"The longest example {verb} {longest:,} tokens. {passes}."

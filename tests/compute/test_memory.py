@@ -39,18 +39,22 @@ def test_no_pass_computes_more_than_its_budget_whatever_is_shared_or_padded(seed
     documents = [words(80) for _ in range(4)]
     rows = [[rng.choice(documents) + words(9) for _ in range(rng.randint(1, 2))] for _ in range(10)]
     groups = [[Encoded(0, ids, ids) for ids in row] for row in rows]
-    batch, budget = Batch.of(pad_right([one for group in groups for one in group], 0), groups), rng.randint(60, 300)
+    batch = Batch.of(pad_right([sequence for group in groups for sequence in group], 0), groups)
+    budget = rng.randint(60, 300)
+
     passes = split_into_passes(batch, budget, packed)
-    assert sorted(group for part in passes for group in set(part.groups)) == list(range(10))
-    for part in passes:
-        own = [ids for group in set(part.groups) for ids in rows[group]]
-        prefixes = {tuple(ids[:end]) for ids in own for end in range(1, len(ids) + 1)}
-        assert (len(prefixes) if packed else part.labels.numel()) <= budget or len(set(part.groups)) == 1
+
+    assert sorted(group for pass_batch in passes for group in set(pass_batch.groups)) == list(range(10))
+    for pass_batch in passes:
+        sequences = [ids for group in set(pass_batch.groups) for ids in rows[group]]
+        prefixes = {tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)}
+        computed_tokens = len(prefixes) if packed else pass_batch.labels.numel()
+        assert computed_tokens <= budget or len(set(pass_batch.groups)) == 1
 
 
-def test_as_few_blocks_are_repeated_as_it_takes_and_a_users_choice_wins(llama, monkeypatch, capsys):
+def test_as_few_blocks_are_checkpointed_as_it_takes_and_a_users_choice_wins(llama, monkeypatch, capsys):
     roomy = fit(llama)
-    tokens = roomy.engine.footprint.setting.batch
+    tokens = roomy.engine.footprint.setting.batch_tokens
     needs = [roomy.engine.footprint.estimate(tokens, count).total / 0.94 + 1 for count in range(3)]
     assert not roomy.network.checkpointed and needs[1] < needs[0]
     monkeypatch.setattr(engine, "free_memory", lambda *_: needs[1])
@@ -65,22 +69,29 @@ def test_as_few_blocks_are_repeated_as_it_takes_and_a_users_choice_wins(llama, m
 
 @pytest.mark.parametrize(("family", "on_a_cpu"), [("llama", 2048), ("qwen3_5_text", 1024)])
 def test_a_hybrid_has_the_passes_of_fp32_on_a_cpu_alone(family, on_a_cpu):
-    footprint = fit(architectures.save(family, "base")).engine.footprint
+    estimator = fit(architectures.save(family, "base")).engine.footprint
     for device, tokens in [("cpu", on_a_cpu), ("cuda", 16384)]:
-        footprint.setting = replace(footprint.setting, device=device, dtype=torch.bfloat16)
-        assert MemoryOptions().budget(footprint, 1e12).pass_tokens == tokens
+        estimator.setting = replace(estimator.setting, device=device, dtype=torch.bfloat16)
+        assert MemoryOptions().budget(estimator, 1e12).pass_tokens == tokens
 
 
 def test_offloaded_activations_give_the_same_run(llama, monkeypatch):
-    moved, to_host = [], activation_checkpointing.to_host
-    monkeypatch.setattr(activation_checkpointing, "to_host", lambda x: moved.append(x.shape[-1]) or to_host(x))
+    moved_widths = []
+    to_host = activation_checkpointing.to_host
+
+    def note_and_move(tensor):
+        moved_widths.append(tensor.shape[-1])
+        return to_host(tensor)
+
+    monkeypatch.setattr(activation_checkpointing, "to_host", note_and_move)
     assert tiny.largest_difference(tiny.weights(fit(llama, activation_offload=True)), plain_loop(llama)) < 1e-5
-    assert moved.count(32) >= 2 * 3  # each block's input, in each step
+    assert moved_widths.count(32) >= 2 * 3  # each block's input, in each step
 
 
 def small_device(limit, in_backward):
-    """From the second micro-batch on, it has no room for a pass of more tokens, even half-way through backward."""
-    model, calls = tiny.model(), []
+    """Return a model that, from the second micro-batch on, runs out of memory in a pass of over `limit` tokens."""
+    model = tiny.model()
+    calls = []
 
     def run_out(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. More about the allocator.")
@@ -88,7 +99,9 @@ def small_device(limit, in_backward):
     def hook(module, inputs, output):
         calls.append(module.training)
         if sum(calls) > 1 and output.shape[1] > limit:
-            output.register_hook(run_out) if in_backward else run_out()
+            if not in_backward:
+                run_out()
+            output.register_hook(run_out)
 
     model.model.layers[0].register_forward_hook(hook)
     return model
@@ -119,8 +132,8 @@ def test_what_is_kept_for_backward_grows_as_the_length_does(family):
 
         module = CausalLM(tiny.model(family, max_position_embeddings=10**4), tokenizer=tiny.tokenizer())
         module.engine.prepare("auto", training=True)
-        rows = [Encoded(0, [5] * size, [5] * size) for size in (length, 9)]
-        batch = Batch.of(pad_right(rows, 0))
+        sequences = [Encoded(0, [5] * size, [5] * size) for size in (length, 9)]
+        batch = Batch.of(pad_right(sequences, 0))
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             states = module.engine.run(lambda: module.network.states(batch.inputs, batch.trained))
         return states and sum(storages.values())
@@ -140,9 +153,10 @@ def test_the_heads_gradient_is_scaled_in_fp16_and_a_fused_optimizer_clips_the_un
         return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**14))
 
     fused = {"name": "torch.optim.SGD", "lr": 1e3, "args": {"fused": True}}
-    found, expected = run(fused, plugins=scaled(), gradient_clip_val=1.0), run(fused, gradient_clip_val=1.0)
+    in_fp16 = run(fused, plugins=scaled(), gradient_clip_val=1.0)
+    expected = run(fused, gradient_clip_val=1.0)
     for name in ("model.norm.weight", "lm_head.weight"):
-        assert (found[name] - expected[name]).norm() < 0.03 * expected[name].norm()
+        assert (in_fp16[name] - expected[name]).norm() < 0.03 * expected[name].norm()
 
 
 @pytest.mark.parametrize("pass_tokens", [None, 20])
@@ -184,7 +198,8 @@ def test_plan_needs_no_weights_and_counts_what_each_recipe_keeps(plan):
     full = plan("--json", "--device_memory=80GB", "--trainer.devices=8", "--trainer.strategy=deepspeed_stage_3")
     assert full["fits"] and full["checkpoint_bytes"] == 12 * 8_030_261_248
     lora = plan("--json", "--device_memory=24GB", "--model.lora.r=16")
-    sizes, adapter = lora["device_bytes"], 41_943_040
+    sizes = lora["device_bytes"]
+    adapter = 41_943_040
     assert (sizes["weights"], sizes["gradients"]) == (2 * 8_030_261_248 + 4 * adapter, 4 * adapter)
     assert lora["fits"] and 0 < lora["checkpointed_blocks"] < 32 and sizes.pop("total") == sum(sizes.values())
 
@@ -200,5 +215,5 @@ def test_plan_gives_the_steps_and_the_cheapest_change(plan):
 def test_plan_agrees_with_a_traced_step_of_an_8b_model():
     done = python(Path(ROOT, "benchmarks/simulated.py"), "--case", 1)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout.partition("RESULT")[2])
-    assert found["traced"] < 23e9 and found["device_bytes"]["total"] == pytest.approx(found["traced"], rel=0.15)
+    figures = json.loads(done.stdout.partition("RESULT")[2])
+    assert figures["traced"] < 23e9 and figures["device_bytes"]["total"] == pytest.approx(figures["traced"], rel=0.15)

@@ -1,0 +1,95 @@
+"""How a strategy divides a model's state among the ranks, as a value that needs no running strategy."""
+
+from dataclasses import dataclass
+
+from jsonargparse import Namespace
+
+from lit_ft.common.errors import UsageError
+
+_OPTIMIZER_STAGE = 1
+_GRADIENTS_STAGE = 2
+_WEIGHTS_STAGE = 3
+_DEFAULT_DEEPSPEED_STAGE = 2
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Which of the optimizer state, gradients and weights are sharded, and how. The default is no sharding.
+
+    Attributes:
+        stage: As ZeRO counts. From 1 the optimizer state is sharded, from 2 the gradients too, and at 3 the weights
+            as well. FSDP is stage 3, and DDP and a single device are stage 0.
+        shards: The number of ranks among which one copy of the sharded state is divided.
+        offload: Whether the sharded state is kept in the host's memory.
+        flat_masters: Whether the fp32 master weights are a flat copy beside the optimizer state, as under ZeRO.
+            Otherwise the model's own parameters are the master weights.
+    """
+
+    stage: int = 0
+    shards: int = 1
+    offload: bool = False
+    flat_masters: bool = False
+
+    @classmethod
+    def fsdp(cls, shards: int, offload: bool = False) -> "Sharding":
+        """Return the sharding of FSDP over `shards` ranks."""
+        return cls(_WEIGHTS_STAGE, shards, offload)
+
+    @classmethod
+    def zero(cls, stage: int, shards: int, offload: bool = False) -> "Sharding":
+        """Return the sharding of DeepSpeed's ZeRO at `stage` over `shards` ranks."""
+        return cls(stage, shards, offload, flat_masters=True)
+
+    @classmethod
+    def from_strategy(cls, strategy: str | Namespace, ranks: int, local_ranks: int) -> "Sharding":
+        """Return the sharding that a value of `trainer.strategy` would give, without building the strategy.
+
+        Args:
+            strategy: A registered name, or a parsed config with a `class_path` and `init_args`.
+            ranks: The number of ranks in all.
+            local_ranks: The number of ranks on each node.
+        """
+        if isinstance(strategy, str):
+            return cls._from_name(strategy, ranks, local_ranks)
+        return cls._from_class_config(strategy, ranks)
+
+    @classmethod
+    def _from_name(cls, name: str, ranks: int, local_ranks: int) -> "Sharding":
+        offload = "offload" in name
+        if name == "hsdp":
+            return cls.fsdp(local_ranks)
+        if "sdp" in name:
+            return cls.fsdp(ranks, offload)
+        if name == "deepspeed":
+            return cls.zero(_DEFAULT_DEEPSPEED_STAGE, ranks)
+        for stage in (_OPTIMIZER_STAGE, _GRADIENTS_STAGE, _WEIGHTS_STAGE):
+            if f"stage_{stage}" in name:
+                return cls.zero(stage, ranks, offload)
+        return cls()
+
+    @classmethod
+    def _from_class_config(cls, strategy: Namespace, ranks: int) -> "Sharding":
+        if "DeepSpeed" in strategy.class_path:
+            if strategy.init_args.config:
+                raise UsageError(
+                    "`plan` doesn't read a DeepSpeed config. Name its stage, as in deepspeed_stage_3_offload."
+                )
+            return cls.zero(strategy.init_args.stage, ranks, strategy.init_args.offload_optimizer)
+        if "DDP" in strategy.class_path or "SingleDevice" in strategy.class_path:
+            return cls()
+        return cls.fsdp(ranks)
+
+    @property
+    def shards_optimizer(self) -> bool:
+        """Whether a rank keeps only its shard of the optimizer state, as it does under any sharding."""
+        return self.stage >= _OPTIMIZER_STAGE
+
+    @property
+    def shards_gradients(self) -> bool:
+        """Whether a rank keeps only its shard of the gradients."""
+        return self.stage >= _GRADIENTS_STAGE
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether a rank keeps only its shard of the weights."""
+        return self.stage >= _WEIGHTS_STAGE
