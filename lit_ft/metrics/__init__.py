@@ -1,1 +1,1 @@
-"""Scores of generated text and of task sequences, as torchmetrics classes."""
+"""Metrics for generated text, and for a model that is trained on a sequence of tasks."""

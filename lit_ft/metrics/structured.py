@@ -1,99 +1,150 @@
-"""Scores for answers that are no prose: tool calls, JSON and labels. Each applies where the targets are of its kind."""
+"""Scores for answers that aren't prose: tool calls, JSON and class labels.
+
+Nobody has to ask for these scores. Each is reported wherever a dataset's targets are of its kind.
+"""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from lit_ft.common.batch import Prediction
 
-MOST_LABELS, _LONGEST_LABEL = 200, 80
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+# Targets count as class labels only if there are at most this many different ones, each of at most this length.
+_MAX_LABELS = 200
+_MAX_LABEL_LENGTH = 80
+_CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 Confusion = Counter[tuple[str, str | None]]
-"""For each pair of a target and an answer, its rows. None is an answer that is no label."""
+"""A confusion matrix: the number of rows for each `(target, answer)`. An answer that is no label is None."""
 
 
 class StructuredScores:
-    """The counts of one set. Those of several ranks can be added."""
+    """Counts, on one rank, how well the predictions for one dataset match targets that are calls, JSON or labels."""
 
     def __init__(self) -> None:
-        self._hits, self._rows = Counter[str](), Counter[str]()
-        self._pairs: Confusion | None = Counter()
-        self._targets: set[str] = set()
-        self._unread = False
+        self._hits_by_score = Counter[str]()
+        self._rows_by_score = Counter[str]()
+        self._label_pairs: Confusion | None = Counter()  # None once the targets have turned out not to be labels
+        self._distinct_targets: set[str] = set()
+        self._has_unparsed_calls = False
 
     def update(self, row: Prediction) -> None:
+        """Count one row's prediction, unless the row has no target."""
         if row.target is None:
             return
-        scores = _of_calls(row) if row.request.keys() & {"tools", "target_calls"} else _of_json(row)
-        self._unread |= row.has_unread_calls
-        self._hits.update({name: int(hit) for name, hit in scores.items()})
-        self._rows.update(scores.keys())
-        self._targets.add(target := (row.target_answer or "").strip())
-        if scores or len(self._targets) > MOST_LABELS or len(target) > _LONGEST_LABEL:
-            self._pairs, self._targets = None, set()
-        elif self._pairs is not None:
-            self._pairs[target, row.answer.strip()[: _LONGEST_LABEL + 1]] += 1
+
+        involves_tools = "tools" in row.request or "target_calls" in row.request
+        scores = _score_tool_calls(row) if involves_tools else _score_json(row)
+        self._has_unparsed_calls |= row.has_unread_calls
+        self._hits_by_score.update({name: int(is_hit) for name, is_hit in scores.items()})
+        self._rows_by_score.update(scores.keys())
+
+        target = (row.target_answer or "").strip()
+        self._distinct_targets.add(target)
+        if scores or len(self._distinct_targets) > _MAX_LABELS or len(target) > _MAX_LABEL_LENGTH:
+            self._label_pairs = None
+            self._distinct_targets = set()
+        elif self._label_pairs is not None:
+            answer = row.answer.strip()[: _MAX_LABEL_LENGTH + 1]  # enough to tell it from every label
+            self._label_pairs[target, answer] += 1
 
     @staticmethod
-    def compute(parts: list["StructuredScores"]) -> dict[str, float]:
-        if any(part._unread for part in parts):
+    def compute(ranks: list["StructuredScores"]) -> dict[str, float]:
+        """Add up the counts of all the ranks, and return each score that applies, by name.
+
+        If even the targets' tool calls couldn't be parsed, the scores would mean nothing, and none is returned.
+        """
+        if any(rank._has_unparsed_calls for rank in ranks):
             return {}
-        hits, rows = (sum((getattr(part, name) for part in parts), Counter[str]()) for name in ("_hits", "_rows"))
+
+        hits = sum((rank._hits_by_score for rank in ranks), Counter[str]())
+        rows = sum((rank._rows_by_score for rank in ranks), Counter[str]())
         scores = {name: hits[name] / rows[name] for name in sorted(rows)}
-        pairs = [part._pairs for part in parts if part._pairs is not None]
-        counts = confusion(sum(pairs, Counter()).elements()) if len(pairs) == len(parts) else None
-        return scores | (label_scores(counts) if counts else {})
+
+        label_pairs: Confusion = Counter()
+        for rank in ranks:
+            if rank._label_pairs is None:
+                return scores
+            label_pairs += rank._label_pairs
+        if matrix := confusion(label_pairs.elements()):
+            scores |= label_scores(matrix)
+        return scores
 
 
 def confusion(pairs: Iterable[tuple[str, str | None]]) -> Confusion | None:
-    """From targets and answers, if the targets are a few short texts that mostly come more than once."""
-    counts, labels = Counter(pairs), Counter[str]()
-    for (target, _), rows in counts.items():
-        labels[target] += rows
-    if not 2 <= len(labels) <= min(MOST_LABELS, labels.total() / 2) or max(map(len, labels)) > _LONGEST_LABEL:
+    """Return the confusion matrix of `(target, answer)` pairs, or None if the targets don't look like class labels.
+
+    They do if they are a few short texts that on average come at least twice.
+    """
+    pair_counts = Counter(pairs)
+    rows_by_label = Counter[str]()
+    for (target, _), rows in pair_counts.items():
+        rows_by_label[target] += rows
+
+    max_labels = min(_MAX_LABELS, rows_by_label.total() / 2)
+    if not 2 <= len(rows_by_label) <= max_labels or max(map(len, rows_by_label)) > _MAX_LABEL_LENGTH:
         return None
-    return Counter((target, answer if answer in labels else None) for target, answer in counts.elements())
+    return Counter((target, answer if answer in rows_by_label else None) for target, answer in pair_counts.elements())
 
 
-def label_scores(counts: Confusion) -> dict[str, float]:
-    wanted, given = Counter[str](), Counter[str | None]()
-    for (target, answer), rows in counts.items():
-        wanted[target] += rows
-        given[answer] += rows
-    f1 = [2 * counts[label, label] / (rows + given[label]) for label, rows in sorted(wanted.items())]
-    return {"macro_f1": sum(f1) / len(f1), "no_label": given[None] / counts.total()}
+def label_scores(matrix: Confusion) -> dict[str, float]:
+    """Return the macro F1 of a confusion matrix, and the share of its answers that are no label."""
+    target_counts = Counter[str]()
+    answer_counts = Counter[str | None]()
+    for (target, answer), rows in matrix.items():
+        target_counts[target] += rows
+        answer_counts[answer] += rows
+
+    f1_scores = [
+        2 * matrix[label, label] / (target_counts[label] + answer_counts[label]) for label in sorted(target_counts)
+    ]
+    return {"macro_f1": sum(f1_scores) / len(f1_scores), "no_label": answer_counts[None] / matrix.total()}
 
 
-def _of_calls(row: Prediction) -> dict[str, bool]:
-    wanted, found = row.request.get("target_calls", []), row.tool_calls
-    if not wanted:
-        return {"no_call_when_none_is_due": not found}
-    offered = {tool.get("function", tool).get("name") for tool in row.request.get("tools", [])}
-    is_valid = [isinstance(call["arguments"], dict) and (not offered or call["name"] in offered) for call in found]
+def _score_tool_calls(row: Prediction) -> dict[str, bool]:
+    """Return whether a row's predicted calls are well formed, call the target's functions and have its arguments.
 
-    def agree(*keys: str) -> bool:  # parallel calls may come in any order
-        ours, theirs = (sorted(_canonical([call.get(key) for key in keys]) for call in own) for own in (found, wanted))
-        return ours == theirs
+    If the target makes no call, the only score is whether the prediction makes none either.
+    """
+    predicted_calls = row.tool_calls
+    target_calls = row.request.get("target_calls", [])
+    if not target_calls:
+        return {"no_call_when_none_is_due": not predicted_calls}
+
+    offered_names = {tool.get("function", tool).get("name") for tool in row.request.get("tools", [])}
+
+    def is_valid(call: Mapping[str, object]) -> bool:
+        return isinstance(call["arguments"], dict) and (not offered_names or call["name"] in offered_names)
+
+    def agree_on(*keys: str) -> bool:
+        return _comparable_calls(predicted_calls, keys) == _comparable_calls(target_calls, keys)
 
     return {
-        "call_valid": bool(found) and all(is_valid),
-        "call_function": agree("name"),
-        "call_arguments": agree("name", "arguments"),
+        "call_valid": bool(predicted_calls) and all(is_valid(call) for call in predicted_calls),
+        "call_function": agree_on("name"),
+        "call_arguments": agree_on("name", "arguments"),
     }
 
 
-def _of_json(row: Prediction) -> dict[str, bool]:
-    if (wanted := _parsed(row.target_answer or "")) is None:
+def _comparable_calls(calls: Iterable[Mapping[str, object]], keys: tuple[str, ...]) -> list[str]:
+    """Return these fields of each call as canonical JSON, sorted because parallel calls may come in any order."""
+    return sorted(_canonical_json([call.get(key) for key in keys]) for call in calls)
+
+
+def _score_json(row: Prediction) -> dict[str, bool]:
+    """Return whether a row's answer is JSON and whether it equals the target, or nothing if the target isn't JSON."""
+    target = _parse_json(row.target_answer or "")
+    if target is None:
         return {}
-    found = _parsed(row.answer)
-    return {"json_valid": found is not None, "json_match": _canonical(found) == _canonical(wanted)}
+
+    answer = _parse_json(row.answer)
+    return {"json_valid": answer is not None, "json_match": _canonical_json(answer) == _canonical_json(target)}
 
 
-def _parsed(text: str) -> dict[str, Any] | list[Any] | None:
-    fenced = _FENCED.fullmatch(text.strip())
+def _parse_json(text: str) -> dict[str, object] | list[object] | None:
+    """Return the JSON object or array that a text is, perhaps inside a Markdown code fence, or else None."""
+    fenced = _CODE_FENCE.fullmatch(text.strip())
     try:
         value = json.loads(fenced[1] if fenced else text)
     except (ValueError, RecursionError):
@@ -101,7 +152,16 @@ def _parsed(text: str) -> dict[str, Any] | list[Any] | None:
     return value if isinstance(value, dict | list) else None
 
 
-def _canonical(value: Any) -> str:
-    """Equal for any order of keys, and for 1 and 1.0. Python's own comparison would also take `true` for 1."""
-    plain = json.loads(json.dumps(value), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
-    return json.dumps(plain, sort_keys=True)
+def _canonical_json(value: object) -> str:
+    """Return a value as JSON text that is the same for any order of keys, and for 1 and 1.0.
+
+    Comparing the values themselves would not do, since Python takes `true` to equal 1.
+    """
+    normalized = json.loads(json.dumps(value), parse_float=_parse_number)
+    return json.dumps(normalized, sort_keys=True)
+
+
+def _parse_number(text: str) -> int | float:
+    """Parse a decimal number, as an int if it is whole."""
+    number = float(text)
+    return int(number) if number.is_integer() else number

@@ -1,1 +1,1 @@
-"""Loading a model, and adapting, quantizing, freezing and saving it."""
+"""Code that loads a model, gives it LoRA adapters, quantizes it, freezes it and saves it."""

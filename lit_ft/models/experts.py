@@ -1,8 +1,12 @@
-"""The experts of a mixture. Each projection of a block's experts is one stack of matrices, not a linear layer."""
+"""Quantize and run the fused expert weights of a mixture-of-experts (MoE) model.
+
+transformers keeps each projection of a block's experts as one parameter of shape `(experts, out, in)` or
+`(experts, in, out)`, and not as linear layers. bitsandbytes only quantizes linear layers, so this module does it.
+"""
 
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,114 +18,195 @@ from lit_ft._compat.transformers import packed_parameter
 from lit_ft.common.overrides import overriding
 from lit_ft.models.quantize import dequantized
 
-_BLOCK = 64
-_BITS_OF_A_COUNT = 4  # eight sizes between powers of two, which adds at most an eighth
+_NF4_BLOCK_SIZE = 64  # how many weights share one scale
+_INT8_MAX = 127
+_MIN_INT8_SCALE = 1e-30  # so that a channel of zeros isn't divided by zero
+# An expert's token count is rounded up to this many significant bits. That leaves eight sizes between two powers of
+# two, and adds at most an eighth.
+_TOKEN_COUNT_BITS = 4
+
+
+class _LoraUpdate(NamedTuple):
+    """What an adapter adds to one fused expert weight: `scale * left @ right`, for each expert."""
+
+    weight_name: str
+    left: Tensor  # (experts, matrix rows, rank)
+    right: Tensor  # (experts, rank, matrix columns)
+    scale: float
 
 
 def is_stack(module: nn.Module, name: str) -> bool:
+    """Return whether the module's parameter of this name is a fused expert weight."""
     return type(module).__name__.endswith("Experts") and (name.endswith("_proj") or name == "weight")
 
 
 def stacks_of(module: nn.Module) -> list[str]:
+    """Return the names of the fused expert weights that the module itself holds."""
     return [name for name, _ in module.named_parameters(recurse=False) if is_stack(module, name)]
 
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that hold fused expert weights, by their names."""
     return {name: module for name, module in model.named_modules() if stacks_of(module)}
 
 
 def packed_shapes(module: nn.Module) -> dict[str, tuple[str, torch.Size]]:
-    """For each of its quantized stacks, the method and the shape that it stands for."""
+    """Return the quantization method and the original shape of each of the module's quantized expert weights."""
     return getattr(module, "packed_shapes", {})
 
 
 def quantize(experts: Any, name: str, method: str) -> None:
-    """As a linear layer's weight would be: NF4 in blocks, or int8 with a scale for each output."""
+    """Replace one fused weight of an experts module by its `nf4` or `int8` form, as a linear layer's would be."""
+    weight = getattr(experts, name).data
+    if method == "int8":
+        input_dim = 1 if getattr(experts, "is_transposed", True) else 2
+        packed, scales = _quantize_int8(weight, input_dim)
+    else:
+        packed, scales = _quantize_nf4(weight)
+
+    setattr(experts, name, packed_parameter(packed, weight.shape))
+    # `unpack_on_use` makes this a buffer. While the model loads, transformers would give a new buffer initial values.
+    setattr(experts, f"{name}_scales", scales)
+    experts.packed_shapes = {**packed_shapes(experts), name: (method, weight.shape)}
+
+
+def _quantize_int8(weight: Tensor, input_dim: int) -> tuple[Tensor, Tensor]:
+    """Return a fused expert weight in int8, and an fp32 scale for each output channel of each expert."""
+    scales = weight.abs().amax(input_dim, keepdim=True).float().div(_INT8_MAX)
+    rounded_matrices = [
+        (matrix / scale.clamp(min=_MIN_INT8_SCALE)).round_().char()
+        for matrix, scale in zip(weight, scales, strict=True)
+    ]
+    return torch.stack(rounded_matrices), scales
+
+
+def _quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a fused expert weight in NF4, as bytes of shape `(weights / 2, 1)`, and the scale of each block."""
     from bitsandbytes.functional import quantize_4bit
 
-    stack = getattr(experts, name).data
-    if method == "int8":
-        scales = stack.abs().amax(1 if getattr(experts, "is_transposed", True) else 2, keepdim=True).float().div(127)
-        parts = [(one / scale.clamp(min=1e-30)).round_().char() for one, scale in zip(stack, scales, strict=True)]
-        packed = torch.stack(parts)
-    else:
-        each = [stack] if stack[0].numel() % _BLOCK else stack  # the same blocks, in less memory
-        pairs = [quantize_4bit(one, blocksize=_BLOCK, quant_type="nf4") for one in each]
-        packed, scales = torch.cat([one for one, _ in pairs]), torch.cat([state.absmax for _, state in pairs])
-        scales = scales.to(stack.dtype)  # each is one of the weights
-    setattr(experts, name, packed_parameter(packed, stack.shape))
-    setattr(experts, f"{name}_scales", scales)  # no buffer yet: transformers would take it for one to initialize
-    experts.packed_shapes = {**packed_shapes(experts), name: (method, stack.shape)}
+    # Where no block spans two experts, quantizing one expert at a time gives the same blocks in less memory.
+    blocks_span_experts = weight[0].numel() % _NF4_BLOCK_SIZE != 0
+    chunks = [weight] if blocks_span_experts else weight
+    quantized_chunks = [quantize_4bit(chunk, blocksize=_NF4_BLOCK_SIZE, quant_type="nf4") for chunk in chunks]
+
+    packed = torch.cat([packed_chunk for packed_chunk, _ in quantized_chunks])
+    scales = torch.cat([state.absmax for _, state in quantized_chunks])
+    return packed, scales.to(weight.dtype)  # a scale is the size of one of the weights, so this cast is exact
 
 
 def matrices(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
-    """A stack, unpacked, in this dtype."""
-    stack = getattr(experts, name)
+    """Return one fused weight of an experts module in this dtype, dequantized if it is quantized."""
+    weight = getattr(experts, name)
     if name not in packed_shapes(experts):
-        return stack.to(dtype)
-    (method, shape), scales = packed_shapes(experts)[name], getattr(experts, f"{name}_scales")
+        return weight.to(dtype)
+
+    method, shape = packed_shapes(experts)[name]
+    scales = getattr(experts, f"{name}_scales")
     if method == "int8":
-        return stack.to(dtype).mul_(scales)
+        return weight.to(dtype).mul_(scales)
+
     from bitsandbytes.functional import QuantState
 
-    # bitsandbytes' AVX512 kernel takes the wrong scales unless each row is whole blocks.
-    rows = torch.Size([1, shape.numel()] if shape.numel() % _BLOCK else [shape.numel() // _BLOCK, _BLOCK])
-    state = QuantState(scales.float(), rows, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
-    return dequantized(stack, state).reshape(shape)
+    # bitsandbytes' AVX512 kernel takes the wrong scales unless each matrix row consists of whole blocks.
+    block_count, remainder = divmod(shape.numel(), _NF4_BLOCK_SIZE)
+    flat_shape = torch.Size([1, shape.numel()] if remainder else [block_count, _NF4_BLOCK_SIZE])
+    state = QuantState(scales.float(), flat_shape, blocksize=_NF4_BLOCK_SIZE, quant_type="nf4", dtype=dtype)
+    return dequantized(weight, state).reshape(shape)
 
 
 def unpack_on_use(model: nn.Module) -> None:
-    """Give quantized experts, and any adapters around them, a forward pass that works on what they hold."""
+    """Give quantized experts, and any LoRA wrappers around them, a forward pass that dequantizes their weights.
+
+    Call this once, after the model is loaded and adapted. It also turns the scales into buffers.
+    """
     for module in model.modules():
         for name in packed_shapes(module):
-            module.register_buffer(f"{name}_scales", vars(module).pop(f"{name}_scales"), persistent=False)
-        if packed_shapes(module.get_base_layer() if isinstance(module, ParamWrapper) else module):
+            scales = vars(module).pop(f"{name}_scales")
+            module.register_buffer(f"{name}_scales", scales, persistent=False)
+
+        base_layer = module.get_base_layer() if isinstance(module, ParamWrapper) else module
+        if packed_shapes(base_layer):
             module.forward = MethodType(forward, module)
 
 
-def forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The layer's own code, on stacks in the dtype that is computed in. Unpacked ones are not kept for backward."""
-    kind, wrappers = hidden.device.type, list[ParamWrapper]()
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> Tensor:
+    """Run an experts module's own forward code on its dequantized weights, with any LoRA updates added to them.
+
+    Dequantized weights are not kept for the backward pass, which computes them again.
+
+    Args:
+        layer: The experts module, or the outermost of peft's wrappers around it.
+        hidden: The hidden states, `(tokens, hidden)` in most model families.
+        *args: The module's other inputs. In most families, each token's chosen experts and their routing weights.
+        **kwargs: The module's keyword arguments.
+    """
+    device_type = hidden.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
+    # The adapters' weights are read before any recomputation, because a teacher's are in place only during its pass.
+    experts, lora_updates = _unwrap_adapters(layer, dtype)
+
+    def run_experts(*inputs: Tensor) -> Tensor:
+        weights = {name: matrices(experts, name, dtype) for name in stacks_of(experts)}
+        for name, left, right, scale in lora_updates:
+            weights[name] = torch.baddbmm(weights[name], left, right, alpha=scale)
+        with overriding((experts, name, weight) for name, weight in weights.items()):
+            return type(experts).forward(experts, *inputs, **kwargs)
+
+    is_recomputed = packed_shapes(experts) and torch.is_grad_enabled()
+    run = partial(checkpoint, run_experts, use_reentrant=False) if is_recomputed else run_experts
+
+    is_16_bit_on_cpu = device_type == "cpu" and dtype.itemsize < 4
+    if is_16_bit_on_cpu and _has_top_k_routing(hidden, *args):
+        return run(*with_fillers(hidden, *args))[: len(hidden)]
+    return run(hidden, *args)
+
+
+def _unwrap_adapters(layer: nn.Module, dtype: torch.dtype) -> tuple[nn.Module, list[_LoraUpdate]]:
+    """Return the experts module inside peft's wrappers, and the updates of the active adapters in this dtype.
+
+    peft nests one wrapper for each fused weight that it adapts.
+    """
+    lora_updates = []
     while isinstance(layer, ParamWrapper):
-        wrappers, layer = [*wrappers, layer], layer.base_layer
-    # Looked up now, because a teacher's weights are in place only during its pass.
-    factors = [
-        _factors(one, name, dtype) for one in wrappers if not one.disable_adapters for name in one.active_adapters
-    ]
-
-    def run(*args: Any) -> Tensor:
-        stacks = {name: matrices(layer, name, dtype) for name in stacks_of(layer)}
-        for name, left, right, scale in factors:
-            stacks[name] = torch.baddbmm(stacks[name], left, right, alpha=scale)
-        with overriding((layer, name, stack) for name, stack in stacks.items()):
-            return type(layer).forward(layer, *args, **kwargs)
-
-    repeats = packed_shapes(layer) and torch.is_grad_enabled()
-    compute = partial(checkpoint, run, use_reentrant=False) if repeats else run
-    if kind == "cpu" and dtype.itemsize < 4 and _is_routing(hidden, *args):
-        return compute(*with_fillers(hidden, *args))[: len(hidden)]
-    return compute(hidden, *args)
+        if not layer.disable_adapters:
+            lora_updates += [_read_lora_update(layer, adapter_name, dtype) for adapter_name in layer.active_adapters]
+        layer = layer.base_layer
+    return layer, lora_updates
 
 
-def _is_routing(hidden: Tensor, *args: Any) -> bool:
-    """Most families give each token's chosen experts and their weights."""
-    return hidden.ndim == 2 and [getattr(arg, "ndim", 0) for arg in args] == [2, 2] and args[0].dtype == torch.long
+def _read_lora_update(wrapper: ParamWrapper, adapter_name: str, dtype: torch.dtype) -> _LoraUpdate:
+    """Return the low-rank factors that one adapter adds to the weight that this wrapper adapts."""
+    # peft casts the factors to the dtype of the adapted weight, which is an integer dtype if that is quantized.
+    with overriding([(wrapper, "get_param", lambda: torch.empty(0, dtype=dtype))]):
+        return _LoraUpdate(wrapper.parameter_name, *wrapper.get_delta_factors(adapter_name))
+
+
+def _has_top_k_routing(hidden: Tensor, *args: Tensor) -> bool:
+    """Return whether an experts module's inputs have the usual form, which is the one that `with_fillers` takes."""
+    arg_ndims = [getattr(arg, "ndim", 0) for arg in args]
+    return hidden.ndim == 2 and arg_ndims == [2, 2] and args[0].dtype == torch.long
 
 
 def with_fillers(hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Append tokens of zeros, routed so that the experts' numbers of rows are round.
+    """Return the experts' inputs with filler tokens appended, so that each expert gets a round number of tokens.
 
-    A CPU compiles a 16-bit matmul for each new shape, which takes several times as long as an expert's product.
+    A CPU compiles a 16-bit matmul for each new shape, which takes several times as long as an expert's product. Round
+    counts make the shapes recur. The fillers are zeros with a routing weight of zero, so they change no result.
+
+    Args:
+        hidden: The hidden states, `(tokens, hidden)`.
+        chosen: The indices of each token's experts, `(tokens, top_k)`.
+        weights: The routing weights of those experts, `(tokens, top_k)`.
     """
-    counts, top_k = chosen.flatten().bincount(), chosen.shape[1]
-    steps = 2 ** (counts.float().frexp().exponent - _BITS_OF_A_COUNT).clamp(min=0)
-    fillers = torch.repeat_interleave(-counts % steps)
-    fillers = F.pad(fillers, (0, -len(fillers) % top_k)).view(-1, top_k)  # the first expert takes what is left over
-    rows = (0, 0, 0, len(fillers))
-    return F.pad(hidden, rows), torch.cat([chosen, fillers]), F.pad(weights, rows)
+    top_k = chosen.shape[1]
+    token_counts = chosen.flatten().bincount()  # (experts,)
+    bit_lengths = token_counts.float().frexp().exponent
+    multiples = 2 ** (bit_lengths - _TOKEN_COUNT_BITS).clamp(min=0)
 
+    # List each expert's index once for every token that it lacks, and deal the list out to the fillers.
+    # Expert 0 takes the choices that the last filler has left over.
+    filler_choices = torch.repeat_interleave(-token_counts % multiples)
+    filler_choices = F.pad(filler_choices, (0, -len(filler_choices) % top_k)).view(-1, top_k)  # (fillers, top_k)
 
-def _factors(wrapper: ParamWrapper, adapter: str, dtype: torch.dtype) -> tuple[str, Tensor, Tensor, float]:
-    with overriding([(wrapper, "get_param", lambda: torch.empty(0, dtype=dtype))]):  # peft casts them to its dtype
-        return wrapper.parameter_name, *wrapper.get_delta_factors(adapter)
+    padding = (0, 0, 0, len(filler_choices))
+    return F.pad(hidden, padding), torch.cat([chosen, filler_choices]), F.pad(weights, padding)

@@ -1,9 +1,8 @@
-"""How weights get from their files to where they are kept: a tensor at a time, quantized or sharded on the way."""
+"""Bring weights from their files to their device one tensor at a time, quantizing or sharding each on the way."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,53 +15,83 @@ from lit_ft.models.tables import tables_of
 
 @dataclass
 class Placement:
+    """Where a model's weights go as `from_pretrained` loads them, and in what form.
+
+    Each matrix is quantized or cut down to this rank's shard as soon as it is read, so the whole model is never in
+    memory at full precision.
+    """
+
     compute_dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     quantize: str | None = None
+    """`nf4`, `int8` or None."""
     unquantized: list[str] = field(default_factory=list)
-    """Modules that `quantize` leaves alone, besides the head."""
+    """The names of modules that are not quantized, besides the LM head."""
     own_part: Callable[[Tensor], Tensor] | None = None
-    """Under sharding, the view of a tensor that this rank will keep. The rest of a matrix is never read."""
+    """Under sharding, returns the view of a tensor that this rank will keep. The rest of a matrix is never read."""
     is_lazy: bool = False
-    """Leave the matrices in their files, in the dtype that they have there."""
+    """Whether matrices stay memory-mapped in their files, in the dtype that they have there."""
 
-    def options(self, is_stored_quantized: bool) -> dict[str, Any]:
-        """For `from_pretrained`, which can't quantize what it has just dequantized."""
-        config = None if is_stored_quantized else quantize.config(self.quantize, self.compute_dtype, self.unquantized)
-        on_device = self.quantize or (self.device.type != "cpu" and self.own_part is None)
-        return ({"quantization_config": config} if config else {}) | (
-            {"device_map": {"": self.device}} if on_device else {}
-        )
+    def from_pretrained_kwargs(self, is_stored_quantized: bool) -> dict[str, object]:
+        """Return the arguments of `from_pretrained` that quantize the model and choose its device.
 
-    def watching(self, is_stored_quantized: bool) -> AbstractContextManager[None]:
+        A checkpoint that is stored quantized gets no quantization config, because transformers can't quantize what it
+        has just dequantized. `intercept_loading` quantizes such a model.
+        """
+        kwargs: dict[str, object] = {}
+        if self.quantize and not is_stored_quantized:
+            kwargs["quantization_config"] = quantize.config(self.quantize, self.compute_dtype, self.unquantized)
+        if self.quantize or (self.device.type != "cpu" and self.own_part is None):
+            kwargs["device_map"] = {"": self.device}
+        return kwargs
+
+    def intercept_loading(self, is_stored_quantized: bool) -> AbstractContextManager[None]:
+        """Return a context in which each weight that `from_pretrained` loads is at once quantized, sharded or cast."""
         if not (self.quantize or self.own_part or self.is_lazy):
             return nullcontext()
-        return watching_loads(self._loaded, lazily=not (self.quantize or is_stored_quantized))
+        return watching_loads(self._place_weight, lazily=not (self.quantize or is_stored_quantized))
 
-    def _loaded(self, model: PreTrainedModel, name: str, dtype: torch.dtype) -> None:
-        path, _, key = name.rpartition(".")
+    def _place_weight(self, model: PreTrainedModel, name: str, dtype: torch.dtype) -> None:
+        """Quantize, shard or cast the weight of this name, which has just been loaded and is meant to have `dtype`.
+
+        Vectors are left alone. Embedding matrices are only cast, and stay whole on every rank.
+        """
+        path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        if not isinstance(weight := getattr(module, key, None), Tensor) or weight.ndim < 2:
+        weight = getattr(module, attribute, None)
+        if not isinstance(weight, Tensor) or weight.ndim < 2:
             return
-        is_table = isinstance(module, nn.Embedding) or module in tables_of(model).values()
-        if self.quantize and not is_table and not any(f"{path}.".startswith(f"{one}.") for one in self.unquantized):
-            if experts.is_stack(module, key):
-                experts.quantize(module, key, self.quantize)
+
+        is_embedding = isinstance(module, nn.Embedding) or module in tables_of(model).values()
+        if self.quantize and not is_embedding and not self._is_kept_unquantized(path):
+            # These are the weights that transformers doesn't quantize: fused experts, and the linear layers of a
+            # checkpoint that it has dequantized.
+            if experts.is_stack(module, attribute):
+                experts.quantize(module, attribute, self.quantize)
             elif type(module) is nn.Linear and dtype == weight.dtype:
                 module = quantize.replace_linear(model, path, self.quantize, self.compute_dtype)
-            weight = getattr(module, key)
-        if self.own_part is None or is_table or not isinstance(weight, nn.Parameter):
-            stays = (self.is_lazy and not is_table) or not weight.is_floating_point()
-            weight.data = weight.data if stays else weight.data.to(dtype)
-        elif weight.is_floating_point():
-            weight.data = self._only_own(weight.data, dtype)
-        else:
-            packed = quantize.shardable(weight.data, self.compute_dtype)
-            weight.data = self._only_own(packed, packed.dtype).view(weight.dtype).view(weight.shape)
+            weight = getattr(module, attribute)
 
-    def _only_own(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Memory that is never written is never taken."""
+        if self.own_part is None or is_embedding or not isinstance(weight, nn.Parameter):
+            stays_in_file = self.is_lazy and not is_embedding
+            if weight.is_floating_point() and not stays_in_file:
+                weight.data = weight.data.to(dtype)
+        elif weight.is_floating_point():
+            weight.data = self._copy_local_shard(weight.data, dtype)
+        else:  # quantized bytes, which are sharded as a column of the compute dtype
+            column = quantize.shardable(weight.data, self.compute_dtype)
+            weight.data = self._copy_local_shard(column, column.dtype).view(weight.dtype).view(weight.shape)
+
+    def _is_kept_unquantized(self, path: str) -> bool:
+        """Return whether the module at `path` is one of `unquantized`, or lies inside one."""
+        return any(f"{path}.".startswith(f"{name}.") for name in self.unquantized)
+
+    def _copy_local_shard(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return a tensor of the full shape in which only this rank's shard of `values` is filled in.
+
+        The rest takes no memory, because the operating system only allocates the pages that are written.
+        """
         assert self.own_part is not None
-        whole = torch.empty(values.shape, dtype=dtype)
-        self.own_part(whole).copy_(self.own_part(values))
-        return whole
+        full_tensor = torch.empty(values.shape, dtype=dtype)
+        self.own_part(full_tensor).copy_(self.own_part(values))
+        return full_tensor

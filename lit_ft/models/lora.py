@@ -1,8 +1,8 @@
-"""`model.lora`: peft's adapters."""
+"""Add peft's LoRA adapters to a model, or load a saved adapter for more training, for the option `model.lora`."""
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,13 @@ from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.models.experts import experts_of, stacks_of
 from lit_ft.models.structure import blocks_of, decoder_of
 
-_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+PeftArguments = dict[str, Any]
+"""Keyword arguments of peft's `LoraConfig`."""
+
+# The names by which `target_modules` can mean the matrices of a mixture's experts.
+_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+# The arguments that `model.lora` can't change in an adapter that exists.
+_FIXED_ARGUMENTS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules")
 
 
 @dataclass
@@ -54,19 +60,26 @@ class LoRA:
             raise UsageError(f"model.lora.r must be a whole number of at least 1, not {self.r!r}.")
         if not 0 <= self.dropout < 1:
             raise UsageError(f"model.lora.dropout must be at least 0 and below 1, not {self.dropout}.")
-        ours = self.peft_arguments(with_args=False)
+
+        set_by_fields = self._arguments_from_fields()
+        allowed_args = [option.name for option in dataclasses.fields(LoraConfig) if option.name not in set_by_fields]
         for name in self.args:
-            check_choice(
-                "model.lora.args", name, [f.name for f in dataclasses.fields(LoraConfig) if f.name not in ours]
-            )
-        start = self.args.get("init_lora_weights")
-        if isinstance(start, str) and start not in ("gaussian", "orthogonal"):
+            check_choice("model.lora.args", name, allowed_args)
+
+        init_method = self.args.get("init_lora_weights")
+        if isinstance(init_method, str) and init_method not in ("gaussian", "orthogonal"):
             raise UsageError(
-                f"model.lora.args.init_lora_weights={start} changes the base weights or needs data, so the exported "
-                "adapter would not fit the base model. Make that start with peft, and give it as model.pretrained."
+                f"model.lora.args.init_lora_weights={init_method} changes the base weights or needs data, so the "
+                "exported adapter would not fit the base model. "
+                "Make that start with peft, and give it as model.pretrained."
             )
 
-    def peft_arguments(self, with_args: bool = True) -> dict[str, Any]:
+    def peft_arguments(self) -> PeftArguments:
+        """Return these options as keyword arguments of peft's `LoraConfig`."""
+        return {**self._arguments_from_fields(), **self.args}
+
+    def _arguments_from_fields(self) -> PeftArguments:
+        """Return the arguments of `LoraConfig` that have a field here, and so can't be given in `args`."""
         alpha = 2 * self.r if self.alpha is None else self.alpha
         return {
             "r": self.r,
@@ -76,127 +89,238 @@ class LoRA:
             "use_rslora": self.use_rslora,
             "use_dora": self.use_dora,
             "modules_to_save": self.modules_to_save,
-            **(self.args if with_args else {}),
         }
 
 
 def add_adapter(
-    model: PreTrainedModel, lora: LoRA, default_targets: list[str], new_tokens: list[int], **more: Any
+    model: PreTrainedModel, lora: LoRA, default_targets: list[str], new_tokens: list[int], **peft_defaults: object
 ) -> PeftModel:
-    arguments = {**more, **lora.peft_arguments()}
-    arguments |= _targets(model, lora, default_targets)
+    """Insert a new LoRA adapter into the model, and return peft's wrapper around it.
+
+    Args:
+        model: The base model, which is changed in place.
+        lora: The user's options.
+        default_targets: The names of the layers to adapt if `lora.target_modules` names none.
+        new_tokens: The ids of tokens whose embeddings are trained beside the adapter.
+        **peft_defaults: More arguments of `LoraConfig`, which `lora` can override.
+    """
+    arguments: PeftArguments = {**peft_defaults, **lora.peft_arguments()}
+    arguments |= _target_arguments(model, lora, default_targets)
     if new_tokens:
-        arguments.setdefault("trainable_token_indices", _token_rows(model, new_tokens, arguments) or None)
+        token_indices = _trainable_token_indices(model, new_tokens, arguments["modules_to_save"] or [])
+        arguments.setdefault("trainable_token_indices", token_indices or None)
+    arguments.setdefault("task_type", "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None)
+
     try:
-        task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
-        return get_peft_model(model, LoraConfig(**{"task_type": task, **arguments}))
+        return get_peft_model(model, LoraConfig(**arguments))
     except (ValueError, TypeError) as error:
         raise UsageError(f"model.lora: {first_line(error)}.") from None
 
 
-def _targets(model: nn.Module, lora: LoRA, defaults: list[str]) -> dict[str, Any]:
-    """peft's arguments for what is adapted. In some families, it takes a dense layer's name for the experts' too."""
-    is_default = lora.target_modules in (None, "all-linear")
-    targets, stacks = defaults if is_default else lora.target_modules or [], experts_of(model)
-    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    of_experts = [t for t in targets if t in _EXPERT_NAMES and t not in names] if stacks else []
-    targets = [target for target in targets if target not in of_experts] if of_experts else targets
-    layers, wanted = matching_layers(model, targets), bool(of_experts) or None if lora.experts is None else lora.experts
-    obstacle = "dropout" if lora.dropout else "use_dora" if lora.use_dora else None
-    if wanted and not stacks:
+def _target_arguments(model: nn.Module, lora: LoRA, default_targets: list[str]) -> PeftArguments:
+    """Return the arguments of `LoraConfig` that say which layers and which fused expert weights are adapted.
+
+    In some model families, peft takes a dense layer's name, such as `up_proj`, to mean the experts' matrices too. That
+    choice is left to peft only if the user's options say nothing about the experts and don't rule them out.
+    """
+    targets = lora.target_modules or []
+    if lora.target_modules in (None, "all-linear"):
+        targets = default_targets
+
+    expert_modules = experts_of(model)
+    expert_targets = _find_expert_targets(model, targets) if expert_modules else []
+    if expert_targets:
+        targets = [target for target in targets if target not in expert_targets]
+    layer_names = matching_layers(model, targets)
+
+    adapts_experts = lora.experts  # None while it is undecided
+    if adapts_experts is None and expert_targets:
+        adapts_experts = True
+    unsupported = _option_unsupported_for_experts(lora)
+    if adapts_experts and not expert_modules:
         raise UsageError("model.lora.experts is true, but the model has no stacks of experts. Remove it.")
-    if wanted and obstacle:
-        raise UsageError(f"peft's adapters for experts have no {obstacle}. Remove it, or set model.lora.experts=false.")
-    if not stacks or (wanted is None and not obstacle):
+    if adapts_experts and unsupported:
+        raise UsageError(
+            f"peft's adapters for experts have no {unsupported}. Remove it, or set model.lora.experts=false."
+        )
+
+    if not expert_modules or (adapts_experts is None and not unsupported):
         return {"target_modules": targets}
-    short = {".".join(name.split(".")[-2:]) for name in layers}
-    found: dict[str, Any] = {
-        "target_modules": sorted(short if {*matching_layers(model, [*short])} == {*layers} else layers)
+    arguments: PeftArguments = {"target_modules": _qualified_targets(model, layer_names)}
+    if adapts_experts:
+        arguments |= _expert_arguments(expert_modules, lora)
+    return arguments
+
+
+def _find_expert_targets(model: nn.Module, targets: Iterable[str]) -> list[str]:
+    """Return the targets that can only mean the experts: the names of projections that no layer of the model has."""
+    layer_names = _short_names(name for name, _ in model.named_modules())
+    return [target for target in targets if target in _EXPERT_PROJECTIONS and target not in layer_names]
+
+
+def _option_unsupported_for_experts(lora: LoRA) -> str | None:
+    """Return the name of an option that is set and that peft's adapters for experts lack, if there is one."""
+    if lora.dropout:
+        return "dropout"
+    if lora.use_dora:
+        return "use_dora"
+    return None
+
+
+def _qualified_targets(model: nn.Module, layer_names: list[str]) -> list[str]:
+    """Return targets that select exactly these layers, and that peft can't take for the names of experts.
+
+    They have the form `mlp.up_proj` if that selects no other layer. Otherwise they are the full names.
+    """
+    with_parents = {".".join(name.split(".")[-2:]) for name in layer_names}
+    is_exact = set(matching_layers(model, list(with_parents))) == set(layer_names)
+    return sorted(with_parents if is_exact else layer_names)
+
+
+def _expert_arguments(expert_modules: Mapping[str, nn.Module], lora: LoRA) -> PeftArguments:
+    """Return the arguments of `LoraConfig` that adapt every fused weight of these experts modules."""
+    weight_names: set[str] = set()  # such as `experts.down_proj`
+    for module_name, module in expert_modules.items():
+        weight_names.update(f"{_short_name(module_name)}.{name}" for name in stacks_of(module))
+
+    # `gate_up_proj` is two matrices in one, so it gets twice the rank, and twice the alpha to keep its scale.
+    gate_up_patterns = [rf".*\.{re.escape(name)}" for name in weight_names if name.endswith("gate_up_proj")]
+    base_arguments = lora.peft_arguments()
+    ranks = dict.fromkeys(gate_up_patterns, 2 * base_arguments["r"])
+    alphas = dict.fromkeys(gate_up_patterns, 2 * base_arguments["lora_alpha"])
+    return {
+        "rank_pattern": ranks | lora.args.get("rank_pattern", {}),
+        "alpha_pattern": alphas | lora.args.get("alpha_pattern", {}),
+        "target_parameters": sorted({*weight_names, *lora.args.get("target_parameters", ())}),
     }
-    if wanted:
-        own = {f"{name.rpartition('.')[2]}.{key}" for name, one in stacks.items() for key in stacks_of(one)}
-        fused = [rf".*\.{re.escape(name)}" for name in own if name.endswith("gate_up_proj")]  # two matrices in one
-        for option, name in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
-            found[option] = dict.fromkeys(fused, 2 * lora.peft_arguments()[name]) | lora.args.get(option, {})
-        found["target_parameters"] = sorted({*own, *lora.args.get("target_parameters", ())})
-    return found
+
+
+def _trainable_token_indices(
+    model: PreTrainedModel, tokens: list[int], modules_to_save: list[str]
+) -> dict[str, list[int]]:
+    """Return peft's argument that trains these tokens in the input embeddings, and in an LM head that isn't tied.
+
+    A layer in `modules_to_save` is left out, since all of it is trained anyway.
+    """
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    layer_names = [name for name, module in model.named_modules() if module in layers]
+    return {name: tokens for name in layer_names if not name.endswith(tuple(modules_to_save))}
 
 
 def describe_adapter(model: nn.Module) -> str:
-    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer)]
-    names = dict.fromkeys(name.rpartition(".")[2] for name, one in layers if not isinstance(one, ParamWrapper))
-    stacks = {module for one in experts_of(model).values() for module in one.modules()}
-    if any(module.get_base_layer() in stacks for _, module in layers):
-        return f"LoRA adapts {', '.join([*names, 'and the experts'])} (model.lora.experts=false leaves those out)."
-    return f"LoRA adapts {', '.join(names)}." + " The experts are frozen (model.lora.experts=true adapts them)." * bool(
-        stacks
-    )
+    """Return a message for the log that names the layers with LoRA, and says whether any experts have it."""
+    lora_layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+    dense_names = [_short_name(name) for name, layer in lora_layers.items() if not isinstance(layer, ParamWrapper)]
+    dense_names = list(dict.fromkeys(dense_names))  # each once, in the model's order
+
+    expert_modules = {module for experts in experts_of(model).values() for module in experts.modules()}
+    if any(layer.get_base_layer() in expert_modules for layer in lora_layers.values()):
+        adapted = ", ".join([*dense_names, "and the experts"])
+        return f"LoRA adapts {adapted} (model.lora.experts=false leaves those out)."
+
+    message = f"LoRA adapts {', '.join(dense_names)}."
+    if expert_modules:
+        message += " The experts are frozen (model.lora.experts=true adapts them)."
+    return message
 
 
 def matching_layers(model: nn.Module, targets: list[str] | str) -> list[str]:
-    """The layers that peft would match. It would pass over a misspelt name if another one matched."""
+    """Return the full names of the layers that peft would select for `targets`, and refuse a target that selects none.
+
+    As in peft, a list holds the endings of names, and a string is a regular expression for the whole name. peft itself
+    ignores a misspelt target as long as another one matches.
+    """
     names = [name for name, _ in model.named_modules()]
-    found = {
-        target: [n for n in names if (re.fullmatch(target, n) if target is targets else f".{n}".endswith(f".{target}"))]
-        for target in ([targets] if isinstance(targets, str) else targets)
-    }
-    if missing := [target for target, own in found.items() if not own]:
-        known = ", ".join(sorted(_short(linear_layers(model))))
-        raise UsageError(f"model.lora.target_modules: no layer is called {missing[0]!r}. There are {known}.")
-    return [name for own in found.values() for name in own]
+    if isinstance(targets, str):
+        matches_by_target = {targets: [name for name in names if re.fullmatch(targets, name)]}
+    else:
+        matches_by_target = {
+            target: [name for name in names if f".{name}".endswith(f".{target}")] for target in targets
+        }
 
-
-def _token_rows(model: PreTrainedModel, new_tokens: list[int], arguments: dict[str, Any]) -> dict[str, list[int]]:
-    """The rows of added tokens are trained, in the embeddings and in a head that isn't tied to them."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
-    whole = arguments["modules_to_save"] or []
-    names = [name for name, module in model.named_modules() if module in tables]
-    return {name: new_tokens for name in names if not any(name.endswith(saved) for saved in whole)}
+    for target, matches in matches_by_target.items():
+        if not matches:
+            known = ", ".join(sorted(_short_names(linear_layers(model))))
+            raise UsageError(f"model.lora.target_modules: no layer is called {target!r}. There are {known}.")
+    return [name for matches in matches_by_target.values() for name in matches]
 
 
 def linear_layers(model: nn.Module) -> list[str]:
-    """Names that select every linear layer of the blocks and nothing else, as short as they can be."""
-    inside = {module for block in blocks_of(decoder_of(model)) or [model] for module in block.modules()}
+    """Return LoRA targets that select every adaptable linear layer of the language model's blocks, and nothing else.
+
+    They are short names, such as `q_proj`, unless another module has one of those names too. Then they are full names.
+    """
+    blocks = blocks_of(decoder_of(model)) or [model]
+    in_blocks = {module for block in blocks for module in block.modules()}
     modules = dict(model.named_modules())
-    chosen = {name for name, module in modules.items() if module in inside and is_adaptable(name, modules)}
-    others = {name.rpartition(".")[2] for name in modules if name not in chosen}
-    short = {name.rpartition(".")[2] for name in chosen}
-    return sorted(chosen if short & others else short)
+    full_names = {name for name, module in modules.items() if module in in_blocks and is_adaptable(name, modules)}
+
+    short_names = _short_names(full_names)
+    is_ambiguous = short_names & _short_names(modules.keys() - full_names)
+    return sorted(full_names if is_ambiguous else short_names)
 
 
 def is_adaptable(name: str, modules: dict[str, nn.Module]) -> bool:
-    """State-space mixers and torch's attention read some layers' weights directly, which would bypass an adapter."""
-    parent_name, _, own = name.rpartition(".")
+    """Return whether the module of this name, among a model's `modules`, is a linear layer that can take LoRA.
+
+    A mixture's router is left out. So are the layers whose weights a state-space mixer or torch's attention reads
+    directly, since that would bypass an adapter.
+    """
+    module = modules[name]
+    parent_name, _, short_name = name.rpartition(".")
     parent = modules[parent_name]
-    reads_weights = hasattr(parent, "A_log") and own in ("out_proj", "dt_proj")
-    is_linear = isinstance(modules[name], nn.Linear | Conv1D) and not type(modules[name]).__name__.endswith("Router")
-    return is_linear and not reads_weights and not isinstance(parent, nn.MultiheadAttention)
+
+    is_linear = isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
+    is_read_by_mixer = hasattr(parent, "A_log") and short_name in ("out_proj", "dt_proj")
+    return is_linear and not is_read_by_mixer and not isinstance(parent, nn.MultiheadAttention)
 
 
-def _short(targets: Iterable[str]) -> set[str]:
-    return {target.rpartition(".")[2] for target in targets}
+def _short_name(name: str) -> str:
+    """Return the last segment of a module's dotted name, such as `q_proj`."""
+    return name.rpartition(".")[2]
+
+
+def _short_names(names: Iterable[str]) -> set[str]:
+    return {_short_name(name) for name in names}
 
 
 def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> PeftModel:
-    """An exported adapter, to be trained on. `lora` may be given too, but can't reshape it."""
+    """Load the adapter saved in `folder` into the model for more training, with its trainable weights in fp32.
+
+    `lora` may be given too. It then sets the dropout, and must agree with the adapter's rank, scale and targets.
+    """
     config = LoraConfig.from_pretrained(str(folder))
     if lora is not None:
-        wanted = lora.peft_arguments()
-        for name in ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules"):
-            own, given = (_short(v) if isinstance(v, list | set) else v for v in (getattr(config, name), wanted[name]))
-            if given not in (None, "all-linear") and given != own:
-                raise UsageError(
-                    f"{folder} is an adapter with {name}={own}, but model.lora asks for {given}. Leave model.lora out "
-                    "to train it on, or merge it first with `lit-ft export --merge` to start a new one."
-                )
+        _check_options_agree(lora, config, folder)
         config.lora_dropout = lora.dropout
     config.inference_mode = False
-    if next(model.parameters()).is_meta:
+    if next(model.parameters()).is_meta:  # a model without values needs only the adapter's structure
         return get_peft_model(model, config)
+
     adapter = PeftModel.from_pretrained(model, str(folder), is_trainable=True, config=config, torch_device="cpu")
-    if rounded := [p for p in adapter.parameters() if p.requires_grad and p.dtype != torch.float32]:
-        for parameter in rounded:  # peft gives `modules_to_save` the base's dtype
+    # peft rounds `modules_to_save` to the base model's dtype, so those are made fp32 and read again.
+    trainable = [parameter for parameter in adapter.parameters() if parameter.requires_grad]
+    if rounded := [parameter for parameter in trainable if parameter.dtype != torch.float32]:
+        for parameter in rounded:
             parameter.data = parameter.data.float()
         adapter.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
     return adapter
+
+
+def _check_options_agree(lora: LoRA, saved_config: LoraConfig, folder: Path) -> None:
+    """Refuse options that ask for another rank, scale or set of targets than the adapter saved in `folder` has."""
+
+    def comparable(value: object) -> object:
+        return _short_names(value) if isinstance(value, list | set) else value
+
+    requested_arguments = lora.peft_arguments()
+    for name in _FIXED_ARGUMENTS:
+        saved = comparable(getattr(saved_config, name))
+        requested = comparable(requested_arguments[name])
+        if requested not in (None, "all-linear") and requested != saved:
+            raise UsageError(
+                f"{folder} is an adapter with {name}={saved}, but model.lora asks for {requested}. Leave model.lora "
+                "out to train it on, or merge it first with `lit-ft export --merge` to start a new one."
+            )

@@ -1,4 +1,8 @@
-"""The export of a language model that was published inside a larger one, such as Qwen3.5, in that one's form."""
+"""Export a language model that was published inside a multimodal model, such as Qwen3.5, in that larger form.
+
+Training on text loads only the language model. Its export should still open wherever the published checkpoint does, so
+the weights get back the names that they had there, and the untouched towers are written beside them.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -11,37 +15,62 @@ from transformers import PreTrainedModel
 from lit_ft.models.structure import backbone_of, head_of
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+"""The files that are copied from the published checkpoint, so that the export can still take images."""
 
 
-def renamed(
-    weights: dict[str, Tensor], part: PreTrainedModel, whole: PreTrainedModel, prefix: str = ""
-) -> dict[str, Tensor]:
-    """From the names that weights have in the language model to those in the whole."""
-    ours, theirs = ({module: f"{prefix}{name}." for name, module in one.named_modules()} for one in (part, whole))
-    moves = {ours[backbone_of(part)]: theirs[whole.get_decoder()], ours[head_of(part)]: theirs[head_of(whole)]}
+def rename_adapter(folder: Path, language_model: PreTrainedModel, multimodal_model: PreTrainedModel) -> None:
+    """Rewrite a saved adapter so that it holds each weight under its names in both models.
 
-    def moved(name: str) -> str:
-        return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
-
-    return {moved(name): tensor for name, tensor in weights.items()}
-
-
-def rename_adapter(folder: Path, part: PreTrainedModel, whole: PreTrainedModel) -> None:
-    """Store each weight under both names. peft passes over those that the class it is given lacks."""
+    The adapter then loads on either class, because peft ignores the names that a model lacks.
+    """
     path = folder / "adapter_model.safetensors"
     weights = load_file(path)
-    both = weights | renamed(weights, part, whole, "base_model.model.")
-    save_file({name: tensor.clone() for name, tensor in both.items()}, path, {"format": "pt"})
+    under_both_names = weights | _to_multimodal_names(weights, language_model, multimodal_model, "base_model.model.")
+    # safetensors refuses tensors that share memory.
+    save_file({name: tensor.clone() for name, tensor in under_both_names.items()}, path, {"format": "pt"})
 
 
 def with_towers(
-    units: Iterator[dict[str, Tensor]], part: PreTrainedModel, whole: PreTrainedModel
+    units: Iterator[dict[str, Tensor]], language_model: PreTrainedModel, multimodal_model: PreTrainedModel
 ) -> Iterator[dict[str, Tensor]]:
-    """The weights of the whole, whose config becomes that of the trained language model."""
+    """Yield the multimodal model's weights: the trained language model's `units`, renamed, and then the other towers'.
+
+    This also copies the trained language model's config into that of `multimodal_model`.
+    """
     for unit in units:
-        yield renamed(unit, part, whole)
-    language = {p for module in (whole.get_decoder(), head_of(whole)) if module for p in module.parameters()}
-    whole.config.text_config = copy.deepcopy(part.config)
-    whole.config.tie_word_embeddings = part.config.tie_word_embeddings
+        yield _to_multimodal_names(unit, language_model, multimodal_model)
     dtype = next(iter(unit.values())).dtype
-    yield {name: p.detach().to(dtype) for name, p in whole.named_parameters() if p not in language}
+
+    multimodal_model.config.text_config = copy.deepcopy(language_model.config)
+    multimodal_model.config.tie_word_embeddings = language_model.config.tie_word_embeddings
+
+    language_modules = (multimodal_model.get_decoder(), head_of(multimodal_model))
+    language_parameters = {parameter for module in language_modules if module for parameter in module.parameters()}
+    yield {
+        name: parameter.detach().to(dtype)
+        for name, parameter in multimodal_model.named_parameters()
+        if parameter not in language_parameters
+    }
+
+
+def _to_multimodal_names(
+    weights: dict[str, Tensor], language_model: PreTrainedModel, multimodal_model: PreTrainedModel, prefix: str = ""
+) -> dict[str, Tensor]:
+    """Return the language model's weights under the names that they have in the multimodal model.
+
+    `prefix` is what both the old and the new names start with, before the model's own names.
+    """
+    old_paths = {module: f"{prefix}{name}." for name, module in language_model.named_modules()}
+    new_paths = {module: f"{prefix}{name}." for name, module in multimodal_model.named_modules()}
+    moves = {
+        old_paths[backbone_of(language_model)]: new_paths[multimodal_model.get_decoder()],
+        old_paths[head_of(language_model)]: new_paths[head_of(multimodal_model)],
+    }
+
+    def rename(name: str) -> str:
+        for old_path, new_path in moves.items():
+            if name.startswith(old_path):
+                return new_path + name.removeprefix(old_path)
+        return name
+
+    return {rename(name): tensor for name, tensor in weights.items()}

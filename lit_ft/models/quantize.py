@@ -1,6 +1,4 @@
-"""`model.quantize`: frozen base weights in 4 or 8 bits, through bitsandbytes."""
-
-from typing import Any
+"""Hold a model's frozen linear layers in 4 or 8 bits through bitsandbytes, for the option `model.quantize`."""
 
 import torch
 from torch import Tensor, nn
@@ -9,69 +7,103 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from lit_ft._compat.transformers import mark_loaded
 
 DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
-"""Stored formats that have no backward pass, and that transformers can unpack as it loads."""
+"""The checkpoint formats that transformers is asked to dequantize as it loads, since they have no backward pass."""
+
+_NF4_WEIGHTS_PER_BYTE = 2
 
 
 def config(quantize: str | None, dtype: torch.dtype, unquantized: list[str]) -> BitsAndBytesConfig | None:
-    skipped = {"llm_int8_skip_modules": [*unquantized, "lm_head"]} if unquantized else {}
+    """Return the config with which `from_pretrained` quantizes a model, or None if `quantize` is None.
+
+    Args:
+        quantize: `nf4`, `int8` or None.
+        dtype: The dtype that 4-bit layers compute in.
+        unquantized: The names of modules to leave as they are, besides the LM head.
+    """
+    if not quantize:
+        return None
+
+    # A list replaces transformers' default, which skips the head. Despite its name, it applies to 4 bits too.
+    skip_options = {"llm_int8_skip_modules": [*unquantized, "lm_head"]} if unquantized else {}
     if quantize == "int8":
-        # Outlier columns are chosen per batch, which would make a row's result depend on its neighbours.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, **skipped)
-    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-    return BitsAndBytesConfig(load_in_4bit=True, **options, **skipped) if quantize else None
+        # Outlier columns are chosen per batch, which would make a sequence's result depend on its neighbours.
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, **skip_options)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        **skip_options,
+    )
 
 
 def replace_linear(model: PreTrainedModel, path: str, quantize: str, dtype: torch.dtype) -> nn.Module:
-    """Quantize a layer that has its weight, as `config` would have."""
+    """Replace the loaded linear layer at `path` by an `nf4` or `int8` one, as `config` would have, and return that."""
     from bitsandbytes import nn as bnb
 
-    plain = model.get_submodule(path)
-    sizes, weight = (plain.in_features, plain.out_features, False), plain.weight.data
+    linear = model.get_submodule(path)
+    weight = linear.weight.data
+    sizes = (linear.in_features, linear.out_features)
     if quantize == "int8":
-        layer = bnb.Linear8bitLt(*sizes, has_fp16_weights=False, device="meta")
+        layer = bnb.Linear8bitLt(*sizes, bias=False, has_fp16_weights=False, device="meta")
+        # bitsandbytes quantizes a parameter as `to` moves it.
         layer.weight = bnb.Int8Params(weight.cpu(), requires_grad=False, has_fp16_weights=False).to(weight.device)
+        loaded_flag = "is_loaded_in_8bit"
     else:
-        layer = bnb.Linear4bit(*sizes, dtype, quant_type="nf4", device="meta")
+        layer = bnb.Linear4bit(*sizes, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
         layer.weight = bnb.Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
-    layer.bias = plain.bias
+        loaded_flag = "is_loaded_in_4bit"
+    layer.bias = linear.bias
+
     mark_loaded(layer, layer.weight)
     model.set_submodule(path, layer)
-    setattr(model, f"is_loaded_in_{8 if quantize == 'int8' else 4}bit", True)  # peft asks
+    setattr(model, loaded_flag, True)  # peft chooses its kind of LoRA layer by this
     return layer
 
 
 def is_4bit(layer: object) -> bool:
-    """By name, so that bitsandbytes need not be imported."""
-    return (type(layer).__module__, type(layer).__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
+    """Return whether the layer is bitsandbytes' `Linear4bit`, without importing bitsandbytes."""
+    layer_class = type(layer)
+    return layer_class.__module__ == "bitsandbytes.nn.modules" and layer_class.__name__ == "Linear4bit"
 
 
 def shardable(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same bytes as a column of the dtype that FSDP gathers in, so that it has nothing to cast."""
+    """Return a view of a quantized weight's bytes as an `(n, 1)` tensor of `dtype`.
+
+    If that is the dtype that FSDP gathers in, FSDP casts nothing, and the bytes arrive unchanged.
+    """
     return packed.view(-1).view(dtype)[:, None]
 
 
 def prepare_for_sharding(model: nn.Module, dtype: torch.dtype, device: torch.device) -> dict[str, int]:
-    """Make 4-bit weights plain parameters, and return how many weights each stands for."""
-    sizes = {}
+    """Turn each 4-bit weight into a plain parameter of `dtype`, and return how many weights it packs, by name."""
+    weight_counts = {}
     for name, weight in list(model.named_parameters()):
-        if weight.dtype == torch.uint8:
-            path, _, key = name.rpartition(".")
-            module, sizes[name] = model.get_submodule(path), 2 * weight.numel()
-            if is_4bit(module):
-                module.quant_state = weight.quant_state  # type: ignore[attr-defined]
-                module.quant_state.to(device)  # in place; no strategy knows of it
-            setattr(module, key, nn.Parameter(shardable(weight.data, dtype), requires_grad=False))
-    return sizes
+        if weight.dtype != torch.uint8:
+            continue
+
+        weight_counts[name] = _NF4_WEIGHTS_PER_BYTE * weight.numel()
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if is_4bit(module):
+            module.quant_state = weight.quant_state  # type: ignore[attr-defined]
+            module.quant_state.to(device)  # this moves the scales in place; no strategy knows of them
+        setattr(module, attribute, nn.Parameter(shardable(weight.data, dtype), requires_grad=False))
+    return weight_counts
 
 
-def dequantized(packed: Tensor, state: Any) -> Tensor:
+def dequantized(packed: Tensor, state: object) -> Tensor:
+    """Return the values of a 4-bit weight, from its bytes, viewed as any dtype, and its bitsandbytes `QuantState`."""
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(packed.data.view(torch.uint8).view(-1, 1), state)
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """On a CPU with AVX512-BF16, a pass in eval mode repacks 4-bit weights, and every later gradient is wrong."""
+    """Stop bitsandbytes from repacking the model's 4-bit weights for inference.
+
+    On a CPU with AVX512-BF16 it does so during a forward pass in eval mode, and every later gradient is wrong.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

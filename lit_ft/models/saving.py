@@ -1,4 +1,4 @@
-"""A trained model as a Hugging Face folder."""
+"""Write a trained model or adapter as a Hugging Face folder."""
 
 import copy
 import json
@@ -17,87 +17,156 @@ from lit_ft._compat.transformers import as_published
 from lit_ft.models.tables import tables_of
 
 _PEFT_PREFIX = "base_model.model."
+# The name of each parameter that peft adds to a model contains one of these.
+_PEFT_NAME_MARKERS = ("lora_", ".modules_to_save.", ".trainable_tokens_")
 
 
 def exported_parameters(
     model: nn.Module, adapter: PeftModel | None, with_tables: bool = False
 ) -> dict[str, nn.Parameter]:
-    """What an export holds: every parameter, or under an adapter those that peft added and any that are trained."""
-    marks = ("lora_", ".modules_to_save.", ".trainable_tokens_")
-    tables = {p for table in tables_of(model).values() for p in table.parameters()} if with_tables else set()
-    named = model.named_parameters()
-    return {n: p for n, p in named if not adapter or p.requires_grad or p in tables or any(m in n for m in marks)}
+    """Return the parameters that an export holds, by name.
+
+    Without an adapter that is all of them. With one, it is those that peft added and any that are trained, and also
+    the input embeddings and the LM head if `with_tables` is set.
+    """
+    if not adapter:
+        return dict(model.named_parameters())
+
+    embedding_layers = list(tables_of(model).values()) if with_tables else []
+    embedding_parameters = {parameter for layer in embedding_layers for parameter in layer.parameters()}
+    exported = {}
+    for name, parameter in model.named_parameters():
+        is_from_peft = any(marker in name for marker in _PEFT_NAME_MARKERS)
+        if is_from_peft or parameter.requires_grad or parameter in embedding_parameters:
+            exported[name] = parameter
+    return exported
 
 
 def write_adapter(folder: Path, adapter: PeftModel, weights: dict[str, Tensor]) -> None:
-    """`weights` are whole and on the CPU. The model may be sharded, and gives only its structure."""
+    """Write an adapter in peft's format, with the values in `weights`, which are unsharded and on the CPU.
+
+    The model under `adapter` may be sharded, so it gives only its structure and its buffers.
+    """
     model = adapter.get_base_model()
-    weights = {**{name: buffer.cpu() for name, buffer in persistent_buffers(model).items()}, **weights}
-    shared = {id(p): name for name, p in model.named_parameters()}
-    for name, parameter in model.named_parameters(remove_duplicate=False):  # peft looks under each name
-        if shared[id(parameter)] in weights:
-            weights.setdefault(name, weights[shared[id(parameter)]])
-    tables = (f"{name}{part}.weight" for name in tables_of(model) for part in ("", ".base_layer"))
+    state_dict = _cpu_buffers(model) | weights
+
+    # `weights` has a tied parameter under its first name only, and peft looks for it under each of its names.
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first_name = first_names[id(parameter)]
+        if first_name in state_dict:
+            state_dict.setdefault(name, state_dict[first_name])
+
+    has_embedding_matrices = any(
+        f"{layer_name}.weight" in state_dict or f"{layer_name}.base_layer.weight" in state_dict
+        for layer_name in tables_of(model)
+    )
     adapter.save_pretrained(
         str(folder),
         ["default"] if "default" in adapter.peft_config else None,
-        state_dict={_PEFT_PREFIX + name: tensor for name, tensor in weights.items()},
-        save_embedding_layers=any(name in weights for name in tables),
+        state_dict={_PEFT_PREFIX + name: tensor for name, tensor in state_dict.items()},
+        save_embedding_layers=has_embedding_matrices,
     )
-    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
 
 def write_model(folder: Path, model: nn.Module, units: Iterator[dict[str, Tensor]], file_bytes: float) -> None:
-    """Write each file as soon as its units have come. The model gives only its structure and its buffers."""
-    waiting = {name: buffer.cpu() for name, buffer in persistent_buffers(model).items()}
-    is_own, files, size = not isinstance(model, PreTrainedModel), list[list[str]](), 0
+    """Write a whole model as safetensors files and a config, holding about one file's weights in memory at a time.
 
-    def flush() -> None:
-        named = waiting if is_own else as_published(model, waiting)
-        save_file({n: t.contiguous() for n, t in named.items()}, folder / f"{len(files)}.part", {"format": "pt"})
-        files.append(list(named))
+    Args:
+        folder: The folder to write into.
+        model: Gives only its structure and its buffers. A module that isn't from transformers is written as one
+            file, without a config.
+        units: The weights by name, in groups that must stay together in one file, such as a block's.
+        file_bytes: A new file is begun where the next group would take the present one over this size.
+    """
+    is_transformers_model = isinstance(model, PreTrainedModel)
+    pending = _cpu_buffers(model)
+    keys_by_file: list[list[str]] = []
+    total_bytes = 0
 
     for unit in units:
-        sizes = [sum(tensor.nbytes for tensor in one.values()) for one in (waiting, unit)]
-        if waiting and sum(sizes) > file_bytes and not is_own:
-            flush()
-            waiting = {}
-        waiting, size, dtype = waiting | unit, size + sizes[1], next(iter(unit.values())).dtype
-    flush()
-    names = [f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
-    for number, name in enumerate(names if len(files) > 1 else ["model.safetensors"]):
-        (folder / f"{number}.part").rename(folder / name)
-    if len(files) > 1:
-        places = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
-    if not is_own:
-        write_config(folder, model, dtype)
+        if is_transformers_model and pending and _count_bytes(pending) + _count_bytes(unit) > file_bytes:
+            keys_by_file.append(_write_weights_file(_draft_path(folder, len(keys_by_file)), model, pending))
+            pending = {}
+        pending |= unit
+        total_bytes += _count_bytes(unit)
+        dtype = next(iter(unit.values())).dtype
+    keys_by_file.append(_write_weights_file(_draft_path(folder, len(keys_by_file)), model, pending))
+
+    _name_and_index_files(folder, keys_by_file, total_bytes)
+    if is_transformers_model:
+        _write_config(folder, model, dtype)
 
 
-def write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _cpu_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that belong in the model's state dict, on the CPU."""
+    return {name: buffer.cpu() for name, buffer in persistent_buffers(model).items()}
+
+
+def _count_bytes(weights: dict[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in weights.values())
+
+
+def _draft_path(folder: Path, index: int) -> Path:
+    """Return a weights file's temporary path. Its final name has the number of files, which is known only later."""
+    return folder / f"{index}.part"
+
+
+def _write_weights_file(path: Path, model: nn.Module, weights: dict[str, Tensor]) -> list[str]:
+    """Write weights with the names and layout of the model's published checkpoints, and return the stored keys."""
+    stored = as_published(model, weights) if isinstance(model, PreTrainedModel) else weights
+    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, path, {"format": "pt"})
+    return list(stored)
+
+
+def _name_and_index_files(folder: Path, keys_by_file: list[list[str]], total_bytes: int) -> None:
+    """Give the weights files the names that transformers expects, and write their index if there are several."""
+    file_count = len(keys_by_file)
+    if file_count == 1:
+        _draft_path(folder, 0).rename(folder / "model.safetensors")
+        return
+
+    weight_map: dict[str, str] = {}
+    for file_index, keys in enumerate(keys_by_file):
+        file_name = f"model-{file_index + 1:05d}-of-{file_count:05d}.safetensors"
+        _draft_path(folder, file_index).rename(folder / file_name)
+        weight_map |= dict.fromkeys(keys, file_name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Write `config.json` for weights that are stored in `dtype`, and the model's code if that is remote code."""
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype  # the live model's may be the one that it computes in
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]  # FSDP2 gives a model a subclass of its own
+
+    config.dtype = dtype  # the live model's config may have the dtype that it computes in
+    for name in config.sub_configs:
+        if (sub_config := getattr(config, name)) is not None:
+            sub_config.dtype = dtype
+
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
 
 
 def write_generation_config(folder: Path, model: PreTrainedModel, stop_ids: list[int]) -> None:
-    if getattr(model, "generation_config", None) is not None:
-        generation = copy.deepcopy(model.generation_config)
-        generation.eos_token_id = stop_ids
-        # `save_pretrained` would refuse settings that the base model came with, such as a temperature without sampling.
-        generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    """Write the model's `generation_config.json`, if it has one, with `stop_ids` as its end tokens."""
+    if getattr(model, "generation_config", None) is None:
+        return
+
+    generation_config = copy.deepcopy(model.generation_config)
+    generation_config.eos_token_id = stop_ids
+    # `save_pretrained` would refuse settings that the base model came with, such as a temperature without sampling.
+    generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> None:
-    own = tokenizer.chat_template
-    tokenizer.chat_template = own or chat_template
+    """Write the tokenizer's files, with `chat_template` as its template if it has none itself."""
+    original_template = tokenizer.chat_template
+    tokenizer.chat_template = original_template or chat_template
     try:
         tokenizer.save_pretrained(folder)
     finally:
-        tokenizer.chat_template = own
+        tokenizer.chat_template = original_template

@@ -1,4 +1,4 @@
-"""Where a model comes from: a Hub id, a model folder, an adapter folder or an object."""
+"""Read a model's config, tokenizer and weights from a Hub id, a model folder, an adapter folder or an object."""
 
 import copy
 import hashlib
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
@@ -31,138 +31,247 @@ from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
 
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# A fingerprint hashes this many evenly spaced samples, of this size, from each weights file.
+_SAMPLES_PER_FILE = 16
+_SAMPLE_BYTES = 4096
+
+
+class AutoClass(Protocol):
+    """One of transformers' auto classes, such as `AutoModelForCausalLM`."""
+
+    def from_pretrained(self, name: str, /, **kwargs: object) -> PreTrainedModel:
+        """Load the model that a folder or a Hub id names."""
+
+    def from_config(self, config: PreTrainedConfig, /, **kwargs: object) -> PreTrainedModel:
+        """Build a model with random weights."""
+
 
 @dataclass
 class ModelSource:
-    """Reads the config and the tokenizer on first use, and the weights only when asked."""
+    """The origin of a pretrained model, from which its config, its tokenizer and its weights are read.
+
+    The config is read on first use, and the weights only when `model` is called.
+
+    Attributes:
+        pretrained: The Hub id or folder of a model or of an adapter, or a model that is already built.
+        overrides: Changes to the model's config.
+        revision: The branch, tag or commit on the Hub.
+        trust_remote_code: Whether code that comes with the model may run.
+        allow_pickle: Whether weights may be read from pickled files.
+        auto_class: The class that loads the model.
+        option: The option that error messages name as the origin of `pretrained`.
+    """
 
     pretrained: str | nn.Module | None
     overrides: Mapping[str, Any]
     revision: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
-    auto_class: Any = transformers.AutoModelForCausalLM
+    auto_class: AutoClass = transformers.AutoModelForCausalLM
     option: str = "model.pretrained"
-
-    @cached_property
-    def adapter(self) -> Path | None:
-        """The folder of the adapter that `pretrained` names, if it names one."""
-        if not isinstance(self.pretrained, str):
-            return None
-        path = Path(self.pretrained)
-        if not path.is_dir() and (path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2):
-            raise UsageError(f"{self.option}: the folder {path} does not exist.")
-        with as_usage_error(f"{self.option}: can't read {path}"):
-            found = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
-            if found is not None and not path.is_dir():
-                transformers.utils.cached_file(self.pretrained, "adapter_model.safetensors", revision=self.revision)
-        if found is None:
-            return None
-        if not (Path(found).with_name("adapter_model.safetensors").exists() or self.allow_pickle):
-            raise UsageError(f"{path} has no adapter_model.safetensors. To read a pickled one, set model.allow_pickle.")
-        return Path(found).parent
-
-    @cached_property
-    def base(self) -> tuple[str, str | None]:
-        """The name and revision of the whole model."""
-        if self.adapter is None:
-            return self.name, self.revision
-        with as_usage_error(f"{self.option}: can't read {self.adapter / 'adapter_config.json'}"):
-            config = json.loads((self.adapter / "adapter_config.json").read_text(encoding="utf-8"))
-        if not config.get("base_model_name_or_path"):
-            raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
-        return config["base_model_name_or_path"], config.get("revision")
 
     @property
     def name(self) -> str:
+        """The Hub id or folder that `pretrained` is or was loaded from, or an empty string if there is none."""
         return self.pretrained if isinstance(self.pretrained, str) else getattr(self.pretrained, "name_or_path", "")
 
     @cached_property
+    def adapter(self) -> Path | None:
+        """The local folder of the adapter that `pretrained` names, or None if it names no adapter.
+
+        An adapter on the Hub is downloaded first.
+        """
+        if not isinstance(self.pretrained, str):
+            return None
+
+        path = Path(self.pretrained)
+        cannot_be_hub_id = path.is_absolute() or self.pretrained.startswith(".") or len(path.parts) > 2
+        if cannot_be_hub_id and not path.is_dir():
+            raise UsageError(f"{self.option}: the folder {path} does not exist.")
+
+        with as_usage_error(f"{self.option}: can't read {path}"):
+            config_file = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
+            if config_file is None:
+                return None
+            if not path.is_dir():
+                transformers.utils.cached_file(self.pretrained, _ADAPTER_WEIGHTS, revision=self.revision)
+
+        folder = Path(config_file).parent
+        if not ((folder / _ADAPTER_WEIGHTS).exists() or self.allow_pickle):
+            raise UsageError(f"{path} has no {_ADAPTER_WEIGHTS}. To read a pickled one, set model.allow_pickle.")
+        return folder
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the model comes with an adapter, in a folder or as a peft object."""
+        return self.adapter is not None or isinstance(self.pretrained, PeftModel)
+
+    @cached_property
+    def base(self) -> tuple[str, str | None]:
+        """The name and revision of the base model: the one that an adapter was trained on, or else `pretrained`."""
+        if self.adapter is None:
+            return self.name, self.revision
+
+        config_file = self.adapter / "adapter_config.json"
+        with as_usage_error(f"{self.option}: can't read {config_file}"):
+            adapter_config = json.loads(config_file.read_text(encoding="utf-8"))
+        if not adapter_config.get("base_model_name_or_path"):
+            raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
+        return adapter_config["base_model_name_or_path"], adapter_config.get("revision")
+
+    @cached_property
     def config(self) -> PreTrainedConfig:
+        """The base model's config with the overrides applied, or None for a module that isn't from transformers."""
         if not isinstance(self.pretrained, str):
             config = getattr(self.pretrained, "config", None)
             if self.overrides:
                 raise UsageError("model.config can't change a model that is already built. Set it on the object.")
             return config if isinstance(config, transformers.PreTrainedConfig) else None
+
         name, revision = self.base
         with as_usage_error(f"{self.option}: can't load {name}"):
-            config, unknown = transformers.AutoConfig.from_pretrained(
+            config, unused_kwargs = transformers.AutoConfig.from_pretrained(
                 name,
                 revision=revision,
                 trust_remote_code=self.trust_remote_code,
                 return_unused_kwargs=True,
                 **self.overrides,
             )
-        for key in self.overrides.keys() & unknown.keys():
+        for key in self.overrides.keys() & unused_kwargs.keys():
             check_choice("model.config", key, config.to_dict())
         return config
 
     @property
+    def _text_config(self) -> PreTrainedConfig | None:
+        """The language model's config, which in a multimodal model is nested inside `config`."""
+        return None if self.config is None else self.config.get_text_config()
+
+    @property
     def context_length(self) -> int | None:
-        config = self.config and self.config.get_text_config()
+        """The most tokens that the model takes in one sequence, or None if its config sets no limit."""
+        config = self._text_config
         length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return length if length and length > 0 else None
 
     @property
     def stop_ids(self) -> list[int]:
-        return listed(getattr(self.config and self.config.get_text_config(), "eos_token_id", None))
+        """The ids of the end tokens that the config names."""
+        return listed(getattr(self._text_config, "eos_token_id", None))
+
+    @property
+    def quantized_by(self) -> str | None:
+        """The quantization method of a model that comes quantized and stays so once it is loaded, or else None."""
+        is_dequantized_on_load = self._stored_quantization in DEQUANTIZED and isinstance(self.pretrained, str)
+        return None if is_dequantized_on_load else self._stored_quantization
+
+    @property
+    def _stored_quantization(self) -> str | None:
+        """The quantization method that the config names, such as `fp8`, or None if the weights aren't quantized."""
+        quantization_config = getattr(self.config, "quantization_config", None)
+        if not quantization_config:
+            return None
+        if not isinstance(quantization_config, dict):
+            quantization_config = quantization_config.to_dict()
+        return quantization_config.get("quant_method", "bitsandbytes")
+
+    def file(self, name: str) -> Path | None:
+        """Return the local path of one of the base model's files, or None if it has no file of this name."""
+        with suppress(OSError):
+            base_name, revision = self.base
+            if base_name and (path := transformers.utils.cached_file(base_name, name, revision=revision)):
+                return Path(path)
+        return None
+
+    def home_of(self, file: str) -> tuple[str, str | None]:
+        """Return the name and revision to load a file from: the adapter's if it has the file, or else the base's."""
+        if self.adapter is None or (self.adapter / file).exists():
+            return self.name, self.revision
+
+        is_on_hub = not Path(self.name).is_dir()  # then the adapter may have files that aren't downloaded yet
+        if is_on_hub and transformers.utils.has_file(self.name, file, self.revision):
+            return self.name, self.revision
+        return self.base
+
+    def fingerprint(self) -> str:
+        """Return a string that tells this base model from others: a hash for a folder, and otherwise its name.
+
+        The hash is of samples of the weights files, so it is quick to compute, and the folder may be moved.
+        """
+        name, _ = self.base
+        weights_files = sorted(Path(name).glob("*.safetensors")) if name else []
+        if not weights_files:
+            return name
+
+        digest = hashlib.sha256()
+        for path in weights_files:
+            file_size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(_SAMPLES_PER_FILE):
+                    file.seek(file_size * sample // _SAMPLES_PER_FILE)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return f"sha256:{digest.hexdigest()[:12]}"
 
     def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
-        """The tokenizer, and the ids of the tokens that were added to it."""
-        given = options.tokenizer
-        tokenizer = given if given is not None and not isinstance(given, str) else self._read_tokenizer(given)
+        """Return the tokenizer with the options applied, and the ids of the tokens that they added to it."""
+        tokenizer = options.tokenizer
+        if tokenizer is None or isinstance(tokenizer, str):
+            tokenizer = self._read_tokenizer(tokenizer)
         if type(tokenizer).__name__ == "MistralCommonBackend":
             raise UsageError("A tokenizer of mistral-common has no template. Load it with mistral_format=False.")
         return tokenizer, adapt_tokenizer(tokenizer, options)
 
-    def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
-        return None
-
-    def file(self, name: str) -> Path | None:
-        """One of the whole model's files, if it has it."""
-        with suppress(OSError):
-            found = self.base[0] and transformers.utils.cached_file(self.base[0], name, revision=self.base[1])
-            return Path(found) if found else None
-        return None
-
-    def home_of(self, file: str) -> tuple[str, str | None]:
-        """The name and revision of an adapter if it has this file, and else of the whole model."""
-        if self.adapter is None or (self.adapter / file).exists():
-            return self.name, self.revision
-        has_own = not Path(self.name).is_dir() and transformers.utils.has_file(self.name, file, self.revision)
-        return (self.name, self.revision) if has_own else self.base
-
     @property
     def tokenizer_options(self) -> dict[str, bool]:
-        """Where mistral-common is installed, transformers would choose its tokenizer, which has no template."""
-        plain = {"mistral_format": False} if is_mistral_common_available() else {}
-        return {"trust_remote_code": self.trust_remote_code, **plain}
+        """The keyword arguments with which a tokenizer or a processor is loaded."""
+        kwargs = {"trust_remote_code": self.trust_remote_code}
+        if is_mistral_common_available():  # transformers would choose its tokenizer, which has no chat template
+            kwargs["mistral_format"] = False
+        return kwargs
 
     def _read_tokenizer(self, name: str | None) -> PreTrainedTokenizerBase:
+        """Load the tokenizer that a folder, a Hub id or the word `protein` names, or the model's own for None."""
         if name == proteins.NAME:
             return proteins.protein_tokenizer()
-        name, revision = self.home_of("tokenizer_config.json") if name is None else (name, None)
+
+        revision = None
+        if name is None:
+            name, revision = self.home_of("tokenizer_config.json")
         if not name:
             raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
-        self.config  # noqa: B018 (a wrong name is explained best by the config's error)
+
+        _ = self.config  # it is read first, because its error best explains a wrong model name
         with as_usage_error(f"Can't load a tokenizer from {name}; set model.tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **self.tokenizer_options)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder without one
+        # From a folder without tokenizer files, transformers makes a tokenizer that has only special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
         return tokenizer
 
+    def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
+        """Return what turns images into the model's inputs, or None for a model that is given only text."""
+        return None
+
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
-        """The base model. Without a placement it has no values, and takes no memory."""
+        """Load the base model in `dtype`, or return the object that `pretrained` is.
+
+        Without a placement no weights are read: the parameters are on the meta device, and take no memory.
+        """
         if not isinstance(self.pretrained, str):
             return self.pretrained
-        (name, revision), config, unpacks = self.base, copy.deepcopy(self.config), self._stored_as in DEQUANTIZED
+
+        name, revision = self.base
+        config = copy.deepcopy(self.config)
+        stored_quantization = self._stored_quantization
         with as_usage_error(f"{self.option}: can't load {name}"):
             if placement is None:
                 return self._empty(dtype)
-            if unpacks:
+
+            if stored_quantization in DEQUANTIZED:
                 config.quantization_config = {**config.quantization_config, "dequantize": True}
-            with placement.watching(bool(self._stored_as)):
-                return self._class.from_pretrained(
+            is_stored_quantized = bool(stored_quantization)
+            with placement.intercept_loading(is_stored_quantized):
+                return self._loader_class.from_pretrained(
                     name,
                     config=config,
                     revision=revision,
@@ -170,62 +279,54 @@ class ModelSource:
                     trust_remote_code=self.trust_remote_code,
                     use_safetensors=None if self.allow_pickle else True,
                     use_kernels=False,  # they are code from the Hub, and would replace layers at each change of mode
-                    **placement.options(bool(self._stored_as)),
+                    **placement.from_pretrained_kwargs(is_stored_quantized),
                 )
 
-    @property
-    def _class(self) -> Any:
-        """A model with an image encoder and no class for text alone, such as Mistral 3, is loaded whole."""
-        kind, is_causal = type(self.config), self.auto_class is transformers.AutoModelForCausalLM
-        only_whole = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        return transformers.AutoModelForImageTextToText if is_causal and only_whole else self.auto_class
-
     def published(self, model: nn.Module, with_values: bool) -> PreTrainedModel | None:
-        """The base in the class of its checkpoint, if `model` is only the language model of that."""
-        is_part = type(getattr(model, "config", None)) is not type(self.config) and isinstance(self.pretrained, str)
-        if not (is_part and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        """Load the multimodal model of which `model` is only the language model, or return None if there is none.
+
+        The weights stay memory-mapped in their files. If `with_values` is false, they aren't opened at all.
+        """
+        has_other_config = type(getattr(model, "config", None)) is not type(self.config)
+        if not (has_other_config and isinstance(self.pretrained, str)):
             return None
-        whole = replace(self, auto_class=transformers.AutoModelForImageTextToText)
-        return whole.model(whole.config.dtype or torch.float32, Placement(is_lazy=True) if with_values else None)
+        if type(self.config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return None
+
+        multimodal_source = replace(self, auto_class=transformers.AutoModelForImageTextToText)
+        placement = Placement(is_lazy=True) if with_values else None
+        return multimodal_source.model(multimodal_source.config.dtype or torch.float32, placement)
+
+    @property
+    def _loader_class(self) -> AutoClass:
+        """The auto class that loads this model, which is `auto_class` wherever that can.
+
+        A multimodal model that has no class for text alone, such as Mistral 3, is loaded with its image encoder.
+        """
+        config_class = type(self.config)
+        is_only_multimodal = (
+            config_class not in MODEL_FOR_CAUSAL_LM_MAPPING and config_class in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        )
+        if self.auto_class is transformers.AutoModelForCausalLM and is_only_multimodal:
+            return transformers.AutoModelForImageTextToText
+        return self.auto_class
 
     def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
+        """Build the model from its config, with its parameters on the meta device."""
         with init_empty_weights(include_buffers=False):
-            model = self._class.from_config(
+            model = self._loader_class.from_config(
                 copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
             )
         model.tie_weights()
         return model
 
-    def fingerprint(self) -> str:
-        """Tells base models apart. A folder is known by samples of its weights, so it may be moved."""
-        name = self.base[0]
-        files = sorted(Path(name).glob("*.safetensors")) if name else []
-        digest = hashlib.sha256()
-        for path in files:
-            with path.open("rb") as stream:
-                for part in range(16):
-                    stream.seek(path.stat().st_size * part // 16)
-                    digest.update(stream.read(4096))
-        return f"sha256:{digest.hexdigest()[:12]}" if files else name
-
-    @property
-    def quantized_by(self) -> str | None:
-        """The method, if the model comes quantized and stays so."""
-        return None if self._stored_as in DEQUANTIZED and isinstance(self.pretrained, str) else self._stored_as
-
-    @property
-    def _stored_as(self) -> str | None:
-        stored = getattr(self.config, "quantization_config", None)
-        return stored and (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
-
-    @property
-    def has_adapter(self) -> bool:
-        return self.adapter is not None or isinstance(self.pretrained, PeftModel)
-
 
 @dataclass
 class ScratchSource(ModelSource):
-    """A model with random weights. `overrides` are its whole config, and the tokenizer fills in the vocabulary."""
+    """The origin of a model that is trained from scratch, and so starts with random weights.
+
+    `overrides` is its whole config, apart from the vocabulary's size and special tokens, which the tokenizer gives.
+    """
 
     def __post_init__(self) -> None:
         if "model_type" not in self.overrides:
@@ -236,41 +337,59 @@ class ScratchSource(ModelSource):
 
     @cached_property
     def adapter(self) -> None:
+        """None, since a model from scratch comes with no adapter."""
         return None
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        check_choice("model.config.model_type", self.overrides["model_type"], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        """The config that `overrides` describes. A key that its model type doesn't have is refused."""
+        model_type = self.overrides["model_type"]
+        check_choice("model.config.model_type", model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         with as_usage_error("model.config"):
-            known = transformers.AutoConfig.for_model(self.overrides["model_type"])
+            default_config = transformers.AutoConfig.for_model(model_type)
             for key in self.overrides:
-                if not hasattr(known, key):
-                    check_choice("model.config", key, known.to_dict())
+                if not hasattr(default_config, key):
+                    check_choice("model.config", key, default_config.to_dict())
             return transformers.AutoConfig.for_model(**self.overrides)
 
     def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
+        """Return the tokenizer, after writing its size and its special tokens into the config.
+
+        The list of added tokens is empty, because the model is built for the whole vocabulary.
+        """
         tokenizer, _ = super().tokenizer(options)
-        own = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
-        own["pad_token_id"] = (
-            None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
-        )  # never trained
-        for name, value in {**own, "vocab_size": len(tokenizer)}.items():
+        # The padding token's embedding is never trained, so it must not be the end token's.
+        pads_with_eos = tokenizer.pad_token_id == tokenizer.eos_token_id
+        from_tokenizer = {
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": tokenizer.eos_token_id,
+            "pad_token_id": None if pads_with_eos else tokenizer.pad_token_id,
+            "vocab_size": len(tokenizer),
+        }
+        for name, value in from_tokenizer.items():
             setattr(self.config, name, self.overrides.get(name, value))
+
         if self.config.vocab_size < len(tokenizer):
             raise UsageError(f"model.config.vocab_size is below the tokenizer's {len(tokenizer):,}. Leave it out.")
         return tokenizer, []
 
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
+        """Build the model with random weights, or on the meta device if there is no placement."""
         with as_usage_error("model.config"):
             return self.auto_class.from_config(self.config, dtype=dtype) if placement else self._empty(dtype)
 
 
-def resolve_path(pretrained: Any) -> Any:
-    """A folder as its full path, so that exports and checkpoints find it from anywhere. A run means its model."""
+def resolve_path(pretrained: object) -> Any:
+    """Return a model's folder as an absolute path, so that exports and checkpoints find it from anywhere.
+
+    The folder of a run stands for the model that the run exported. A Hub id or an object is returned as it is.
+    """
     if not isinstance(pretrained, str | Path):
         return pretrained
+
     folder = Path(pretrained).expanduser()
-    if any((folder / name).is_file() for name in ("run.json", "sequence.json")):
+    is_run = (folder / "run.json").is_file() or (folder / "sequence.json").is_file()
+    if is_run:
         if not (folder / "model").is_dir():
             raise UsageError(f"The run {folder} has no model yet. `lit-ft export` makes one from its last checkpoint.")
         folder /= "model"

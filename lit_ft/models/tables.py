@@ -1,4 +1,8 @@
-"""The embeddings and the head under an adapter: rows that the base never learnt, and tables that an adapter brings."""
+"""Inspect a model's embedding matrices, which are its input embeddings and its LM head.
+
+LoRA leaves both frozen. That is wrong for tokens that pretraining never trained, and for an adapter whose file brings
+embedding matrices of its own, so this module finds those two cases.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,41 +11,68 @@ from typing import cast
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lit_ft.models.structure import head_of
 
-# As a share of the usual row's length. SmolLM2's unused tokens are at 0 to 0.07, and its learnt ones above 0.12.
-_LEAST_DISTANCE = 0.09
-_ROWS_AT_ONCE = 8192
+# As a share of the median embedding's norm. SmolLM2's untrained tokens are at 0 to 0.07, and the others above 0.12.
+_MIN_TRAINED_DISTANCE = 0.09
+_TOKENS_PER_CHUNK = 8192  # how many embeddings are cast to fp32 at a time
+_TOKENS_FOR_MEDIAN = 1000
 
 
-def tables_of(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the token embeddings and the head."""
-    tables = [model.get_input_embeddings(), head_of(model)] if hasattr(model, "get_input_embeddings") else []  # type: ignore[operator]
-    return {name: module for name, module in model.named_modules() if module in tables}
+def tables_of(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return the input embeddings and the LM head by their names, or nothing if the model doesn't name them."""
+    layers = [model.get_input_embeddings(), head_of(model)] if hasattr(model, "get_input_embeddings") else []
+    return {name: module for name, module in model.named_modules() if module in layers}
 
 
 @torch.no_grad()
 def unlearnt_tokens(model: nn.Module, tokens: Sequence[int]) -> list[int]:
-    """Tokens that pretraining never saw all got the same updates, so their rows end at zero or beside each other."""
-    found: set[int] = set()
-    for table in {cast(Tensor, module.weight) for module in tables_of(model).values()} if tokens else ():
-        known = [token for token in tokens if token < len(table)]
-        rows, parts = table[known].float(), table.split(_ROWS_AT_ONCE)
-        distances = torch.cat([torch.cdist(rows, part.float()) for part in parts], 1)
-        distances[range(len(known)), known] = rows.norm(dim=1)
-        is_near = (
-            distances.amin(1) < _LEAST_DISTANCE * table[:: max(1, len(table) // 1000)].float().norm(dim=1).median()
-        )
-        found.update(token for token, near in zip(known, is_near.tolist(), strict=True) if near)
-    return sorted(found)
+    """Return the ids among `tokens` that pretraining left untrained, in the input embeddings or in the LM head.
+
+    Tokens that pretraining never saw all got the same updates, so their embeddings end at zero or beside each other.
+    """
+    if not tokens:
+        return []
+
+    matrices = {cast(Tensor, layer.weight) for layer in tables_of(model).values()}  # only one, if they are tied
+    untrained: set[int] = set()
+    for matrix in matrices:
+        untrained.update(_find_untrained_in_matrix(matrix, tokens))
+    return sorted(untrained)
+
+
+def _find_untrained_in_matrix(matrix: Tensor, tokens: Sequence[int]) -> list[int]:
+    """Return the tokens whose embedding in a `(vocabulary, hidden)` matrix is close to zero or to another token's."""
+    candidates = [token for token in tokens if token < len(matrix)]
+    embeddings = matrix[candidates].float()  # (candidates, hidden)
+
+    chunks = matrix.split(_TOKENS_PER_CHUNK)
+    distances = torch.cat([torch.cdist(embeddings, chunk.float()) for chunk in chunks], 1)  # (candidates, vocabulary)
+    # A token's distance from itself says nothing, so that entry holds its distance from zero.
+    distances[range(len(candidates)), candidates] = embeddings.norm(dim=1)
+
+    stride = max(1, len(matrix) // _TOKENS_FOR_MEDIAN)
+    median_norm = matrix[::stride].float().norm(dim=1).median()
+    is_close = distances.amin(1) < _MIN_TRAINED_DISTANCE * median_norm
+    return [token for token, is_untrained in zip(candidates, is_close.tolist(), strict=True) if is_untrained]
 
 
 def stored_tables(model: nn.Module, adapter: Path) -> dict[str, int]:
-    """The tables that an adapter's file holds whole, and their rows. peft stores them by itself after a resize."""
-    if not (path := adapter / "adapter_model.safetensors").exists():
+    """Return the vocabulary size of each embedding matrix that an adapter's folder stores whole, by layer name.
+
+    peft stores these matrices, without being asked, if the model's vocabulary was resized.
+    """
+    path = adapter / "adapter_model.safetensors"
+    if not path.exists():
         return {}
+
+    vocabulary_sizes = {}
     with safe_open(path, "pt") as file:
-        keys = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in file.keys()}  # noqa: SIM118
-        own = {name: keys.get(f"{name}.weight") for name in tables_of(model)}
-        return {name: file.get_slice(key).get_shape()[0] for name, key in own.items() if key}
+        stored_keys = file.keys()
+        key_by_weight = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in stored_keys}
+        for layer_name in tables_of(model):
+            if key := key_by_weight.get(f"{layer_name}.weight"):
+                vocabulary_sizes[layer_name] = file.get_slice(key).get_shape()[0]
+    return vocabulary_sizes

@@ -1,1 +1,1 @@
-"""What models and data share about a model's inputs: its chat template, its images and the protein vocabulary."""
+"""What models and data both need to know of a model's inputs: its chat template, its images and protein tokens."""

@@ -1,4 +1,8 @@
-"""How a chat template writes a model's reasoning, learnt from probes."""
+"""Find out how a chat template writes a model's reasoning, and separate the reasoning in a reply from its answer.
+
+Most reasoning models think between `<think>` and `</think>`, but some use other tags. The tags are learnt by rendering
+a made-up reply with reasoning, and looking at what surrounds that reasoning in the output.
+"""
 
 import os
 import re
@@ -7,94 +11,162 @@ from typing import NamedTuple
 
 from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, Kwargs, any_of
 
-_THOUGHT = "Zq7thought7qZ"
-_SWITCHES = ("enable_thinking", "thinking")
+_REASONING_PROBE = "Zq7thought7qZ"  # stands for a made-up reply's reasoning, as `PROBE` stands for its answer
+_THINKING_VARIABLES = ("enable_thinking", "thinking")
+_PROMPT_TAIL_LENGTH = 200  # how many characters at a prompt's end are searched for a tag
 
 
 @dataclass(frozen=True)
 class Tags:
-    """What stands before a thought, and between it and the answer."""
+    """The markup that a template puts around a reply's reasoning."""
 
     before: str
+    """All that stands before the reasoning."""
     after: str
+    """All that stands between the reasoning and the answer."""
     closer: str
-    """The part of `after` that ends the thought."""
+    """The tag within `after` that ends the reasoning."""
 
     @property
     def opener(self) -> str:
+        """The tag that starts the reasoning, without white space around it."""
         return self.before.strip()
 
 
-THINK = Tags("<think>\n", "\n</think>\n\n", "</think>")
+THINK = Tags(before="<think>\n", after="\n</think>\n\n", closer="</think>")
 
 
 class Split(NamedTuple):
+    """A reply, divided into its reasoning and its answer. Either may be empty."""
+
     reasoning: str
     answer: str
 
 
 class Reasoning:
+    """The way in which one chat template writes reasoning.
+
+    Attributes:
+        switch: The template variable that turns thinking on, such as `{"enable_thinking": True}`. It is empty unless
+            thinking is off by default and the user has given that variable no value.
+        tags: The markup around the reasoning, or None if the template knows no reasoning.
+        takes_inline: Whether a reply's content may hold its reasoning in `<think>` tags.
+        markers: The tokens that only reasoning is written with.
+    """
+
     def __init__(self, chat: Chat) -> None:
-        cue = chat.probe([QUESTION], to_reply=True)
-        switches = ({name: True} for name in _SWITCHES if chat.reads(name) and not chat.has_default(name))
-        self.switch: Kwargs = next(
-            (on for on in switches if chat.probe([QUESTION], None, on, to_reply=True) != cue), {}
-        )
-        """What turns thinking on, if it is off and the user hasn't said so."""
-        self.tags = _find_tags(chat, self.switch) or (THINK if "think>" in chat.source else None)
-        plain = chat.probe([QUESTION, REPLY]).partition(PROBE)[0]
-        self._lead = plain[len(cue) :] if plain.startswith(cue) and not self.uses_think else ""
-        inline = chat.probe([QUESTION, {**REPLY, "content": f"<think>{_THOUGHT}</think>{PROBE}"}])
-        self.takes_inline = self.tags is None or (self.uses_think and inline.rpartition("?")[2].count(THINK.closer) < 2)
-        """Whether a reply's content may hold its thought in `<think>` tags."""
-        own = "" if self.tags is None else self.tags.before + self.tags.after
-        self.markers = {
-            "<think>",
-            "</think>",
-            *(t for t in chat.written_tokens if t in own and t not in plain + chat.ending),
-        }
-        """Tokens that only reasoning is written with."""
+        prompt = chat.probe([QUESTION], to_reply=True)
+        self.switch = _find_thinking_switch(chat, prompt)
+        self.tags = _find_tags(chat, self.switch)
+        if self.tags is None and "think>" in chat.source:
+            self.tags = THINK
+
+        before_answer = chat.probe([QUESTION, REPLY]).partition(PROBE)[0]
+        # What the model must write before any answer, such as the header of gpt-oss's final channel.
+        self._answer_prefix = ""
+        if before_answer.startswith(prompt) and not self.uses_think:
+            self._answer_prefix = before_answer.removeprefix(prompt)
+
+        self.takes_inline = self.tags is None or (self.uses_think and not _repeats_think_tags(chat))
+
+        markup = "" if self.tags is None else self.tags.before + self.tags.after
+        self.markers = {THINK.opener, THINK.closer}
+        for token in chat.written_tokens:
+            if token in markup and token not in before_answer + chat.ending:
+                self.markers.add(token)
 
     @property
     def uses_think(self) -> bool:
+        """Whether the template's tags are `<think>` and `</think>`."""
         return self.tags is not None and self.tags.closer == THINK.closer
 
     def is_open(self, prompt: str) -> bool:
-        return self.tags is not None and prompt[-200:].rstrip().endswith(self.tags.opener)
+        """Return whether a prompt ends with the opening tag, so that the model begins inside its reasoning."""
+        return self.tags is not None and _ends_with_tag(prompt, self.tags.opener)
 
     def is_closed(self, prompt: str) -> bool:
-        return self.tags is not None and prompt[-200:].rstrip().endswith(self.tags.closer)
+        """Return whether a prompt ends with the closing tag, so that the model must answer without reasoning."""
+        return self.tags is not None and _ends_with_tag(prompt, self.tags.closer)
 
     def inline(self, content: str) -> Split:
-        """A message's content, which may begin with a thought. A prompt may have written its opening tag."""
-        thought, closer, answer = content.partition(THINK.closer)
-        if not closer or not (self.uses_think or thought.lstrip().startswith(THINK.opener)):
+        """Split the content of a message in the data, which may begin with reasoning in `<think>` tags.
+
+        The opening tag may be missing if the template uses these tags, since a prompt may have written it.
+        """
+        reasoning, closer, answer = content.partition(THINK.closer)
+        reasoning = reasoning.lstrip()
+        has_reasoning = closer and (self.uses_think or reasoning.startswith(THINK.opener))
+        if not has_reasoning:
             return Split("", content)
-        return Split(thought.lstrip().removeprefix(THINK.opener).strip("\n"), answer.lstrip("\n"))
+        return Split(reasoning.removeprefix(THINK.opener).strip("\n"), answer.lstrip("\n"))
 
     def split(self, reply: str, prompt: str = "") -> Split:
-        """What a model wrote after a prompt, as its reasoning and the rest. An unfinished thought has no answer."""
-        for tags in filter(None, (self.tags, THINK)):
-            is_open = prompt[-200:].rstrip().endswith(tags.opener) or reply.lstrip().startswith(tags.opener)
-            if is_open or (tags.closer == THINK.closer and tags.closer in reply):
-                thought, _, rest = reply.lstrip().removeprefix(tags.opener).partition(tags.closer)
-                bridge = tags.after.partition(tags.closer)[2].removesuffix(self._lead)
-                return Split(thought.strip(), rest.removeprefix(bridge).removeprefix(self._lead).lstrip("\n"))
-        return Split("", reply.removeprefix(self._lead))
+        """Split what a model wrote after `prompt` into its reasoning and its answer.
+
+        The template's tags are tried first, and then `<think>`. Reasoning that is never closed leaves no answer.
+        """
+        for tags in (self.tags, THINK):
+            if tags is not None and _starts_with_reasoning(reply, prompt, tags):
+                reasoning, _, rest = reply.lstrip().removeprefix(tags.opener).partition(tags.closer)
+                markup_after_closer = tags.after.partition(tags.closer)[2].removesuffix(self._answer_prefix)
+                answer = rest.removeprefix(markup_after_closer).removeprefix(self._answer_prefix)
+                return Split(reasoning.strip(), answer.lstrip("\n"))
+        return Split("", reply.removeprefix(self._answer_prefix))
+
+
+def _ends_with_tag(prompt: str, tag: str) -> bool:
+    return prompt[-_PROMPT_TAIL_LENGTH:].rstrip().endswith(tag)
+
+
+def _starts_with_reasoning(reply: str, prompt: str, tags: Tags) -> bool:
+    """Return whether the prompt or the reply opens reasoning with these tags. For `<think>`, closing it is enough."""
+    is_opened = _ends_with_tag(prompt, tags.opener) or reply.lstrip().startswith(tags.opener)
+    return is_opened or (tags.closer == THINK.closer and tags.closer in reply)
+
+
+def _find_thinking_switch(chat: Chat, default_prompt: str) -> Kwargs:
+    """Return the thinking variable, set to True, that changes the prompt and that the user hasn't set, or nothing."""
+    for name in _THINKING_VARIABLES:
+        if chat.reads(name) and not chat.has_default(name):
+            switch = {name: True}
+            if chat.probe([QUESTION], kwargs=switch, to_reply=True) != default_prompt:
+                return switch
+    return {}
+
+
+def _repeats_think_tags(chat: Chat) -> bool:
+    """Return whether the template adds a second pair of `<think>` tags to a reply whose content already has one."""
+    reply = {**REPLY, "content": f"<think>{_REASONING_PROBE}</think>{PROBE}"}
+    after_question = chat.probe([QUESTION, reply]).rpartition(QUESTION["content"])[2]
+    return after_question.count(THINK.closer) > 1
 
 
 def _find_tags(chat: Chat, switch: Kwargs) -> Tags | None:
-    """From a reply with reasoning. Some templates write that only before a tool call."""
+    """Return the markup that the template puts around a reply's `reasoning_content`, or None if it writes none.
+
+    Some templates write reasoning only before a tool call, so a reply with a call is tried after a plain one.
+    """
     call = {"id": "c00000000", "type": "function", "function": {"name": PROBE, "arguments": {}}}
-    cue = chat.probe([QUESTION], None, switch, to_reply=True)
-    for reply in (REPLY, {**REPLY, "content": "", "tool_calls": [call]}):
-        whole = chat.probe([QUESTION, {**reply, "reasoning_content": _THOUGHT}], None, switch)
-        if found := re.search(f"(.*){_THOUGHT}(.*?){PROBE}", whole, re.S):
-            before, after = found[1][len(os.path.commonprefix([cue, whole])) :], found[2]  # noqa: RUF071
-            if THINK.closer in after:
-                return Tags(THINK.before, after if reply is REPLY else THINK.after, THINK.closer)
-            token = any_of(chat.written_tokens).search(after)
-            closer = token[0] if token else after.strip()
-            if before.strip() and closer:
-                return Tags(before, after if reply is REPLY else after.partition(closer)[0] + closer, closer)
+    reply_with_call = {**REPLY, "content": "", "tool_calls": [call]}
+    prompt = chat.probe([QUESTION], kwargs=switch, to_reply=True)
+
+    for reply in (REPLY, reply_with_call):
+        dialogue = chat.probe([QUESTION, {**reply, "reasoning_content": _REASONING_PROBE}], kwargs=switch)
+        match = re.search(f"(.*){_REASONING_PROBE}(.*?){PROBE}", dialogue, re.DOTALL)
+        if match is None:
+            continue
+
+        prompt_length = len(os.path.commonprefix([prompt, dialogue]))  # noqa: RUF071
+        before = match[1][prompt_length:]
+        after = match[2]
+        has_call = reply is reply_with_call  # then `after` ends with the call's own markup, which must be cut off
+        if THINK.closer in after:
+            return THINK if has_call else Tags(THINK.before, after, THINK.closer)
+
+        first_token = any_of(chat.written_tokens).search(after)
+        closer = first_token[0] if first_token else after.strip()
+        if before.strip() and closer:
+            if has_call:
+                after = after.partition(closer)[0] + closer
+            return Tags(before, after, closer)
     return None

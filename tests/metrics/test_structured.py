@@ -9,14 +9,15 @@ from tests import tiny
 
 
 def scores(*rows):
-    """Of two ranks."""
-    parts = [StructuredScores(), StructuredScores()]
-    for at, (answer, target, *calls) in enumerate(rows):
-        row = Prediction("set", at, at, "", answer, target, [], answer=answer, target_answer=target)
+    """Return the scores of rows that are dealt out to two ranks."""
+    ranks = [StructuredScores(), StructuredScores()]
+    for index, (answer, target, *calls) in enumerate(rows):
+        row = Prediction("set", index, index, "", answer, target, [], answer=answer, target_answer=target)
         if calls:
-            row.tool_calls, row.request = calls[0], {"target_calls": calls[1], "tools": [{"name": "a"}, {"name": "b"}]}
-        parts[at % 2].update(row)
-    return StructuredScores.compute(parts)
+            row.tool_calls, target_calls = calls
+            row.request = {"target_calls": target_calls, "tools": [{"name": "a"}, {"name": "b"}]}
+        ranks[index % 2].update(row)
+    return StructuredScores.compute(ranks)
 
 
 def call(name, **arguments):
@@ -25,9 +26,9 @@ def call(name, **arguments):
 
 def test_calls_are_scored_as_valid_of_the_right_function_and_with_the_right_arguments():
     wanted = [call("a", x=1, y=True)]
-    found = [[call("a", y=True, x=1.0)], [call("a", x=1, y=1)], [call("b")], [call("c")], []]
+    predicted = [[call("a", y=True, x=1.0)], [call("a", x=1, y=1)], [call("b")], [call("c")], []]
     expected = {"call_valid": 0.6, "call_function": 0.4, "call_arguments": 0.2, "no_call_when_none_is_due": 0}
-    assert scores(*(("", "", own, wanted) for own in found), ("", "", wanted, [])) == expected
+    assert scores(*(("", "", calls, wanted) for calls in predicted), ("", "", wanted, [])) == expected
 
 
 def test_json_is_compared_as_json():

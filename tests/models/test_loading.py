@@ -63,16 +63,17 @@ def test_an_exported_adapter_trains_on(llama):
 
 
 def test_an_adapter_keeps_its_fp32_weights_on_a_bf16_base(llama):
-    first, second = fit(llama, lora={"modules_to_save": ["lm_head"]}), CausalLM("run/model")
+    first = fit(llama, lora={"modules_to_save": ["lm_head"]})
+    second = CausalLM("run/model")
     tiny.trainer(precision="bf16-mixed").validate(second, FineTuneData(val=tiny.rows(1)), verbose=False)
     assert tiny.largest_difference(tiny.weights(second), tiny.weights(first)) == 0
 
 
 def test_a_peft_object_trains_its_own_adapter(llama):
-    given = get_peft_model(reference.load(llama), LoraConfig(r=2, target_modules=["v_proj"]))
-    fit(given)
+    peft_model = get_peft_model(reference.load(llama), LoraConfig(r=2, target_modules=["v_proj"]))
+    fit(peft_model)
     loaded = PeftModel.from_pretrained(reference.load(llama), "run/model")
-    assert torch.allclose(reference.logits(loaded), reference.logits(given), atol=1e-5)
+    assert torch.allclose(reference.logits(loaded), reference.logits(peft_model), atol=1e-5)
     assert not torch.allclose(reference.logits(loaded), reference.logits(reference.load(llama)), atol=1e-3)
 
 
@@ -155,9 +156,9 @@ def test_remote_code_is_not_run(llama):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "bloom", "mamba"])
 def test_freeze_layers_freezes_the_embeddings_and_the_first_blocks(saved, family, capsys):
     module = CausalLM(saved(family), freeze_layers=1)
-    tables = [m.weight for m in module.model.modules() if isinstance(m, torch.nn.Embedding)]
+    embeddings = {layer.weight for layer in module.model.modules() if isinstance(layer, torch.nn.Embedding)}
     for name, parameter in module.model.named_parameters():
-        assert parameter.requires_grad == (".0." not in name and not any(parameter is table for table in tables)), name
+        assert parameter.requires_grad == (".0." not in name and parameter not in embeddings), name
     assert ("freezes it too" in capsys.readouterr().err) == module.model.config.tie_word_embeddings
 
 

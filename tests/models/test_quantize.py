@@ -92,14 +92,15 @@ def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
 @pytest.mark.parametrize(("quantize", "bits"), [("nf4", 4), ("int8", 8)])
 @pytest.mark.slow
 def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, quantize, bits, cli, no_pictures):
-    folder, rows = architectures.save(family, "base"), tiny.rows(4)
+    folder = architectures.save(family, "base")
+    rows = tiny.rows(4)
     options = {"optim": {"name": "sgd", "lr": 0.5}, "tokenizer": tiny.tokenizer(), "generation": {"max_new_tokens": 1}}
     module = CausalLM(folder, lora={"r": 2, "experts": True}, quantize=quantize, **options)
-    stacks = {n: p for n, p in reference.load(folder).named_parameters() if ".experts." in n and p.ndim == 3}
+    fused = {n: p for n, p in reference.load(folder).named_parameters() if ".experts." in n and p.ndim == 3}
     held = sum(
         p.nbytes for name, p in module.model.named_parameters() if ".experts." in name and name.endswith("_proj")
     )
-    assert 8 * held == bits * sum(stack.numel() for stack in stacks.values())
+    assert 8 * held == bits * sum(weight.numel() for weight in fused.values())
     start = tiny.weights(module)
     tiny.trainer("run", callbacks=[Checkpoints()]).fit(module, FineTuneData(rows, val=rows))
     for name, step in (("rounded", 0), ("merged", 1)):
@@ -107,7 +108,7 @@ def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, 
             cli("export", f"run/checkpoints/step-0000000{step}.ckpt", name, "--merge", f"--pretrained={folder}")[0] == 0
         )
     rounded = reference.load("rounded")
-    assert all(0 < (rounded.get_parameter(n) - p).norm() < 2.5 / 2**bits * 1.2 * p.norm() for n, p in stacks.items())
+    assert all(0 < (rounded.get_parameter(n) - p).norm() < 2.5 / 2**bits * 1.2 * p.norm() for n, p in fused.items())
     if quantize == "nf4":  # int8 also rounds the activations of its linear layers
         plain = CausalLM("rounded", lora={"r": 2, "experts": True}, **options)
         plain.engine.load_weights(start, "the start")
@@ -122,10 +123,8 @@ def save_as(method, folder):
     weights = model.state_dict()
     for name, weight in list(weights.items()):
         if method == "fp8" and name.endswith("_proj.weight"):
-            weights[name], weights[f"{name}_scale_inv"] = (
-                (64 * weight).to(torch.float8_e4m3fn),
-                torch.full([n // 16 for n in weight.shape], 1 / 64),
-            )
+            weights[name] = (64 * weight).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in weight.shape], 1 / 64)
             weight.copy_(weights[name].float() / 64)
         elif method == "mxfp4" and name.endswith(("gate_up_proj", "down_proj")):
             codes = torch.randint(16, weights.pop(name).mT.shape).unflatten(-1, (-1, 32))
@@ -148,8 +147,8 @@ def save_as(method, folder):
 def test_a_checkpoint_in_fp8_or_mxfp4_trains_as_its_unpacked_weights_do(method, quantize):
     save_as(method, "packed")
     runs = [
-        CausalLM(one, lora={}, quantize=quantize, tokenizer=tiny.tokenizer(), optim={"name": "sgd", "lr": 0.5})
-        for one in ("packed", "unpacked")
+        CausalLM(folder, lora={}, quantize=quantize, tokenizer=tiny.tokenizer(), optim={"name": "sgd", "lr": 0.5})
+        for folder in ("packed", "unpacked")
     ]
     start = tiny.weights(runs[1])
     for module in runs:

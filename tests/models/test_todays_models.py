@@ -22,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def assert_same_logits(found, expected):
-    assert torch.allclose(reference.logits(found), reference.logits(expected), atol=1e-4)
+def assert_same_logits(model, expected):
+    assert torch.allclose(reference.logits(model), reference.logits(expected), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,8 @@ def test_a_route_with_the_right_logits_and_a_wrong_gradient_is_caught(capsys):
 def test_a_run_that_learnt_nothing_has_failed(llama):
     with pytest.raises(UsageError, match=r"learnt nothing.* 3 steps of 3"):
         fit(llama, loss=lambda logits, labels: logits.sum(-1) * torch.nan)
-    assert not Path("run/model").exists() and json.loads(Path("run/run.json").read_text())["status"].startswith(
-        "failed"
-    )
+    assert not Path("run/model").exists()
+    assert json.loads(Path("run/run.json").read_text())["status"].startswith("failed")
 
 
 def with_tower(family):
@@ -100,9 +99,12 @@ def with_tower(family):
 @pytest.mark.parametrize("lora", [None, {}])
 @pytest.mark.slow
 def test_an_export_works_wherever_its_base_does(family, lora, cli):
-    loaders = [with_tower(family), *[reference.load] * (family == "qwen3_5")]
+    loaders = [with_tower(family)]
+    if family == "qwen3_5":  # it also has a class for text alone
+        loaders.append(reference.load)
     trained = fit("base", lora=lora).model
-    assert cli("export", "run", "whole", *["--merge"] * (lora is not None))[0] == 0
+    flags = [] if lora is None else ["--merge"]
+    assert cli("export", "run", "whole", *flags)[0] == 0
     for load in loaders:
         assert_same_logits(
             load("run/model") if lora is None else PeftModel.from_pretrained(load("base"), "run/model"), trained
@@ -120,7 +122,8 @@ def test_an_export_works_wherever_its_base_does(family, lora, cli):
 @pytest.mark.slow
 def test_an_adapter_that_peft_made_after_a_resize_trains_on_and_exports(family, rows, whole):
     tokenizer = tiny.tokenizer()
-    tiny.save(family, "base", vocab_size=len(tokenizer) + 16 * (rows < 0))  # a base with spare rows shrinks
+    spare_tokens = 16 if rows < 0 else 0  # a base with spare embeddings shrinks
+    tiny.save(family, "base", vocab_size=len(tokenizer) + spare_tokens)
     tokenizer.add_tokens(["<new>"])
 
     def resized():
@@ -131,7 +134,8 @@ def test_an_adapter_that_peft_made_after_a_resize_trains_on_and_exports(family, 
     theirs = get_peft_model(
         resized(), LoraConfig(target_modules=["v_proj"], modules_to_save=whole, init_lora_weights=False)
     )
-    theirs.save_pretrained("adapter"), tokenizer.save_pretrained("adapter")
+    theirs.save_pretrained("adapter")
+    tokenizer.save_pretrained("adapter")
     assert_same_logits(CausalLM("adapter").model, theirs)
     trained = fit("adapter").model
     assert_same_logits(PeftModel.from_pretrained(resized(), "run/model"), trained)
@@ -141,10 +145,12 @@ def test_an_adapter_that_peft_made_after_a_resize_trains_on_and_exports(family, 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_template_tokens_that_the_base_never_learnt_are_trained(family, cli, capsys):
     tokenizer = with_template("qwen2_5")
-    model, end = tiny.model(family, vocab_size=len(tokenizer) + 2), tokenizer.convert_tokens_to_ids("<|im_end|>")
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.data[end] = table.weight.data[-1]
-    model.save_pretrained("base"), tokenizer.save_pretrained("base")
+    model = tiny.model(family, vocab_size=len(tokenizer) + 2)
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[end] = layer.weight.data[-1]
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
     trained = fit("base", DIALOGUE * 4, lora={}).model
     assert "never learnt <|im_end|>, so" in capsys.readouterr().err
     assert cli("export", "run", "merged", "--merge")[0] == 0
@@ -169,10 +175,8 @@ def test_a_real_base_model_learns_to_stop_under_its_chat_template():
     rows = [{"prompt": f"Repeat: {word}", "completion": f"The word is {word}."} for word in words]
     template = str((templates() or pytest.skip("needs trl"))["smollm2"])
     module = CausalLM(SMOLLM, lora={}, chat_template=template, generation={"max_new_tokens": 12})
-    data, trainer = (
-        FineTuneData(rows, test=rows, batch_size=4),
-        tiny.trainer("run", max_epochs=12, enable_checkpointing=False),
-    )
+    data = FineTuneData(rows, test=rows, batch_size=4)
+    trainer = tiny.trainer("run", max_epochs=12, enable_checkpointing=False)
     trainer.fit(module, data)
     assert trainer.test(module, data, verbose=False)[0]["test/test/exact_match"] == 1
 
@@ -208,5 +212,5 @@ def test_lora_doesnt_import_bitsandbytes_and_qlora_still_works_afterwards(llama)
         f"import lit_ft, sys; lit_ft.CausalLM({llama!r}, lora={{}}).model; assert 'bitsandbytes' not in sys.modules; "
     )
     code += f"model = lit_ft.CausalLM({llama!r}, lora={{}}, quantize='nf4').model; "
-    done = python("-c", f"{code}assert any(type(one).__module__ == 'peft.tuners.lora.bnb' for one in model.modules())")
+    done = python("-c", f"{code}assert any(type(m).__module__ == 'peft.tuners.lora.bnb' for m in model.modules())")
     assert done.returncode == 0, done.stderr

@@ -1,1 +1,1 @@
-"""Loading a vision-language model, and choosing how each tower is trained."""
+"""Code that loads a vision-language model, and chooses how each of its towers is trained."""
