@@ -1,1 +1,1 @@
-"""Files, folders and Hub data sets to rows."""
+"""Reading the user's data, from files, folders and Hub data sets, as rows."""

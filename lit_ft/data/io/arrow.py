@@ -1,56 +1,83 @@
-"""Parquet and Arrow files as rows."""
+"""Read Parquet and Arrow files as rows, without unpacking much at once."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
-from lit_ft.data.io.text import MAX_ROW_CHARACTERS, too_long
+from lit_ft.data.io.text import MAX_ROW_CHARACTERS, row_too_long_error
 
-_BATCH_ROWS, _BATCH_BYTES = 256, 2**26
-_MOST_BYTES = 4 * MAX_ROW_CHARACTERS  # what UTF-8 may take for so many
+_BATCH_ROWS = 256
+_BATCH_BYTES = 2**26
+_MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # UTF-8 takes up to four bytes for a character
+_HIGH_COMPRESSION_RATIO = 50
+_FILE_FORMAT_SIGNATURE = b"ARROW1"
 
 
-def parquet_rows(path: Path) -> Iterator[Any]:
-    """A small file can hold huge values, so each row group's own figures decide how much is unpacked at once."""
+def parquet_rows(path: Path) -> Iterator[object]:
+    """Yield each row of a Parquet file as a dict without nulls.
+
+    A small file can hold huge values, so each row group's own sizes decide how many rows are unpacked at once.
+    """
     import pyarrow.parquet as parquet
 
-    file, before = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False), 0
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
+    file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    rows_before = 0
+    for group_index in range(file.num_row_groups):
+        group = file.metadata.row_group(group_index)
         columns = [group.column(index) for index in range(group.num_columns)]
-        size, rows = sum(column.total_uncompressed_size for column in columns), max(1, group.num_rows)
-        if size / rows > _MOST_BYTES:
-            raise too_long(path, before + 1 if rows == 1 else f"{before + 1} or one of the next {rows - 1:,}")
-        is_dense = size > 50 * sum(column.total_compressed_size for column in columns)
-        batch = min(_BATCH_ROWS, max(1, _BATCH_BYTES // max(1, size if is_dense else size // rows)))
-        yield from _rows(file.iter_batches(batch, row_groups=[number]), path, before)
-        before += group.num_rows
+        unpacked_bytes = sum(column.total_uncompressed_size for column in columns)
+        packed_bytes = sum(column.total_compressed_size for column in columns)
+        num_rows = max(1, group.num_rows)
+
+        if unpacked_bytes / num_rows > _MAX_ROW_BYTES:
+            first_row = rows_before + 1
+            suspects = first_row if num_rows == 1 else f"{first_row} or one of the next {num_rows - 1:,}"
+            raise row_too_long_error(path, suspects)
+
+        # In a group that compresses very well, any single row may hold most of the bytes.
+        is_highly_compressed = unpacked_bytes > _HIGH_COMPRESSION_RATIO * packed_bytes
+        bytes_per_row = unpacked_bytes if is_highly_compressed else unpacked_bytes // num_rows
+        batch_size = min(_BATCH_ROWS, max(1, _BATCH_BYTES // max(1, bytes_per_row)))
+        yield from _batches_to_rows(file.iter_batches(batch_size, row_groups=[group_index]), path, rows_before)
+        rows_before += group.num_rows
 
 
-def arrow_rows(path: Path) -> Iterator[Any]:
-    """In the stream format, which `datasets` saves, or in the file format."""
-    with pa.memory_map(str(path)) as source:
-        if source.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(source)
-            yield from _rows(map(reader.get_batch, range(reader.num_record_batches)), path)
+def arrow_rows(path: Path) -> Iterator[object]:
+    """Yield each row of an Arrow file as a dict without nulls.
+
+    The file may be in Arrow's streaming format, which `datasets` saves, or in its file format.
+    """
+    with pa.memory_map(str(path)) as file:
+        if file.read_at(len(_FILE_FORMAT_SIGNATURE), 0) == _FILE_FORMAT_SIGNATURE:
+            reader = pa.ipc.open_file(file)
+            yield from _batches_to_rows(map(reader.get_batch, range(reader.num_record_batches)), path)
         else:
-            yield from _rows(pa.ipc.open_stream(source), path)
+            yield from _batches_to_rows(pa.ipc.open_stream(file), path)
 
 
-def _rows(batches: Iterable[pa.RecordBatch], path: Path, before: int = 0) -> Iterator[Any]:
+def _batches_to_rows(batches: Iterable[pa.RecordBatch], path: Path, rows_before: int = 0) -> Iterator[object]:
+    """Yield the rows of record batches as dicts. Those of a large batch are checked and converted one at a time.
+
+    `rows_before` is the number of the file's rows that precede the batches, for the row number in an error.
+    """
     for batch in batches:
-        step = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
-        for part in (batch.slice(start, step) for start in range(0, len(batch), step)):
-            if step == 1 and part.nbytes > _MOST_BYTES:
-                raise too_long(path, before + 1)
-            yield from map(without_nulls, part.to_pylist())
-            before += len(part)
+        chunk_size = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
+        for start in range(0, len(batch), chunk_size):
+            chunk = batch.slice(start, chunk_size)
+            if chunk_size == 1 and chunk.nbytes > _MAX_ROW_BYTES:
+                raise row_too_long_error(path, rows_before + 1)
+            yield from map(without_nulls, chunk.to_pylist())
+            rows_before += len(chunk)
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every row the fields of all rows. Left in, the nulls would reach the prompt in tool definitions."""
+def without_nulls(value: object) -> object:
+    """Return a copy of `value` in which no mapping, at any depth, has a field that is None.
+
+    Arrow gives every row the fields of all rows. Left in, the nulls would reach the prompt in tool definitions.
+    """
     if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(field) for key, field in value.items() if field is not None}
+    if isinstance(value, list):
+        return [without_nulls(element) for element in value]
+    return value

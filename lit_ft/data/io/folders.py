@@ -1,4 +1,4 @@
-"""Which files of a folder are a stage's data. Every other file is named."""
+"""Choose which files of a folder are the data of a stage, such as `train` or `val`, and warn of the files left out."""
 
 import os
 import re
@@ -11,6 +11,9 @@ from lit_ft.common.errors import UsageError
 from lit_ft.data.io.readers import file_kind
 from lit_ft.data.io.text import uncompressed
 
+FileSplits = dict[Path, set[str]]
+"""For each file that belongs to a split, the words in its path that say so, such as `train` or `dev`."""
+
 _SPLIT_NAMES = {
     "train": ("train",),
     "val": ("validation", "val", "valid", "dev"),
@@ -18,99 +21,154 @@ _SPLIT_NAMES = {
     "predict": ("predict", "test"),
 }
 _SPLIT_WORDS = {word for words in _SPLIT_NAMES.values() for word in words}
-_ABOUT_THE_DATA = ("README", "LICENSE")
-_OF_DATASETS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_DOCUMENTATION_STEMS = ("README", "LICENSE")
+_DATASETS_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_HIDDEN_FILE_PREFIXES = (".", "~$")  # Excel keeps a `~$` file beside an open workbook
+_HIDDEN_FOLDER_PREFIXES = (".", "__")
+_MAX_LISTED_NAMES = 8
 
 
 def option_of(stage: str) -> str:
-    """The option that names a stage's sets. A callback's data goes by its full name, as in `EWC.reference`."""
+    """Return the option that names a stage's sets, such as `data.train`, for use in messages.
+
+    The stage of a callback's data is its option's full name already, as in `EWC.reference`.
+    """
     return stage if "." in stage else f"data.{stage}"
 
 
 def split_names(stage: str) -> tuple[str, ...]:
+    """Return the names that a stage's split may have, the preferred one first. Other stages read `train`."""
     return _SPLIT_NAMES.get(stage, _SPLIT_NAMES["train"])
 
 
 def stem(path: Path) -> str:
+    """Return a file's name without the suffixes of its format and compression: `train` for `train.jsonl.gz`."""
     return uncompressed(path).stem
 
 
 def files_in(folder: Path, stage: str) -> list[Path]:
-    """A folder's data files. If it is divided into splits, only this stage's, so that no test row is trained."""
-    everything = _walk(folder)
-    files = _data_files(folder, everything)
-    if not files:
+    """Return the data files that `stage` reads from a folder, and warn of files that no stage would read.
+
+    Of a folder that is divided into splits, only this stage's files are returned, so that no test row is trained on.
+    """
+    all_files = _visible_files(folder)
+    data_files = _data_files(folder, all_files)
+    if not data_files:
         kinds = "JSONL, JSON, CSV, Excel, Parquet, Arrow, text or Markdown"
         raise UsageError(f"{option_of(stage)}: {folder} holds no {kinds} file.")
-    splits = _splits(files, folder)
-    own = _of_stage(splits, stage) if splits else files
-    if not own:
-        lack = f"{folder} is divided into splits, as {min(splits).name} shows, and has no {split_names(stage)[0]} file"
-        raise UsageError(f"{option_of(stage)}: {lack}. Name the files.")
-    if others := sorted({*everything} - {*own, *splits}):
-        log.warning(f"Of {folder}, these are not read: {_listed(path.relative_to(folder) for path in others)}.")
-    return own
+
+    splits = _find_splits(data_files, folder)
+    stage_files = _files_of_stage(splits, stage) if splits else data_files
+    if not stage_files:
+        raise UsageError(
+            f"{option_of(stage)}: {folder} is divided into splits, as {min(splits).name} shows, "
+            f"and has no {split_names(stage)[0]} file. Name the files."
+        )
+
+    if unread := sorted({*all_files} - {*stage_files, *splits}):
+        listing = _list_by_top_folder(path.relative_to(folder) for path in unread)
+        log.warning(f"Of {folder}, these are not read: {listing}.")
+    return stage_files
 
 
 def split_files(folder: Path, stage: str) -> list[Path]:
-    """The files whose names have this stage's word."""
-    return _of_stage(_splits(_data_files(folder, _walk(folder)), folder), stage)
+    """Return the data files of a folder whose paths name this stage's split. The list is empty if none does."""
+    data_files = _data_files(folder, _visible_files(folder))
+    return _files_of_stage(_find_splits(data_files, folder), stage)
 
 
 def without_other_splits(files: list[Path], stage: str) -> list[Path]:
-    """For a glob that caught this stage's files and those of another."""
-    splits = _splits(files, Path(os.path.commonpath([path.parent for path in files]))) if files else {}
-    own = set(_of_stage(splits, stage))
-    if others := {path for path in splits if own and path not in own}:
-        log.warning(f"{option_of(stage)} leaves out the files of other splits: {_listed(sorted(others), 99)}.")
-    return [path for path in files if path not in others]
+    """Return the files that a glob matched, less those of other splits if it also matched this stage's split."""
+    if not files:
+        return []
+    common_folder = Path(os.path.commonpath([path.parent for path in files]))
+    splits = _find_splits(files, common_folder)
+    stage_files = set(_files_of_stage(splits, stage))
+    left_out = splits.keys() - stage_files if stage_files else set()
+    if left_out:
+        listing = _join_names([str(path) for path in sorted(left_out)])
+        log.warning(f"{option_of(stage)} leaves out the files of other splits: {listing}.")
+    return [path for path in files if path not in left_out]
 
 
-def _walk(folder: Path) -> list[Path]:
-    """Without hidden files, and without what `datasets` keeps beside the rows."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        is_saved = "state.json" in names and "dataset_info.json" in names
-        names = [n for n in names if not n.startswith((".", "~$")) and n not in _OF_DATASETS]
-        found += [Path(parent, name) for name in names if not is_saved or name.startswith("data-")]
-    return sorted(found)
+def _visible_files(folder: Path) -> list[Path]:
+    """Return all files below `folder`, sorted, except hidden ones and the metadata that `datasets` saves."""
+    files = []
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(_HIDDEN_FOLDER_PREFIXES)]
+        is_saved_dataset = "state.json" in names and "dataset_info.json" in names  # as `save_to_disk` leaves it
+        for name in names:
+            if name.startswith(_HIDDEN_FILE_PREFIXES) or name in _DATASETS_METADATA_FILES:
+                continue
+            if not is_saved_dataset or name.startswith("data-"):
+                files.append(Path(parent, name))
+    return sorted(files)
 
 
-def _data_files(folder: Path, everything: list[Path]) -> list[Path]:
-    """Tables at the top are the data, and what lies around them is not. Otherwise all that can be read is."""
-    files = [path for path in everything if file_kind(path) and stem(path).upper() not in _ABOUT_THE_DATA]
-    top = [path for path in files if path.parent == folder and file_kind(path) != "document"]
-    if any(not _is_prose(path) for path in top):
-        return top
-    # Documents at the top are the data, and tables below them are more likely a run's output.
-    return [path for path in files if _is_prose(path)] if top else files
+def _data_files(folder: Path, all_files: list[Path]) -> list[Path]:
+    """Return those of a folder's files that hold its data, judged by what lies at the folder's top level."""
+    readable = [path for path in all_files if file_kind(path) and stem(path).upper() not in _DOCUMENTATION_STEMS]
+    top_level = [path for path in readable if path.parent == folder and file_kind(path) != "document"]
+    if not top_level:
+        return readable
+    if any(not _is_prose(path) for path in top_level):
+        return top_level  # tables at the top are the data, and Markdown and subfolders around them are not
+    # Text files at the top show that the data is prose. Tables below them are more likely a run's output.
+    return [path for path in readable if _is_prose(path)]
 
 
 def _is_prose(path: Path) -> bool:
+    """Return whether a file is plain text or Markdown, rather than a table of rows."""
     return file_kind(path) in ("text", "document")
 
 
-def _splits(files: list[Path], folder: Path) -> dict[Path, set[str]]:
-    """For each file that belongs to a split, the words that say so."""
-    words = {path: set(re.split(r"[\W_\d]+", stem(path).lower())) - {"", "of"} for path in files}
-    siblings = {(frozenset(own - _SPLIT_WORDS), frozenset(own & _SPLIT_WORDS)) for own in words.values()}
-    kinds = Counter(rest for rest, split in siblings if split)
-    found = {}
-    for path, own in words.items():
-        # A document's title may have such a word by chance, unless another differs from it in just that word.
-        is_title = _is_prose(path) and own - _SPLIT_WORDS and kinds[frozenset(own - _SPLIT_WORDS)] < 2
-        folders = {part.lower() for part in path.parent.relative_to(folder).parts}
-        if split := folders & _SPLIT_WORDS or (set() if is_title else own & _SPLIT_WORDS):
-            found[path] = split
-    return found
+def _find_splits(files: list[Path], folder: Path) -> FileSplits:
+    """Return the split words of each file that has any, in its subfolders below `folder` or else in its name.
+
+    The title of a prose file, such as `blood test.txt`, may have a split word by chance. So there the word counts only
+    if it is the whole name, or if another file's name differs in just that word.
+    """
+    name_words = {path: _words_in_name(path) for path in files}
+    distinct_names = set(name_words.values())
+    splits_per_title = Counter(words - _SPLIT_WORDS for words in distinct_names if words & _SPLIT_WORDS)
+
+    splits = {}
+    for path, words in name_words.items():
+        title = words - _SPLIT_WORDS
+        is_by_chance = _is_prose(path) and bool(title) and splits_per_title[title] < 2
+        subfolders = {name.lower() for name in path.parent.relative_to(folder).parts}
+        if in_subfolders := _SPLIT_WORDS & subfolders:
+            splits[path] = in_subfolders
+        elif (in_name := _SPLIT_WORDS & words) and not is_by_chance:
+            splits[path] = in_name
+    return splits
 
 
-def _of_stage(splits: dict[Path, set[str]], stage: str) -> list[Path]:
-    return next(filter(None, ([path for path in splits if name in splits[path]] for name in split_names(stage))), [])
+def _words_in_name(path: Path) -> frozenset[str]:
+    """Return the lower-case words of a file's name, without a shard's numbering such as `00000-of-00004`."""
+    return frozenset(re.split(r"[\W_\d]+", stem(path).lower())) - {"", "of"}
 
 
-def _listed(paths: Iterable[Path], depth: int = 1) -> str:
-    tops = Counter(str(path) if len(path.parts) <= depth else f"{path.parts[0]}/" for path in paths)
-    names = [f"{name} ({count(files, 'file')})" if name.endswith("/") else name for name, files in tops.items()]
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if names[8:] else "")
+def _files_of_stage(splits: FileSplits, stage: str) -> list[Path]:
+    """Return the files of the first of the stage's split names that has any."""
+    for split_name in split_names(stage):
+        if files := [path for path, words in splits.items() if split_name in words]:
+            return files
+    return []
+
+
+def _list_by_top_folder(relative_paths: Iterable[Path]) -> str:
+    """Return a listing for a message, in which each subfolder is one entry with its number of files."""
+    files_per_entry = Counter(str(path) if len(path.parts) <= 1 else f"{path.parts[0]}/" for path in relative_paths)
+    names = [
+        f"{entry} ({count(num_files, 'file')})" if entry.endswith("/") else entry
+        for entry, num_files in files_per_entry.items()
+    ]
+    return _join_names(names)
+
+
+def _join_names(names: list[str]) -> str:
+    """Return the first few names, joined with commas, and how many more there are."""
+    shown = ", ".join(names[:_MAX_LISTED_NAMES])
+    num_hidden = len(names) - _MAX_LISTED_NAMES
+    return f"{shown} and {num_hidden:,} more" if num_hidden > 0 else shown

@@ -1,4 +1,4 @@
-"""The images that a row names, checked and measured before training starts."""
+"""Find, check and measure the images that a row names, before training starts."""
 
 import base64
 import binascii
@@ -7,7 +7,6 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from PIL import ExifTags, Image
@@ -16,73 +15,98 @@ from lit_ft.data.encoding.example import RowError
 from lit_ft.processing.images import ImageError, LazyImage, Vision
 
 Stamps = dict[str, list[int] | None]
-"""The size and time of each image file, by which the cache notices a change."""
-_TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+"""The size and modification time of each image file, by path. The cache uses them to notice a changed image."""
+
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_TIFF_MODES = ("I", "F")  # 32-bit pixels, which PNG can't hold
+_KEY_BYTES = 7  # so that a key fits a signed 64-bit integer
 
 
 def stamp(path: str) -> list[int] | None:
+    """Return a file's size in bytes and its modification time in nanoseconds, or None if there is no such file."""
     try:
-        found = Path(path).stat()
+        status = Path(path).stat()
     except (OSError, ValueError):
         return None
-    return [found.st_size, found.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns]
 
 
-def read_picture(given: Any, folder: Path, place: str, vision: Vision, stamps: Stamps) -> tuple[LazyImage, str]:
-    """The picture, and the text that stands for it."""
-    source = _source(given, folder)
+def read_picture(cell: object, folder: Path, place: str, vision: Vision, stamps: Stamps) -> tuple[LazyImage, str]:
+    """Check that an image of a row decodes, and return it with the placeholder text that stands for it in the prompt.
+
+    Args:
+        cell: The image as the row gives it: a path, a data URI, bytes, a PIL image, or a mapping with one of those.
+        folder: What a relative path starts from.
+        place: The row's file and number, for messages.
+        vision: The model's image processing, which decides how many tokens the image takes.
+        stamps: The size and time of the image's file are added to this, even if the file is missing.
+
+    Raises:
+        RowError: If the image is missing or can't be used.
+    """
+    source = _path_or_bytes(cell, folder)
     if isinstance(source, str):
         stamps[source] = stamp(source)
         if stamps[source] is None or not Path(source).is_file():
             raise RowError(f"the image {source} does not exist")
-    picture = LazyImage(source, place)
+
+    image = LazyImage(source, place)
     try:
-        with picture.opened() as image:
-            size = image.size
-            image.draft("RGB", (32, 32))  # a JPEG is then checked at an eighth of its size
-            image.load()
-            size = (
-                size[::-1]
-                if image.getexif().get(ExifTags.Base.Orientation) in _TURNED and image.format != "TIFF"
-                else size
-            )
-        text = vision.text_for(size)
+        placeholder_text = vision.text_for(_decode_and_measure(image))
     except ImageError as error:
         raise RowError(str(error)) from None
+
     digest = hashlib.sha256(Path(source).read_bytes() if isinstance(source, str) else source).digest()
-    picture.key = int.from_bytes(digest[:7]) + 1
-    picture.tokens = text.count(vision.processor.tokenizer.convert_ids_to_tokens(vision.placeholder))
-    return picture, text
+    image.key = int.from_bytes(digest[:_KEY_BYTES]) + 1  # 0 marks a position that has no image
+    placeholder_token = vision.processor.tokenizer.convert_ids_to_tokens(vision.placeholder)
+    image.tokens = placeholder_text.count(placeholder_token)
+    return image, placeholder_text
 
 
-def _source(given: Any, folder: Path) -> str | bytes:
-    if isinstance(given, Mapping):  # as `datasets` and OpenAI's parts hold them
-        given = given.get("bytes") or given.get("path") or given.get("url")
-    if isinstance(given, Image.Image):
-        return encoded(given)
-    if isinstance(given, bytes | bytearray):
-        return bytes(given)
-    if not isinstance(given, str | os.PathLike):
-        raise RowError(f"an image must be a path, a data URI, bytes or a PIL image, not {type(given).__name__}")
-    text = os.fspath(given).strip()
-    if text.startswith("data:"):
+def _decode_and_measure(image: LazyImage) -> tuple[int, int]:
+    """Decode an image, so that damage shows before training, and return its (width, height) when turned upright."""
+    with image.opened() as pil_image:
+        width, height = pil_image.size
+        pil_image.draft("RGB", (32, 32))  # a JPEG is then decoded at an eighth of its size
+        pil_image.load()
+        is_sideways = pil_image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
+        if is_sideways and pil_image.format != "TIFF":  # Pillow gives a TIFF's size as upright already
+            return height, width
+        return width, height
+
+
+def _path_or_bytes(cell: object, folder: Path) -> str | bytes:
+    """Return the absolute path of the image that a cell names, or the file's bytes if the cell holds the image."""
+    if isinstance(cell, Mapping):  # as `datasets` and the content parts of OpenAI's messages hold images
+        cell = cell.get("bytes") or cell.get("path") or cell.get("url")
+    if isinstance(cell, Image.Image):
+        return image_to_bytes(cell)
+    if isinstance(cell, bytes | bytearray):
+        return bytes(cell)
+    if not isinstance(cell, str | os.PathLike):
+        raise RowError(f"an image must be a path, a data URI, bytes or a PIL image, not {type(cell).__name__}")
+
+    location = os.fspath(cell).strip()
+    if location.startswith("data:"):
         try:
-            return base64.b64decode(text.partition(";base64,")[2])
+            return base64.b64decode(location.partition(";base64,")[2])
         except (binascii.Error, ValueError):
             raise RowError("an image's data URI is not valid base64") from None
-    if text.startswith("file://"):
-        text = unquote(urlsplit(text).path)
-    elif "://" in text:
-        raise RowError(f"the image {text[:80]} is a URL, and lit-ft fetches none. Download it, and give its path")
-    return str(folder.resolve() / os.path.expanduser(text))  # noqa: PTH111 (which leaves an unknown ~name alone)
+    if location.startswith("file://"):
+        location = unquote(urlsplit(location).path)
+    elif "://" in location:
+        raise RowError(f"the image {location[:80]} is a URL, and lit-ft fetches none. Download it, and give its path")
+    return str(folder.resolve() / os.path.expanduser(location))  # noqa: PTH111 (which leaves an unknown ~name alone)
 
 
-def encoded(image: Image.Image) -> bytes:
-    """Without loss, and with its orientation."""
-    stream = io.BytesIO()
+def image_to_bytes(image: Image.Image) -> bytes:
+    """Return a PIL image as the bytes of a lossless file, PNG or TIFF, that keeps its EXIF orientation."""
+    buffer = io.BytesIO()
+    file_format = "TIFF" if image.mode in _TIFF_MODES else "PNG"
     try:
-        kept = image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I", "F") else image.convert("RGB")
-        kept.save(stream, "TIFF" if image.mode in ("I", "F") else "PNG", exif=image.getexif(), compress_level=1)
+        storable = image if image.mode in (*_PNG_MODES, *_TIFF_MODES) else image.convert("RGB")
+        storable.save(buffer, file_format, exif=image.getexif(), compress_level=1)
     except OSError as error:
         raise RowError(f"the image can't be read ({error})") from None
-    return stream.getvalue()
+    return buffer.getvalue()

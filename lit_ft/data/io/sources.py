@@ -1,4 +1,4 @@
-"""What `data.train` and its siblings name: files, folders, Hub data sets and Python objects."""
+"""Turn what `data.train` and the other data options name into sources of rows: files, Hub data sets, Python objects."""
 
 import glob
 import hashlib
@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from filelock import FileLock
@@ -26,195 +26,275 @@ from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.io.arrow import without_nulls
 from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
-from lit_ft.data.io.pictures import encoded
-from lit_ft.data.io.readers import Row, file_kind, measured, read_file
+from lit_ft.data.io.pictures import image_to_bytes
+from lit_ft.data.io.readers import Row, file_kind, make_row, read_file
+from lit_ft.data.io.text import BLOCK_SIZE
 
-_HUB = re.compile(
-    r"(?P<name>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>[^:]+))?(?::(?:(?P<config>[^:\[]+):)?(?P<split>.+))?"
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_HUB_DATASET = re.compile(
+    r"(?P<name>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>[^:]+))?"
+    r"(?::(?:(?P<config>[^:\[]+):)?(?P<split>.+))?"
 )
+"""`name[@revision][[:config]:split]`, where the split may be a slice such as `train[:20%]`."""
+_ROW_PER_LINE_SUFFIXES = (".jsonl", ".ndjson", ".txt")
+_MIN_BYTES_TO_CACHE_HASH = 2**26
 
 
 @dataclass
 class Source:
-    """The rows of one named set: in files, or in a list or a `datasets.Dataset`."""
+    """The rows of one named set, which are in files or in a Python object."""
 
     name: str
     files: list[Path] = field(default_factory=list)
     objects: Any = ()
+    """Rows that are not in files: a list, a `datasets.Dataset` or a `datasets.IterableDataset`."""
     whole_files: bool = False
     """Whether a text file is one document, rather than one for each line."""
 
-    def sample(self, columns: Mapping[str, str], rows: int) -> "Source":
-        return Source(self.name, objects=list(itertools.islice(self.rows(columns), rows)))
-
-    def has_only_prompts(self, columns: Mapping[str, str]) -> bool:
-        """Whether its first row is a prompt, or a dialogue without a reply."""
-        with suppress(RowError):
-            cells = next((row.cells for row in self.rows(columns)), None)
-            cells = {"messages": cells} if is_dialogue(cells) else cells
-            example = to_example(Cells(cells, columns)) if isinstance(cells, Mapping) else None
-            roles = [message["role"] for message in example.messages] if example and not example.answers else []
-            return bool(roles) and "assistant" not in roles
-        return False
-
-    def reordered(self, seed: list[int]) -> "Source":
-        """With its files, or a streamed data set's shards, in a seeded order."""
-        random, objects = np.random.default_rng(seed), self.objects
-        objects = objects.shuffle(int(random.integers(2**31)), buffer_size=1) if _is_iterable(objects) else objects
-        return replace(self, files=[self.files[at] for at in random.permutation(len(self.files))], objects=objects)
-
     def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
+        """Yield every row. `columns` is the user's `data.columns`, whose names help to recognise a table's header."""
         for path in self.files:
             yield from read_file(path, columns, self.whole_files)
-        from_arrow = _is_dataset(self.objects)
-        for number, cells in enumerate(_undecoded(self.objects) if from_arrow else self.objects, 1):
-            cells = without_nulls(cells) if from_arrow or _is_iterable(self.objects) else cells
-            yield cells if isinstance(cells, Row) else measured(self.name, number, cells)
+
+        is_dataset = _is_dataset(self.objects)
+        has_arrow_nulls = is_dataset or _is_iterable_dataset(self.objects)
+        objects = _with_undecoded_images(self.objects) if is_dataset else self.objects
+        for number, cells in enumerate(objects, 1):
+            if has_arrow_nulls:
+                cells = without_nulls(cells)
+            # The objects of a source that `sample` made are rows already.
+            yield cells if isinstance(cells, Row) else make_row(self.name, number, cells)
+
+    def sample(self, columns: Mapping[str, str], num_rows: int) -> "Source":
+        """Return a source that holds this source's first `num_rows` rows in memory."""
+        return Source(self.name, objects=list(itertools.islice(self.rows(columns), num_rows)))
+
+    def has_only_prompts(self, columns: Mapping[str, str]) -> bool:
+        """Return whether the set has nothing to train on, judged by its first row: a prompt or an unanswered chat."""
+        try:
+            cells = next((row.cells for row in self.rows(columns)), None)
+            if is_dialogue(cells):
+                cells = {"messages": cells}
+            example = to_example(Cells(cells, columns)) if isinstance(cells, Mapping) else None
+        except RowError:
+            return False
+        if not example or example.answers:
+            return False
+        roles = [message["role"] for message in example.messages]
+        return bool(roles) and "assistant" not in roles
+
+    def reordered(self, seed: list[int]) -> "Source":
+        """Return this source with its files, or the shards of a streaming data set, in an order drawn from `seed`."""
+        rng = np.random.default_rng(seed)
+        objects = self.objects
+        if _is_iterable_dataset(objects):
+            objects = objects.shuffle(int(rng.integers(2**31)), buffer_size=1)  # with no buffer, only shards move
+        files = [self.files[index] for index in rng.permutation(len(self.files))]
+        return replace(self, files=files, objects=objects)
 
     def estimate_rows(self) -> int | None:
-        """For a progress bar, where it is cheap to tell."""
-        if self.whole_files or any(path.suffix.lower() not in (".jsonl", ".ndjson", ".txt") for path in self.files):
+        """Return about how many rows there are, for a progress bar, or None if counting lines wouldn't tell."""
+        if self.whole_files or any(path.suffix.lower() not in _ROW_PER_LINE_SUFFIXES for path in self.files):
             return None
-        lines = 0
+        num_lines = 0
         for path in self.files:
-            with path.open("rb") as stream:
-                lines += sum(block.count(b"\n") for block in iter(partial(stream.read, 2**20), b""))
-        return lines + len(self.objects)
+            with path.open("rb") as file:
+                num_lines += sum(block.count(b"\n") for block in iter(partial(file.read, BLOCK_SIZE), b""))
+        return num_lines + len(self.objects)
 
     def fingerprint(self, cache: Path | None = None) -> str:
-        """Changes whenever the rows do."""
+        """Return a hash that changes whenever the rows do. The hashes of large files are kept in the folder `cache`."""
         digest = hashlib.sha256()
         for path in self.files:
-            digest.update(path.name.encode() + _hash_of(path, cache))
-        if own := fingerprint(self.objects):
-            digest.update(own.encode())
+            digest.update(path.name.encode() + _hash_file(path, cache))
+
+        if dataset_fingerprint := fingerprint(self.objects):
+            digest.update(dataset_fingerprint.encode())
         else:
             for number, cells in enumerate(self.objects, 1):
-                digest.update(ascii(_by_content(measured(self.name, number, cells).cells)).encode())
+                row = make_row(self.name, number, cells)
+                digest.update(ascii(_with_images_hashed(row.cells)).encode())
         return digest.hexdigest()
 
 
-def _hash_of(path: Path, cache: Path | None) -> bytes:
-    """One process hashes a large file, and notes that for the other ranks and later runs."""
-    found = path.stat()
-    if cache is None or found.st_size < 2**26:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").digest()
-    stamp = str([path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns])
-    note = cache / f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.sha256"
-    with FileLock(f"{note}.lock"):
-        if not note.exists():
-            write_text(note, _hash_of(path, None).hex())
-        return bytes.fromhex(note.read_text())
+def _hash_file(path: Path, cache: Path | None) -> bytes:
+    """Return the SHA-256 of a file's contents.
+
+    One process hashes a large file, and saves the result in the folder `cache` for the other ranks and later runs.
+    """
+    status = path.stat()
+    if cache is None or status.st_size < _MIN_BYTES_TO_CACHE_HASH:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    file_version = str([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    hash_file = cache / f"{hashlib.sha256(file_version.encode()).hexdigest()[:32]}.sha256"
+    with FileLock(f"{hash_file}.lock"):
+        if not hash_file.exists():
+            write_text(hash_file, _hash_file(path, cache=None).hex())
+        return bytes.fromhex(hash_file.read_text())
 
 
-def _undecoded(dataset: Any) -> Any:
-    """A data set that gives its images as the bytes or paths that it holds."""
+def _with_undecoded_images(dataset: "Dataset") -> "Dataset":
+    """Return a view of `dataset` that gives its images as the bytes or paths that it stores, not as PIL images."""
     import datasets
 
-    raw = datasets.Image(decode=False)
-    for name, feature in dataset.features.items():
-        if isinstance(feature, datasets.Image) or isinstance(getattr(feature, "feature", None), datasets.Image):
-            dataset = dataset.cast_column(name, raw if isinstance(feature, datasets.Image) else datasets.List(raw))
+    undecoded = datasets.Image(decode=False)
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(column, undecoded)
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):  # a list of images
+            dataset = dataset.cast_column(column, datasets.List(undecoded))
     return dataset
 
 
-def _by_content(value: Any) -> Any:
-    """An image prints as its address, which says nothing about its pixels."""
+def _with_images_hashed(value: object) -> object:
+    """Return a copy of `value` in which each PIL image, at any depth, is replaced by a hash of its pixels.
+
+    An image prints as its address in memory, which says nothing about its contents.
+    """
     if isinstance(value, Image.Image):
-        with suppress(RowError):  # encoding its row will name it
-            return hashlib.sha256(encoded(value)).hexdigest()
+        with suppress(RowError):  # a broken image is reported when its row is encoded
+            return hashlib.sha256(image_to_bytes(value)).hexdigest()
     if isinstance(value, Mapping):
-        return {key: _by_content(item) for key, item in value.items()}
-    return [_by_content(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _with_images_hashed(cell) for key, cell in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_images_hashed(element) for element in value]
+    return value
 
 
-def find_sources(given: Any, stage: str, streams: bool = False) -> list[Source]:
-    """The sets that the option for `stage` names, each under a name of its own."""
-    if given is None:
+def find_sources(option_value: object, stage: str, streaming: bool = False) -> list[Source]:
+    """Return a source for each set that a data option names, each under a distinct name.
+
+    Args:
+        option_value: One set, a list of sets, or a map from name to set. A set is a file, a folder, a glob, a Hub data
+            set, a list of rows or a `datasets` object.
+        stage: What the sets are for, such as `train` or `val`. It chooses among a folder's or data set's splits.
+        streaming: Whether the rows will be read as training goes, which an `IterableDataset` needs.
+    """
+    if option_value is None:
         return []
-    if isinstance(given, Mapping) and not _is_splits(given):
-        sources = [_source(one, stage, streams) for one in given.values()]
-        for source, name in zip(sources, given, strict=True):
-            source.name = str(name)
-        return sources
-    several = isinstance(given, list | tuple) and given and not (isinstance(given[0], Mapping) or is_dialogue(given[0]))
-    sources = [_source(one, stage, streams) for one in (given if several else [given])]
-    uses = Counter(source.name for source in sources)
-    for source in sources:
-        if uses[source.name] > 1 and source.files:
-            source.name = f"{source.files[0].resolve().parent.name}_{source.name}"
-    name, most = Counter(source.name for source in sources).most_common(1)[0]
-    if most > 1:
-        raise UsageError(f"{option_of(stage)} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
+    if isinstance(option_value, Mapping) and not _is_dataset_dict(option_value):
+        return [replace(_to_source(data, stage, streaming), name=str(name)) for name, data in option_value.items()]
+
+    sets = option_value if _is_list_of_sets(option_value) else [option_value]
+    sources = [_to_source(data, stage, streaming) for data in sets]
+    _make_names_distinct(sources, stage)
     return sources
 
 
-def _source(given: Any, stage: str, streams: bool = False) -> Source:
-    if _is_splits(given):
-        given = _own_split(given, stage, "the DatasetDict", "given['SPLIT']")
-    if isinstance(given, list | tuple) and given and all(isinstance(one, str | os.PathLike) for one in given):
-        return Source(stage, [path for one in given for path in _files(one, stage)])  # several files under one name
-    if _is_iterable(given) and not streams:
+def _is_list_of_sets(value: object) -> TypeGuard[list[object] | tuple[object, ...]]:
+    """Return whether `value` lists several sets, as opposed to the rows or dialogues of one set."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return not (isinstance(value[0], Mapping) or is_dialogue(value[0]))
+
+
+def _make_names_distinct(sources: list[Source], stage: str) -> None:
+    """Put the folder's name in front of each name that sources share, and raise a `UsageError` if that isn't enough."""
+    name_counts = Counter(source.name for source in sources)
+    for source in sources:
+        if name_counts[source.name] > 1 and source.files:
+            source.name = f"{source.files[0].resolve().parent.name}_{source.name}"
+
+    [(name, num_uses)] = Counter(source.name for source in sources).most_common(1)
+    if num_uses > 1:
+        raise UsageError(f"{option_of(stage)} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
+
+
+def _to_source(data: object, stage: str, streaming: bool = False) -> Source:
+    """Return the source for one set, in any of the forms that a user may give it."""
+    if _is_dataset_dict(data):
+        data = _choose_split(data, stage, "the DatasetDict", "given['SPLIT']")
+    if isinstance(data, list | tuple) and data and all(isinstance(element, str | os.PathLike) for element in data):
+        files = [path for location in data for path in _files_at(location, stage)]  # several files under one name
+        return Source(stage, files)
+    if _is_iterable_dataset(data) and not streaming:
         raise UsageError(f"{option_of(stage)} is an IterableDataset, which only data.train with data.streaming takes.")
-    if isinstance(given, list | tuple) or _is_dataset(given) or _is_iterable(given):
-        return Source(stage, objects=given)
-    if not isinstance(given, str | os.PathLike):
+    if isinstance(data, list | tuple) or _is_dataset(data) or _is_iterable_dataset(data):
+        return Source(stage, objects=data)
+    if not isinstance(data, str | os.PathLike):
         raise UsageError(
-            f"{option_of(stage)} can't read a {type(given).__name__}. "
+            f"{option_of(stage)} can't read a {type(data).__name__}. "
             "Give a file, a folder, a Hub data set, a list of rows or a datasets.Dataset."
         )
-    path = Path(given).expanduser()
+    return _source_at(data, stage, streaming)
+
+
+def _source_at(location: str | os.PathLike[str], stage: str, streaming: bool) -> Source:
+    """Return the source that `location` names: a folder, a file, a glob, or else a data set on the Hub."""
+    path = Path(location).expanduser()
     if path.is_dir():
-        files = files_in(path, stage)
-        return Source(path.resolve().name, files)
+        return Source(path.resolve().name, files_in(path, stage))
     if path.exists():
         return Source(stem(path), [path])
     if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        return Source(stage, without_other_splits([Path(one) for one in matches if Path(one).is_file()], stage))
-    in_a_local_folder = len(path.parts) > 1 and path.parent.is_dir()
-    spec = _HUB.fullmatch(str(given))
-    if spec is None or file_kind(Path(spec["name"])) or in_a_local_folder:
-        raise UsageError(f"{option_of(stage)}: {given} does not exist (the working folder is {Path.cwd()}).")
-    return _from_hub(spec, stage, streams)
+        files = [Path(match) for match in matches if Path(match).is_file()]
+        return Source(stage, without_other_splits(files, stage))
+
+    # What has a data file's suffix, or lies in a folder that exists, is a mistyped path and not a name on the Hub.
+    is_in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    hub_spec = _HUB_DATASET.fullmatch(str(location))
+    if hub_spec is None or file_kind(Path(hub_spec["name"])) or is_in_local_folder:
+        raise UsageError(f"{option_of(stage)}: {location} does not exist (the working folder is {Path.cwd()}).")
+    return _load_from_hub(hub_spec, stage, streaming)
 
 
-def _files(given: str | os.PathLike[str], stage: str) -> list[Path]:
-    if not (files := _source(given, stage).files):
-        raise UsageError(f"{option_of(stage)}: only files can be joined into one set. Give {given} a name of its own.")
+def _files_at(location: str | os.PathLike[str], stage: str) -> list[Path]:
+    """Return the data files that a file, folder or glob stands for, and refuse a location that gives no files."""
+    files = _source_at(location, stage, streaming=False).files
+    if not files:
+        raise UsageError(
+            f"{option_of(stage)}: only files can be joined into one set. Give {location} a name of its own."
+        )
     return files
 
 
-def _from_hub(spec: re.Match[str], stage: str, streams: bool) -> Source:
-    """`name[@revision][[:config]:split]`, where the split may be a slice."""
+def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Source:
+    """Load the data set that a match of `_HUB_DATASET` names. Without a split in the match, `stage` chooses one."""
     import datasets
 
+    typed_name = hub_spec[0]
+    options: dict[str, object] = {"split": hub_spec["split"], "revision": hub_spec["revision"]}
+    if streaming:
+        options["streaming"] = True
     try:
-        options = {"split": spec["split"], "revision": spec["revision"]} | ({"streaming": True} if streams else {})
-        loaded = datasets.load_dataset(spec["name"], spec["config"], **options)
-    except Exception as error:  # the Hub client, fsspec and datasets each have their own
+        dataset = datasets.load_dataset(hub_spec["name"], hub_spec["config"], **options)
+    except Exception as error:  # the Hub client, fsspec and datasets each have their own errors
         raise UsageError(
-            f"{option_of(stage)}: {spec[0]} is not a file or folder, "
+            f"{option_of(stage)}: {typed_name} is not a file or folder, "
             f"and did not load as a Hub data set: {first_line(error)}."
         ) from None
-    rows = loaded if spec["split"] else _own_split(loaded, stage, spec[0], f"{spec[0]}:SPLIT")
-    return Source(spec["name"].rpartition("/")[2], objects=rows)
+
+    if not hub_spec["split"]:
+        dataset = _choose_split(dataset, stage, typed_name, f"{typed_name}:SPLIT")
+    return Source(hub_spec["name"].rpartition("/")[2], objects=dataset)
 
 
-def _own_split(splits: Mapping[str, Any], stage: str, what: str, how_to_choose: str) -> Any:
-    split = next((split for split in split_names(stage) if split in splits), None)
-    if split is None:
-        raise UsageError(f"{option_of(stage)}: {what} has the splits {', '.join(splits)}. Choose one: {how_to_choose}.")
-    return splits[split]
+def _choose_split(splits: Mapping[str, object], stage: str, description: str, how_to_choose: str) -> object:
+    """Return the split that `stage` reads. If there is none, the last two arguments word the `UsageError`."""
+    for name in split_names(stage):
+        if name in splits:
+            return splits[name]
+    raise UsageError(
+        f"{option_of(stage)}: {description} has the splits {', '.join(splits)}. Choose one: {how_to_choose}."
+    )
 
 
-def _is_splits(value: object) -> bool:
+# These three avoid `isinstance`, so that those who only read files are spared the slow import of `datasets`.
+def _is_dataset_dict(value: object) -> TypeGuard[Mapping[str, object]]:
+    """Return whether `value` is one of the maps from split name to data set that `datasets` has."""
     return type(value).__name__ in ("DatasetDict", "IterableDatasetDict")
 
 
-def _is_iterable(value: object) -> bool:
+def _is_iterable_dataset(value: object) -> bool:
+    """Return whether `value` is a `datasets.IterableDataset`."""
     return type(value).__name__ == "IterableDataset"
 
 
 def _is_dataset(value: object) -> bool:
-    return fingerprint(value) is not None  # spares the import of `datasets` for those who read files
+    """Return whether `value` is a `datasets.Dataset`, which is the only kind of set that has its own fingerprint."""
+    return fingerprint(value) is not None

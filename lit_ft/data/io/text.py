@@ -1,13 +1,13 @@
-"""Text files, compressed or not, as lines."""
+"""Read text files, compressed or not, line by line and within limits on size."""
 
 import bz2
+import codecs
 import gzip
 import io
 import itertools
 import lzma
-import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -20,66 +20,125 @@ from lit_ft.common.errors import UsageError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_BLANK_LINES = 2**21  # a spreadsheet may end in a million
-BLOCK = 2**20
-READ_ERRORS = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException
-_SAMPLED_BLOCKS = 256  # of a compressed file, which may be thousands of times its size
-_OPENERS: dict[str, Callable[[Path], Any]] = {
+BLOCK_SIZE = 2**20
+"""How many bytes or characters are read from a file at once."""
+READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException)
+"""What reading a missing, damaged or truncated file may raise."""
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": lambda path: pa.input_stream(path, "zstd"),
 }
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# Windows-1252 decodes almost anything: also UTF-8 with a broken byte, and code pages whose letters come in runs.
-_NOT_WESTERN = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
+_MAX_SEARCHED_BLOCKS = 1024
+_MAX_SEARCHED_COMPRESSED_BLOCKS = 256  # a compressed file may unpack to thousands of times its size
+_BLANK_CHARACTERS = " \t\r\n,;|"  # an empty row of a spreadsheet is saved as its delimiters
+_CHARACTERS_PER_BLANK_LINE = 256  # a longer blank line counts as several
+_BLANK_LINES_PER_ROW = 10
 
 
 def uncompressed(path: Path) -> Path:
-    """The name without its suffix of compression."""
-    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+    """Return `path` without its compression suffix, such as `.gz`, if it has one."""
+    return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
 
 
 class TextFile:
+    """A text file in UTF-8, UTF-16, UTF-32 or Windows-1252, perhaps compressed, which can be read more than once.
+
+    chardet decides the encoding. Almost any bytes are valid Windows-1252, so it can't tell that from another code page,
+    and a warning shows how the words of such a file come out.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._bytes() as stream:
-            most = _SAMPLED_BLOCKS if uncompressed(path) != path else 4 * _SAMPLED_BLOCKS
-            blocks = itertools.islice(iter(partial(stream.read, BLOCK), b""), most)
-            sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", max_bytes=BLOCK)
-        self._encoding = found["encoding"] or "utf-8"
-        if self._encoding == "Windows-1252" and _NOT_WESTERN.search(sample):
-            self._encoding = "utf-8"
-        if self._encoding == "Windows-1252":
-            log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+        sample = self._read_sample()
+        detected = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=BLOCK_SIZE)
+        # chardet names no encoding for what looks binary. `check_text` then names the first row that isn't UTF-8.
+        self._encoding = detected["encoding"] or "utf-8"
+        if codecs.lookup(self._encoding).name == "cp1252":
+            words = _non_ascii_words(sample.decode(self._encoding, errors="replace"))
+            log.warning(
+                f"{path} is not UTF-8, so it is read as Windows-1252, with words such as {words}. "
+                "If those look wrong, the file is damaged or has another encoding. Save it as UTF-8."
+            )
 
-    def _bytes(self) -> IO[bytes]:
-        return _OPENERS.get(self.path.suffix.lower(), partial(open, mode="rb"))(self.path)
+    def _read_sample(self) -> bytes:
+        """Return the bytes for chardet to judge: those that lead up to and include the first line that isn't ASCII.
+
+        ASCII says nothing about the encoding. Later lines are left out, because one damaged byte in them would make
+        UTF-8 look like Windows-1252, when it should be reported with its row.
+        """
+        is_compressed = uncompressed(self.path) != self.path
+        max_blocks = _MAX_SEARCHED_COMPRESSED_BLOCKS if is_compressed else _MAX_SEARCHED_BLOCKS
+        with self._open_bytes() as file:
+            for block in itertools.islice(iter(partial(file.read, BLOCK_SIZE), b""), max_blocks):
+                if b"\0" in block:  # as in UTF-16, whose bytes can't be cut into lines before they are decoded
+                    return block
+                if not block.isascii():
+                    return _through_first_non_ascii_line(block)
+        return b""
+
+    def _open_bytes(self) -> IO[bytes]:
+        """Open the file for reading its bytes, decompressed if its suffix asks for that."""
+        decompressor = _DECOMPRESSORS.get(self.path.suffix.lower())
+        return decompressor(self.path) if decompressor else self.path.open("rb")
 
     def open(self, newline: str | None = None) -> TextIO:
-        return io.TextIOWrapper(self._bytes(), self._encoding, "surrogateescape", newline)  # a bad row is then named
+        """Open the file as text. Bytes that don't decode become lone surrogates, which `check_text` reports by row."""
+        return io.TextIOWrapper(self._open_bytes(), self._encoding, errors="surrogateescape", newline=newline)
 
-    def lines(self, newline: str | None = None) -> Iterator[str]:
-        blank = 0
-        with self.open(newline) as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-                if not line.strip(" \t\r\n,;|"):
-                    check_blank(blank := blank + 1 + len(line) // 256, self.path, number)
-                yield self.checked(line, number)
+    def lines(self, newline: str | None = None) -> Generator[str, None, None]:
+        """Yield each line with its line end, and raise a `UsageError` at one that is too long or doesn't decode."""
+        num_blank = 0
+        with self.open(newline) as file:
+            read_line = partial(file.readline, MAX_ROW_CHARACTERS + 1)
+            for line_number, line in enumerate(iter(read_line, ""), 1):
+                if not line.strip(_BLANK_CHARACTERS):
+                    num_blank += 1 + len(line) // _CHARACTERS_PER_BLANK_LINE
+                    check_blank_lines(num_blank, self.path, line_number)
+                self.check_text(line, line_number)
+                yield line
 
-    def checked(self, text: str, number: int) -> str:
+    def check_text(self, text: str, row_number: int) -> None:
+        """Raise a `UsageError` if a row's text from `open` is too long, or has bytes that didn't decode."""
         if len(text) > MAX_ROW_CHARACTERS:
-            raise too_long(self.path, number)
-        if not text.isascii() and re.search("[\udc80-\udcff]", text):
-            raise UsageError(f"{self.path} row {number}: not valid UTF-8. Save the file as UTF-8.")
-        return text
+            raise row_too_long_error(self.path, row_number)
+        if text.isascii():
+            return
+        try:
+            text.encode()  # fails at a lone surrogate
+        except UnicodeEncodeError:
+            raise UsageError(f"{self.path} row {row_number}: not valid UTF-8. Save the file as UTF-8.") from None
 
 
-def too_long(origin: object, number: object) -> UsageError:
-    return UsageError(f"{origin} row {number}: longer than {MAX_ROW_CHARACTERS:,} characters. Split it.")
+def _through_first_non_ascii_line(block: bytes) -> bytes:
+    """Return `block` up to the end of its first line that has a byte outside ASCII."""
+    lines = []
+    for line in block.splitlines(keepends=True):
+        lines.append(line)
+        if not line.isascii():
+            break
+    return b"".join(lines)
 
 
-def check_blank(blank: int, path: Path, number: int) -> None:
-    """Blank lines between rows are usual, so each row allows some more."""
-    if blank > MAX_BLANK_LINES + 10 * max(0, number - blank):
-        raise UsageError(f"{path} row {number}: more than {MAX_BLANK_LINES:,} blank lines. Remove them.")
+def _non_ascii_words(text: str, max_words: int = 3, max_characters: int = 60) -> str:
+    """Return the first few words of `text` that have a character outside ASCII, quoted for a message."""
+    words = (word for word in text.split() if not word.isascii())
+    return ", ".join(repr(word[:max_characters]) for word in itertools.islice(words, max_words))
+
+
+def row_too_long_error(origin: str | Path, row_number: int | str) -> UsageError:
+    """Return the error for a row, of the file or set `origin`, that has more than `MAX_ROW_CHARACTERS`."""
+    return UsageError(f"{origin} row {row_number}: longer than {MAX_ROW_CHARACTERS:,} characters. Split it.")
+
+
+def check_blank_lines(num_blank: int, path: Path, line_number: int) -> None:
+    """Raise a `UsageError` if `num_blank` blank lines among a file's first `line_number` are too many.
+
+    Blank lines between rows are usual, so each line that isn't blank allows some more.
+    """
+    num_filled = max(0, line_number - num_blank)
+    if num_blank > MAX_BLANK_LINES + _BLANK_LINES_PER_ROW * num_filled:
+        raise UsageError(f"{path} row {line_number}: more than {MAX_BLANK_LINES:,} blank lines. Remove them.")

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from lit_ft import UsageError
-from lit_ft.data.io import arrow, readers, text
+from lit_ft.data.io import arrow, json_files, readers, tables, text
 from lit_ft.processing.images import ImageError, LazyImage
 from tests import tiny
 from tests.data.helpers import load, marked
@@ -20,11 +20,12 @@ ROWS = [{"prompt": "hot", "completion": " cold"}, {"prompt": "up", "completion":
 
 
 def test_what_datasets_saves_is_read():
-    rows, other = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(ROWS[:1])
+    rows = datasets.Dataset.from_list(ROWS)
+    other = datasets.Dataset.from_list(ROWS[:1])
     rows.save_to_disk("one")
     datasets.DatasetDict(train=rows, test=other).save_to_disk("splits")
-    for name, part in (("train", rows), ("test", other)):
-        part.to_parquet(f"clone/data/{name}-00000-of-00001.parquet")
+    for name, split in (("train", rows), ("test", other)):
+        split.to_parquet(f"clone/data/{name}-00000-of-00001.parquet")
     Path("clone/README.md").write_text("About it.")
     for source in ("one", "splits", "clone", str(next(Path("one").glob("*.arrow")))):
         assert marked(source) == marked(ROWS)
@@ -44,19 +45,20 @@ def test_every_document_of_a_folder_is_read_or_named(capsys):
 def test_a_hub_set_takes_a_slice_and_a_revision(monkeypatch):
     def load_dataset(name, config, split, revision):
         assert (name, config, revision) == ("org/set", "en", "v1.0")
-        return own("json", data_files=tiny.write_jsonl("rows.jsonl", ROWS * 5), split=split, cache_dir="hub")
+        rows = tiny.write_jsonl("rows.jsonl", ROWS * 5)
+        return real_load_dataset("json", data_files=rows, split=split, cache_dir="hub")
 
-    own = datasets.load_dataset
+    real_load_dataset = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert marked("org/set@v1.0:en:train[:20%]") == marked(ROWS)
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.csv", "rows.parquet", "rows.txt"])
 def test_a_row_past_the_limit_is_named_as_that_in_every_format(name, monkeypatch):
-    for module in (text, readers):
+    for module in (text, readers, json_files, tables):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
-    monkeypatch.setattr(readers, "BLOCK", 100)
-    monkeypatch.setattr(arrow, "_MOST_BYTES", 4000)
+    monkeypatch.setattr(json_files, "BLOCK_SIZE", 100)
+    monkeypatch.setattr(arrow, "_MAX_ROW_BYTES", 4000)
     rows = [{"text": "a"}, {"text": "b" * 9000}]
     forms = {
         ".jsonl": "\n".join(map(json.dumps, rows)),

@@ -15,7 +15,7 @@ import pytest
 from lit_ft import UsageError
 from lit_ft.data.encoding import prepare
 from lit_ft.data.encoding import workers as parallel
-from lit_ft.data.io import readers
+from lit_ft.data.io import json_files, readers
 from tests import tiny
 from tests.data.helpers import load, marked, sequences
 
@@ -60,7 +60,7 @@ def test_a_file_gives_the_examples_of_the_clean_rows(name):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_text_survives_every_reader(seed, monkeypatch):
-    monkeypatch.setattr(readers, "BLOCK", 16)  # so that values and characters straddle the reads
+    monkeypatch.setattr(json_files, "BLOCK_SIZE", 16)  # so that values and characters straddle the reads
     rng = random.Random(seed)
     rows = [
         {key: "x" + "".join(rng.choices(",;\t\"'\\\n []{}é漢😀\u2028 0", k=rng.randrange(40))) for key in ROWS[0]}
@@ -103,8 +103,9 @@ def test_each_line_of_a_text_file_is_a_document():
         ("a.csv", b"prompt,completion\na,b\nc,d,e\n", r"a.csv row 3: 3 cells under 2 columns"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', r"a.csv row 2: broken quoting"),
         ("a.csv", b"prompt,Prompt\na,b\n", r"two columns are called 'prompt'"),
+        ("a.txt", "é\n".encode("utf-8-sig") + b"\xe9\n", r"a.txt row 2: not valid UTF-8"),
         ("a.txt", "é\n".encode() + b"\xe9\n", r"a.txt row 2: not valid UTF-8"),
-        ("a.txt", "привет\n".encode("cp1251"), r"a.txt row 1: not valid UTF-8"),
+        ("a.txt", "はい、そうです\n".encode("cp932"), r"a.txt row 1: not valid UTF-8"),
         ("a.jsonl", b"", r"a.jsonl: no rows"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-4], r"a.jsonl.gz can't be read"),
         ("a.parquet", b"PAR1", r"a.parquet can't be read"),
@@ -116,6 +117,35 @@ def test_a_broken_file_is_named_with_its_row_and_cause(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         load(name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_the_first_letter_outside_ascii_may_come_late(name, encoding):
+    lines = ["plain " * 1000] * 200 + ["AÇÃO É “CAFÉ”"]
+    content = "\n".join(lines).encode(encoding)
+    Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    assert [row.cells["text"] for row in readers.read_file(Path(name), {})] == lines
+
+
+def test_a_short_first_line_is_enough_for_windows_1252():
+    Path("a.txt").write_bytes("Ö\nthe café\n".encode("cp1252"))
+    assert [row.cells["text"] for row in readers.read_file(Path("a.txt"), {})] == ["Ö", "the café"]
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("a café\n".encode("cp1252"), "'café'"),
+        ("a café ".encode() + b"\xe9\n", "'cafÃ©'"),
+        ("the word привет, said twice\n".encode("cp1251"), "'ïðèâåò,'"),
+    ],
+    ids=["Windows-1252", "UTF-8 whose first accented line is damaged", "another code page"],
+)
+def test_a_file_read_as_windows_1252_is_named_with_how_its_words_come_out(content, shown, capsys):
+    Path("a.txt").write_bytes(content)
+    load("a.txt")
+    assert f"a.txt is not UTF-8, so it is read as Windows-1252, with words such as {shown}" in capsys.readouterr().err
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():
@@ -144,8 +174,8 @@ def test_sets_are_named_by_stem_then_by_folder_or_by_the_user():
     for folder in "ab":
         Path(folder).mkdir()
     paths = [tiny.write_jsonl(path, ROWS) for path in ("a/val.jsonl", "b/val.jsonl", "other.jsonl")]
-    assert [one.name for one in load(paths).sets["train"]] == ["a_val", "b_val", "other"]
-    assert [one.name for one in load({"mine": paths[0], "rows": ROWS}).sets["train"]] == ["mine", "rows"]
+    assert [data_set.name for data_set in load(paths).sets["train"]] == ["a_val", "b_val", "other"]
+    assert [data_set.name for data_set in load({"mine": paths[0], "rows": ROWS}).sets["train"]] == ["mine", "rows"]
 
 
 def workbook(*sheets):

@@ -35,12 +35,13 @@ def read(model, rows, **options):
 
 
 def test_every_way_of_giving_an_image_gives_the_same_example(model):
-    Path("set/pictures").mkdir(parents=True)
-    IMAGE.save("set/pictures/a.png")
-    path, uri = "pictures/a.png", "data:image/png;base64," + base64.b64encode(as_bytes(IMAGE)).decode()
+    Path("set/images").mkdir(parents=True)
+    IMAGE.save("set/images/a.png")
+    path = "images/a.png"
+    uri = "data:image/png;base64," + base64.b64encode(as_bytes(IMAGE)).decode()
 
-    def dialogue(part):
-        content = [part, {"type": "text", "text": "the cat"}]
+    def dialogue(image_part):
+        content = [image_part, {"type": "text", "text": "the cat"}]
         return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "sat"}]}
 
     turns = [{"from": "human", "value": "<image>\nthe cat"}, {"from": "gpt", "value": "sat"}]
@@ -54,23 +55,25 @@ def test_every_way_of_giving_an_image_gives_the_same_example(model):
     ]
     table = datasets.Dataset.from_list([{**PAIR, "image": IMAGE}])
     table.to_parquet("set/table.parquet")
-    Path("set/sheet.csv").write_text('prompt,completion,images\nthe cat,sat,"[""pictures/a.png""]"\n')
+    Path("set/sheet.csv").write_text('prompt,completion,images\nthe cat,sat,"[""images/a.png""]"\n')
     sets = {"file": tiny.write_jsonl("set/a.jsonl", rows), "table": table, "objects": [{**PAIR, "image": IMAGE}]}
-    found = sequences(read(model, {**sets, "parquet": "set/table.parquet", "csv": "set/sheet.csv"}))
+    encoded = sequences(read(model, {**sets, "parquet": "set/table.parquet", "csv": "set/sheet.csv"}))
     ids, labels, _ = tiny_vision.encode(
         model.builder.vision.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
     )
-    assert [(one.input_ids, one.labels) for one in found] == [(ids[0].tolist(), labels[0].tolist())] * 10
-    assert {one.images[0].decode().tobytes() for one in found} == {IMAGE.tobytes()}
+    assert [(sequence.input_ids, sequence.labels) for sequence in encoded] == [
+        (ids[0].tolist(), labels[0].tolist())
+    ] * 10
+    assert {sequence.images[0].decode().tobytes() for sequence in encoded} == {IMAGE.tobytes()}
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
 def test_exif_rotation_decides_the_pixels_and_the_tokens(model, kind):
     exif = Image.Exif()
     exif[274] = 6
-    [one] = sequences(read(model, [{**PAIR, "image": as_bytes(IMAGE, kind, exif=exif)}]))
-    assert one.images[0].decode().size == (16, 24)
-    assert model.builder.vision.inputs(one.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
+    [sequence] = sequences(read(model, [{**PAIR, "image": as_bytes(IMAGE, kind, exif=exif)}]))
+    assert sequence.images[0].decode().size == (16, 24)
+    assert model.builder.vision.inputs(sequence.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,8 @@ def test_a_bad_row_is_named_before_training(model, changes, message, monkeypatch
 
 
 def test_the_cache_notices_an_image_that_changed_or_went(model):
-    rows, keys = tiny.write_jsonl("a.jsonl", [{**PAIR, "image": "a.png"}]), set()
+    rows = tiny.write_jsonl("a.jsonl", [{**PAIR, "image": "a.png"}])
+    keys = set()
     for seed in range(2):
         tiny_vision.image(seed).save("a.png")
         keys.add(sequences(read(model, rows))[0].images[0].key)
