@@ -21,7 +21,8 @@ CONFIG = {
 
 
 def write_families(folder, sizes=(9, 6, 5), seed=0):
-    rng, families = random.Random(seed), {}
+    rng = random.Random(seed)
+    families = {}
     Path(folder).mkdir()
     for index, size in enumerate(sizes):
         members = ["".join(rng.choices(AMINO_ACIDS, k=rng.randint(8, 40))) for _ in range(size)]
@@ -38,7 +39,8 @@ def load(*sets, stages=("train", "val"), **options):
 
 def put_back(sequence):
     """Each protein as a list of (residue, position), from the tokens alone."""
-    proteins, names = [], [TOKENS[token] for token in sequence.input_ids]
+    proteins = []
+    names = [TOKENS[token] for token in sequence.input_ids]
     for name, position, number in zip(names, *sequence.extras.values(), strict=True):
         if name == "<cls>":
             proteins.append((kept := [], spans := {}))
@@ -89,14 +91,14 @@ def test_putting_the_spans_back_recovers_each_protein_with_its_positions(seed):
     epochs = [[data.group(index, epoch)[0] for index in range(len(data))] for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2] != epochs[1]
     for epoch in epochs[:2]:
-        found = {name: [] for name in families}
+        recovered = {name: [] for name in families}
         for sequence in epoch:
             assert len(sequence.input_ids) <= 120
             for protein in put_back(sequence):
                 assert [position for _, position in protein] == list(range(1, len(protein) + 1))
-                found[sequence.id.partition(":")[0]].append("".join(residue for residue, _ in protein))
-        assert {name: sorted(own) for name, own in found.items()} == {
-            name: sorted(own) for name, own in families.items()
+                recovered[sequence.id.partition(":")[0]].append("".join(residue for residue, _ in protein))
+        assert {name: sorted(members) for name, members in recovered.items()} == {
+            name: sorted(members) for name, members in families.items()
         }
 
 
@@ -146,9 +148,13 @@ def test_a_long_protein_is_cut_and_listed(capsys):
 def test_validation_holds_out_whole_proteins_or_families_with_fixed_spans(hold_out, split, counts):
     write_families("set")
     data = load("set", val_split=split, hold_out=hold_out, train_on="fim")
-    [train], (whole, filled) = data.sets["train"], data.sets["val"]
-    own, held = ({p.residues for members in one.families.values() for p in members} for one in (train, whole))
-    assert (len(own | held), len(held) in counts, own & held) == (20, True, set())
+    [train] = data.sets["train"]
+    whole, filled = data.sets["val"]
+    trained = {protein.residues for members in train.families.values() for protein in members}
+    held_out = {protein.residues for members in whole.families.values() for protein in members}
+    assert len(trained | held_out) == 20
+    assert len(held_out) in counts
+    assert not trained & held_out
     assert (whole.name, filled.name) == ("set_all", "set_fim")
     assert whole.group(0, 0)[0].input_ids == filled.group(0, 5)[0].input_ids
     assert whole.trained.sum() > filled.trained.sum()

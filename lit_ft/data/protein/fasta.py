@@ -1,11 +1,11 @@
-"""FASTA and A3M files to families of proteins."""
+"""Find and read FASTA and A3M files, each of which holds one family of proteins."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lit_ft.common.batch import BLANK
 from lit_ft.common.errors import UsageError, first_line
@@ -14,79 +14,115 @@ from lit_ft.data.io.text import READ_ERRORS, TextFile
 
 SUFFIXES = (".a3m", ".a2m", ".fasta", ".fa", ".faa", ".fas", ".afa")
 _ANNOTATIONS = ("ss_pred", "ss_conf", "ss_dssp", "sa_dssp")  # HH-suite stores these as if they were proteins
+_GAPS_AND_SPACES = re.compile(r"[\s.\-\0]")
+_NOT_A_RESIDUE = re.compile(r"[^A-Za-z?]")
+_STOP_CODON = "*"
 
 
 class Protein(NamedTuple):
+    """One record of a FASTA or A3M file."""
+
     name: str
     residues: str
-    """In upper case and without gaps. A `?` is a residue that is to be filled in."""
+    """The amino acids, in upper case and without gaps. A `?` is a residue that is to be filled in."""
     place: str
+    """The file and line of the record, for messages."""
 
 
-def find_families(given: Any, stage: str) -> dict[str, list[Path]]:
-    """For each named set, its files: one for each family."""
-    if given is None:
+def find_families(option_value: object, stage: str) -> dict[str, list[Path]]:
+    """Return the files, one for each family, of each set that a data option names.
+
+    `option_value` is a file, a folder or a glob, a list of those, or a map from the set's name to one of those.
+    """
+    if option_value is None:
         return {}
-    named = (
-        given.items()
-        if isinstance(given, Mapping)
-        else [(None, one) for one in (given if isinstance(given, list | tuple) else [given])]
-    )
+    named_locations: Iterable[tuple[object, object]]
+    if isinstance(option_value, Mapping):
+        named_locations = option_value.items()
+    elif isinstance(option_value, list | tuple):
+        named_locations = [(None, location) for location in option_value]
+    else:
+        named_locations = [(None, option_value)]
+
     sets: dict[str, list[Path]] = {}
-    for name, one in named:
-        if not isinstance(one, str | os.PathLike):
+    for user_name, location in named_locations:
+        default_name, files = _find_files(location, stage)
+        name = str(user_name or default_name)
+        if name in sets:
             raise UsageError(
-                f"{option_of(stage)} takes FASTA or A3M files, or folders of them, not {type(one).__name__}."
+                f"{option_of(stage)} has two sets called {default_name!r}. Name them: {{first: ..., second: ...}}."
             )
-        path = Path(one).expanduser()
-        if path.is_file():
-            own, files = stem(path), [path]
-        else:
-            found = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-            own, files = path.resolve().name if path.is_dir() else stage, sorted(filter(_is_family, found))
-        if not files:
-            lack = f"holds no file that ends in {', '.join(SUFFIXES)}" if path.is_dir() else "does not exist"
-            raise UsageError(f"{option_of(stage)}: {one} {lack}.")
-        if str(name or own) in sets:
-            raise UsageError(f"{option_of(stage)} has two sets called {own!r}. Name them: {{first: ..., second: ...}}.")
-        sets[str(name or own)] = files
+        sets[name] = files
     return sets
 
 
-def _is_family(path: Path) -> bool:
+def _find_files(location: object, stage: str) -> tuple[str, list[Path]]:
+    """Return the default name and the family files of the set at `location`: a file, a folder or a glob."""
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(
+            f"{option_of(stage)} takes FASTA or A3M files, or folders of them, not {type(location).__name__}."
+        )
+    path = Path(location).expanduser()
+    if path.is_file():
+        return stem(path), [path]
+
+    if path.is_dir():
+        files = sorted(filter(_is_family_file, path.iterdir()))
+        if not files:
+            raise UsageError(f"{option_of(stage)}: {location} holds no file that ends in {', '.join(SUFFIXES)}.")
+        return path.resolve().name, files
+
+    matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = sorted(filter(_is_family_file, matches))
+    if not files:
+        raise UsageError(f"{option_of(stage)}: {location} does not exist.")
+    return stage, files
+
+
+def _is_family_file(path: Path) -> bool:
+    """Return whether `path` is a FASTA or A3M file, perhaps gzipped, that is not hidden."""
     return path.is_file() and not path.name.startswith(".") and path.name.lower().removesuffix(".gz").endswith(SUFFIXES)
 
 
 def read_family(path: Path) -> Iterator[tuple[Protein, str | None]]:
-    """Each record, and what is wrong with it, if anything."""
+    """Yield each protein of a file, with a description of what is wrong with its record, or None."""
     try:
-        for number, header, body in _records(path):
-            name = next(iter(header.split()), f"{path.name}:{number}")
+        for line_number, header, body in _read_records(path):
+            header_words = header.split()
+            name = header_words[0] if header_words else f"{path.name}:{line_number}"
             if name in _ANNOTATIONS:
                 continue
-            residues = re.sub(r"[\s.\-\0]", "", body.replace("<mask>", BLANK)).removesuffix("*")
-            fault = None if residues else "no residues"
-            if "<mask-" in body:
-                fault = f"a numbered mask doesn't say how long its span is; write a {BLANK} for each residue"
-            elif odd := re.search(r"[^A-Za-z?]", residues):
-                fault = f"{odd[0]!r} is not a residue"
-            yield Protein(name, residues.upper(), f"{path} row {number}"), fault
+            residues = _GAPS_AND_SPACES.sub("", body.replace("<mask>", BLANK)).removesuffix(_STOP_CODON)
+            yield Protein(name, residues.upper(), f"{path} row {line_number}"), _find_fault(body, residues)
     except READ_ERRORS as error:
         raise UsageError(f"{path} can't be read: {first_line(error)}.") from None
 
 
-def _records(path: Path) -> Iterator[tuple[int, str, str]]:
-    header = None
-    lines: list[str] = []
-    for number, text in enumerate(TextFile(path).lines(), 1):
-        line = text.strip(" \t\n\0\ufeff")
+def _find_fault(body: str, residues: str) -> str | None:
+    """Return what is wrong with a record, if anything, from its text as written and the residues taken from it."""
+    if "<mask-" in body:
+        return f"a numbered mask doesn't say how long its span is; write a {BLANK} for each residue"
+    if bad_character := _NOT_A_RESIDUE.search(residues):
+        return f"{bad_character[0]!r} is not a residue"
+    if not residues:
+        return "no residues"
+    return None
+
+
+def _read_records(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Yield each FASTA record as the number of its first line, its header without `>`, and its other lines joined."""
+    numbered_header = None
+    body_lines: list[str] = []
+    for line_number, raw_line in enumerate(TextFile(path).lines(), 1):
+        line = raw_line.strip(" \t\n\0\ufeff")  # files that were joined may have zero bytes and byte order marks inside
         if line.startswith(">"):
-            if header:
-                yield *header, "".join(lines)
-            header, lines = (number, line[1:]), []
-        elif line and not line.startswith(("#", ";")):
-            if header is None:
-                raise UsageError(f"{path} row {number}: a FASTA file starts with a line that begins with >.")
-            lines.append(line)
-    if header:
-        yield *header, "".join(lines)
+            if numbered_header:
+                yield *numbered_header, "".join(body_lines)
+            numbered_header = (line_number, line[1:])
+            body_lines = []
+        elif line and not line.startswith(("#", ";")):  # those start comments
+            if numbered_header is None:
+                raise UsageError(f"{path} row {line_number}: a FASTA file starts with a line that begins with >.")
+            body_lines.append(line)
+    if numbered_header:
+        yield *numbered_header, "".join(body_lines)
