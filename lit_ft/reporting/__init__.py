@@ -1,1 +1,1 @@
-"""The files of a run's folder, and the report that is made of them."""
+"""The files that describe a run in its folder, and the report, summary and model card that are made from them."""

@@ -1,8 +1,7 @@
-"""The README.md of an exported model."""
+"""Write the model card, the `README.md` of an exported model."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
@@ -12,14 +11,15 @@ from lit_ft.processing.chat import Chat
 from lit_ft.reporting import summary
 from lit_ft.reporting.history import History
 
-_USE = """## Use
+_USAGE = """## Use
 
 ```python
 from transformers import pipeline
 
-generate = pipeline("{task}", "path/to/this/folder"){needs}
+generate = pipeline("{task}", "path/to/this/folder"){comment}
 print(generate({prompt}))
 ```"""
+_LISTED_OPTIONS = ("lora", "quantize", "optim", "chat_template_kwargs")
 
 
 def model_card(
@@ -27,44 +27,87 @@ def model_card(
     is_adapter: bool,
     step: int,
     history: History,
-    facts: Mapping[str, Any],
+    facts: Mapping[str, object],
     chat_template: str | None,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
 ) -> str:
-    """`chat_template` is the one that was trained with, if any was."""
-    base = builder.source.base[0]
-    on_hub = bool(base) and not Path(base).exists()  # a local path means nothing to others, and may be private
-    library = "peft" if is_adapter else "transformers"
-    header = ModelCardData(base_model=base if on_hub else None, library_name=library, tags=["lit-ft"])
-    kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
-    what = f"{kind} {f'`{base}`' if on_hub else 'a local model'}" if base else "A model trained from scratch"
-    use = _USE.format(
-        task="text-generation" if builder.vision is None else "image-text-to-text",
-        needs="  # needs peft" * is_adapter,
-        prompt=("" if builder.vision is None else "text=")
-        + ('[{"role": "user", "content": "Hello"}]' if chat_template else '"A prompt"'),
-    )
-    parts = [f"---\n{header.to_yaml()}\n---", f"{what}, after {step:,} steps with lit-ft.", use]
+    """Return the Markdown of an exported model's card: what it is, how to use it, its scores and how it was trained.
+
+    Args:
+        builder: What loaded the model. It knows the base model and the tokenizer.
+        is_adapter: Whether the export is a LoRA adapter rather than a whole model.
+        step: The optimizer step of the exported weights.
+        history: The run's logged metrics.
+        facts: What to list about the training, such as the sizes of its data.
+        chat_template: The chat template that the model was trained with, if any.
+        options: The model's options.
+    """
+    paragraphs = _introduction(builder, is_adapter, step)
+    paragraphs.append(_usage(is_adapter, takes_images=builder.vision is not None, is_chat=bool(chat_template)))
     if chat_template and Chat(builder.tokenizer).is_builtin:
-        parts.append("It was trained with lit-ft's built-in chat template, which its tokenizer carries.")
+        paragraphs.append("It was trained with lit-ft's built-in chat template, which its tokenizer carries.")
     elif options.get("chat_template") or options.get("chat_template_kwargs"):
-        parts.append("Its chat template is not the base model's. Use the one that its tokenizer carries.")
-    if scores := summary.before_and_after(history, step):
-        rows = [
-            f"| {_as_text(name)} | {_as_text(score)} | {summary.number(start)} | {summary.number(final)} |"
-            for name, score, start, final in scores
-        ]
-        parts += ["## Scores", "\n".join(["| validation set | score | start | final |", "|---|---|---|---|", *rows])]
-    if drift := next(
-        (row["val/drift"] for row in history.steps[::-1] if row["step"] == step and "val/drift" in row), 0
-    ):
-        parts.append(f"On general prompts, its KL divergence from the starting model is {drift:.3f} nats a token.")
-    own = {name: options.get(name) for name in ("lora", "quantize", "optim", "chat_template_kwargs")}
-    settings = {name: value for name, value in {**facts, **own}.items() if value}
+        paragraphs.append("Its chat template is not the base model's. Use the one that its tokenizer carries.")
+    paragraphs += _scores(history, step)
+    paragraphs += ["## Training", "The data's figures are rows.", _settings_listing(facts, options)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _introduction(builder: ModelBuilder, is_adapter: bool, step: int) -> list[str]:
+    """Return the card's YAML metadata for the Hub, and the sentence that says what the model is."""
+    base_model = builder.source.base[0]
+    # A local path means nothing to others, and may be private.
+    is_on_hub = bool(base_model) and not Path(base_model).exists()
+    metadata = ModelCardData(
+        base_model=base_model if is_on_hub else None,
+        library_name="peft" if is_adapter else "transformers",
+        tags=["lit-ft"],
+    )
+
+    if base_model:
+        relation = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+        description = f"{relation} `{base_model}`" if is_on_hub else f"{relation} a local model"
+    else:
+        description = "A model trained from scratch"
+    return [f"---\n{metadata.to_yaml()}\n---", f"{description}, after {step:,} steps with lit-ft."]
+
+
+def _usage(is_adapter: bool, takes_images: bool, is_chat: bool) -> str:
+    """Return the section that shows how to generate with the model in transformers."""
+    prompt = '[{"role": "user", "content": "Hello"}]' if is_chat else '"A prompt"'
+    return _USAGE.format(
+        task="image-text-to-text" if takes_images else "text-generation",
+        comment="  # needs peft" if is_adapter else "",
+        prompt=f"text={prompt}" if takes_images else prompt,
+    )
+
+
+def _scores(history: History, step: int) -> list[str]:
+    """Return the paragraphs on the validation scores and the drift of the model at `step`, where they were measured."""
+    paragraphs = []
+    if changes := summary.before_and_after(history, step):
+        lines = ["| validation set | score | start | final |", "|---|---|---|---|"]
+        for set_name, score, start, final in changes:
+            cells = [_escape_markdown(set_name), _escape_markdown(score), summary.number(start), summary.number(final)]
+            lines.append(f"| {' | '.join(cells)} |")
+        paragraphs += ["## Scores", "\n".join(lines)]
+
+    drifts = [record["val/drift"] for record in history.steps if record["step"] == step and "val/drift" in record]
+    if drifts and drifts[-1]:  # after a restart a step has several records, and the last one counts
+        paragraphs.append(
+            f"On general prompts, its KL divergence from the starting model is {drifts[-1]:.3f} nats a token."
+        )
+    return paragraphs
+
+
+def _settings_listing(facts: Mapping[str, object], options: Mapping[str, object]) -> str:
+    """Return the facts and the main model options that are set, as YAML in an indented code block."""
+    settings = {**facts, **{name: options.get(name) for name in _LISTED_OPTIONS}}
+    settings = {name: value for name, value in settings.items() if value}
     listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).rstrip()
-    parts += ["## Training", "The data's figures are rows.", "\n".join(f"    {line}" for line in listing.splitlines())]
-    return "\n\n".join(parts) + "\n"
+    return "\n".join(f"    {line}" for line in listing.splitlines())
 
 
-def _as_text(name: str) -> str:
-    return "".join(c if c.isalnum() or c in " _-." else f"&#{ord(c)};" for c in name)
+def _escape_markdown(name: str) -> str:
+    """Return a user's name for something with HTML entities for all characters that could be taken as markup."""
+    return "".join(char if char.isalnum() or char in " _-." else f"&#{ord(char)};" for char in name)

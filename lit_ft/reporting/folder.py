@@ -1,12 +1,12 @@
-"""Which folder a run writes to, and the files that describe it."""
+"""Choose and lock the folder that a run writes to, and read and write its `run.json`."""
 
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.errors import UsageError
@@ -15,42 +15,80 @@ from lit_ft.reporting.history import History
 
 RUN_VERSION = 1
 
+JsonObject = dict[str, Any]
+"""A JSON object that was read from one of a run's files."""
 
-def choose(given: str | None, ckpt_path: str | None, fitting: bool, writes: bool) -> tuple[Path, Path | None]:
-    """The folder of this call, and the checkpoint that it starts from."""
-    if "://" in (given or ""):
+
+class RunInfo(TypedDict, total=False):
+    """The contents of `run.json`. Only `version` is always there."""
+
+    version: int
+    status: str
+    """`running`, or how the run ended, in words."""
+    exported_step: int | None
+    """The step of the weights in `model/`, if they come from a checkpoint, such as the best, and not from the end."""
+    restarts: list[JsonObject]
+    cost: dict[str, float]
+    """`peak_bytes`, and perhaps `tokens_per_second` and `mfu`."""
+    drift: JsonObject | None
+    """The KL divergence from the starting model on general prompts as `value`, and some answers as `samples`."""
+    leaks: dict[str, int]
+    """For each validation set that has rows of the training data, how many it has."""
+    data: list[JsonObject]
+    """Each set's stage, name and number of rows, with notes on the rows that were cut or skipped."""
+    samples: list[JsonObject]
+    """The model's answers to a few rows, before and after training."""
+
+
+def choose(root_dir: str | None, ckpt_path: str | None, fitting: bool, writes: bool) -> tuple[Path, Path | None]:
+    """Return the folder for one call of the `Trainer`, and the checkpoint that the call starts from, if any.
+
+    A fit is refused a folder that holds another run.
+
+    Args:
+        root_dir: The user's `trainer.default_root_dir`. Without one, a call that writes gets a new folder in `runs/`.
+        ckpt_path: A checkpoint's path, `last`, `best` or None.
+        fitting: Whether the call is `fit`, for which `last` in an unused folder means starting from the beginning.
+        writes: Whether the call will write files.
+    """
+    if "://" in (root_dir or ""):
         raise UsageError("trainer.default_root_dir must be a local or mounted folder, where files can be renamed.")
-    folder, unnamed = Path(given or "."), given is None
-    if unnamed and ckpt_path in ("last", "best"):
+    if root_dir is None and ckpt_path in ("last", "best"):
         raise UsageError(f"ckpt_path={ckpt_path} needs the run's folder. Set trainer.default_root_dir.")
-    start = None if ckpt_path is None else checkpoint_file.locate(ckpt_path, folder)
-    if ckpt_path == "last" and start is None:
+
+    folder = Path(root_dir or ".")
+    checkpoint = None if ckpt_path is None else checkpoint_file.locate(ckpt_path, folder)
+    if ckpt_path == "last" and checkpoint is None:
         if not fitting:
             raise UsageError(f"{folder} has no checkpoint.")
         if checkpoint_file.saved_steps(folder) or (folder / "model").exists():
             raise UsageError(f"{folder} holds a run, but no whole checkpoint. Set another trainer.default_root_dir.")
     if not writes:
-        return folder, start
-    continues = ckpt_path == "last" or (
-        start is not None and start.resolve().parent == folder.resolve() / "checkpoints"
-    )
-    if fitting and not (unnamed or continues) and holds_a_run(folder):
+        return folder, checkpoint
+
+    if root_dir is None:
+        try:
+            return new_folder(), checkpoint
+        except OSError as error:
+            raise UsageError(f"Can't make a folder in runs: {error.strerror}. Set trainer.default_root_dir.") from None
+
+    starts_in_folder = checkpoint is not None and checkpoint.resolve().parent == folder.resolve() / "checkpoints"
+    is_resume = ckpt_path == "last" or starts_in_folder
+    if fitting and not is_resume and holds_a_run(folder):
         raise UsageError(
             f"{folder} already holds a run. Resume it with ckpt_path=last, or set another trainer.default_root_dir."
         )
-    try:
-        folder = new_folder() if unnamed else folder
-    except OSError as error:
-        raise UsageError(f"Can't make a folder in runs: {error.strerror}. Set trainer.default_root_dir.") from None
-    return folder, start
+    return folder, checkpoint
 
 
 @contextmanager
 def lock_folder(folder: Path, is_new: bool = False) -> Iterator[None]:
-    """Be the folder's one writer. A folder that is made for this and stays empty is removed again."""
-    is_new = is_new or not folder.exists()
+    """Create `folder` if need be, and keep other processes from writing a run to it for the length of the block.
+
+    A folder that stays empty is removed again if it was created here, or by the caller, as `is_new` says.
+    """
     with ExitStack() as stack:
-        if is_new:
+        if is_new or not folder.exists():
             stack.callback(_remove_if_empty, folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -67,32 +105,40 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def new_folder() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
+    """Create and return a folder in `runs/` that is named after the time, with a number if that name is taken."""
+    timestamp = time.strftime("%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
-        folder = Path("runs", stamp if number == 1 else f"{stamp}-{number}")
+        folder = Path("runs", timestamp if number == 1 else f"{timestamp}-{number}")
         try:
-            folder.mkdir()  # at once, so that a run that starts in the same second takes another
+            folder.mkdir()  # at once, so that a run that starts in the same second takes another name
         except FileExistsError:
             continue
         return folder
-    raise AssertionError
+    raise AssertionError("the loop ends only by returning")
 
 
 def holds_a_run(folder: Path) -> bool:
-    """Scores of `validate` and `test` are not one, so a baseline may be taken in the folder first."""
+    """Return whether a fit or a task sequence has written to `folder`.
+
+    The scores of `validate` and `test` don't count, so that a baseline may be taken in the folder first.
+    """
     has_files = any((folder / name).exists() for name in ("run.json", "sequence.json", "checkpoints", "model"))
     return has_files or bool(History.of_run(folder).steps)
 
 
-def write_run(folder: Path, run: dict[str, Any]) -> None:
+def write_run(folder: Path, run: Mapping[str, object]) -> None:
+    """Write the folder's `run.json`, from the fields of a `RunInfo`, and add the format's version."""
     write_text(folder / "run.json", json.dumps({"version": RUN_VERSION, **run}, indent=1))
 
 
-def read_run(folder: Path) -> dict[str, Any]:
+def read_run(folder: Path) -> RunInfo:
+    """Return the contents of the folder's `run.json`, or only the format's version if there is no such file."""
     path = folder / "run.json"
+    if not path.exists():
+        return {"version": RUN_VERSION}
     try:
-        run = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {"version": RUN_VERSION}
+        run: RunInfo = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise UsageError(f"{path} is damaged ({error}).") from None
     if run["version"] > RUN_VERSION:

@@ -1,4 +1,4 @@
-"""The curves of a run."""
+"""Draw the report's figures with matplotlib: a run's curves, a task sequence's scores, and confusion matrices."""
 
 import io
 import itertools
@@ -6,7 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import matplotlib
 import numpy as np
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from lit_ft.metrics.structured import Confusion
-from lit_ft.reporting.history import Row
+from lit_ft.reporting.history import Record
 
 STYLE = {
     "text.parse_math": False,  # a set's name is text, whatever dollar signs it has
@@ -28,8 +28,17 @@ STYLE = {
     "legend.frameon": False,
     "font.size": 9,
 }
-_MOST_POINTS, _MOST_LABELS = 1500, 20
-_PANELS = {
+_CURVE_COLORS = ("C0", "C1", "C2", "C4", "C5", "C6", "C8", "C9")  # without the red of restarts, and without grey
+_RESTART_COLOR = "C3"
+_DARK_CELL = 0.55  # above this value, a heat map's cell is dark enough for white text
+_MAX_POINTS = 1500
+_MAX_LABELS = 20
+_MAX_LABEL_CHARACTERS = 32
+_LOG_SCALE_RATIO = 15  # the largest value over the median, above which an axis is logarithmic
+_FINE_TICKS_RATIO = 200  # the largest value over the smallest, below which such an axis has ticks at 2 and 5 too
+
+_STANDARD_TRAIN_METRICS = ("train/loss", "train/grad_norm", "train/tokens_per_second", "train/skipped")
+_PANEL_TITLE_BY_SUFFIX = {
     "reward_margin": "Reward margin",
     "reward_accuracy": "Share ranked right",
     "_log_prob": "Log-probability of an answer",
@@ -37,134 +46,224 @@ _PANELS = {
 }
 
 
-def loss_figure(rows: Sequence[Row]) -> Figure:
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+def _styled() -> AbstractContextManager[None]:
+    """Return a context in which matplotlib uses `STYLE`."""
+    return matplotlib.rc_context(STYLE)  # type: ignore[arg-type]
+
+
+def loss_figure(records: Sequence[Record]) -> Figure:
+    """Draw the training loss and each validation set's loss against the step."""
+    labels = {"train/loss": "training"}
+    for name in _metric_names(records, "val/"):
+        if name.endswith("/loss") and name != "val/loss":
+            set_name = name.removeprefix("val/").removesuffix("/loss")
+            labels[name] = f"validation: {set_name}"
+
+    with _styled():
         figure = Figure(figsize=(9, 4), layout="constrained")
-        names = {"train/loss": "training"}
-        names |= {n: f"validation: {n[4:-5]}" for n in _names(rows, "val/") if n.endswith("/loss") and n != "val/loss"}
-        curves(figure.subplots(), rows, names, "Loss", explain_marks=True)
+        curves(figure.subplots(), records, labels, "Loss", explain_marks=True)
     return figure
 
 
-def detail_figure(rows: Sequence[Row]) -> Figure:
-    known = ("train/loss", "train/grad_norm", "train/tokens_per_second", "train/skipped")
-    panels = {
-        "Learning rate": {name: name.removeprefix("lr/") for name in _names(rows, "lr/")},
+def detail_figure(records: Sequence[Record]) -> Figure:
+    """Draw a grid of panels with the learning rates, gradient norm, speed and any other training metrics."""
+    panels = {  # for each panel's title, the legend's label of each of its metrics
+        "Learning rate": {name: name.removeprefix("lr/") for name in _metric_names(records, "lr/")},
         "Gradient norm, before clipping": {"train/grad_norm": ""},
         "Tokens a second": {"train/tokens_per_second": ""},
     }
-    for name in (name for name in _names(rows, "train/") if name not in known):
-        title = next((title for end, title in _PANELS.items() if name.endswith(end)), "Other loss terms")
-        panels.setdefault(title, {})[name] = name.removeprefix("train/")
-    panels = {title: names for title, names in panels.items() if names}
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9, 2.8 * math.ceil(len(panels) / 2)), layout="constrained")
-        for index, (title, names) in enumerate(panels.items(), 1):
-            curves(figure.add_subplot(math.ceil(len(panels) / 2), 2, index), rows, names, title)
+    for name in _metric_names(records, "train/"):
+        if name not in _STANDARD_TRAIN_METRICS:
+            panels.setdefault(_panel_title(name), {})[name] = name.removeprefix("train/")
+    panels = {title: labels for title, labels in panels.items() if labels}
+
+    grid_height = math.ceil(len(panels) / 2)
+    with _styled():
+        figure = Figure(figsize=(9, 2.8 * grid_height), layout="constrained")
+        for number, (title, labels) in enumerate(panels.items(), 1):
+            curves(figure.add_subplot(grid_height, 2, number), records, labels, title)
     return figure
 
 
+def _panel_title(metric: str) -> str:
+    """Return the title of the panel that shows a metric which an objective or a callback has logged."""
+    for suffix, title in _PANEL_TITLE_BY_SUFFIX.items():
+        if metric.endswith(suffix):
+            return title
+    return "Other loss terms"
+
+
 def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> Figure:
-    """The score matrix as a heat map, and each task's score over time."""
-    matrix = np.array(scores, dtype=float).reshape(-1, len(tasks))
-    stages = ["start", *tasks][: len(matrix)]
-    slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+    """Draw a task sequence's scores as a heat map, and beside it each task's score over time.
+
+    `scores[n][t]` is the score on task `t` of the model after `n` tasks, from 0 to 1.
+    """
+    matrix = np.array(scores, dtype=float).reshape(-1, len(tasks))  # (models, tasks)
+    model_labels = ["start", *tasks][: len(matrix)]
+    with _styled():
         figure = Figure(figsize=(max(9, 1.1 * len(tasks)), max(3.6, 0.45 * len(tasks))), layout="constrained")
-        heat, lines = figure.subplots(1, 2)
-        heat.imshow(matrix, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        for (row, task), value in np.ndenumerate(matrix):
-            style: dict[str, Any] = {"color": "white" if value > 0.55 else "black", "ha": "center", "va": "center"}
-            heat.text(task, row, f"{value:.2f}", weight="bold" if row == task + 1 else "normal", **style)
-        heat.set_xticks(range(len(tasks)), tasks, **slanted)
-        heat.set_yticks(range(len(stages)), stages)
-        heat.set(title=f"{metric} on each task", ylabel="after training on")
-        heat.grid(False)
-        drawn = [lines.plot(column, marker="o", markersize=4)[0] for column in matrix.T]
-        lines.set_xticks(range(len(stages)), stages, **slanted)
-        lines.set(title="Each task over time", xlabel="after training on", ylim=(-0.03, 1.03))
-        lines.legend(drawn, tasks, loc="center left", bbox_to_anchor=(1, 0.5))
+        heat_map, over_time = figure.subplots(1, 2)
+
+        heat_map.imshow(matrix, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (num_trained, task_index), score in np.ndenumerate(matrix):
+            is_just_trained = num_trained == task_index + 1
+            weight = "bold" if is_just_trained else "normal"
+            color = _text_color(score)
+            heat_map.text(task_index, num_trained, f"{score:.2f}", weight=weight, color=color, ha="center", va="center")
+        _set_slanted_xticks(heat_map, tasks, degrees=25)
+        heat_map.set_yticks(range(len(model_labels)), model_labels)
+        heat_map.set(title=f"{metric} on each task", ylabel="after training on")
+        heat_map.grid(False)
+
+        lines = [over_time.plot(task_scores, marker="o", markersize=4)[0] for task_scores in matrix.T]
+        _set_slanted_xticks(over_time, model_labels, degrees=25)
+        over_time.set(title="Each task over time", xlabel="after training on", ylim=(-0.03, 1.03))
+        over_time.legend(lines, tasks, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 
 def confusion_figure(name: str, counts: Confusion) -> Figure:
-    """Of many labels, it shows those with the most mistakes."""
+    """Draw the confusion matrix of the set called `name`. Of many labels, it shows those with the most mistakes."""
     mistakes = Counter(dict.fromkeys(sorted(target for target, _ in counts), 0))
     mistakes.update(target for target, answer in counts.elements() if target != answer)
-    labels = sorted(label for label, _ in mistakes.most_common(_MOST_LABELS))
-    columns = [*labels, *["another label"] * (len(labels) < len(mistakes)), "no label"]
-    matrix = np.zeros((len(labels), len(columns)), dtype=int)
-    for (target, answer), rows in counts.items():
-        if target in labels:
-            matrix[labels.index(target), labels.index(answer) if answer in labels else -1 - (answer is not None)] += (
-                rows
-            )
+    labels = sorted(label for label, _ in mistakes.most_common(_MAX_LABELS))
+
+    title = name
+    columns = [*labels, "no label"]
+    if len(labels) < len(mistakes):
+        title += f": the {len(labels)} of {len(mistakes)} labels with the most mistakes"
+        columns = [*labels, "another label", "no label"]
+    matrix = _confusion_matrix(counts, labels, len(columns))
     shares = matrix / matrix.sum(1, keepdims=True)
-    part = f": the {len(labels)} of {len(mistakes)} labels with the most mistakes" * (len(labels) < len(mistakes))
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+
+    with _styled():
         figure = Figure(figsize=(9, 2.6 + 0.26 * len(labels)), layout="constrained")
         axes = figure.subplots()
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        for row, column in np.argwhere(matrix):
-            color = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, str(matrix[row, column]), color=color, ha="center", va="center")
-        axes.set_xticks(
-            range(len(columns)), [one[:32] for one in columns], rotation=35, ha="right", rotation_mode="anchor"
-        )
-        axes.set_yticks(range(len(labels)), [label[:32] for label in labels])
-        axes.set(title=name + part, xlabel="answer", ylabel="target")
+        for target_index, column in np.argwhere(matrix):
+            color = _text_color(shares[target_index, column])
+            axes.text(column, target_index, str(matrix[target_index, column]), color=color, ha="center", va="center")
+        _set_slanted_xticks(axes, [label[:_MAX_LABEL_CHARACTERS] for label in columns], degrees=35)
+        axes.set_yticks(range(len(labels)), [label[:_MAX_LABEL_CHARACTERS] for label in labels])
+        axes.set(title=title, xlabel="answer", ylabel="target")
         axes.grid(False)
     return figure
 
 
-def curves(axes: Axes, rows: Sequence[Row], names: dict[str, str], title: str, explain_marks: bool = False) -> None:
-    """A restart goes back in steps. The course that it left is drawn faintly, from where the two part."""
-    attempts = [list(group) for _, group in itertools.groupby(rows, lambda row: row.get("restarts", 0))]
-    returns = [attempt[0]["step"] - 1 for attempt in attempts[1:]]
-    kept = [
-        row
-        for i, attempt in enumerate(attempts)
-        for row in attempt
-        if row["step"] <= min(returns[i:], default=math.inf)
-    ]
-    left = [[row for row in attempt if row["step"] >= min(returns[i:])] for i, attempt in enumerate(attempts[:-1])]
-    for color, (name, label) in zip(itertools.cycle(f"C{i}" for i in (0, 1, 2, 4, 5, 6, 8, 9)), names.items()):
-        style = {"color": color, "linewidth": 1.2, "marker": "o" if name.startswith("val/") else "", "markersize": 3.5}
+def _confusion_matrix(counts: Confusion, labels: list[str], num_columns: int) -> np.ndarray:
+    """Return how often each of `labels`, as a target, got each answer, with the shape (labels, num_columns).
+
+    The last column counts answers that are no label, and the one before it those whose label is not in `labels`.
+    """
+    matrix = np.zeros((len(labels), num_columns), dtype=int)
+    for (target, answer), num_rows in counts.items():
+        if target not in labels:
+            continue
+        if answer is None:
+            column = -1
+        elif answer in labels:
+            column = labels.index(answer)
+        else:
+            column = -2
+        matrix[labels.index(target), column] += num_rows
+    return matrix
+
+
+def _text_color(cell_value: float) -> str:
+    """Return a colour that can be read on a heat map's cell with this value, from 0 to 1."""
+    return "white" if cell_value > _DARK_CELL else "black"
+
+
+def _set_slanted_xticks(axes: Axes, labels: Sequence[str], degrees: int) -> None:
+    """Label the x positions 0, 1, 2 and so on, at a slant so that long labels don't overlap."""
+    axes.set_xticks(range(len(labels)), labels, rotation=degrees, ha="right", rotation_mode="anchor")
+
+
+def curves(
+    axes: Axes, records: Sequence[Record], labels: dict[str, str], title: str, explain_marks: bool = False
+) -> None:
+    """Plot logged metrics against the step, with marks for restarts and skipped steps.
+
+    A restart goes back to an earlier step. The course that it abandoned is drawn faintly, from where the two diverge.
+
+    Args:
+        axes: Where to draw.
+        records: The run's history.
+        labels: The metrics to plot, each with its label in the legend, or an empty one.
+        title: The plot's title.
+        explain_marks: Whether the legend explains the marks too.
+    """
+    kept, abandoned_courses, restart_steps = _split_at_restarts(records)
+    for color, (name, label) in zip(itertools.cycle(_CURVE_COLORS), labels.items()):
+        marker = "o" if name.startswith("val/") else ""
+        style = {"color": color, "linewidth": 1.2, "marker": marker, "markersize": 3.5}
         axes.plot(*_points(kept, name), label=label or None, **style)  # type: ignore[arg-type]
-        for course in left:
+        for course in abandoned_courses:
             axes.plot(*_points(course, name), alpha=0.3, **style)  # type: ignore[arg-type]
-    for index, step in enumerate(returns):
-        label = "restart (the course it left is faint)" if explain_marks and not index else ""
-        axes.axvline(step, color="C3", linestyle="--", linewidth=1, label=label)
-    if skipped := [row["step"] for row in rows if row.get("train/skipped")]:
+
+    for index, step in enumerate(restart_steps):
+        label = "restart (the course it left is faint)" if explain_marks and index == 0 else ""
+        axes.axvline(step, color=_RESTART_COLOR, linestyle="--", linewidth=1, label=label)
+    if skipped_steps := [record["step"] for record in records if record.get("train/skipped")]:
         label = "skipped step" if explain_marks else ""
-        axes.plot(skipped, [0.02] * len(skipped), "kx", transform=axes.get_xaxis_transform(), label=label)
-    values = [row[name] for row in rows for name in names if 0 < row.get(name, 0) < math.inf]
-    if values and max(values) > 15 * np.median(values):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(values) < 200 * min(values) else (1,)))
-        axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: ""))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        just_above_axis = [0.02] * len(skipped_steps)  # as a share of the plot's height
+        axes.plot(skipped_steps, just_above_axis, "kx", transform=axes.get_xaxis_transform(), label=label)
+
+    _set_y_scale(axes, [record[name] for record in records for name in labels if name in record])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(title=title, xlabel="step")
-    if axes.get_legend_handles_labels()[0]:
+    legend_entries, _ = axes.get_legend_handles_labels()
+    if legend_entries:
         axes.legend()
 
 
-def _points(rows: Sequence[Row], name: str) -> tuple[np.ndarray, np.ndarray]:
-    points = np.array([(row["step"], row[name]) for row in rows if name in row]).reshape(-1, 2)
-    if len(points) > _MOST_POINTS:
-        points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
+def _split_at_restarts(records: Sequence[Record]) -> tuple[list[Record], list[list[Record]], list[float]]:
+    """Return the records that led to the final model, each abandoned course, and the steps that restarts went back to.
+
+    The step to which the run went back is in both the kept and the abandoned records, so that their curves join.
+    """
+    attempts = [list(attempt) for _, attempt in itertools.groupby(records, lambda record: record.get("restarts", 0))]
+    restart_steps = [attempt[0]["step"] - 1 for attempt in attempts[1:]]
+
+    kept: list[Record] = []
+    abandoned_courses = []
+    for index, attempt in enumerate(attempts):
+        later_restart_steps = restart_steps[index:]
+        last_kept_step = min(later_restart_steps, default=math.inf)
+        kept += [record for record in attempt if record["step"] <= last_kept_step]
+        if later_restart_steps:
+            abandoned_courses.append([record for record in attempt if record["step"] >= last_kept_step])
+    return kept, abandoned_courses, restart_steps
+
+
+def _set_y_scale(axes: Axes, values: list[float]) -> None:
+    """Give the y axis plain tick labels, and a log scale if a spike among `values` would flatten the rest."""
+    positive = [value for value in values if 0 < value < math.inf]
+    if positive and max(positive) > _LOG_SCALE_RATIO * np.median(positive):
+        axes.set_yscale("log")
+        has_fine_ticks = max(positive) < _FINE_TICKS_RATIO * min(positive)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if has_fine_ticks else (1,)))
+        axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: ""))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def _points(records: Sequence[Record], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steps and the values of the metric `name`, averaged over neighbours if there are too many to draw."""
+    points = np.array([(record["step"], record[name]) for record in records if name in record]).reshape(-1, 2)
+    if len(points) > _MAX_POINTS:
+        points = np.array([neighbours.mean(0) for neighbours in np.array_split(points, _MAX_POINTS)])
     return points[:, 0], points[:, 1]
 
 
-def _names(rows: Sequence[Row], prefix: str) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if name.startswith(prefix)))
+def _metric_names(records: Sequence[Record], prefix: str) -> list[str]:
+    """Return the logged names that start with `prefix`, in the order of their first use."""
+    return list(dict.fromkeys(name for record in records for name in record if name.startswith(prefix)))
 
 
-def render(figure: Figure, kind: str) -> bytes:
-    stream = io.BytesIO()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(stream, format=kind, dpi=120)
-    return stream.getvalue()
+def render(figure: Figure, file_format: str) -> bytes:
+    """Return a figure as the bytes of an image file, such as a `png` or an `svg`."""
+    buffer = io.BytesIO()
+    with _styled(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # users' names may be in a script that the font lacks
+        figure.savefig(buffer, format=file_format, dpi=120)
+    return buffer.getvalue()

@@ -1,14 +1,14 @@
-"""`sequence.json`, and where a sequence keeps each task's run."""
+"""Read and write a task sequence's `sequence.json`, and name the folders of its runs."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import file_name, write_text
 from lit_ft.metrics.sequence import Average, BackwardTransfer, Forgetting, ForwardTransfer
+from lit_ft.reporting.folder import JsonObject
 
 NAME = "sequence.json"
 VERSION = 1
@@ -18,30 +18,37 @@ FIGURES = {
     "forward_transfer": ForwardTransfer,
     "forgetting": Forgetting,
 }
+"""The continual-learning metrics that summarise the score matrix, by their key in `sequence.json`."""
 
 
-def run_folder(folder: Path, tasks: Sequence[str], row: int) -> Path:
-    """Of the model after `row` tasks."""
-    return folder / "tasks" / f"{row}-{file_name(tasks[row - 1]) if row else 'start'}"
+def run_folder(folder: Path, tasks: Sequence[str], num_trained: int) -> Path:
+    """Return the folder, within the sequence's `folder`, of the run of the model after `num_trained` of the `tasks`."""
+    label = file_name(tasks[num_trained - 1]) if num_trained else "start"
+    return folder / "tasks" / f"{num_trained}-{label}"
 
 
 def figures(scores: Sequence[Sequence[float]]) -> dict[str, float | None]:
-    """A figure that needs more tasks than have been trained on is None."""
-    found = {}
-    for name, kind in FIGURES.items():
-        metric = kind()
-        for row in scores:
-            metric.update(row)
+    """Compute the summary metrics of a score matrix, where `scores[n][t]` is task `t`'s score after `n` tasks.
+
+    A metric that needs more tasks than have been trained on is None.
+    """
+    values = {}
+    for name, metric_class in FIGURES.items():
+        metric = metric_class()
+        for model_scores in scores:
+            metric.update(model_scores)
         value = float(metric.compute()) if scores else math.nan
-        found[name] = None if math.isnan(value) else value
-    return found
+        values[name] = None if math.isnan(value) else value
+    return values
 
 
-def write(folder: Path, sequence: dict[str, Any]) -> None:
+def write(folder: Path, sequence: Mapping[str, object]) -> None:
+    """Write the folder's `sequence.json`, and add the format's version."""
     write_text(folder / NAME, json.dumps({"version": VERSION, **sequence}, indent=1) + "\n")
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> JsonObject:
+    """Return the contents of the folder's `sequence.json`, without the format's version, which is checked here."""
     path = folder / NAME
     try:
         sequence = json.loads(path.read_text(encoding="utf-8"))

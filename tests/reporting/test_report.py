@@ -10,6 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from lit_ft import CausalLM, FineTuneData
+from lit_ft.reporting.history import History
 from tests import tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history
 
@@ -19,7 +20,8 @@ SCRIPT = "<script>alert('$x^$')</script>"
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(Path(path).read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -39,7 +41,8 @@ def test_users_text_stays_text_and_the_report_needs_no_other_file(llama):
     )
     sources = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
     assert len(sources) == 2 and all(source.startswith("data:image/svg+xml;base64,") for source in sources)
-    drawn = "".join("".join(ElementTree.fromstring(base64.b64decode(s.partition(",")[2])).itertext()) for s in sources)
+    svgs = [ElementTree.fromstring(base64.b64decode(source.partition(",")[2])) for source in sources]
+    drawn = "".join(text for svg in svgs for text in svg.itertext())
     assert all(text in drawn for text in (f"validation: {SCRIPT}", "Learning rate", "Gradient norm", "Tokens a second"))
     assert f"val/{SCRIPT}/loss" in history("run")[0]
 
@@ -70,10 +73,8 @@ def test_a_plain_trainer_is_enough(llama, cli, capsys):
 
 
 def test_a_lightning_logger_gets_the_same_figures_at_the_same_steps(llama, no_pictures):
-    from lit_ft.reporting.history import History
-
     fit(llama, "run", logger=CSVLogger("logs", version=0), log_every_n_steps=1)
     logged = History.of_run(Path("logs/lightning_logs/version_0")).rows
     for name in ("train/loss", "val/val/loss", "lr/decay"):
-        own, theirs = ({row["step"]: row[name] for row in rows if name in row} for rows in (history("run"), logged))
-        assert theirs == pytest.approx(own, rel=1e-5)
+        ours, theirs = ({row["step"]: row[name] for row in rows if name in row} for rows in (history("run"), logged))
+        assert theirs == pytest.approx(ours, rel=1e-5)
