@@ -1,4 +1,4 @@
-"""What every row becomes, whatever its format."""
+"""Defines `Example`, the common form that a row of any format takes before it is tokenized."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,41 +6,57 @@ from typing import Any
 from lit_ft.common.batch import Encoded
 from lit_ft.processing.chat import Message
 
+Tool = dict[str, Any]
+"""A tool's definition in OpenAI's form: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+
 
 class RowError(ValueError):
-    """Why one row can't be used. Whoever knows the row's place turns this into a message for the user."""
+    """Says why one row can't be used.
+
+    The message names no place. A caller that knows the file and the row's number adds them for the user.
+    """
 
 
 @dataclass
 class Example:
-    """A dialogue, a text or tokens."""
+    """One row of data as a dialogue (`messages`), a plain text (`text`) or ready token ids (`tokens`)."""
 
     id: str | int = ""
     messages: list[Message] = field(default_factory=list)
-    """In OpenAI's form. Every assistant message is trained, unless its `weight` is 0."""
-    tools: list[Any] | None = None
+    """The dialogue, in OpenAI's form. Every assistant message is trained, unless its `weight` is 0."""
+    tools: list[Tool] | None = None
+    """The tools that the assistant may call."""
     text: str | None = None
+    """A plain text to train on, or the question of a multiple-choice row."""
     images: list[Any] = field(default_factory=list)
-    """One for each marker in the messages: as the row gave them, and then as pictures."""
+    """An image for each marker in the messages: first as the row gave it, and as a `LazyImage` once it is read."""
     image_texts: list[str] = field(default_factory=list)
-    """What the model's processor writes for each."""
+    """For each image, the placeholder text that the model's processor writes in place of its marker."""
     is_completion: bool = False
-    """A prompt and its completion, which need no template if the model has none."""
+    """Whether the messages are a prompt and its completion, which need no chat template if the model has none."""
     answers: list[tuple[str, list[Message]]] = field(default_factory=list)
-    """Continuations of `messages` that a loss compares, each with its role."""
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """For a preference pair, the role (`chosen` or `rejected`) and the messages of each continuation of `messages`."""
+    template_kwargs: dict[str, object] = field(default_factory=dict)
+    """The row's own variables for the chat template, such as `enable_thinking`."""
     tokens: Encoded | None = None
     """The ids and labels of a row that comes tokenized."""
 
     role: str = ""
-    """`chosen` or `rejected`, if the row is one answer with a verdict."""
+    """`chosen` or `rejected`, if the row is an unpaired preference: one answer that is labelled good or bad."""
     choices: list[tuple[str, bool]] = field(default_factory=list)
-    """Continuations of `text`, and whether each is the right one."""
+    """For a multiple-choice row, each continuation of `text` and whether it is the right one."""
     is_cut_off: bool = False
-    """Whether its last reply or its text stops short, so that it must not be trained to end there."""
+    """Whether the last reply or the text stops short, so that the model must not be trained to end there."""
     is_templated: bool = False
-    """Whether its prompt has been through the chat template already."""
+    """Whether the prompt has been through the chat template already."""
 
     @property
     def kind(self) -> str:
-        return "pairs" if self.answers else "choices" if self.choices else "verdicts" if self.role else "examples"
+        """The kind of row: `pairs`, `choices`, `verdicts` (unpaired preferences) or plain `examples`."""
+        if self.answers:
+            return "pairs"
+        if self.choices:
+            return "choices"
+        if self.role:
+            return "verdicts"
+        return "examples"

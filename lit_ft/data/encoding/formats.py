@@ -1,160 +1,337 @@
-"""Rows to examples. A format is one function, listed in `FORMATS` under the columns that announce it."""
+"""Recognises a row's format by its columns, and converts the row to an `Example`.
+
+Each format is one function from `Cells` to an `Example`, listed in `FORMATS` under the columns that announce it.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from lit_ft.common.batch import IGNORE, Encoded
 from lit_ft.data.encoding.example import Example, RowError
-from lit_ft.data.encoding.messages import read_messages, read_tools, system_text
-from lit_ft.data.encoding.values import Cells, as_text, normal_name, parsed
+from lit_ft.data.encoding.extra_columns import add_dialogue_context, add_images, add_preference_label
+from lit_ft.data.encoding.messages import as_untrained, read_messages, read_tools, text_messages
+from lit_ft.data.encoding.values import Cells, as_text, normal_name
 from lit_ft.processing.chat import Message
-from lit_ft.processing.images import MARKER
 
-_PROMPTS = ("prompt", "question", "input")
-_ANSWERS = ("completion", "answer", "output", "response")
-_SIDES = {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")}
-_VERDICTS = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "rejected"}
-_LAST_WORD = re.compile(
-    r"\s*[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef]{0,40}\Z"
-)  # of a script with spaces
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-
-
-def dialogue(cells: Cells) -> Example:
-    """The `messages` of OpenAI, Anthropic and Bedrock, ShareGPT's `conversations` and Gemini's `contents`."""
-    images: list[Any] = []
-    return Example(messages=read_messages(cells.nested("messages", "conversations", "contents"), images), images=images)
+_PROMPT_COLUMNS = ("prompt", "question", "input")
+_ANSWER_COLUMNS = ("completion", "answer", "output", "response")
+_CHOSEN_COLUMNS = ("chosen", "preferred_output")
+_REJECTED_COLUMNS = ("rejected", "non_preferred_output")
+_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+_COLUMNS_WITHOUT_PROMPT = ("text", "input_ids")  # these formats hold the whole sequence in one column
+# The last word of a text, with the space before it. Thai, Lao, Tibetan, Burmese, Khmer and CJK characters don't count,
+# since those scripts put no spaces between words.
+_LAST_WORD = re.compile(r"\s*[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef]{0,40}\Z")
 
 
-def alpaca(cells: Cells) -> Example:
-    messages = []
-    for turn in cells.nested("history"):
-        if not isinstance(turn, list | tuple) or len(turn) != 2:
-            raise RowError("history must be a list of [instruction, reply] pairs")
-        messages += _exchange(as_text(turn[0], "history"), as_text(turn[1], "history"))
-    request = "\n".join(part for part in (cells.text("instruction"), cells.text("input")) if part)
-    return Example(messages=messages + _exchange(request, cells.text(*_ANSWERS)))
+def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) -> Example | None:
+    """Return a row as an example, or None if no format fits its columns.
 
-
-def completion(cells: Cells) -> Example:
-    prompt, answer = cells.get(*_PROMPTS), cells.get(*_ANSWERS)
-    if not isinstance(prompt, list):
-        return Example(messages=_exchange(cells.text(*_PROMPTS), cells.text(*_ANSWERS)), is_completion=True)
-    images: list[Any] = []
-    context = [{**message, "weight": 0} for message in read_messages(prompt, images)]
-    replies = read_messages(answer, images) if isinstance(answer, list) else _exchange(None, cells.text(*_ANSWERS))
-    return Example(messages=context + replies, images=images)
-
-
-def preference(cells: Cells) -> Example:
-    """A `chosen` and a `rejected` answer, as text or messages, after a prompt in any format or a common start."""
-    name = cells.first(name for name in FORMATS if name not in ("text", "input_ids"))
-    if isinstance(request := cells.get("input"), Mapping):  # OpenAI's
-        images: list[Any] = []
-        example = Example(messages=read_messages(request.get("messages") or [], images), images=images)
-        example.tools = read_tools(request.get("tools") or [])
+    Args:
+        cells: The row's cells.
+        wanted: The kind of rows that the objective takes, as in `Example.kind`. It decides for a row that holds more
+            than one kind, such as a reply beside a preference pair.
+        is_scored: Whether the row is in a validation or test set, where `choices` make it a question to score.
+    """
+    format_column = _format_column(cells)
+    if _is_preference_pair(cells, format_column, wanted):
+        example = preference_pair(cells)
+    elif format_column is None:
+        return None
+    elif _is_multiple_choice(cells, format_column, is_scored):
+        example = multiple_choice(cells)
     else:
-        example = FORMATS[name](cells) if name else Example()
-    given = [cells.get(*names) for names in _SIDES.values()]
-    if name is None and all(isinstance(one, str) for one in given):  # two texts, which part where a word differs
-        start = _LAST_WORD.sub("", os.path.commonprefix(given), count=1)  # noqa: RUF071
-        example = Example(messages=_exchange(start, None), is_completion=True, is_templated=True)
-        given = [one[len(start) :] for one in given]
-    own_images: list[list[Any]] = [[], []]
-    sides = [
-        read_messages([one] if isinstance(one, Mapping) else one, images)
-        if isinstance(one, Mapping | list)
-        else _exchange(None, as_text(one, role))
-        for one, role, images in zip(given, _SIDES, own_images, strict=True)
-    ]
-    if not all(sides):
-        raise RowError("an answer has no messages")
-    common = next((at for at, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
-    if sides[0][0]["role"] != "assistant":  # whole dialogues, which any prompt beside them only repeats
-        example.messages, example.images, example.is_completion = sides[0][:common], own_images[0], False
-        sides = [side[common:] for side in sides]
-    elif example.messages[-1:] and example.messages[-1]["role"] == "assistant":
-        del example.messages[-1]  # an answer for supervised training
-    if not example.messages or any(side[0]["role"] != "assistant" for side in sides):
-        raise RowError("chosen and rejected must answer the same prompt")
-    example.messages = [{**message, "weight": 0} for message in example.messages]
-    example.answers = list(zip(_SIDES, sides, strict=True))
+        convert = prediction if _is_prediction(cells, format_column) else FORMATS[format_column]
+        example = convert(cells)
+        add_preference_label(example, cells, label_is_expected=wanted == "verdicts")
+
+    example.is_cut_off = cells.get("finish_reason") == "length"
+    if example.text is None and example.tokens is None:
+        add_dialogue_context(example, cells)
+    add_images(example, cells)
+
+    row_id = cells.get("id")
+    if row_id is not None:
+        example.id = row_id if type(row_id) is int else str(row_id)
     return example
 
 
+def is_header(names: Iterable[str], columns: Mapping[str, str]) -> int:
+    """Count the names that are columns which we know or which the user mapped. A table's header line has some."""
+    known_names = {*COLUMNS, *(normal_name(user_column) for user_column in columns.values())}
+    return sum(normal_name(name) in known_names for name in names)
+
+
+def _format_column(cells: Cells) -> str | None:
+    """Return the key of `FORMATS` that announces the row's format, or None if the row has no such column."""
+    candidates = list(FORMATS)
+    if cells.has("instruction"):
+        candidates.remove("input")  # it is Alpaca's second column here, even if the user mapped it
+    return cells.first(candidates)
+
+
+def _has_answer(cells: Cells, format_column: str | None) -> bool:
+    """Return whether the row has an answer column beside its prompt, or is a text or tokens, which need none."""
+    if format_column is None:
+        return False
+    return format_column in _COLUMNS_WITHOUT_PROMPT or cells.has(*_ANSWER_COLUMNS)
+
+
+def _is_preference_pair(cells: Cells, format_column: str | None, wanted: str) -> bool:
+    """Return whether to read the row as a pair: it has one, and pairs are wanted or it has no other reply to train."""
+    if not (cells.has(*_CHOSEN_COLUMNS) and cells.has(*_REJECTED_COLUMNS)):
+        return False
+    if wanted == "pairs":
+        return True
+    return not (_has_answer(cells, format_column) or _has_dialogue_ending_in_reply(cells))
+
+
+def _has_dialogue_ending_in_reply(cells: Cells) -> bool:
+    """Return whether the row has `messages` or `conversations` whose last message is the assistant's."""
+    turns = cells.nested("messages", "conversations")
+    return bool(turns) and read_messages(turns, images=[])[-1]["role"] == "assistant"
+
+
+def _is_multiple_choice(cells: Cells, format_column: str, is_scored: bool) -> bool:
+    """Return whether to read the row as a question with choices.
+
+    In a set that isn't scored, only an index makes it one, since an `answer` in words is a completion to train on.
+    """
+    if not (cells.has("choices") and cells.has("answer", "label") and format_column in _PROMPT_COLUMNS):
+        return False
+    return is_scored or type(cells.get("answer")) is int
+
+
+def _is_prediction(cells: Cells, format_column: str) -> bool:
+    """Return whether the row was written by `lit-ft predict`, and doesn't just have a column called `prediction`."""
+    if format_column != "prompt" or not cells.has("prediction"):
+        return False
+    return cells.has("finish_reason") or not _has_answer(cells, format_column)
+
+
+def dialogue(cells: Cells) -> Example:
+    """Convert the `messages` of OpenAI, Anthropic and Bedrock, ShareGPT's `conversations` or Gemini's `contents`."""
+    images: list[object] = []
+    messages = read_messages(cells.nested("messages", "conversations", "contents"), images)
+    return Example(messages=messages, images=images)
+
+
+def alpaca(cells: Cells) -> Example:
+    """Convert an Alpaca row: an `instruction`, an optional `input`, an answer, and any earlier `history`."""
+    messages = []
+    for exchange in cells.nested("history"):
+        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+            raise RowError("history must be a list of [instruction, reply] pairs")
+        messages += text_messages(user=as_text(exchange[0], "history"), assistant=as_text(exchange[1], "history"))
+
+    request = "\n".join(text for text in (cells.text("instruction"), cells.text("input")) if text)
+    messages += text_messages(user=request, assistant=cells.text(*_ANSWER_COLUMNS))
+    return Example(messages=messages)
+
+
+def completion(cells: Cells) -> Example:
+    """Convert a prompt and its completion, as texts or as lists of messages. Only the completion is trained."""
+    prompt = cells.get(*_PROMPT_COLUMNS)
+    answer = cells.get(*_ANSWER_COLUMNS)
+    if not isinstance(prompt, list):
+        messages = text_messages(user=cells.text(*_PROMPT_COLUMNS), assistant=cells.text(*_ANSWER_COLUMNS))
+        return Example(messages=messages, is_completion=True)
+
+    images: list[object] = []
+    messages = as_untrained(read_messages(prompt, images))
+    if isinstance(answer, list):
+        messages += read_messages(answer, images)
+    else:
+        messages += text_messages(assistant=cells.text(*_ANSWER_COLUMNS))
+    return Example(messages=messages, images=images)
+
+
+def plain_text(cells: Cells) -> Example:
+    """Convert a row with a `text`, all of which is trained."""
+    return Example(text=cells.text("text"))
+
+
+def preference_pair(cells: Cells) -> Example:
+    """Convert a `chosen` and a `rejected` answer, each a text or messages.
+
+    Their prompt is in the row's other columns, in any format, or else it is the start that the two have in common.
+    """
+    prompt_column = cells.first(name for name in FORMATS if name not in _COLUMNS_WITHOUT_PROMPT)
+    example = _prompt_of_pair(cells, prompt_column)
+    chosen_cell = cells.get(*_CHOSEN_COLUMNS)
+    rejected_cell = cells.get(*_REJECTED_COLUMNS)
+
+    if prompt_column is None and isinstance(chosen_cell, str) and isinstance(rejected_cell, str):
+        prompt = _common_words(chosen_cell, rejected_cell)
+        example = Example(messages=text_messages(user=prompt), is_completion=True, is_templated=True)
+        chosen_cell = chosen_cell[len(prompt) :]
+        rejected_cell = rejected_cell[len(prompt) :]
+
+    chosen_images: list[object] = []
+    chosen = _read_answer(chosen_cell, "chosen", chosen_images)
+    rejected = _read_answer(rejected_cell, "rejected", images=[])
+    if not (chosen and rejected):
+        raise RowError("an answer has no messages")
+
+    if chosen[0]["role"] != "assistant":
+        # The answers are whole dialogues, so any prompt beside them only repeats their start.
+        prompt_length = _common_message_count(chosen, rejected)
+        example.messages = chosen[:prompt_length]
+        example.images = chosen_images
+        example.is_completion = False
+        chosen = chosen[prompt_length:]
+        rejected = rejected[prompt_length:]
+    elif example.messages and example.messages[-1]["role"] == "assistant":
+        del example.messages[-1]  # the row's answer for supervised training
+
+    if not example.messages or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+        raise RowError("chosen and rejected must answer the same prompt")
+    example.messages = as_untrained(example.messages)
+    example.answers = [("chosen", chosen), ("rejected", rejected)]
+    return example
+
+
+def _prompt_of_pair(cells: Cells, prompt_column: str | None) -> Example:
+    """Return an example of what a preference row holds beside its two answers. It is empty if there is no prompt."""
+    openai_request = cells.get("input")
+    if isinstance(openai_request, Mapping):
+        images: list[object] = []
+        messages = read_messages(openai_request.get("messages") or [], images)
+        tools = read_tools(openai_request.get("tools") or [])
+        return Example(messages=messages, tools=tools, images=images)
+    return FORMATS[prompt_column](cells) if prompt_column else Example()
+
+
+def _read_answer(cell: object, column: str, images: list[object]) -> list[Message]:
+    """Return the messages of one side of a pair, whose cell holds a text, one turn or a list of turns."""
+    if isinstance(cell, Mapping):
+        return read_messages([cell], images)
+    if isinstance(cell, list):
+        return read_messages(cell, images)
+    return text_messages(assistant=as_text(cell, column))
+
+
+def _common_words(first: str, second: str) -> str:
+    """Return the start that two texts share, up to the space before the word in which they differ."""
+    common_start = os.path.commonprefix([first, second])  # noqa: RUF071
+    return _LAST_WORD.sub("", common_start, count=1)
+
+
+def _common_message_count(first: list[Message], second: list[Message]) -> int:
+    """Count the equal messages at the start of two dialogues, leaving at least one message of each."""
+    for index, (first_message, second_message) in enumerate(zip(first, second, strict=False)):
+        if first_message != second_message:
+            return index
+    return min(len(first), len(second)) - 1
+
+
 def multiple_choice(cells: Cells) -> Example:
-    """`answer` is the right choice's index from 0, its text, or its letter."""
+    """Convert a question with `choices`, whose `answer` is the right choice's index from 0, its text or its letter."""
     choices = [as_text(choice, "choices") or "" for choice in cells.nested("choices")]
-    answer, texts = cells.get("answer", "label"), [choice.strip() for choice in choices]
-    answer = int(answer) if isinstance(answer, float) and answer.is_integer() else answer  # as pandas may save it
-    if len(choices) < 2 or not all(texts):
+    answer = cells.get("answer", "label")
+    if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise RowError("choices must be two or more texts")
-    numbers, letters = [str(at) for at in range(len(texts))], [chr(ord("A") + at) for at in range(len(texts))]
-    ways = [numbers] if type(answer) is int else [texts, numbers, letters]
-    found = {way.index(str(answer).strip()) for way in ways if str(answer).strip() in way}
-    if len(found) != 1:
-        raise RowError(f"the answer {answer!r} must name one of the {len(texts)} choices: give its index from 0")
-    return Example(text=cells.text(*_PROMPTS), choices=[(choice, at in found) for at, choice in enumerate(choices)])
+
+    right_index = _index_of_answer(answer, choices)
+    marked_choices = [(choice, index == right_index) for index, choice in enumerate(choices)]
+    return Example(text=cells.text(*_PROMPT_COLUMNS), choices=marked_choices)
+
+
+def _index_of_answer(answer: object, choices: list[str]) -> int:
+    """Return the index of the choice that an answer names. An answer that could name two different ones is refused."""
+    if isinstance(answer, float) and answer.is_integer():
+        answer = int(answer)  # pandas may save an index as a float
+
+    numbers = [str(index) for index in range(len(choices))]
+    if type(answer) is int:
+        namings = [numbers]
+    else:
+        texts = [choice.strip() for choice in choices]
+        letters = [chr(ord("A") + index) for index in range(len(choices))]
+        namings = [texts, numbers, letters]
+
+    answer_text = str(answer).strip()
+    indices = {names.index(answer_text) for names in namings if answer_text in names}
+    if len(indices) != 1:
+        raise RowError(f"the answer {answer!r} must name one of the {len(choices)} choices: give its index from 0")
+    return indices.pop()
 
 
 def prediction(cells: Cells) -> Example:
-    """A row that `predict` wrote. Its prediction is the reply, unless the user has named or added another."""
-    is_corrected = cells.mapped & {*_ANSWERS} or cells.first(name for name in _ANSWERS if name != "answer")
-    reply, request = (
-        cells.text(*(("completion", "output", "response", "answer") if is_corrected else ["prediction"])),
-        cells.get("input"),
-    )
-    if not isinstance(request, list):
-        return Example(messages=_exchange(cells.text("prompt"), reply), is_completion=True, is_templated=True)
-    context = [{**message, "weight": 0} for message in read_messages(request, [])]
-    if is_corrected or cells.get("finish_reason") == "length" or cells.first(["answer"]) is None:
-        return Example(messages=context + _exchange(None, reply))
-    parts = {
+    """Convert a row that `lit-ft predict` wrote, so that a model can be trained on its own or on corrected answers.
+
+    The reply is the row's `prediction`, unless the user has mapped or added a column with another answer.
+    """
+    # `predict` writes an `answer` itself, so that column is a correction only if the user mapped it.
+    is_corrected = not cells.mapped.isdisjoint(_ANSWER_COLUMNS) or cells.has("completion", "output", "response")
+    reply = cells.text("completion", "output", "response", "answer") if is_corrected else cells.text("prediction")
+
+    input_turns = cells.get("input")
+    if not isinstance(input_turns, list):
+        messages = text_messages(user=cells.text("prompt"), assistant=reply)
+        return Example(messages=messages, is_completion=True, is_templated=True)
+
+    context = as_untrained(read_messages(input_turns, images=[]))
+    if is_corrected or cells.get("finish_reason") == "length" or not cells.has("answer"):
+        return Example(messages=context + text_messages(assistant=reply))
+
+    # A finished prediction is rebuilt from its parsed pieces, which the chat template then writes in its own way.
+    reply_turn = {
+        "role": "assistant",
         "content": cells.text("answer"),
         "reasoning": cells.text("reasoning"),
         "tool_calls": cells.nested("tool_calls"),
     }
-    return Example(messages=context + read_messages([{"role": "assistant", **parts}], []))
-
-
-def plain_text(cells: Cells) -> Example:
-    return Example(text=cells.text("text"))
+    return Example(messages=context + read_messages([reply_turn], images=[]))
 
 
 def tokenized(cells: Cells) -> Example:
-    """`input_ids`, with `labels` or a mask of what is trained. Without either, every token is."""
-    ids, columns = (
-        cells.nested("input_ids"),
-        {name: cells.nested(name) for name in ("labels", "attention_mask", *_MASKS)},
-    )
-    for name, values in {"input_ids": ids, **columns}.items():
-        if values and (len(values) != len(ids) or not all(isinstance(value, int) for value in values)):
+    """Convert `input_ids` with `labels` or a mask of the trained tokens. Without either, every token is trained."""
+    columns = {name: cells.nested(name) for name in ("input_ids", "labels", "attention_mask", *_MASK_COLUMNS)}
+    input_ids = columns["input_ids"]
+    for name, values in columns.items():
+        if values and (len(values) != len(input_ids) or not all(isinstance(value, int) for value in values)):
             raise RowError(f"{name} must be a list with one whole number for each token")
-    labels = columns["labels"] or ids
-    for mask in filter(None, (columns[name] for name in _MASKS)):
-        labels = [label if on else IGNORE for label, on in zip(labels, mask, strict=True)]
-    trained = [at for at, label in enumerate(labels[:-1]) if label != IGNORE]
-    if any(labels[at] != ids[at] for at in trained) and all(labels[at] == ids[at + 1] for at in trained):
+
+    labels = columns["labels"] or input_ids
+    for name in _MASK_COLUMNS:
+        if mask := columns[name]:
+            labels = [label if is_trained else IGNORE for label, is_trained in zip(labels, mask, strict=True)]
+    if _are_shifted(labels, input_ids):
         raise RowError("its labels are shifted already. Give each label at its own token's place")
-    kept = [at for at, on in enumerate(columns["attention_mask"] or [1] * len(ids)) if on]
-    return Example(tokens=Encoded("", [ids[at] for at in kept], [labels[at] for at in kept]))
+
+    attention_mask = columns["attention_mask"] or [1] * len(input_ids)
+    unpadded_positions = [position for position, is_attended in enumerate(attention_mask) if is_attended]
+    unpadded_ids = [input_ids[position] for position in unpadded_positions]
+    unpadded_labels = [labels[position] for position in unpadded_positions]
+    return Example(tokens=Encoded("", unpadded_ids, unpadded_labels))
+
+
+def _are_shifted(labels: list[int], input_ids: list[int]) -> bool:
+    """Return whether every label is the id of the next token, and not of the token at its own position."""
+    trained_positions = [position for position, label in enumerate(labels[:-1]) if label != IGNORE]
+    if all(labels[position] == input_ids[position] for position in trained_positions):
+        return False
+    return all(labels[position] == input_ids[position + 1] for position in trained_positions)
 
 
 FORMATS: dict[str, Callable[[Cells], Example]] = {
     "messages": dialogue,
     "conversations": dialogue,
     "instruction": alpaca,
-    **dict.fromkeys(_PROMPTS, completion),
+    **dict.fromkeys(_PROMPT_COLUMNS, completion),
     "text": plain_text,
     "contents": dialogue,
     "input_ids": tokenized,
 }
+"""The function that converts each format, by the column that announces it. If a row has several, the first wins."""
+
 COLUMNS = (
     *FORMATS,
-    *_ANSWERS,
-    *_SIDES,
+    *_ANSWER_COLUMNS,
+    "chosen",
+    "rejected",
     "label",
     "choices",
     "id",
@@ -165,98 +342,4 @@ COLUMNS = (
     "images",
     "labels",
 )
-
-
-def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) -> Example | None:
-    """The row as an example, or None if no format fits its columns. A row may hold more than the `wanted` kind."""
-    # A mapped `input` is Alpaca's if there is an instruction beside it.
-    names = [name for name in FORMATS if name != "input" or cells.first(["instruction"]) is None]
-    name = cells.first(names)
-    has_answer = name is not None and (cells.first(_ANSWERS) or name in ("text", "input_ids"))
-    if all(cells.first(names) for names in _SIDES.values()) and (
-        wanted == "pairs" or not (has_answer or _is_whole(cells))
-    ):
-        example = preference(cells)
-    elif name is None:
-        return None
-    elif (
-        cells.first(["choices"])
-        and cells.first(["answer", "label"])
-        and FORMATS[name] is completion
-        and (is_scored or type(cells.get("answer")) is int)
-    ):
-        example = multiple_choice(cells)
-    else:
-        is_ours = (
-            name == "prompt" and cells.first(["prediction"]) and (cells.first(["finish_reason"]) or not has_answer)
-        )
-        example = prediction(cells) if is_ours else FORMATS[name](cells)
-        _add_verdict(example, cells, wanted)
-    example.is_cut_off = cells.get("finish_reason") == "length"
-    if example.text is None and example.tokens is None:
-        _add_context(example, cells)
-    _add_images(example, cells)
-    row_id = cells.get("id")
-    example.id = row_id if type(row_id) is int else "" if row_id is None else str(row_id)
-    return example
-
-
-def _is_whole(cells: Cells) -> bool:
-    """Whether the row has a dialogue that ends in a reply, beside its pair."""
-    turns = cells.nested("messages", "conversations")
-    return bool(turns) and read_messages(turns, [])[-1]["role"] == "assistant"
-
-
-def _add_verdict(example: Example, cells: Cells, wanted: str) -> None:
-    """KTO's. Where it isn't wanted, a `label` that is no truth value is some other column."""
-    name = cells.first(["kto_tag", "label"])
-    if name is None or not example.messages or not (wanted == "verdicts" or name == "kto_tag" or cells.is_bool(name)):
-        return
-    if (role := _VERDICTS.get(str(cells.get(name)).strip().lower().removesuffix(".0"))) is None:
-        raise RowError(f"{name} must be true or false, not {cells.get(name)!r}")
-    example.role = role
-    example.messages[:-1] = [{**message, "weight": 0} for message in example.messages[:-1]]
-
-
-def is_header(names: Iterable[str], columns: Mapping[str, str]) -> int:
-    """How many of `names` are columns that we know or that the user mapped."""
-    known = {*COLUMNS, *(normal_name(theirs) for theirs in columns.values())}
-    return sum(normal_name(name) in known for name in names)
-
-
-def _add_context(example: Example, cells: Cells) -> None:
-    system = system_text(cells.get("system", "systeminstruction", "system_instruction"))
-    if system and [message["content"] for message in example.messages[:1]] != [system]:
-        example.messages.insert(0, {"role": "system", "content": system})
-    bedrock = cells.get("toolconfig")
-    example.tools = example.tools or read_tools(
-        cells.nested("tools") or (isinstance(bedrock, Mapping) and bedrock.get("tools")) or []
-    )
-    kwargs = cells.get("chat_template_kwargs") or {}
-    kwargs = parsed(kwargs, "chat_template_kwargs") if isinstance(kwargs, str) else kwargs
-    if not isinstance(kwargs, Mapping):
-        raise RowError("chat_template_kwargs must be an object")
-    example.template_kwargs = {str(name): value for name, value in kwargs.items()}
-    example.is_completion = example.is_completion and not system and not example.tools
-
-
-def _add_images(example: Example, cells: Cells) -> None:
-    """A column's images go to the parts that have none of their own, or else to the markers, or else to the front."""
-    given = cells.get("images", "image")
-    given = parsed(given, "images") if isinstance(given, str) and given.startswith("[") else given
-    images = list(given) if isinstance(given, list | tuple) else [given] if given else []
-    if example.images:
-        example.images = [images.pop(0) if image is None and images else image for image in example.images]
-    if any(image is None for image in example.images):
-        raise RowError("has an image part, and no image for it")
-    example.images += [image for image in images if image is not None]
-    first = next((message for message in example.messages if message["role"] == "user"), None)
-    if example.images and first is None:
-        raise RowError("an image goes with a prompt or a user's turn, and this row has neither")
-    if first and not any(MARKER in message["content"] for message in example.messages):
-        first["content"] = MARKER * len(example.images) + first["content"]
-
-
-def _exchange(request: str | None, reply: str | None) -> list[Message]:
-    turns = (("user", request), ("assistant", reply))
-    return [{"role": role, "content": content} for role, content in turns if content is not None]
+"""Our column names, to which `data.columns` can map the user's."""

@@ -1,14 +1,14 @@
-"""Turns and tools, as each provider writes them, to OpenAI's form."""
+"""Converts a dialogue's turns and tools from any provider's form to OpenAI's, which chat templates expect.
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+A turn is an entry of the user's dialogue, and a message is an entry in OpenAI's form. A turn may give several.
+"""
 
-from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.values import as_text, kind_of, normal_name, parsed
+from collections.abc import Iterable, Mapping, Sequence
+
+from lit_ft.data.encoding.content_parts import ToolCall, field_key, get_field, read_content, read_tool_call
+from lit_ft.data.encoding.example import RowError, Tool
+from lit_ft.data.encoding.values import as_text, describe_value, normal_name, parse_json
 from lit_ft.processing.chat import Message
-from lit_ft.processing.images import MARKER
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -16,180 +16,165 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
-_TRAINED_IF = {"weight": True, "loss": True, "loss_mask": True, "train": True, "training": True, "masked": False}
-_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-# A part's kind is its `type`, or else one of its keys. Either is compared in lower case, without underscores.
-_KINDS = {
-    **dict.fromkeys(("text", "inputtext", "outputtext"), "text"),
-    **dict.fromkeys(("thinking", "reasoning", "reasoningcontent"), "reasoning"),
-    **dict.fromkeys(("image", "imageurl", "inputimage", "inlinedata", "filedata"), "image"),
-    **dict.fromkeys(("tooluse", "functioncall"), "call"),
-    **dict.fromkeys(("toolresult", "functionresponse"), "result"),
-    "json": "json",
-    "cachepoint": "nothing",
-}
+_CONTENT_FIELDS = ("content", "value", "parts")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+# The fields that say whether a turn is trained, each with the value that means "train it".
+_TRAINING_FLAGS = {"weight": True, "loss": True, "loss_mask": True, "train": True, "training": True, "masked": False}
+_TRUTH_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def is_dialogue(value: object) -> bool:
-    """Whether it is a bare list of turns."""
-    first = value[0] if isinstance(value, list) and value else None
-    keys = set(map(_key, first)) if isinstance(first, Mapping) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "parts"})
+    """Return whether a value is a bare list of turns, judging by the fields of its first element."""
+    if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+        return False
+    keys = set(map(field_key, value[0]))
+    return not keys.isdisjoint(("role", "from")) and not keys.isdisjoint(_CONTENT_FIELDS)
 
 
-def read_messages(turns: list[Any], images: list[Any]) -> list[Message]:
-    """Their images are added to `images`, in order."""
+def read_messages(turns: Iterable[object], images: list[object]) -> list[Message]:
+    """Return a dialogue's turns as messages in OpenAI's form, and append their images to `images` in order."""
     messages: list[Message] = []
-    unanswered: list[str] = []
-    for number, turn in enumerate(turns, 1):
+    unanswered_call_ids: list[str] = []
+    for turn_number, turn in enumerate(turns, 1):
         try:
-            own = _messages_of(turn, images)
+            turn_messages = _read_turn(turn, images)
         except RowError as error:
-            raise RowError(f"turn {number}: {error}") from None
-        for message in own:
-            # Some templates insist on ids of nine letters and digits, which ShareGPT doesn't have.
-            for index, call in enumerate(message.get("tool_calls", [])):
-                unanswered.append(call.setdefault("id", f"c{number:04d}{index:04d}"))
-            if message["role"] == "tool" and unanswered:
-                message.setdefault("tool_call_id", unanswered.pop(0))
-        messages += own
+            raise RowError(f"turn {turn_number}: {error}") from None
+
+        for message in turn_messages:
+            # Some templates insist on call ids of nine letters and digits, and ShareGPT has no ids.
+            for call_number, call in enumerate(message.get("tool_calls", [])):
+                call.setdefault("id", f"c{turn_number:04d}{call_number:04d}")
+                unanswered_call_ids.append(call["id"])
+            if message["role"] == "tool" and unanswered_call_ids:
+                message.setdefault("tool_call_id", unanswered_call_ids.pop(0))
+        messages += turn_messages
     return messages
 
 
-def system_text(given: Any) -> str | None:
-    given = given.get("parts", given) if isinstance(given, Mapping) else given
-    return _Parts([]).read(given).text if isinstance(given, list) else as_text(given, "system")
+def text_messages(*, user: str | None = None, assistant: str | None = None) -> list[Message]:
+    """Return a user's message and then an assistant's with these texts, leaving out either whose text is None."""
+    messages: list[Message] = []
+    if user is not None:
+        messages.append({"role": "user", "content": user})
+    if assistant is not None:
+        messages.append({"role": "assistant", "content": assistant})
+    return messages
 
 
-def read_tools(tools: list[Any]) -> list[Any] | None:
+def as_untrained(messages: Iterable[Message]) -> list[Message]:
+    """Return copies of the messages with a `weight` of 0, so that they are only context and get no labels."""
+    return [{**message, "weight": 0} for message in messages]
+
+
+def system_text(system: object) -> str | None:
+    """Return the text of a system prompt that is given as text, as content parts, or as Gemini's `{parts: [...]}`."""
+    if isinstance(system, Mapping):
+        system = system.get("parts", system)
+    if isinstance(system, list):
+        return read_content(system, images=[]).text
+    return as_text(system, "system")
+
+
+def read_tools(tools: Sequence[object]) -> list[Tool] | None:
+    """Return the definitions of tools in OpenAI's form, or None if there are none."""
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise RowError("each tool must be an object")
-    found = []
-    for tool in [one for group in tools for one in _get(group, "functiondeclarations") or [group]]:
-        tool = _get(tool, "toolspec") or tool
-        if schema := _get(tool, "inputschema"):
-            tool = {name: tool[name] for name in ("name", "description") if name in tool}
-            tool["parameters"] = _get(schema, "json") or schema
-        found.append(tool if _get(tool, "type") else {"type": "function", "function": tool})
-    return found or None
+
+    definitions = []
+    for entry in tools:
+        for tool in get_field(entry, "functiondeclarations") or [entry]:  # Gemini lists several in one entry
+            definition = get_field(tool, "toolspec") or tool  # Bedrock wraps each one
+            if schema := get_field(definition, "inputschema"):  # Anthropic's and Bedrock's name for `parameters`
+                definition = {name: definition[name] for name in ("name", "description") if name in definition}
+                definition["parameters"] = get_field(schema, "json") or schema
+            if not get_field(definition, "type"):
+                definition = {"type": "function", "function": definition}
+            definitions.append(definition)
+    return definitions or None
 
 
-def _messages_of(turn: Any, images: list[Any]) -> list[Message]:
-    """One message, after one for each tool result among its parts."""
+def _read_turn(turn: object, images: list[object]) -> list[Message]:
+    """Return the messages of one turn: a `tool` message for each tool result in its content, and then its own.
+
+    Fields that we don't know stay in the message, since the chat template may print them.
+    """
     if not isinstance(turn, Mapping):
-        raise RowError(f"must be an object with a role and content, not {kind_of(turn)}")
+        raise RowError(f"must be an object with a role and content, not {describe_value(turn)}")
     fields = {normal_name(key): value for key, value in turn.items() if value is not None}
+
     speaker = fields.pop("role", None) or fields.pop("from", None)
-    if (role := _ROLES.get(normal_name(speaker))) is None:
+    role = _ROLES.get(normal_name(speaker))
+    if role is None:
         raise RowError(f"the role {speaker!r} is not one of {', '.join(_ROLES)}")
-    content = next((fields.pop(name) for name in ("content", "value", "parts") if name in fields), None)
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
-    if normal_name(speaker) == "function_call":
-        content, calls = None, content or []
-    if content is None and not calls:
+
+    raw_content = _pop_content(fields)
+    raw_calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
+    if normal_name(speaker) == "function_call":  # ShareGPT's turn whose content is the call
+        raw_calls = raw_content or []
+        raw_content = None
+    if raw_content is None and not raw_calls:
         raise RowError("has no content")
-    parts = _Parts(images).read(content, is_result=role == "tool")
-    calls = parsed(calls, "the tool call") if isinstance(calls, str) else calls
-    calls = [*parts.calls, *map(_tool_call, calls if isinstance(calls, list) else [calls])]
-    given = [as_text(fields.pop(name), name) or "" for name in _REASONING if name in fields]
-    reasoning = parts.reasoning + next(filter(None, given), "")
-    if (calls or reasoning) and role != "assistant":
-        raise RowError(f"has {'a tool call' if calls else 'reasoning'}, which only an assistant's turn can")
-    is_trained = _pop_flags(fields, role)
-    message = {**fields, "role": role, "content": parts.text}
-    message |= {name: value for name, value in (("tool_calls", calls), ("reasoning_content", reasoning)) if value}
-    message |= {"weight": 0} if role == "assistant" and not is_trained else {}
-    return parts.results if parts.results and not parts.text else [*parts.results, message]
+
+    content = read_content(raw_content, images, is_tool_result=role == "tool")
+    tool_calls = [*content.tool_calls, *_read_tool_calls(raw_calls)]
+    reasoning = content.reasoning + _pop_reasoning(fields)
+    if (tool_calls or reasoning) and role != "assistant":
+        raise RowError(f"has {'a tool call' if tool_calls else 'reasoning'}, which only an assistant's turn can")
+    is_trained = _pop_training_flags(fields, role)
+
+    if content.tool_results and not content.text:
+        return content.tool_results
+
+    message: Message = {**fields, "role": role, "content": content.text}
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if role == "assistant" and not is_trained:
+        message["weight"] = 0
+    return [*content.tool_results, message]
 
 
-def _pop_flags(fields: dict[str, Any], role: str) -> bool:
-    """Whether the turn is trained. A flag that can't be honoured stays, and is named among the unused fields."""
+def _read_tool_calls(calls: object) -> list[ToolCall]:
+    """Return the calls of a field that holds one call, a list of calls, or either as JSON text."""
+    if isinstance(calls, str):
+        calls = parse_json(calls, "the tool call")
+    if isinstance(calls, list):
+        return [read_tool_call(call) for call in calls]
+    return [read_tool_call(calls)]
+
+
+def _pop_content(fields: dict[str, object]) -> object:
+    """Remove and return the first content field that a turn has, or None."""
+    for name in _CONTENT_FIELDS:
+        if name in fields:
+            return fields.pop(name)
+    return None
+
+
+def _pop_reasoning(fields: dict[str, object]) -> str:
+    """Remove all of a turn's reasoning fields, and return the text of the first that isn't empty."""
+    texts = [as_text(fields.pop(name), name) for name in _REASONING_FIELDS if name in fields]
+    return next((text for text in texts if text), "")
+
+
+def _pop_training_flags(fields: dict[str, object], role: str) -> bool:
+    """Remove a turn's flags such as `weight` and `masked`, and return whether they let the turn be trained.
+
+    A flag that can't be honoured stays, so that the user is told of it among the unused fields. That is one whose value
+    is no truth value, or one that asks to train a turn that is not the assistant's.
+    """
     is_trained = True
-    for name, when in _TRAINED_IF.items():
-        value = _TRUTH.get(str(fields[name]).lower()) if name in fields else None
-        if value is not None and (role == "assistant" or value != when):
-            del fields[name]
-            is_trained &= value == when
+    for name, value_when_trained in _TRAINING_FLAGS.items():
+        if name not in fields:
+            continue
+        value = _TRUTH_VALUES.get(str(fields[name]).lower())
+        asks_to_train = value == value_when_trained
+        if value is None or (asks_to_train and role != "assistant"):
+            continue
+
+        del fields[name]
+        if not asks_to_train:
+            is_trained = False
     return is_trained
-
-
-@dataclass
-class _Parts:
-    images: list[Any]
-    text: str = ""
-    reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[Message] = field(default_factory=list)
-
-    def read(self, content: Any, is_result: bool = False) -> "_Parts":
-        is_list = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
-        if is_list and not (is_result and not all(map(_is_result_part, content))):
-            for part in content:
-                self._add(part)
-        elif is_result and isinstance(content, Mapping | list):
-            self.text = json.dumps(content, ensure_ascii=False, default=str)
-        else:
-            self.text = as_text(content, "content") or ""
-        return self
-
-    def _add(self, part: Mapping[str, Any]) -> None:
-        name = _key(part["type"]) if part.get("type") else next((k for k in map(_key, part) if k in _KINDS), "")
-        kind, body = _KINDS.get(name), part if part.get("type") else _get(part, name)
-        if kind is None:
-            shown = part.get("type") or ", ".join(map(str, part))
-            raise RowError(f"has a part of type {shown!r}, and only text, images and tool calls can be read")
-        if kind in ("text", "reasoning"):
-            text = _get(_get(body, "reasoningtext") or part, "text", name, "value", "content")
-            if text is None:
-                raise RowError(f"has a {kind} part with no text in it, only {', '.join(map(str, part))}")
-            target = "reasoning" if part.get("thought") else kind
-            setattr(self, target, getattr(self, target) + (as_text(text, "text") or ""))
-        elif kind == "image":
-            self.images.append(_image(part))
-            self.text += MARKER
-        elif kind == "call":
-            call = {"name": _get(body, "name"), "arguments": _get(body, "input", "args", "arguments")}
-            self.calls.append(_tool_call({**call, "id": _get(body, "id", "tooluseid")}))
-        elif kind == "result":
-            text = _Parts(self.images).read(_get(body, "content", "response"), is_result=True).text
-            known = {"tool_call_id": _get(body, "id", "tooluseid"), "name": _get(body, "name")}
-            self.results.append({"role": "tool", "content": text, **{k: v for k, v in known.items() if v}})
-        elif kind == "json":
-            self.text += json.dumps(_get(part, "json"), ensure_ascii=False, default=str)
-
-
-def _is_result_part(part: Mapping[str, Any]) -> bool:
-    """A tool may also return a list of its own objects."""
-    return _key(part.get("type") or (len(part) == 1 and next(iter(part)))) in _KINDS
-
-
-def _image(value: Any) -> Any:
-    """What a part holds at its innermost: a path, a URI, bytes or an object. None leaves it to the row's column."""
-    if isinstance(data := _get(value, "data", "bytes"), str):
-        return f"data:;base64,{data}"
-    inner = data or _get(
-        value, "image", "imageurl", "url", "path", "value", "source", "inlinedata", "filedata", "fileuri"
-    )
-    return _image(inner) if isinstance(inner, Mapping) else inner or None
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RowError("a tool call needs a name")
-    arguments = _get(function, "arguments", "parameters", "args") or {}
-    if isinstance(arguments, str):  # OpenAI stores JSON text; templates expect the object
-        arguments = parsed(arguments, "the tool call's arguments")
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _key(name: object) -> str:
-    return normal_name(name).replace("_", "")
-
-
-def _get(value: Any, *names: str) -> Any:
-    """The first of these fields that an object has, however it spells them."""
-    fields = {_key(key): item for key, item in value.items()} if isinstance(value, Mapping) else {}
-    return next((fields[name] for name in names if fields.get(name) is not None), None)

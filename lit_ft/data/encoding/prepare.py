@@ -1,14 +1,14 @@
-"""A source to an encoded set, through the cache."""
+"""Encodes all the rows of a data set into the cache, or finds them there from an earlier run."""
 
 import hashlib
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 from filelock import FileLock
@@ -16,229 +16,344 @@ from tqdm.auto import tqdm
 
 import lit_ft
 from lit_ft.common.batch import Group
-from lit_ft.common.console import count
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic
 from lit_ft.data.encoding import store
-from lit_ft.data.encoding.encode import EncodedRow, Encoder, TooLong
+from lit_ft.data.encoding.encode import Encoder
+from lit_ft.data.encoding.encoded_row import EncodedRow, TooLong
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.formats import to_example
+from lit_ft.data.encoding.images import check_image_markers, read_images
 from lit_ft.data.encoding.kept_columns import kept_cells
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.store import EncodedSet
 from lit_ft.data.encoding.values import Cells, normal_name
 from lit_ft.data.encoding.workers import parallel_map
-from lit_ft.data.io.pictures import Stamps, read_picture, stamp
+from lit_ft.data.io.pictures import Stamps, stamp
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source
 from lit_ft.data.sets import Summary
-from lit_ft.processing.images import MARKER
 
-_CHUNK, _CHUNK_CHARACTERS = 500, 2**21
+T = TypeVar("T")
+
+# A worker encodes a chunk of rows at a time. A chunk ends at this many rows, or once it has this many characters.
+_CHUNK = 500
+_CHUNK_CHARACTERS = 2**21
+_CACHE_KEY_LENGTH = 32
+_MAX_LISTED_VALUES = 100  # rows that are keyed by data, not by column, would make a summary's lists endless
+_PROGRESS_DELAY_SECONDS = 2
 
 
 def default_cache() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("LIT_FT_CACHE") or base / "lit_ft")
+    """Return the default folder for encoded data: `$LIT_FT_CACHE`, or `lit_ft` in the user's cache folder."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("LIT_FT_CACHE") or user_cache / "lit_ft")
 
 
 @dataclass
 class RowRefused(UsageError):
+    """A row can't be used, and the options don't allow it to be skipped."""
+
     place: str
+    """The row's file and number."""
     cause: str
-    way_out: str
+    advice: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.cause}. {self.way_out}."
+        return f"{self.place}: {self.cause}. {self.advice}."
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowRefused, (self.place, self.cause, self.way_out)
+    def __reduce__(self) -> tuple[type["RowRefused"], tuple[str, str, str]]:
+        """Let the error be pickled with its fields, so that it can come back from a worker process."""
+        return RowRefused, (self.place, self.cause, self.advice)
+
+
+class _EncodedChunk(NamedTuple):
+    """What a worker returns for a chunk of rows."""
+
+    records: pa.RecordBatch
+    summary: Summary
+    image_stamps: Stamps
 
 
 @dataclass
 class Preparation:
-    """Everything besides the rows that decides a set's tokens."""
+    """Encodes data sets with one choice of options. Its fields are all that decides the tokens, besides the rows."""
 
     encoder: Encoder
     columns: Mapping[str, str]
+    """The option `data.columns`, which maps our column names to the user's."""
     skip_bad_rows: bool
     prompts_only: bool
+    """Whether the rows are encoded for generation alone, with no labels."""
     rows: str = "examples"
+    """The kind of rows that the objective takes, as in `Example.kind`."""
     is_scored: bool = False
-    """Whether it is a validation or test set, in which a row with `choices` is a question to score."""
+    """Whether the set is a validation or test set, in which a row with `choices` is a question to score."""
     kept_columns: Sequence[str] = ()
     """The columns whose cells are stored with each row's tokens, as `Objective.columns` names them."""
 
     def load(self, source: Source, cache: Path) -> EncodedSet:
+        """Return a source's rows as an encoded set in the folder `cache`, encoding them first if they aren't there."""
         try:
-            return self._load(source, cache)
+            return self._load_through_cache(source, cache)
         except RowRefused as error:
-            lenient, first = replace(self, skip_bad_rows=True), itertools.islice(source.rows(self.columns), _CHUNK)
-            with suppress(UsageError):
-                if "bad_rows" in error.way_out and not any(lenient._encode_row(row, Summary(), {}) for row in first):
-                    error = RowRefused(
-                        error.place, error.cause, "Skipping won't help: no row of the first ones can be used"
-                    )
+            if "bad_rows" in error.advice and self._first_rows_are_all_bad(source):
+                error = replace(error, advice="Skipping won't help: no row of the first ones can be used")
             raise UsageError(str(error)) from None
 
-    def _load(self, source: Source, cache: Path) -> EncodedSet:
-        vision = self.encoder.vision
+    def groups(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
+        """Encode one row of streaming data without the cache, and return its groups of sequences and the notes on it.
+
+        A row that is skipped has no groups. Each note is an action, the row's place and a cause.
+        """
+        summary = Summary()
+        encoded = self._encode_row(row, summary, image_stamps={})
+        if encoded is None:
+            return [], summary.notes
+        if summary.kinds != [self.rows]:
+            raise UsageError(f"{_place_of(row)}: model.objective takes {self.rows}, and this row is none.")
+        return encoded.groups, summary.notes
+
+    def _first_rows_are_all_bad(self, source: Source) -> bool:
+        """Return whether skipping bad rows would leave none of a source's first rows, as with wrong column names."""
+        skipping = replace(self, skip_bad_rows=True)
+        first_rows = itertools.islice(source.rows(self.columns), _CHUNK)
+        try:
+            return all(skipping._encode_row(row, Summary(), image_stamps={}) is None for row in first_rows)
+        except UsageError:
+            return False
+
+    def _load_through_cache(self, source: Source, cache: Path) -> EncodedSet:
+        """Open a source's folder in the cache, after writing it if it is missing or if an image file has changed."""
         with suppress(OSError):  # the lock will fail too, and say why
             cache.mkdir(parents=True, exist_ok=True)
-        folder = cache / self._key(source, cache if os.access(cache, os.W_OK) else None)
+        writable_cache = cache if os.access(cache, os.W_OK) else None
+        folder = cache / self._cache_key(source, writable_cache)
+
         try:
-            # The first process of a node or a shared folder encodes; the others wait here and then read.
+            # The first process of a node or a shared folder encodes. The others wait here, and then read its result.
             with FileLock(f"{folder}.lock"):
-                if not folder.exists() or any(stamp(path) != then for path, then in store.stamps(folder).items()):
-                    summary = Summary(placeholder=vision.placeholder if vision else None)
-                    stamps: Stamps = {}
-                    with atomic(folder) as draft:
-                        store.write(draft, self._encode(source, summary, stamps), summary, stamps)
+                if not folder.exists() or _images_have_changed(folder):
+                    self._write_cache_folder(source, folder)
         except OSError as error:
             raise UsageError(
                 f"Can't write to the cache {cache}: {error.strerror or 'no room'}. Set data.cache_dir."
             ) from None
         return EncodedSet(source.name, folder)
 
-    def groups(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
-        """One row by itself, past the cache, and the notes on it."""
-        encoded = self._encode_row(row, summary := Summary(), {})
-        if encoded and summary.kinds != [self.rows]:
-            raise UsageError(f"{row.origin} row {row.number}: model.objective takes {self.rows}, and this row is none.")
-        return encoded.groups if encoded else [], summary.notes
+    def _cache_key(self, source: Source, cache: Path | None) -> str:
+        """Return a hash of the rows, the tokenizer and every option that decides how the rows are encoded.
 
-    def _key(self, source: Source, cache: Path | None) -> str:
-        encoder, tokenizer = self.encoder, self.encoder.tokenizer
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        parts = [
+        The hashes of large files are remembered in `cache`, if it is given.
+        """
+        encoder = self.encoder
+        tokenizer = encoder.tokenizer
+        fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
+
+        image_inputs = None
+        if encoder.vision:
+            # The folders count too, since they decide which file an image's relative path names.
+            image_inputs = [encoder.vision.settings, str(Path.cwd()), [str(path.resolve()) for path in source.files]]
+
+        key_inputs = [
             store.VERSION,
             lit_ft.__version__,
             source.fingerprint(cache),
-            [str(path) for path in source.files] or source.name,  # messages quote them
-            backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+            [str(path) for path in source.files] or source.name,  # the stored notes quote these names
+            fast_tokenizer.to_str() if fast_tokenizer else sorted(tokenizer.get_vocab().items()),
             tokenizer.special_tokens_map,
             [encoder.chat.template, list(encoder.stop_ids), source.whole_files],
-            [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_pairs],
-            encoder.vision and [encoder.vision.settings, str(Path.cwd()), [str(p.resolve()) for p in source.files]],
+            [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_completions],
+            image_inputs,
             [self.columns, self.skip_bad_rows, self.prompts_only, self.rows, self.is_scored],
             list(self.kept_columns),
         ]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+        key_text = json.dumps(key_inputs, sort_keys=True, default=str)
+        return hashlib.sha256(key_text.encode()).hexdigest()[:_CACHE_KEY_LENGTH]
 
-    def _encode(self, source: Source, summary: Summary, stamps: Stamps) -> Iterator[pa.RecordBatch]:
-        usable = 0
+    def _write_cache_folder(self, source: Source, folder: Path) -> None:
+        """Encode a source into a folder of the cache, which appears whole or not at all."""
+        vision = self.encoder.vision
+        summary = Summary(placeholder=vision.placeholder if vision else None)
+        image_stamps: Stamps = {}
+        with atomic(folder) as draft:
+            store.write(draft, self._encode_source(source, summary, image_stamps), summary, image_stamps)
+
+    def _encode_source(self, source: Source, summary: Summary, image_stamps: Stamps) -> Iterator[pa.RecordBatch]:
+        """Yield the records of a source's rows a chunk at a time, and fill in `summary` and `image_stamps` on the way.
+
+        At the end, a `UsageError` is raised if the rows are of mixed kinds or if none of them can be used.
+        """
+        record_count = 0
         with tqdm(
-            desc=f"Encoding {source.name}", total=source.estimate_rows(), unit=" rows", delay=2, leave=False
-        ) as bar:
-            for batch, part, own in parallel_map(self._encode_chunk, _chunks(source.rows(self.columns))):
-                summary.rows += part.rows
-                summary.notes += part.notes
-                summary.used_template |= part.used_template
-                for name in ("columns", "used_columns", "mapped_columns", "kinds"):
-                    _extend(getattr(summary, name), getattr(part, name))
-                if part.used_template:
-                    ids = batch["input_ids"].flatten().flatten().unique().to_pylist()
-                    _extend(summary.template_tokens, {*ids} & {*self.encoder.chat.written_tokens.values()})
-                stamps.update(own)
-                usable += len(batch)
-                bar.update(part.rows)
-                yield batch
+            desc=f"Encoding {source.name}",
+            total=source.estimate_rows(),
+            unit=" rows",
+            delay=_PROGRESS_DELAY_SECONDS,
+            leave=False,
+        ) as progress:
+            for chunk in parallel_map(self._encode_chunk, _numbered_chunks(source.rows(self.columns))):
+                _merge_summary(summary, chunk.summary)
+                if chunk.summary.used_template:
+                    _add_distinct(summary.template_tokens, self._template_tokens_in(chunk.records))
+                image_stamps.update(chunk.image_stamps)
+                record_count += len(chunk.records)
+                progress.update(chunk.summary.rows)
+                yield chunk.records
+
         origin = source.files[0] if len(source.files) == 1 else source.name
         if len(summary.kinds) > 1:
             raise UsageError(f"{origin} mixes {' and '.join(summary.kinds)}. Put each kind in a set of its own.")
-        if not usable:
-            why = "no row can be used. {1}: {2}".format(*summary.notes[0]) if summary.notes else "no rows"
-            raise UsageError(f"{origin}: {why}.")
+        if record_count == 0 and summary.notes:
+            _, place, cause = summary.notes[0]
+            raise UsageError(f"{origin}: no row can be used. {place}: {cause}.")
+        if record_count == 0:
+            raise UsageError(f"{origin}: no rows.")
 
-    def _encode_chunk(self, chunk: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Summary, Stamps]:
-        summary, stamps = Summary(rows=len(chunk)), Stamps()
-        encoded = [(index, self._encode_row(row, summary, stamps)) for index, row in chunk]
-        return store.to_records((index, row) for index, row in encoded if row is not None), summary, stamps
+    def _template_tokens_in(self, records: pa.RecordBatch) -> set[int]:
+        """Return the ids of the chat template's own tokens that occur in these records."""
+        token_ids = records["input_ids"].flatten().flatten().unique().to_pylist()
+        return set(token_ids) & set(self.encoder.chat.written_tokens.values())
 
-    def _encode_row(self, row: Row, summary: Summary, stamps: Stamps) -> EncodedRow | None:
-        place = f"{row.origin} row {row.number}"
-        encode: Callable[[Example], EncodedRow] = (
-            self.encoder.for_generation if self.prompts_only else self.encoder.for_training
-        )
+    def _encode_chunk(self, numbered_rows: list[tuple[int, Row]]) -> _EncodedChunk:
+        """Encode some rows, each given with its index in the source, as the records that the cache stores."""
+        summary = Summary(rows=len(numbered_rows))
+        image_stamps: Stamps = {}
+        encoded_rows = []
+        for index, row in numbered_rows:
+            encoded = self._encode_row(row, summary, image_stamps)
+            if encoded is not None:
+                encoded_rows.append((index, encoded))
+        return _EncodedChunk(store.to_records(encoded_rows), summary, image_stamps)
+
+    def _encode_row(self, row: Row, summary: Summary, image_stamps: Stamps) -> EncodedRow | None:
+        """Encode one row, and record in `summary` what became of it.
+
+        A row that can't be used gives None if the options allow it to be skipped, and raises `RowRefused` otherwise.
+        """
+        place = _place_of(row)
+        encode = self.encoder.for_generation if self.prompts_only else self.encoder.for_training
         try:
-            example, kept = self._example(row, summary, stamps)
+            example, kept = self._read_example(row, summary)
+            self._read_images(example, row, image_stamps)
             encoded = encode(example)
         except RowError as error:
-            too_long = isinstance(error, TooLong)
-            if too_long and self.encoder.long_rows == "skip":
-                pass
-            elif not self.skip_bad_rows or (too_long and self.encoder.long_rows == "error"):
-                fix = (
-                    "Raise data.max_length, or set data.long_rows" if too_long else "Fix the row, or set data.bad_rows"
-                )
-                raise RowRefused(place, str(error), f"{fix}=skip") from None
+            if not self._may_skip(error):
+                raise RowRefused(place, str(error), _advice_for(error)) from None
             summary.notes.append(("skipped", place, str(error)))
             return None
+
         encoded.columns = kept
-        for sequence in itertools.chain.from_iterable(encoded.groups):
-            sequence.columns = kept
+        for group in encoded.groups:
+            for sequence in group:
+                sequence.columns = kept
+
         summary.notes += [(action, place, cause) for action, cause in encoded.notes]
         summary.used_template |= encoded.used_template
-        _extend(summary.columns, encoded.unused)
+        _add_distinct(summary.columns, encoded.unused_fields)
         return encoded
 
-    def _example(self, row: Row, summary: Summary, stamps: Stamps) -> tuple[Example, dict[str, object]]:
-        """Return a row as an example, and the cells that are kept for the objective."""
-        if isinstance(row.cells, RowError):
-            raise row.cells
-        if is_dialogue(row.cells):
-            row = row._replace(cells={"messages": row.cells})
-        if not isinstance(row.cells, Mapping):
-            raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
-        cells = Cells(row.cells, self.columns)
+    def _may_skip(self, error: RowError) -> bool:
+        """Return whether the options allow a row with this error to be skipped.
+
+        `data.long_rows` decides for a row that is too long. But if it says `cut`, the row couldn't be cut, and so
+        counts as a bad row.
+        """
+        if isinstance(error, TooLong) and self.encoder.long_rows in ("skip", "error"):
+            return self.encoder.long_rows == "skip"
+        return self.skip_bad_rows
+
+    def _read_example(self, row: Row, summary: Summary) -> tuple[Example, dict[str, object]]:
+        """Return a row as an example, with the cells that are kept for the objective. Note its columns in `summary`."""
+        named_cells = _named_cells(row)
+        cells = Cells(named_cells, self.columns)
         example = to_example(cells, self.rows, self.is_scored)
         if example is None:
-            found = ", ".join(f"{key} (null)" if value is None else str(key) for key, value in row.cells.items())
-            raise RowError(
-                f"no known format has the columns {found or '(none)'}. "
-                "Say which is which, as in data.columns='{prompt: YOURS, completion: YOURS}'"
-            )
-        _extend(summary.columns, [str(key).strip().lower() for key, value in row.cells.items() if value is not None])
-        kept = kept_cells(row.cells, self.kept_columns, cells.read)
-        _extend(summary.used_columns, [*cells.read, *map(normal_name, kept)])
-        _extend(summary.mapped_columns, cells.mapped)
-        _extend(summary.kinds, [example.kind])
+            raise _unknown_format_error(named_cells)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
-        self._read_images(example, row, stamps)
+
+        _add_distinct(summary.columns, [normal_name(name) for name, value in named_cells.items() if value is not None])
+        kept = kept_cells(named_cells, self.kept_columns, cells.read)
+        _add_distinct(summary.used_columns, [*cells.read, *map(normal_name, kept)])
+        _add_distinct(summary.mapped_columns, cells.mapped)
+        _add_distinct(summary.kinds, [example.kind])
         return example, kept
 
-    def _read_images(self, example: Example, row: Row, stamps: Stamps) -> None:
+    def _read_images(self, example: Example, row: Row, image_stamps: Stamps) -> None:
+        """Check and read an example's images, or refuse an example that has any if the model takes none."""
         vision = self.encoder.vision
-        if vision is None:
-            if example.images:
-                raise RowError("has an image, which this model can't see (MultimodalLM can)")
-            return
-        texts = [example.text or "", *(message["content"] for message in example.messages)]
-        if (markers := sum(text.count(MARKER) for text in texts)) != len(example.images):
-            raise RowError(f"has {count(len(example.images), 'image')} and {count(markers, f'{MARKER} marker')}")
-        if any(MARKER in message["content"] for message in example.messages if message["role"] == "assistant"):
-            raise RowError("has an image in a reply, and only text can be trained")
-        for token in {vision.marker, self.encoder.tokenizer.convert_ids_to_tokens(vision.placeholder)} - {MARKER}:
-            if any(token in text for text in texts):
-                raise RowError(f"has the model's own {token} in its text; write {MARKER} for an image")
-        place = f"{row.origin} row {row.number}"
-        read = [read_picture(image, row.folder, place, vision, stamps) for image in example.images]
-        example.images, example.image_texts = [picture for picture, _ in read], [text for _, text in read]
+        if vision is not None:
+            check_image_markers(example, vision, self.encoder.tokenizer)
+            read_images(example, vision, row.folder, _place_of(row), image_stamps)
+        elif example.images:
+            raise RowError("has an image, which this model can't see (MultimodalLM can)")
 
 
-def _chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
-    chunk, size = [], 0
+def _place_of(row: Row) -> str:
+    """Return a row's place as messages give it, such as `train.jsonl row 41`."""
+    return f"{row.origin} row {row.number}"
+
+
+def _named_cells(row: Row) -> Mapping[str, object]:
+    """Return a row's cells by column name, or raise a `RowError` if it has none. A bare dialogue is its `messages`."""
+    if isinstance(row.cells, RowError):
+        raise row.cells  # the reader could not parse this row
+    if is_dialogue(row.cells):
+        return {"messages": row.cells}
+    if not isinstance(row.cells, Mapping):
+        raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
+    return row.cells
+
+
+def _unknown_format_error(cells: Mapping[str, object]) -> RowError:
+    """Return the error for a row whose columns fit no format, which lists those columns."""
+    column_names = ", ".join(f"{name} (null)" if value is None else str(name) for name, value in cells.items())
+    return RowError(
+        f"no known format has the columns {column_names or '(none)'}. "
+        "Say which is which, as in data.columns='{prompt: YOURS, completion: YOURS}'"
+    )
+
+
+def _advice_for(error: RowError) -> str:
+    """Return what the user can do about a row that was refused with this error."""
+    if isinstance(error, TooLong):
+        return "Raise data.max_length, or set data.long_rows=skip"
+    return "Fix the row, or set data.bad_rows=skip"
+
+
+def _images_have_changed(folder: Path) -> bool:
+    """Return whether any image file of a cached set has changed since the set was encoded."""
+    return any(stamp(path) != stored_stamp for path, stored_stamp in store.read_image_stamps(folder).items())
+
+
+def _numbered_chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
+    """Yield the rows, each with its index, in chunks that are bounded in rows and in characters."""
+    chunk = []
+    characters = 0
     for index, row in enumerate(rows):
         chunk.append((index, row))
-        size += row.size
-        if len(chunk) == _CHUNK or size > _CHUNK_CHARACTERS:
+        characters += row.size
+        if len(chunk) == _CHUNK or characters > _CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
-def _extend(names: list[Any], more: Iterable[Any]) -> None:
-    if len(names) < 100:  # rows keyed by data, not by column, would grow the list without end
-        names.extend(name for name in dict.fromkeys(more) if name not in names)
+def _merge_summary(total: Summary, chunk: Summary) -> None:
+    """Add the summary of a chunk of rows to that of the whole set."""
+    total.rows += chunk.rows
+    total.notes += chunk.notes
+    total.used_template |= chunk.used_template
+    _add_distinct(total.columns, chunk.columns)
+    _add_distinct(total.used_columns, chunk.used_columns)
+    _add_distinct(total.mapped_columns, chunk.mapped_columns)
+    _add_distinct(total.kinds, chunk.kinds)
+
+
+def _add_distinct(values: list[T], new_values: Iterable[T]) -> None:
+    """Append the new values that a summary's list doesn't have yet, unless the list is long already."""
+    if len(values) < _MAX_LISTED_VALUES:
+        values.extend(value for value in dict.fromkeys(new_values) if value not in values)

@@ -1,4 +1,8 @@
-"""Encoded sets on disk: written once, then memory-mapped by every rank and every later run."""
+"""Stores encoded data sets in the cache, where one process writes each and every rank and later run memory-maps it.
+
+A set's folder has `tokens.arrow`, with a record for each group of sequences; `summary.json`, with what became of the
+rows; and `images.json`, with a stamp of each image file.
+"""
 
 import bisect
 import hashlib
@@ -14,174 +18,244 @@ import numpy as np
 import pyarrow as pa
 
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
-from lit_ft.data.encoding.encode import EncodedRow
+from lit_ft.data.encoding.encoded_row import EncodedRow
 from lit_ft.data.io.pictures import Stamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
 VERSION = 7
-"""Part of the cache's key. Raise it when the schema or the meaning of a row's tokens changes."""
+"""The version of the format, which is in the cache's key. Raise it when the schema or a row's tokens change."""
 
-_TOKENS = pa.list_(pa.int32())
-_PICTURE = {
-    "path": pa.string(),
-    "bytes": pa.large_binary(),
-    "place": pa.string(),
-    "key": pa.int64(),
-    "tokens": pa.int32(),
-}
+_TOKEN_IDS = pa.list_(pa.int32())
+_IMAGE = pa.struct(
+    {
+        "path": pa.string(),  # an image has either a path or bytes
+        "bytes": pa.large_binary(),
+        "place": pa.string(),
+        "key": pa.int64(),
+        "tokens": pa.int32(),
+    }
+)
 _SCHEMA = pa.schema(
     {
-        "row": pa.int32(),
-        "length": pa.int32(),
-        "trained": pa.int32(),
+        "row": pa.int32(),  # the index of the row that the group comes from
+        "length": pa.int32(),  # the tokens of all the group's sequences
+        "trained": pa.int32(),  # how many of those have a label
         "hash": pa.int64(),
-        "id": pa.string(),
-        "input_ids": pa.list_(_TOKENS),  # a record is a group
-        "labels": pa.list_(_TOKENS),
-        "roles": pa.list_(pa.string()),
+        "id": pa.string(),  # JSON, so that a number stays a number
+        "input_ids": pa.list_(_TOKEN_IDS),  # (sequences, tokens)
+        "labels": pa.list_(_TOKEN_IDS),  # (sequences, tokens)
+        "roles": pa.list_(pa.string()),  # (sequences,)
         "fields": pa.large_string(),  # JSON, with an object for each sequence; null if none has any
         "columns": pa.large_string(),  # JSON; null unless the objective asks for cells
-        "images": pa.list_(pa.struct(_PICTURE)),  # all of the row's, of which a sequence or a prompt has the first few
+        "images": pa.list_(_IMAGE),  # all of the row's, of which a sequence or a prompt has the first few
         # The rest is set on the last group of each row that generation can answer.
-        "prompt_ids": _TOKENS,
+        "prompt_ids": _TOKEN_IDS,
         "prompt": pa.large_string(),
         "target": pa.large_string(),
         "request": pa.large_string(),
     }
 )
+_DIGESTED_ARRAYS = 4  # see `_digested_arrays`
 
 
 def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
-    records: list[dict[str, Any]] = []
-    for number, row in rows:
-        for group in row.groups or [[Encoded(row.prompt.id if row.prompt else "", [], [])]]:
-            fields = [sequence.fields for sequence in group]
-            records.append(
-                {
-                    "row": number,
-                    "length": sum(len(sequence.input_ids) for sequence in group),
-                    "trained": sum(len(sequence.labels) - sequence.labels.count(IGNORE) for sequence in group),
-                    "hash": _hash(group, row.images),
-                    "id": json.dumps(group[0].id),
-                    "input_ids": [sequence.input_ids for sequence in group],
-                    "labels": [sequence.labels for sequence in group],
-                    "roles": [sequence.role for sequence in group],
-                    "fields": json.dumps(fields) if any(fields) else None,
-                    "columns": json.dumps(row.columns) if row.columns else None,
-                    "images": [_stored(picture) for picture in row.images],
-                }
-            )
+    """Convert encoded rows, each with its index in the source, to Arrow records: one for each group of sequences."""
+    records = []
+    for row_index, row in rows:
+        groups = row.groups
+        if not groups:
+            # A row that is only a prompt still needs a record, which gets one empty sequence.
+            row_id = row.prompt.id if row.prompt else ""
+            groups = [[Encoded(row_id, [], [])]]
+        records += [_record_of_group(group, row, row_index) for group in groups]
+
         if row.prompt is not None:
-            records[-1].update(prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target)
-            records[-1]["request"] = json.dumps(row.request, ensure_ascii=False, default=str) if row.request else None
+            request = json.dumps(row.request, ensure_ascii=False, default=str) if row.request else None
+            records[-1].update(
+                prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target, request=request
+            )
     return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
 
 
-def _hash(group: Group, images: list[LazyImage]) -> int:
-    """Python's own, which for whole numbers is the same in every process."""
-    return hash((*(tuple(sequence.input_ids) for sequence in group), *(picture.key for picture in images)))
+def _record_of_group(group: Group, row: EncodedRow, row_index: int) -> dict[str, object]:
+    """Return the record of one of a row's groups, without the columns for generation."""
+    fields = [sequence.fields for sequence in group]
+    return {
+        "row": row_index,
+        "length": sum(len(sequence.input_ids) for sequence in group),
+        "trained": sum(len(sequence.labels) - sequence.labels.count(IGNORE) for sequence in group),
+        "hash": _hash_group(group, row.images),
+        "id": json.dumps(group[0].id),
+        "input_ids": [sequence.input_ids for sequence in group],
+        "labels": [sequence.labels for sequence in group],
+        "roles": [sequence.role for sequence in group],
+        "fields": json.dumps(fields) if any(fields) else None,
+        "columns": json.dumps(row.columns) if row.columns else None,
+        "images": [_image_record(image) for image in row.images],
+    }
 
 
-def _stored(picture: LazyImage) -> dict[str, Any]:
-    kind = "path" if isinstance(picture.source, str) else "bytes"
-    return {kind: picture.source, "place": picture.location, "key": picture.key, "tokens": picture.tokens}
+def _hash_group(group: Group, images: list[LazyImage]) -> int:
+    """Return a hash of a group's token ids and images, by which equal rows are recognised.
+
+    Python's own hash serves, since for tuples of integers it is the same in every process.
+    """
+    token_ids = [tuple(sequence.input_ids) for sequence in group]
+    image_keys = [image.key for image in images]
+    return hash((*token_ids, *image_keys))
 
 
-def stamps(folder: Path) -> Stamps:
+def _image_record(image: LazyImage) -> dict[str, object]:
+    """Return an image as an entry of the `images` column: its path or its bytes, and what is known of it."""
+    source_field = "path" if isinstance(image.source, str) else "bytes"
+    return {source_field: image.source, "place": image.location, "key": image.key, "tokens": image.tokens}
+
+
+def read_image_stamps(folder: Path) -> Stamps:
+    """Return the stamp that each image file of a cached set had when the set was encoded."""
     return json.loads((folder / "images.json").read_text(encoding="utf-8"))
 
 
-def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, images: Stamps) -> None:
-    """`summary` and `images` are read after `batches` is used up, so all can be made together."""
+def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, image_stamps: Stamps) -> None:
+    """Write an encoded set to a new folder, and set `summary.digest` to a hash of its tokens, labels and images.
+
+    `summary` and `image_stamps` are read only after `batches` is used up, so one generator can produce all three.
+    """
     folder.mkdir()
+    # Each array has a running hash of its own, so that the result doesn't depend on where the batches were split.
+    digests = [hashlib.sha256() for _ in range(_DIGESTED_ARRAYS)]
     with pa.ipc.new_file(str(folder / "tokens.arrow"), _SCHEMA) as writer:
-        digests = [hashlib.sha256() for _ in range(4)]
         for batch in batches:
             writer.write_batch(batch)
-            keys = batch["images"].flatten().field("key")
-            columns = batch["length"], batch["input_ids"].flatten().flatten(), batch["labels"].flatten().flatten(), keys
-            for digest, column in zip(digests, columns, strict=True):
-                digest.update(column.to_numpy().tobytes())
+            for digest, array in zip(digests, _digested_arrays(batch), strict=True):
+                digest.update(array.to_numpy().tobytes())
+
     summary.digest = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
-    (folder / "images.json").write_text(json.dumps(images), encoding="utf-8")
+    (folder / "images.json").write_text(json.dumps(image_stamps), encoding="utf-8")
     (folder / "summary.json").write_text(json.dumps(asdict(summary)), encoding="utf-8")
 
 
+def _digested_arrays(batch: pa.RecordBatch) -> list[pa.Array]:
+    """Return the flat arrays that a set's digest covers: the groups' lengths, token ids, labels and image keys."""
+    return [
+        batch["length"],
+        batch["input_ids"].flatten().flatten(),
+        batch["labels"].flatten().flatten(),
+        batch["images"].flatten().field("key"),
+    ]
+
+
 class EncodedSet(SequenceSet):
+    """A data set whose groups of sequences are read on demand from a memory-mapped folder of the cache.
+
+    An `index` counts the groups of this set, which may be a selection of the file's records.
+    """
+
     def __init__(self, name: str, folder: Path) -> None:
         self.folder = folder
-        self._open()
-        rows, lengths, trained = (
-            np.concatenate([batch[column].to_numpy() for batch in self._batches])
-            for column in ("row", "length", "trained")
-        )
-        valid = [batch["prompt_ids"].is_valid().to_numpy(zero_copy_only=False) for batch in self._batches]
+        self._map_file()
+
         summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
-        super().__init__(name, summary, rows, lengths, trained, np.concatenate(valid))
+        row_indices = self._whole_column("row")
+        lengths = self._whole_column("length")
+        trained_tokens = self._whole_column("trained")
+        has_prompt = [batch["prompt_ids"].is_valid().to_numpy(zero_copy_only=False) for batch in self._batches]
+        super().__init__(name, summary, row_indices, lengths, trained_tokens, np.concatenate(has_prompt))
 
-    def _open(self) -> None:
-        reader = pa.ipc.open_file(pa.memory_map(str(self.folder / "tokens.arrow")))
-        self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
-        self._starts = list(itertools.accumulate((len(batch) for batch in self._batches), initial=0))
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the set without its records, so that a worker maps the file again rather than receive a copy."""
+        return {**self.__dict__, "_batches": None}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_batches": None}  # a worker maps the file again, rather than receive a copy
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        self._open()
-
-    def _record(self, index: int, *columns: str) -> list[Any]:
-        return [self._cell(index, column).as_py() for column in columns]
-
-    def _cell(self, index: int, column: str) -> Any:
-        record = int(self._records[index])
-        batch = bisect.bisect_right(self._starts, record) - 1
-        return self._batches[batch][column][record - self._starts[batch]]
+        self._map_file()
 
     def hashes(self) -> np.ndarray:
-        return np.concatenate([batch["hash"].to_numpy() for batch in self._batches])[self._records]
+        """Return a hash of each group's token ids and images, as an array of shape (groups,)."""
+        return self._whole_column("hash")[self._records]
 
     def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
+        """Return what is needed of a group to plan a step. A single sequence of text is not read into lists for it."""
         if self.kind != "examples" or self.summary.placeholder is not None:
             return super().group_info(index, epoch)
-        tokens = self._cell(index, "input_ids")[0].values.to_numpy()  # a view of the file
-        return GroupInfo(tokens, [int(self.trained[index])], [""], partial(self.group, index))
+        token_ids = self._arrow_value(index, "input_ids")[0].values.to_numpy()  # (tokens,), a view of the file
+        return GroupInfo(token_ids, [int(self.trained[index])], [""], partial(self.group, index))
 
     def group(self, index: int, epoch: int = 0) -> Group:
-        row_id, fields, *per_sequence = self._record(index, "id", "fields", "input_ids", "labels", "roles")
-        columns = self._kept_columns(index)
+        """Read the sequences of one group. They are the same in every epoch."""
+        row_id = json.loads(self._value(index, "id"))
+        kept_columns = self._kept_columns(index)
+        input_ids = self._value(index, "input_ids")
+        labels = self._value(index, "labels")
+        roles = self._value(index, "roles")
         sequences = [
-            Encoded(json.loads(row_id), ids, labels, role=role, columns=columns)
-            for ids, labels, role in zip(*per_sequence, strict=True)
+            Encoded(row_id, sequence_ids, sequence_labels, role=role, columns=kept_columns)
+            for sequence_ids, sequence_labels, role in zip(input_ids, labels, roles, strict=True)
         ]
+
+        fields = self._value(index, "fields")
         if fields is not None:
             for sequence, sequence_fields in zip(sequences, json.loads(fields), strict=True):
                 sequence.fields = sequence_fields
-        return [self._with_images(sequence, index) for sequence in sequences]
+
+        for sequence in sequences:
+            self._attach_images(sequence, index)
+        return sequences
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        row_id, ids, *texts = self._record(index, "id", "prompt_ids", "prompt", "target", "request")
-        prompt = self._with_images(Encoded(json.loads(row_id), ids, [IGNORE] * len(ids)), index)
-        prompt.columns = self._kept_columns(index)
-        return Query(number, prompt.id, *texts), prompt
+        """Read a group's row as the set's query of this `number` for generation, and return that with its prompt."""
+        row_id = json.loads(self._value(index, "id"))
+        prompt_ids = self._value(index, "prompt_ids")
+        prompt = Encoded(row_id, prompt_ids, [IGNORE] * len(prompt_ids), columns=self._kept_columns(index))
+        self._attach_images(prompt, index)
+
+        prompt_text = self._value(index, "prompt")
+        target = self._value(index, "target")
+        request = self._value(index, "request")
+        return Query(number, row_id, prompt_text, target, request), prompt
+
+    def _map_file(self) -> None:
+        """Memory-map the record batches of `tokens.arrow`, and note the record at which each begins."""
+        reader = pa.ipc.open_file(pa.memory_map(str(self.folder / "tokens.arrow")))
+        self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        self._batch_starts = list(itertools.accumulate((len(batch) for batch in self._batches), initial=0))
+
+    def _whole_column(self, column: str) -> np.ndarray:
+        """Return a column of numbers for all the records of the file, whether or not this set selects them."""
+        return np.concatenate([batch[column].to_numpy() for batch in self._batches])
+
+    def _arrow_value(self, index: int, column: str) -> pa.Scalar:
+        """Return one column of a group's record, without copying it out of the file."""
+        record = int(self._records[index])
+        batch_index = bisect.bisect_right(self._batch_starts, record) - 1
+        return self._batches[batch_index][column][record - self._batch_starts[batch_index]]
+
+    def _value(self, index: int, column: str) -> Any:
+        """Return one column of a group's record as a Python value."""
+        return self._arrow_value(index, column).as_py()
 
     def _kept_columns(self, index: int) -> dict[str, object]:
         """Return the cells of a group's row that were stored for the objective."""
-        [stored] = self._record(index, "columns")
+        stored = self._value(index, "columns")
         return {} if stored is None else json.loads(stored)
 
-    def _with_images(self, sequence: Encoded, index: int) -> Encoded:
+    def _attach_images(self, sequence: Encoded, index: int) -> None:
+        """Give a sequence those of its row's images that it has placeholder tokens for, and the extra `image_keys`.
+
+        `image_keys` has an image's key at each of that image's tokens, and 0 elsewhere. A text model needs neither.
+        """
         if self.summary.placeholder is None:
-            return sequence
-        keys = np.zeros(len(sequence.input_ids), dtype=np.int64)
-        places = np.flatnonzero(np.array(sequence.input_ids) == self.summary.placeholder)
-        for stored in self._record(index, "images")[0]:
-            if len(places):
-                sequence.images.append(
-                    LazyImage(stored.pop("path") or stored["bytes"], stored["place"], stored["key"], stored["tokens"])
-                )
-                keys[places[: stored["tokens"]]], places = stored["key"], places[stored["tokens"] :]
-        sequence.extras["image_keys"] = keys.tolist()
-        return sequence
+            return
+
+        image_keys = np.zeros(len(sequence.input_ids), dtype=np.int64)
+        unfilled_positions = np.flatnonzero(np.array(sequence.input_ids) == self.summary.placeholder)
+        for record in self._value(index, "images"):
+            if len(unfilled_positions) == 0:
+                break
+            source = record["path"] or record["bytes"]
+            token_count = record["tokens"]
+            sequence.images.append(LazyImage(source, record["place"], record["key"], token_count))
+            image_keys[unfilled_positions[:token_count]] = record["key"]
+            unfilled_positions = unfilled_positions[token_count:]
+        sequence.extras["image_keys"] = image_keys.tolist()

@@ -1,128 +1,238 @@
-"""Text to ids: each stretch once, in bounded memory, and with users' text as text."""
+"""Tokenizes text without repeating work, in bounded memory, and without letting a message forge control tokens."""
 
 import bisect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from lit_ft.data.encoding.example import RowError
-from lit_ft.processing.chat import any_of
+from lit_ft.processing.chat import any_of, start_ids
 
-_AT_ONCE = 2**20  # characters; a tokenizer takes over a hundred bytes for each
+# A tokenizer takes over a hundred bytes of memory for each character, so a longer text is tokenized in pieces.
+_MAX_CHARACTERS_AT_ONCE = 2**20
+_MIN_PIECE_CHARACTERS = _MAX_CHARACTERS_AT_ONCE // 8
+# Where tokenizers split a text anyway, the best first: before a space between words, and before a line.
+_PIECE_BOUNDARIES = (re.compile(r"\b \b"), re.compile(r"(?<=\n)\w"))
+# The plain word that stands in for a control token inside a message. It holds the token's id.
 _STAND_IN = re.compile(r"Zq7token(\d+)qZ")
 
 
+class BoundaryTokens:
+    """Adds a tokenizer's start and end tokens (BOS and EOS) to ids that don't have them yet."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._start_ids = start_ids(tokenizer)
+
+    def with_start(self, ids: list[int]) -> list[int]:
+        """Return the ids, beginning with whatever tokens the tokenizer puts before a plain text."""
+        if ids[: len(self._start_ids)] == self._start_ids:
+            return ids
+        return self._start_ids + ids
+
+    def with_end(self, ids: list[int]) -> list[int]:
+        """Return the ids, ending in the end-of-sequence token."""
+        eos_id = self._tokenizer.eos_token_id
+        if ids[-1:] == [eos_id]:
+            return ids
+        return [*ids, eos_id]
+
+
 class ControlTokens:
-    """The tokens that structure a dialogue. In a message, each gives way to a plain word until it is encoded."""
+    """The tokens that structure a dialogue, such as `<|im_end|>`, and the means to keep them out of messages.
+
+    A message that quotes one must not be encoded as that token. So the quote is replaced by a stand-in word while the
+    template renders the dialogue, and each stand-in is then encoded as the ordinary characters of its token.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, ids: Mapping[str, int]) -> None:
-        self.tokenizer, self.ids, self.pattern = tokenizer, ids, any_of(ids)
-        self._names = {index: token for token, index in ids.items()}
+        self.tokenizer = tokenizer
+        self.ids = ids
+        """The id of each control token, by its text."""
+        self.pattern = any_of(ids)
+        """A regular expression that matches the text of any control token."""
+        self._token_of_id = {token_id: token for token, token_id in ids.items()}
 
-    def escaped(self, value: Any, found: set[str], allowed: Sequence[str] = ()) -> Any:
-        """Nested values with stand-ins for control tokens, which are added to `found`."""
+    def escape(self, value: object, escaped_tokens: set[str], allowed: Sequence[str] = ()) -> Any:
+        """Return a copy of a text, list or mapping in which stand-ins replace the control tokens that aren't `allowed`.
 
-        def stand_in(token: re.Match[str]) -> str:
-            if token[0] in allowed:
-                return token[0]
-            found.add(token[0])
-            return f"Zq7token{self.ids[token[0]]}qZ"
+        Each token that was replaced is added to `escaped_tokens`.
+        """
 
-        def walk(item: Any) -> Any:
-            if isinstance(item, str):
-                return self.pattern.sub(stand_in, item)
-            if isinstance(item, Mapping):
-                return {walk(key): walk(inner) for key, inner in item.items()}
-            return [walk(inner) for inner in item] if isinstance(item, list | tuple) else item
+        def stand_in_for(match: re.Match[str]) -> str:
+            token = match[0]
+            if token in allowed:
+                return token
+            escaped_tokens.add(token)
+            return f"Zq7token{self.ids[token]}qZ"
 
-        return walk(value)
+        def escape_nested(nested: object) -> object:
+            if isinstance(nested, str):
+                return self.pattern.sub(stand_in_for, nested)
+            if isinstance(nested, Mapping):
+                return {escape_nested(key): escape_nested(child) for key, child in nested.items()}
+            if isinstance(nested, list | tuple):
+                return [escape_nested(child) for child in nested]
+            return nested
 
-    def restored(self, text: str) -> str:
-        return _STAND_IN.sub(lambda word: self._names.get(int(word[1]), word[0]), text)
+        return escape_nested(value)
 
-    def encode(self, text: str) -> list[int]:
-        """With each stand-in as the ordinary characters of its token."""
+    def unescape(self, text: str) -> str:
+        """Return a text with each stand-in replaced by the text of its control token."""
+        return _STAND_IN.sub(lambda match: self._token_of_id.get(int(match[1]), match[0]), text)
+
+    def encode_with_stand_ins(self, text: str) -> list[int]:
+        """Tokenize a text, writing each stand-in as the ordinary characters of its control token."""
+        # transformers marks the tokens to spell out with two private-use characters. Marking no token at all changes
+        # the text only if it has those characters itself.
         if mark_control_tokens(text, any_of(())) != text:
             raise RowError("has both a control token and the character U+F0000 or U+F0001, which can't be encoded")
-        marked = _STAND_IN.sub(lambda word: mark_control_tokens(self.restored(word[0]), self.pattern), text)
+
+        marked_text = _STAND_IN.sub(lambda match: mark_control_tokens(self.unescape(match[0]), self.pattern), text)
         try:
-            return encode_marked_chat(self.tokenizer, marked)
+            return encode_marked_chat(self.tokenizer, marked_text)
         except ValueError:
             raise RowError("has a control token in a message, and the tokenizer can't write that as text") from None
 
 
-class Tokenization:
-    """For the texts of one row, which mostly begin alike. Each is tokenized from the last control token it shares."""
+class _Anchor(NamedTuple):
+    """A control token of a tokenized text. No token spans one, so tokenizing can start again there."""
 
-    def __init__(self, control: ControlTokens, limit: int | None = None, has_stand_ins: bool = False) -> None:
-        self._control, self._limit, self._has_stand_ins = control, limit, has_stand_ins
+    text_start: int
+    text_end: int
+    position: int
+    """The token's index among the text's ids."""
+
+
+class IncrementalTokenizer:
+    """Tokenizes the texts of one row, and reuses the ids of the previous text as far as the next one begins alike.
+
+    Each prompt of a dialogue repeats the text before it, so tokenizing each one whole would take quadratic time.
+
+    Args:
+        control_tokens: The tokenizer, with the tokens at which tokenizing can start again.
+        token_limit: The number of tokens after which the rest of a very long text is not worth tokenizing.
+        has_stand_ins: Whether the texts may hold the stand-ins of `ControlTokens.escape`.
+    """
+
+    def __init__(
+        self, control_tokens: ControlTokens, token_limit: int | None = None, has_stand_ins: bool = False
+    ) -> None:
+        self._control_tokens = control_tokens
+        self._token_limit = token_limit
+        self._has_stand_ins = has_stand_ins
         self.stopped_early = False
         """Whether a very long text was left unfinished, once it had passed the limit."""
-        self._text, self._ids = "", list[int]()
-        self._anchors: list[tuple[int, int, int]] = []
-        """For each control token of the last text: its start, its end and its index among the ids."""
 
-    def __call__(self, text: str) -> list[int]:
-        shared = bisect.bisect(self._anchors, False, key=lambda anchor: not text.startswith(self._text[: anchor[1]]))
-        start, _, index = self._anchors[shared - 1] if shared else (0, 0, 0)
-        ids = self._encode(text[start:])
-        if shared and ids[:1] != [self._ids[index]]:
-            shared, start, index, ids = 0, 0, 0, self._encode(text)
-        del self._anchors[max(0, shared - 1) :]
-        tokens, known = list(self._control.pattern.finditer(text, start)), self._control_ids
-        places = [at for at, token in enumerate(ids, index) if token in known] if tokens else []
-        if len(places) == len(tokens):
-            self._anchors += [(*token.span(), at) for token, at in zip(tokens, places, strict=True)]
-        self._text, self._ids = text, self._ids[:index] + ids
-        return self._ids
+        self._previous_text = ""
+        self._previous_ids: list[int] = []
+        self._anchors: list[_Anchor] = []
+        """The control tokens of the previous text, in order."""
 
-    def after(self, prompt_text: str, prompt: list[int], text: str) -> list[int]:
-        """The tokens of `text` as they follow the prompt, never merged with the prompt's last token."""
-        if (ids := self(prompt_text + text))[: len(prompt)] == prompt:
-            return ids[len(prompt) :]
-        return self._following(text, "\n", "#")
+    def encode(self, text: str) -> list[int]:
+        """Return a text's ids, tokenizing only from the last control token that it shares with the previous text."""
+        shared_anchors = self._count_shared_anchors(text)
+        text_start = 0
+        reused_tokens = 0
+        if shared_anchors:
+            text_start, _, reused_tokens = self._anchors[shared_anchors - 1]
+        new_ids = self._encode_whole(text[text_start:])
+
+        if shared_anchors and new_ids[:1] != [self._previous_ids[reused_tokens]]:
+            # The tokenizer treats the start of a text specially, as by adding a space, so nothing can be reused.
+            shared_anchors = text_start = reused_tokens = 0
+            new_ids = self._encode_whole(text)
+
+        # The last shared anchor is the first of the new ids, and so is found again.
+        del self._anchors[max(0, shared_anchors - 1) :]
+        self._anchors += self._find_anchors(text, text_start, new_ids, reused_tokens)
+        self._previous_text = text
+        self._previous_ids = self._previous_ids[:reused_tokens] + new_ids
+        return self._previous_ids
+
+    def encode_continuation(self, prompt_text: str, prompt_ids: list[int], text: str) -> list[int]:
+        """Return the ids of a text as it follows a prompt, never merged with the prompt's last token."""
+        ids = self.encode(prompt_text + text)
+        if ids[: len(prompt_ids)] == prompt_ids:
+            return ids[len(prompt_ids) :]
+        return self._encode_mid_text(text, dummy_prefixes=("\n", "#"))
+
+    def _count_shared_anchors(self, text: str) -> int:
+        """Count the anchors of the previous text up to whose end this text is the same."""
+
+        def is_past_shared_start(anchor: _Anchor) -> bool:
+            return not text.startswith(self._previous_text[: anchor.text_end])
+
+        return bisect.bisect(self._anchors, False, key=is_past_shared_start)
+
+    def _find_anchors(self, text: str, text_start: int, ids: list[int], first_position: int) -> list[_Anchor]:
+        """Pair the control tokens in `text[text_start:]` with those among its `ids`, which begin at `first_position`.
+
+        There are no anchors if the two counts differ, since the pairs would then be in doubt.
+        """
+        matches = list(self._control_tokens.pattern.finditer(text, text_start))
+        if not matches:
+            return []
+
+        control_ids = self._control_ids
+        positions = [position for position, token_id in enumerate(ids, first_position) if token_id in control_ids]
+        if len(positions) != len(matches):
+            return []
+        return [_Anchor(*match.span(), position) for match, position in zip(matches, positions, strict=True)]
 
     @cached_property
     def _control_ids(self) -> set[int]:
-        return set(self._control.ids.values())
+        return set(self._control_tokens.ids.values())
 
-    def _following(self, text: str, *contexts: str) -> list[int]:
-        """Alone, some tokenizers would put a space before the text."""
-        for context in contexts:
-            before, ids = self._encode(context), self._encode(context + text)
-            if ids[: len(before)] == before:
-                return ids[len(before) :]
-        return self._encode(text)
+    def _encode_mid_text(self, text: str, dummy_prefixes: Sequence[str]) -> list[int]:
+        """Return the ids of a text that continues another, without the space that some tokenizers put before a text.
 
-    def _encode(self, text: str) -> list[int]:
-        if len(text) > _AT_ONCE:
-            return self._in_pieces(text)
+        The text is tokenized behind the first of the dummy prefixes that doesn't merge with it.
+        """
+        for prefix in dummy_prefixes:
+            prefix_ids = self._encode_whole(prefix)
+            ids = self._encode_whole(prefix + text)
+            if ids[: len(prefix_ids)] == prefix_ids:
+                return ids[len(prefix_ids) :]
+        return self._encode_whole(text)
+
+    def _encode_whole(self, text: str) -> list[int]:
+        """Tokenize a text from its start, reusing nothing and adding no special tokens."""
+        if len(text) > _MAX_CHARACTERS_AT_ONCE:
+            return self._encode_in_pieces(text)
         try:
             if self._has_stand_ins and _STAND_IN.search(text):
-                return self._control.encode(text)
-            return self._control.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                return self._control_tokens.encode_with_stand_ins(text)
+            return self._control_tokens.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except TypeError:
             raise RowError("the text has half of a Unicode character (a lone surrogate)") from None
 
-    def _in_pieces(self, text: str) -> list[int]:
-        ids, numbers = list[int](), list(range(len(self._control.tokenizer)))  # each id is then one object
-        for piece in _pieces(text):
-            if self._limit is not None and len(ids) > self._limit:
+    def _encode_in_pieces(self, text: str) -> list[int]:
+        """Tokenize a very long text a piece at a time, and stop once the ids have passed the token limit."""
+        # Looking each id up here makes equal ids one Python object, so that a token costs only a pointer.
+        shared_ints = list(range(len(self._control_tokens.tokenizer)))
+        ids: list[int] = []
+        for piece in _split_into_pieces(text):
+            if self._token_limit is not None and len(ids) > self._token_limit:
                 self.stopped_early = True
                 break
-            ids += map(numbers.__getitem__, self._following(piece, "a", "\n") if ids else self._encode(piece))
+            piece_ids = self._encode_mid_text(piece, dummy_prefixes=("a", "\n")) if ids else self._encode_whole(piece)
+            ids += map(shared_ints.__getitem__, piece_ids)
         return ids
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Cut where tokenizers cut anyway: before a space between words, or else before a line."""
-    start, size = 0, _AT_ONCE // 8
+def _split_into_pieces(text: str) -> Iterator[str]:
+    """Yield a long text in pieces of a bounded size, cut if possible where a tokenizer would split it anyway."""
+    start = 0
     while start < len(text):
-        cuts = (re.compile(cut).search(text, start + size, start + 2 * size) for cut in (r"\b \b", r"(?<=\n)\w"))
-        stop = next((cut.start() for cut in cuts if cut), start + 2 * size)
+        stop = start + 2 * _MIN_PIECE_CHARACTERS
+        for boundary in _PIECE_BOUNDARIES:
+            if match := boundary.search(text, start + _MIN_PIECE_CHARACTERS, stop):
+                stop = match.start()
+                break
         yield text[start:stop]
         start = stop

@@ -1,4 +1,4 @@
-"""The cells of a row, and the checks of their types."""
+"""Looks up the cells of a row by column name, and checks the types of their values."""
 
 import json
 import math
@@ -7,85 +7,123 @@ from typing import Any
 
 from lit_ft.data.encoding.example import RowError
 
+_TYPE_DESCRIPTIONS = {"dict": "an object", "list": "a list", "str": "text"}
+_MAX_QUOTED_CHARACTERS = 40
+
 
 class Cells:
-    """A row's cells under our names, whatever their letter case. It notes which of the user's columns were read."""
+    """A row's cells, looked up by our column names in any letter case. A null cell counts as absent.
 
-    def __init__(self, row: Mapping[Any, Any], columns: Mapping[str, str]) -> None:
+    Args:
+        row: The row as it was read from the user's data.
+        columns: The option `data.columns`, which maps our column names to the user's columns or to dotted paths.
+    """
+
+    def __init__(self, row: Mapping[Any, object], columns: Mapping[str, str]) -> None:
         self._cells = {normal_name(key): value for key, value in row.items()}
-        self._theirs = {name: name for name in self._cells}
+        self._user_columns = {name: name for name in self._cells}
+        """For each name in `_cells`, the user's column that its value comes from."""
         self.mapped: set[str] = set()
+        """Our column names that `columns` filled in this row."""
         self.read: set[str] = set()
-        found = {ours: _follow(self._cells, theirs) for ours, theirs in columns.items()}
-        for ours, value in found.items():
+        """The user's columns whose values have been read, so that the others can be reported as unused."""
+
+        # Every value is looked up before any is stored, since the user may have swapped two columns' names.
+        mapped_values = {name: _follow_path(self._cells, path) for name, path in columns.items()}
+        for name, value in mapped_values.items():
             if value is not None:
-                self._cells[ours], self._theirs[ours] = value, normal_name(columns[ours]).partition(".")[0]
-                self.mapped.add(ours)
+                self._cells[name] = value
+                self._user_columns[name] = normal_name(columns[name]).partition(".")[0]
+                self.mapped.add(name)
 
     def first(self, names: Iterable[str]) -> str | None:
-        """The first of `names` that the row has. A column that the user mapped wins."""
+        """Return the first of these column names that the row has, preferring one that the user mapped."""
         present = [name for name in names if self._cells.get(name) is not None]
-        return next((name for name in present if name in self.mapped), present[0] if present else None)
+        for name in present:
+            if name in self.mapped:
+                return name
+        return present[0] if present else None
 
-    def get(self, *names: str) -> Any:
+    def has(self, *names: str) -> bool:
+        """Return whether the row has any of these columns, without marking it as read."""
+        return self.first(names) is not None
+
+    def get(self, *names: str) -> object:
+        """Return the value of the first of these columns that the row has, or None, and mark that column as read."""
         name = self.first(names)
         if name is None:
             return None
-        self.read.add(self._theirs[name])
+        self.read.add(self._user_columns[name])
         return self._cells[name]
 
     def is_bool(self, name: str) -> bool:
+        """Return whether a column that the row has holds a real boolean, rather than a number or a text."""
         return isinstance(self._cells[name], bool)
 
     def text(self, *names: str) -> str | None:
+        """Return the value of the first of these columns as text, or None if the row has none of them."""
         return as_text(self.get(*names), self.first(names) or "")
 
     def nested(self, *names: str) -> list[Any]:
-        """A list, which CSV files and ShareGPT's `tools` hold as JSON text."""
-        name, value = self.first(names), self.get(*names)
+        """Return the value of the first of these columns as a list, which is empty if the row has none of them.
+
+        A text is parsed as JSON, since that is how CSV files and ShareGPT's `tools` hold a list.
+        """
+        name = self.first(names)
+        value = self.get(*names)
         if isinstance(value, str):
-            value = parsed(value, str(name)) if value.strip() else None
-        if value is not None and not isinstance(value, list | tuple):
-            raise RowError(f"{name} must be a list, not {kind_of(value)}")
-        return list(value or [])
+            value = parse_json(value, str(name)) if value.strip() else None
+
+        if value is None:
+            return []
+        if not isinstance(value, list | tuple):
+            raise RowError(f"{name} must be a list, not {describe_value(value)}")
+        return list(value)
 
 
-def as_text(value: Any, name: str) -> str | None:
+def as_text(value: object, name: str) -> str | None:
+    """Return a scalar as text, or None for an empty cell. A container is refused, under the column's `name`."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):
-        return json.dumps(value)
+        return json.dumps(value)  # `true` rather than `True`, as the user's file has it
     if isinstance(value, float) and math.isnan(value):  # pandas' empty cell
         return None
     if isinstance(value, Mapping | list | tuple | bytes):
-        raise RowError(f"{name} must be text, not {kind_of(value)}")
+        raise RowError(f"{name} must be text, not {describe_value(value)}")
     return str(value)
 
 
-def parsed(text: str, what: str) -> Any:
+def parse_json(text: str, description: str) -> object:
+    """Parse JSON text, or raise a `RowError` that begins with the description of the text."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RowError(f"{what} is not valid JSON ({error})") from None
+        raise RowError(f"{description} is not valid JSON ({error})") from None
 
 
-def _follow(cells: Mapping[str, Any], path: str) -> Any:
-    """The cell called `path`, or else what a dotted path such as `instances.0.output` leads to."""
-    if normal_name(path) in cells:
-        return cells[normal_name(path)]
-    column, *steps = path.split(".")
-    value = cells.get(normal_name(column))
-    for step in steps:
-        if isinstance(value, list):
-            value = value[int(step)] if step.isdigit() and int(step) < len(value) else None
-        else:
-            value = value.get(step) if isinstance(value, Mapping) else None
-    return value
-
-
-def normal_name(key: Any) -> str:
+def normal_name(key: object) -> str:
+    """Return a column's or a field's name in the form in which names are compared: trimmed and in lower case."""
     return str(key).strip().lower()
 
 
-def kind_of(value: Any) -> str:
-    return {"dict": "an object", "list": "a list", "str": "text"}.get(type(value).__name__, repr(value)[:40])
+def describe_value(value: object) -> str:
+    """Return a few words for a value of the wrong type, such as `a list`, for an error message."""
+    return _TYPE_DESCRIPTIONS.get(type(value).__name__, repr(value)[:_MAX_QUOTED_CHARACTERS])
+
+
+def _follow_path(cells: Mapping[str, object], path: str) -> object:
+    """Return the cell called `path`, or else the value at a dotted path such as `instances.0.output`, or None."""
+    if normal_name(path) in cells:
+        return cells[normal_name(path)]
+
+    column, *steps = path.split(".")
+    value = cells.get(normal_name(column))
+    for step in steps:
+        if isinstance(value, list) and step.isdigit() and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, Mapping):
+            value = value.get(step)
+        else:
+            return None
+    return value

@@ -45,22 +45,23 @@ def test_each_reply_is_trained_once_after_the_tokens_that_generation_is_given(na
     tokenizer.chat_template = tokenizer.chat_template.replace('strftime_now("%Y-%m-%d")', '"today"')
     parts = trained_parts(marked([{"messages": MESSAGES}], tokenizer))
     assert len(parts) == 2
-    for part, answer in zip(parts, ("ANSWER1", "ANSWER2"), strict=True):
+    for reply, answer in zip(parts, ("ANSWER1", "ANSWER2"), strict=True):
         # Before the answer there may be only what the template has a model write: an empty thought, or a channel.
-        assert re.fullmatch(rf"(\s|</?think>|<\|channel\|>final<\|message\|>)*{answer}{re.escape(ENDINGS[name])}", part)
+        pattern = rf"(\s|</?think>|<\|channel\|>final<\|message\|>)*{answer}{re.escape(ENDINGS[name])}"
+        assert re.fullmatch(pattern, reply)
     prompts = [
         sequence.input_ids[:index]
         for sequence in sequences(load([{"messages": MESSAGES}], tokenizer))
         for index in range(1, len(sequence.labels))
         if sequence.labels[index] != -100 and sequence.labels[index - 1] == -100
     ]
-    given = (
+    template_input = (
         [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]
         if name == "smolvlm"
         else MESSAGES
     )
     assert prompts == [
-        tokenizer.apply_chat_template(given[:n], add_generation_prompt=True)["input_ids"] for n in (2, 4)
+        tokenizer.apply_chat_template(template_input[:n], add_generation_prompt=True)["input_ids"] for n in (2, 4)
     ]
     assert all(prompt.count(tokenizer.bos_token_id) <= 1 for prompt in prompts)
 
@@ -168,4 +169,4 @@ def test_public_files_train_exactly_their_replies(name):
             elif turn.get("role", turn.get("from")) in ("assistant", "gpt"):
                 expected.append(turn.get("content", turn.get("value")) + "<|endoftext|>")
     parts = trained_parts(marked(SHARED / name, transformers.AutoTokenizer.from_pretrained(SMOLLM)))
-    assert ["call" if part.startswith('<tool_call>{"name"') else part for part in parts] == expected
+    assert ["call" if reply.startswith('<tool_call>{"name"') else reply for reply in parts] == expected

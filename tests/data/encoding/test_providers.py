@@ -22,7 +22,7 @@ OPENAI = {
 
 
 def turns(key, replier, *parts):
-    return [{"role": ("user", replier)[at % 2], key: [part]} for at, part in enumerate(parts)]
+    return [{"role": ("user", replier)[at % 2], key: [content]} for at, content in enumerate(parts)]
 
 
 GEMINI = {
@@ -87,10 +87,10 @@ def test_a_turn_that_is_marked_so_is_not_trained_and_other_fields_are_named(flag
     assert "(columns not used: user.mood)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("part", [{"type": "text", "body": "lost"}, {"type": "input_audio", "data": ""}])
-def test_a_part_that_yields_nothing_is_an_error(part):
+@pytest.mark.parametrize("content_part", [{"type": "text", "body": "lost"}, {"type": "input_audio", "data": ""}])
+def test_a_part_that_yields_nothing_is_an_error(content_part):
     with pytest.raises(UsageError, match=r"row 1: turn 1: has a .*part"):
-        load([{"messages": [{"role": "user", "content": [part]}, {"role": "assistant", "content": "a"}]}])
+        load([{"messages": [{"role": "user", "content": [content_part]}, {"role": "assistant", "content": "a"}]}])
 
 
 def test_what_preview_prints_can_be_trained_on(cli, llama):

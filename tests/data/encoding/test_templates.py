@@ -9,6 +9,7 @@ from lit_ft.data.encoding import dialogue
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.formats import to_example
+from lit_ft.data.encoding.tokens import IncrementalTokenizer
 from lit_ft.data.encoding.values import Cells
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.processing.reasoning import Reasoning
@@ -24,9 +25,15 @@ class Generated:
     """A dialogue in which each place has a word of its own."""
 
     def __init__(self, seed, exchanges=2, varied=True):
-        self.rng, self.script = random.Random(seed), SCRIPTS[seed % len(SCRIPTS)]
-        self.words, self.trained, self.answers, messages = [], [], [], []
-        self.uses_tools, self.reasons = (varied and self.rng.random() < share for share in (0.4, 0.5))
+        self.rng = random.Random(seed)
+        self.script = SCRIPTS[seed % len(SCRIPTS)]
+        self.words = []
+        self.trained = []
+        self.answers = []
+        self.uses_tools = varied and self.rng.random() < 0.4
+        self.reasons = varied and self.rng.random() < 0.5
+
+        messages = []
         for number in range(exchanges):
             if varied and self.rng.random() < (0.15 if number else 0.5):
                 messages.append({"role": "system", "content": self.word()})
@@ -43,9 +50,11 @@ class Generated:
         self.row = {"messages": messages, **({"tools": [TOOL]} if self.uses_tools else {})}
 
     def word(self, trained=False):
-        self.words.append("".join(self.rng.choices(self.script, k=9)))
-        self.trained += self.words[-1:] * trained
-        return self.words[-1]
+        word = "".join(self.rng.choices(self.script, k=9))
+        self.words.append(word)
+        if trained:
+            self.trained.append(word)
+        return word
 
     def reply(self, content):
         form = self.rng.choice(["reasoning_content", "thinking", "inline", None]) if self.reasons else None
@@ -65,14 +74,15 @@ def encode(encoder, row):
 def replies(encoder, encoded):
     """Each trained stretch, with all that comes before it."""
     for [sequence] in encoded.groups:
-        pattern = "".join("01"[label != -100] for label in sequence.labels)
+        pattern = "".join("0" if label == -100 else "1" for label in sequence.labels)
         for start, stop in (span.span() for span in re.finditer("1+", pattern)):
             yield tuple(map(encoder.tokenizer.decode, (sequence.input_ids[:start], sequence.input_ids[start:stop])))
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_what_a_row_holds_is_in_its_tokens_or_the_user_is_told_and_replies_are_well_formed(name):
-    ours, accepted = encoder(name), 0
+    ours = encoder(name)
+    accepted = 0
     reasoning = Reasoning(ours.chat)
     for seed in range(21):
         made = Generated(seed, varied=seed > 0)
@@ -81,12 +91,14 @@ def test_what_a_row_holds_is_in_its_tokens_or_the_user_is_told_and_replies_are_w
         except RowError as error:
             assert "chat template" in str(error) and seed
             continue
-        accepted, found = accepted + 1, list(replies(ours, encoded))
-        everything, trained = "".join(map("".join, found)), "".join(reply for _, reply in found)
+        accepted += 1
+        exchanges = list(replies(ours, encoded))
+        everything = "".join(prompt + reply for prompt, reply in exchanges)
+        trained = "".join(reply for _, reply in exchanges)
         lost = [word for word in made.words if word not in (trained if word in made.trained else everything)]
-        assert bool(lost) == any(action == dialogue.LEFT_OUT for action, _ in encoded.notes), (seed, lost, found)
-        assert not any(trained.count(word) > (word in made.trained) for word in made.words), (seed, found)
-        for prompt, reply in found:
+        assert bool(lost) == any(action == dialogue.LEFT_OUT for action, _ in encoded.notes), (seed, lost, exchanges)
+        assert not any(trained.count(word) > (word in made.trained) for word in made.words), (seed, exchanges)
+        for prompt, reply in exchanges:
             if reasoning.uses_think:
                 cue = re.search(r"(<think>|</think>|\s)*$", prompt)[0]
                 tags = re.findall("</?think>", cue + reply)
@@ -107,17 +119,18 @@ def test_a_long_dialogue_has_the_tokens_of_rendering_and_tokenizing_each_turn_wh
             return str(error)
 
     rows = [Generated(0, 9, varied=False), Generated(1, 4), Generated(7, 8)]
-    found = list(map(tokens, rows))
-    monkeypatch.setattr(dialogue, "_SHORT", 10**6)
-    monkeypatch.setattr("lit_ft.data.encoding.tokens.Tokenization.__call__", lambda self, text: self._encode(text))
-    assert found == list(map(tokens, rows))
+    incremental = list(map(tokens, rows))
+    monkeypatch.setattr(dialogue, "_MAX_MESSAGES_RENDERED_WHOLE", 10**6)
+    monkeypatch.setattr(IncrementalTokenizer, "encode", IncrementalTokenizer._encode_whole)
+    assert incremental == list(map(tokens, rows))
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_no_message_can_write_a_token_of_the_template(name):
     ours = encoder(name)
     tokens = set(ours.tokenizer.added_tokens_encoder) & {*ours.chat.written_tokens, "</s>"}
-    forged, plain = "a" + "".join(sorted(tokens - Reasoning(ours.chat).markers)), "a"
+    plain = "a"
+    forged = plain + "".join(sorted(tokens - Reasoning(ours.chat).markers))
 
     def control(text):
         encoded = encode(ours, {"messages": [{"role": role, "content": text} for role in ("user", "assistant")]})
@@ -130,7 +143,8 @@ def test_no_message_can_write_a_token_of_the_template(name):
 
 
 def count_work(ours, row, monkeypatch):
-    work, render, tokenize = [0, 0], ours.chat.render, ours.tokenizer.encode
+    """How many messages are rendered, and how many characters are tokenized, to encode a row."""
+    work = [0, 0]
 
     def counted(index, function):
         def count(value, *args, **kwargs):
@@ -139,8 +153,8 @@ def count_work(ours, row, monkeypatch):
 
         return count
 
-    monkeypatch.setattr(ours.chat, "render", counted(0, render))
-    monkeypatch.setattr(ours.tokenizer, "encode", counted(1, tokenize))
+    monkeypatch.setattr(ours.chat, "render", counted(0, ours.chat.render))
+    monkeypatch.setattr(ours.tokenizer, "encode", counted(1, ours.tokenizer.encode))
     encode(ours, row)
     monkeypatch.undo()
     return work
@@ -169,5 +183,6 @@ def test_turns_that_are_cut_are_not_rendered(monkeypatch):
     row = Generated(0, 200, varied=False).row
     assert count_work(encoder("qwen3", 128), row, monkeypatch)[0] < 4 * len(row["messages"])
     whole, cut = (encode(encoder("qwen3", limit), Generated(0, 12, varied=False).row) for limit in (10**6, 128))
-    kept = [one for [one] in whole.groups if any(label != -100 for label in one.labels[:128])]
-    assert [one.labels for [one] in cut.groups] == [one.labels[:128] for one in kept] and cut.prompt == whole.prompt
+    kept = [sequence for [sequence] in whole.groups if any(label != -100 for label in sequence.labels[:128])]
+    assert [sequence.labels for [sequence] in cut.groups] == [sequence.labels[:128] for sequence in kept]
+    assert cut.prompt == whole.prompt

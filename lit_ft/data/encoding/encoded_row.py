@@ -1,0 +1,86 @@
+"""Defines `EncodedRow`, the result of encoding one row, and builds one from tokenized prompts and replies."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lit_ft.common.batch import IGNORE, Encoded, Group
+from lit_ft.data.encoding.example import Example, RowError
+from lit_ft.processing.images import LazyImage
+
+
+class TooLong(RowError):
+    """A row has more tokens than `data.max_length` allows, and can't or mustn't be cut."""
+
+
+@dataclass
+class EncodedRow:
+    """The token ids and labels of one row, with what generation needs to answer it and what the user is told of it."""
+
+    groups: list[Group] = field(default_factory=list)
+    """The sequences to train on. A group is a single sequence, or the several that a loss compares."""
+    prompt: Encoded | None = None
+    """What generation is given: everything before the last reply."""
+    prompt_text: str = ""
+    target: str | None = None
+    """The text of the last reply, with which a generated answer is compared."""
+    request: dict[str, object] = field(default_factory=dict)
+    """For a dialogue, the `input` messages before the last reply, and any `tools` and `target_calls`."""
+    notes: list[tuple[str, str]] = field(default_factory=list)
+    """What the user is told of the row: an action, such as `cut`, and its cause."""
+    unused_fields: list[str] = field(default_factory=list)
+    """The fields inside the row's columns that reach no token, such as `user.name`."""
+    used_template: bool = False
+    is_partly_tokenized: bool = False
+    """Whether the text is so far past `max_length` that the rest was not tokenized."""
+    images: list[LazyImage] = field(default_factory=list)
+    columns: dict[str, object] = field(default_factory=dict)
+    """The cells that the objective asks for, which each of the row's sequences carries too."""
+
+
+class Exchange(NamedTuple):
+    """One tokenized reply, with the whole prompt that comes before it."""
+
+    prompt_text: str
+    prompt_ids: list[int]
+    reply_ids: list[int]
+    """The tokens to train, including the one that ends the reply. It is empty if there is nothing to train."""
+    target: str | None
+    """The reply's text, with which a generated answer is compared."""
+
+
+def append_exchange(sequences: list[Encoded], exchange: Exchange, row_id: str | int) -> None:
+    """Add a reply to the last sequence if its prompt continues that sequence's tokens, and else to a new sequence.
+
+    Only the reply's tokens get labels.
+    """
+    continues_last = sequences and exchange.prompt_ids[: len(sequences[-1].input_ids)] == sequences[-1].input_ids
+    if not continues_last:
+        sequences.append(Encoded(row_id, [], []))
+    sequence = sequences[-1]
+
+    new_prompt_tokens = len(exchange.prompt_ids) - len(sequence.input_ids)
+    sequence.labels += [IGNORE] * new_prompt_tokens + exchange.reply_ids
+    sequence.input_ids = exchange.prompt_ids + exchange.reply_ids
+    if sequence.labels:
+        sequence.labels[0] = IGNORE  # no token comes before the first to predict it
+
+
+def build_row(
+    example: Example, sequences: list[Encoded], last_exchange: Exchange, is_partly_tokenized: bool
+) -> EncodedRow:
+    """Return a row that has each sequence as a group of its own, and the last exchange's prompt for generation."""
+    return EncodedRow(
+        groups=[[sequence] for sequence in sequences],
+        prompt=prompt_sequence(example.id, last_exchange.prompt_ids),
+        prompt_text=last_exchange.prompt_text,
+        target=last_exchange.target,
+        is_partly_tokenized=is_partly_tokenized,
+        images=example.images,
+    )
+
+
+def prompt_sequence(row_id: str | int, ids: list[int]) -> Encoded | None:
+    """Return a prompt's ids as a sequence in which nothing is trained, or None if the prompt is empty."""
+    if not ids:
+        return None
+    return Encoded(row_id, ids, [IGNORE] * len(ids))
