@@ -1,1 +1,1 @@
-"""When checkpoints are written, their format, and resuming from one."""
+"""How checkpoints are stored, written and opened, in a format that is the same under every strategy."""

@@ -1,5 +1,6 @@
-"""A checkpoint that has been opened, and whether it fits a model and a run."""
+"""A checkpoint that has been opened, and the checks of whether it fits a model and a run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from lit_ft.checkpoints import checkpoint_file
+from lit_ft.checkpoints.parts import NestedState
 from lit_ft.common.errors import UsageError
 
 ENCODING = 2
-"""Raised whenever a release gives the same rows other tokens."""
+"""The version of the way that rows are turned into tokens. Raise it when a release gives the same rows other tokens."""
+
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
-_IN_WORDS = {
+_SETTING_DESCRIPTIONS = {
     "train_hash": "the hash of the training data's tokens",
     "val_hash": "the hash of the validation data's tokens",
     "replay_hash": "the hash of the replay data's tokens",
@@ -20,63 +23,101 @@ _IN_WORDS = {
     "global_batch_size": "the global batch size (data.batch_size × accumulation × ranks)",
     "step_limit": "trainer.limit_train_batches, in steps",
 }
-_PLACES = ("pretrained", "tokenizer", "vision_encoder")
-_STRUCTURE = (
-    *("lora", "quantize", "freeze_layers", "freeze", "packing", "generation", "special_tokens", "config", "revision"),
-    *("projector", "vision", "aligner", "language", "processor", "chat_template_kwargs"),
+"""What an error calls the settings whose stored keys are not the names of options."""
+
+_LOCATION_OPTIONS = ("pretrained", "tokenizer", "vision_encoder")
+"""The model options that name a folder or a Hub repository."""
+_STRUCTURE_OPTIONS = (
+    "lora",
+    "quantize",
+    "freeze_layers",
+    "freeze",
+    "packing",
+    "generation",
+    "special_tokens",
+    "config",
+    "revision",
+    "projector",
+    "vision",
+    "aligner",
+    "language",
+    "processor",
+    "chat_template_kwargs",
 )
+"""The model options that are safe to take from a file as they are."""
 
 
 @dataclass
 class Checkpoint:
+    """An opened checkpoint, whose tensors are read from the disk only when they are used."""
+
     path: Path
-    contents: dict[str, Any]
+    contents: NestedState
+    """Lightning's checkpoint dict, with one more section for lit-ft."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
+        """Open the checkpoint file or folder at `path`."""
         return cls(path, checkpoint_file.read(path))
 
     @property
     def step(self) -> int:
+        """The number of optimizer steps that the run had taken."""
         return self.contents["global_step"]
 
     @property
-    def ours(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, Tensor]:
+        """The trained weights and the buffers, by name."""
+        return self.contents["state_dict"]
+
+    @property
+    def ours(self) -> NestedState:
+        """The section that lit-ft adds to Lightning's: the model's and the run's settings, the history and more."""
         return self.contents[checkpoint_file.KEY]
-
-    def check_model(self, identity: dict[str, Any], way_out: str = "Use the model options that made it.") -> None:
-        self._check_same(self.ours["model"], identity, way_out)
-
-    def check_run(self, identity: dict[str, Any]) -> bool:
-        """Return whether other tokens were excused: those of data that has been encoded differently since."""
-        stored = self.ours["run"]
-        excused = [name for name in stored if name.endswith("_hash") and stored[name] and identity.get(name)]
-        excused = excused if self.ours.get("encoding", 1) < ENCODING else []
-        self._check_same(stored, {name: identity[name] for name in identity if name not in excused}, _START_ANEW)
-        if not self.contents.get("optimizer_states"):
-            raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")
-        return any(stored[name] != identity[name] for name in excused)
-
-    def _check_same(self, stored: dict[str, Any], now: dict[str, Any], way_out: str) -> None:
-        for name, value in now.items():
-            if name in stored and stored[name] != value:
-                change = f"{_IN_WORDS.get(name, name)} has changed ({stored[name]} then, {value} now)"
-                raise UsageError(f"{self.path} does not fit: {change}. {way_out}")
 
     @property
     def model_class(self) -> str:
-        """The name of our class that rebuilds the model. A user's subclass is not imported on a file's word."""
+        """The name of the lit-ft class that rebuilds the model. A user's subclass is not imported on a file's word."""
         return "MultimodalLM" if self.ours["class"] == "MultimodalLM" else "CausalLM"
 
     def model_options(self) -> dict[str, Any]:
-        """The options that rebuild the model. A file has no say in any that import, run or read other files."""
+        """Return the stored options that rebuild the model.
+
+        A file is not trusted with any option that would import or run code, or read other files.
+        """
         stored = self.contents["hyper_parameters"]
-        options = {name: stored[name] for name in _STRUCTURE if name in stored}
-        options |= {name: stored[name] for name in _PLACES if isinstance(stored.get(name), str)}
-        if "{" in str(stored.get("chat_template")):
+        options = {name: stored[name] for name in _STRUCTURE_OPTIONS if name in stored}
+        options |= {name: stored[name] for name in _LOCATION_OPTIONS if isinstance(stored.get(name), str)}
+
+        is_template_text = "{" in str(stored.get("chat_template"))  # and not the path of a file
+        if is_template_text:
             options["chat_template"] = stored["chat_template"]
         return options
 
-    @property
-    def weights(self) -> dict[str, Tensor]:
-        return self.contents["state_dict"]
+    def check_model(self, identity: Mapping[str, object], way_out: str = "Use the model options that made it.") -> None:
+        """Refuse a model whose settings, `identity`, differ from the stored ones. `way_out` ends the error message."""
+        self._check_unchanged(self.ours["model"], identity, way_out)
+
+    def check_run(self, identity: Mapping[str, object]) -> bool:
+        """Refuse to resume into a run whose settings, `identity`, differ from the stored ones.
+
+        Returns:
+            Whether the data's tokens differ, which is allowed if the checkpoint is from an older `ENCODING`.
+        """
+        stored = self.ours["run"]
+        excused_hashes = []
+        if self.ours.get("encoding", 1) < ENCODING:
+            excused_hashes = [name for name in stored if name.endswith("_hash") and stored[name] and identity.get(name)]
+
+        compared = {name: value for name, value in identity.items() if name not in excused_hashes}
+        self._check_unchanged(stored, compared, _START_ANEW)
+        if not self.contents.get("optimizer_states"):
+            raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")
+        return any(stored[name] != identity[name] for name in excused_hashes)
+
+    def _check_unchanged(self, stored: Mapping[str, object], current: Mapping[str, object], way_out: str) -> None:
+        """Raise a `UsageError` for the first setting that both mappings have, with different values."""
+        for name, value in current.items():
+            if name in stored and stored[name] != value:
+                change = f"{_SETTING_DESCRIPTIONS.get(name, name)} has changed ({stored[name]} then, {value} now)"
+                raise UsageError(f"{self.path} does not fit: {change}. {way_out}")

@@ -1,7 +1,7 @@
-"""The checkpoint formats, which open under every strategy and world size.
+"""Finds, checks, reads and writes checkpoints, whose two formats open under every strategy and world size.
 
-Version 1 is one file of whole tensors. Version 2, for large state, is a folder: such a file with a note in the place of
-each large tensor, and the `parts` that hold their values.
+Version 1 is one file of whole tensors. Version 2, for large state, is a folder. Its index is a file like version 1's,
+with a placeholder for each large tensor, and the safetensors files beside the index hold those tensors in pieces.
 """
 
 import pickle
@@ -9,42 +9,54 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lit_ft.checkpoints import parts
+from lit_ft.checkpoints.parts import NestedState
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic
 
 KEY = "lit_ft"
-ONE_FILE, VERSION = 1, 2
+"""The key of lit-ft's own section in Lightning's checkpoint dict."""
+ONE_FILE = 1
+"""The format version of a checkpoint that is a single file."""
+VERSION = 2
+"""The newest format version, which is that of a checkpoint that is a folder."""
 INDEX = "index.ckpt"
+"""The name of the index file in a checkpoint that is a folder."""
 
 
 def path_for(folder: Path, step: int) -> Path:
+    """Return where the checkpoint of a step lies in a run's folder."""
     return folder / "checkpoints" / f"step-{step:08d}.ckpt"
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Return whether `path` is a file, or a folder with an index. Its contents are not checked."""
     return path.is_file() or (path / INDEX).is_file()
 
 
 def saved_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in (folder / "checkpoints").glob("*.ckpt"))
-    return sorted(int(name[1]) for name in names if name)
+    """Return the steps that have a checkpoint in a run's folder, in ascending order."""
+    matches = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in (folder / "checkpoints").glob("*.ckpt"))
+    return sorted(int(match[1]) for match in matches if match)
 
 
-def write(path: Path, checkpoint: dict[str, Any]) -> None:
-    with atomic(path) as draft, draft.open("wb") as stream:
-        torch.save(checkpoint, stream)
+def write(path: Path, checkpoint: NestedState) -> None:
+    """Write a one-file checkpoint, or a folder's index, atomically."""
+    with atomic(path) as draft, draft.open("wb") as file:
+        torch.save(checkpoint, file)
 
 
-def damage(path: Path) -> str | None:
-    """What is wrong with the file, if anything. `torch.load` ignores the checksums that `torch.save` writes."""
+def find_damage(path: Path) -> str | None:
+    """Return what is wrong with a checkpoint, or None if it is intact.
+
+    `torch.save` writes a zip archive with checksums, but `torch.load` ignores them, so they are tested here.
+    """
     if path.is_dir():
-        return damage(path / INDEX) or parts.damage(path, _pieces(_read_file(path / INDEX)))
+        return find_damage(path / INDEX) or parts.find_damage(path, _listed_pieces(_read_file(path / INDEX)))
     try:
         with zipfile.ZipFile(path) as archive:
             return None if archive.testzip() is None else "a checksum is wrong"
@@ -53,56 +65,72 @@ def damage(path: Path) -> str | None:
 
 
 def newest_whole(folder: Path, up_to: int | None = None) -> Path | None:
-    """The newest checkpoint that is not damaged, at or before a step."""
+    """Return a run's newest undamaged checkpoint at or before the step `up_to`, and warn of those passed over."""
     for step in reversed(saved_steps(folder)):
-        if up_to is None or step <= up_to:
-            path = path_for(folder, step)
-            if (fault := damage(path)) is None:
-                return path
-            log.warning(f"{path} is damaged ({fault}), and is passed over.")
+        if up_to is not None and step > up_to:
+            continue
+        path = path_for(folder, step)
+        damage = find_damage(path)
+        if damage is None:
+            return path
+        log.warning(f"{path} is damaged ({damage}), and is passed over.")
     return None
 
 
 def locate(requested: str, folder: Path) -> Path | None:
-    """The file that a `ckpt_path` means. `last` means none in a folder that has none yet."""
-    if requested in ("last", "best"):
-        last = newest_whole(folder)
-        if requested == "last":
-            return last
-        best = read(last)[KEY]["best_step"] if last else None
-        if best is None:
-            raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
-        requested = str(path_for(folder, best))
+    """Return the undamaged checkpoint that a `ckpt_path` means: a path, or the `last` or `best` of a run's folder.
+
+    The result is None only for `last` in a folder that has no checkpoint yet, so that such a run starts afresh.
+    """
+    if requested == "last":
+        return newest_whole(folder)
+    if requested == "best":
+        requested = str(path_for(folder, _best_step(folder)))
+
     path = Path(requested).expanduser()
     if not is_checkpoint(path):
         raise UsageError(f"The checkpoint {path} does not exist, or is not a file.")
-    if (fault := damage(path)) is not None:
-        raise UsageError(f"{path} is damaged or is not a checkpoint ({fault}).")
+    damage = find_damage(path)
+    if damage is not None:
+        raise UsageError(f"{path} is damaged or is not a checkpoint ({damage}).")
     return path
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Tensors are not loaded yet, so a rank reads only its own parts."""
+def _best_step(folder: Path) -> int:
+    """Return the step with the best validation score, as a run's newest checkpoint records it."""
+    newest = newest_whole(folder)
+    best_step = read(newest)[KEY]["best_step"] if newest else None
+    if best_step is None:
+        raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
+    return best_step
+
+
+def read(path: Path) -> NestedState:
+    """Open a checkpoint of either format. Tensors are loaded lazily, so a rank reads only its own shards."""
     if not path.is_dir():
         return _read_file(path)
     index = _read_file(path / INDEX)
-    return parts.with_tensors(index, path, _pieces(index))
+    return parts.insert_lazy_tensors(index, path, _listed_pieces(index))
 
 
-def _pieces(index: dict[str, Any]) -> list[parts.Piece]:
-    pieces = [parts.Piece(*piece) for piece in index[KEY]["pieces"]]
+def _listed_pieces(index: NestedState) -> list[parts.Piece]:
+    """Return the pieces that an index lists. Only a file's bare name is kept, so none points out of the folder."""
+    pieces = [parts.Piece(*fields) for fields in index[KEY]["pieces"]]
     return [piece._replace(file=Path(piece.file).name) for piece in pieces]
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> NestedState:
+    """Memory-map a file that `write` wrote, and refuse one that is foreign, too new, or could run code."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise UsageError(f"{path} holds Python objects, and reading those could run code. It is not loaded.") from None
     except (OSError, RuntimeError) as error:
         raise UsageError(f"Can't read {path}: {first_line(error)}. Every node must be able to read it.") from None
+
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise UsageError(f"{path} was not written by lit-ft.")
-    if checkpoint[KEY]["version"] > VERSION:
-        raise UsageError(f"{path} has format version {checkpoint[KEY]['version']}, from a newer lit-ft. Upgrade.")
+    version = checkpoint[KEY]["version"]
+    if version > VERSION:
+        raise UsageError(f"{path} has format version {version}, from a newer lit-ft. Upgrade.")
     return checkpoint

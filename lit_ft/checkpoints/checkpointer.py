@@ -1,116 +1,131 @@
-"""Saves and loads a run's state, sharded or not. Nothing else knows how a checkpoint lies on disk."""
+"""Saves and loads a run's state, sharded or not. No other package knows how a checkpoint lies on disk.
+
+Small state is gathered on rank 0 and written as one file. Large state becomes a folder, to which each rank writes its
+own shards. Either is written under a draft name and then renamed, so that a crash never leaves half a checkpoint.
+"""
 
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
-from torch import Tensor
 
 from lit_ft.checkpoints import checkpoint_file, parts
 from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.checkpoints.parts import NestedState, Piece, TensorRange
 from lit_ft.common.console import log
 from lit_ft.common.errors import first_line
 from lit_ft.common.files import NoRoom, atomic, draft_of, publish, remove, writing
 from lit_ft.parallel import Backend, Shard
 
 ONE_FILE_BYTES = {"sharded": 2**28, "replicated": 2**32}
-"""The most that rank 0 gathers into one file."""
-Keep = Callable[[list[int]], Iterable[int | None]]
-"""From the steps that are saved to those that are to stay."""
+"""The largest state that rank 0 gathers into one file, by whether the strategy shards that state."""
+_HOST_MEMORY_MARGIN = 2
+"""A save runs in the background only if the host has this many times the memory that its copies take."""
+_CHANNEL = "save"
+"""The channel for exchanges between ranks, which keeps a background save's apart from those of training."""
+
+KeepRule = Callable[[list[int]], Iterable[int | None]]
+"""Given the steps that have a checkpoint, returns those whose checkpoints are not to be deleted."""
 
 
 class Checkpointer:
-    """The checkpoints of one run's folder. All ranks call each method together."""
+    """The writer and reader of the checkpoints in one run's folder. All ranks call each method together."""
 
     def __init__(self, folder: Path, backend: Backend) -> None:
-        self.folder, self.backend = folder, backend
-        self._writing: Future[bool] | None = None
+        self.folder = folder
+        self.backend = backend
+        self._background_save: Future[bool] | None = None
 
-    def save(self, step: int, state: dict[str, Any], keep: Keep) -> bool:
-        """Write nested state, which may hold `Shard`s. A save that fails costs the run nothing but its checkpoint.
+    def save(self, step: int, state: NestedState, keep: KeepRule) -> bool:
+        """Write nested state, which may hold `Shard`s, and then delete the checkpoints that `keep` leaves out.
 
-        Large state is copied to the host and written while training goes on. `wait` then says how that went.
+        A save that fails is a warning, and costs the run nothing but that checkpoint. Large state is copied to the host
+        and written while training goes on.
+
+        Returns:
+            False if the save has failed. For a save in the background it is True, and `wait` gives the outcome.
         """
         self.wait()
-        backend, path = self.backend, checkpoint_file.path_for(self.folder, step)
-        index, shards = parts.without_shards(state, backend.shape)
-        size = sum(backend.shape(one.parameter).numel() * one.values.itemsize for one in shards)
-        if size <= ONE_FILE_BYTES["sharded" if backend.shard_count > 1 else "replicated"]:
-            whole = backend.gather(state)
-            return backend.on_rank_zero(self._finish, path, keep, lambda: checkpoint_file.write(path, whole))
-        token = backend.on_rank_zero(self._begin, path)
-        has_room = (
-            2 * size / backend.shard_count * min(backend.local_ranks, backend.shard_count)
-            < psutil.virtual_memory().available
-        )
-        sees, fits = map(
-            all, zip(*backend.all_gather_object(((draft_of(path) / token).exists(), has_room), "save"), strict=True)
-        )
-        ranges = self._own_ranges(shards) if sees else self._gathered(shards)
-        if not (sees and fits):
-            return self._write_parts(path, token, index, ranges, keep)
+        backend = self.backend
+        path = checkpoint_file.path_for(self.folder, step)
+        index, shards = parts.extract_shards(state, backend.shape)
+
+        total_bytes = sum(backend.shape(shard.parameter).numel() * shard.values.itemsize for shard in shards)
+        if total_bytes > ONE_FILE_BYTES["sharded" if backend.shard_count > 1 else "replicated"]:
+            return self._save_as_folder(path, index, shards, total_bytes, keep)
+
+        write = partial(checkpoint_file.write, path, backend.gather(state))
+        return backend.on_rank_zero(self._write_and_prune, path, keep, write)
+
+    def _save_as_folder(
+        self, path: Path, index: NestedState, shards: list[Shard], total_bytes: int, keep: KeepRule
+    ) -> bool:
+        """Save large state as a folder, in the background if all ranks see that folder and have the memory."""
+        marker = self.backend.on_rank_zero(_create_draft_folder, path)
+        has_memory = self._has_host_memory_for(total_bytes)
+        sees_draft = (draft_of(path) / marker).exists()
+        reports = self.backend.all_gather_object((sees_draft, has_memory), _CHANNEL)
+        all_see_draft = all(sees_draft for sees_draft, _ in reports)
+        all_have_memory = all(has_memory for _, has_memory in reports)
+
+        ranges = self._local_ranges(shards) if all_see_draft else self._gathered_ranges(shards)
+        if not (all_see_draft and all_have_memory):
+            return self._write_folder(path, marker, index, ranges, keep)
+
+        host_copies = list(ranges)  # made before the next step changes the weights
         pool = ThreadPoolExecutor(1)
-        self._writing = pool.submit(self._write_parts, path, token, index, iter(list(ranges)), keep)
+        self._background_save = pool.submit(self._write_folder, path, marker, index, iter(host_copies), keep)
         pool.shutdown(wait=False)
         return True
 
-    def wait(self) -> bool:
-        """Whether the last save in the background, if there was one, went well."""
-        pending, self._writing = self._writing, None
-        return pending is None or pending.result()
+    def _has_host_memory_for(self, total_bytes: int) -> bool:
+        """Return whether this node's RAM can hold its ranks' shards of a state of this size."""
+        bytes_per_rank = total_bytes / self.backend.shard_count
+        writing_ranks = min(self.backend.local_ranks, self.backend.shard_count)
+        return _HOST_MEMORY_MARGIN * bytes_per_rank * writing_ranks < psutil.virtual_memory().available
 
-    def _own_ranges(self, shards: list[Shard]) -> Iterator[tuple[int, int, Tensor]]:
-        for number, shard in enumerate(shards) if self.backend.rank < self.backend.shard_count else ():
-            if shard.values.numel():
-                yield number, self.backend.span(shard.parameter)[0], shard.values.to("cpu", copy=True)
-
-    def _gathered(self, shards: list[Shard]) -> Iterator[tuple[int, int, Tensor]]:
-        """For nodes that share no folder: rank 0 writes everything, a tensor at a time."""
+    def _local_ranges(self, shards: list[Shard]) -> Iterator[TensorRange]:
+        """Yield CPU copies of the shards that this rank must write. Of replicated state, rank 0 writes everything."""
+        if self.backend.rank >= self.backend.shard_count:
+            return
         for number, shard in enumerate(shards):
-            if (whole := self.backend.gather(shard)) is not None:
-                yield number, 0, whole.clone()
+            if shard.values.numel():
+                start, _ = self.backend.span(shard.parameter)
+                yield TensorRange(number, start, shard.values.to("cpu", copy=True))
 
-    @staticmethod
-    def _begin(path: Path) -> str:
-        """Make the draft, with a file by which a rank can tell that it sees this very folder."""
-        token = secrets.token_hex(8)
-        with suppress(OSError):  # writing will fail too, and say why
-            for stale in path.parent.glob(".*.partial"):
-                remove(stale)
-            draft_of(path).mkdir(parents=True)
-            (draft_of(path) / token).touch()
-        return token
+    def _gathered_ranges(self, shards: list[Shard]) -> Iterator[TensorRange]:
+        """Yield whole tensors on rank 0, one at a time, for nodes that share no folder. All ranks must iterate."""
+        for number, shard in enumerate(shards):
+            whole = self.backend.gather(shard)
+            if whole is not None:
+                yield TensorRange(number, 0, whole.clone())
 
-    def _write_parts(
-        self, path: Path, token: str, index: dict[str, Any], ranges: Iterator[tuple[int, int, Tensor]], keep: Keep
+    def _write_folder(
+        self, path: Path, marker: str, index: NestedState, ranges: Iterator[TensorRange], keep: KeepRule
     ) -> bool:
-        own: list[parts.Piece] | Exception
+        """Write this rank's ranges to the draft, have rank 0 complete the checkpoint, and return whether it could."""
+        outcome: list[Piece] | Exception
         try:
             with writing(path):
-                own = parts.write(draft_of(path), self.backend.rank, ranges)
+                outcome = parts.write(draft_of(path), self.backend.rank, ranges)
         except Exception as error:  # the other ranks must hear of it, whatever it is
-            own = error
-            for _ in ranges:  # they may be gathering with this one
+            outcome = error
+            for _ in ranges:  # the other ranks may be waiting to gather these with this one
                 pass
-        of_ranks = self.backend.all_gather_object(own, "save")
+        outcomes = self.backend.all_gather_object(outcome, _CHANNEL)
 
-        def commit() -> None:
-            if failure := next((one for one in of_ranks if isinstance(one, Exception)), None):
-                raise failure if isinstance(failure, OSError) else OSError(first_line(failure))
-            pieces = [tuple(piece) for one in of_ranks for piece in one]  # type: ignore[union-attr]
-            index[checkpoint_file.KEY] |= {"version": checkpoint_file.VERSION, "pieces": pieces}
-            checkpoint_file.write(draft_of(path) / checkpoint_file.INDEX, index)
-            remove(draft_of(path) / token)
-            publish(draft_of(path), path)
+        succeeded = False
+        if self.backend.rank == 0:
+            succeeded = self._write_and_prune(path, keep, partial(_commit_folder, path, marker, index, outcomes))
+        return self.backend.all_gather_object(succeeded, _CHANNEL)[0]
 
-        return self.backend.all_gather_object(self.backend.rank == 0 and self._finish(path, keep, commit), "save")[0]
-
-    def _finish(self, path: Path, keep: Keep, write: Callable[[], None]) -> bool:
+    def _write_and_prune(self, path: Path, keep: KeepRule, write: Callable[[], None]) -> bool:
+        """On rank 0, call `write` and return whether it succeeded. Only then are old checkpoints deleted."""
         try:
             write()
         except (OSError, RuntimeError) as error:
@@ -118,36 +133,87 @@ class Checkpointer:
             cause = error if isinstance(error, NoRoom) else f"Could not write {path}: {first_line(error)}."
             log.warning(f"{cause} Earlier checkpoints are untouched.")
             return False
+
         steps = checkpoint_file.saved_steps(self.folder)
         for step in set(steps) - set(keep(steps)):
             remove(checkpoint_file.path_for(self.folder, step))
         return True
 
+    def wait(self) -> bool:
+        """Wait for the save in the background, and return whether it succeeded. With none pending, return True."""
+        pending = self._background_save
+        self._background_save = None
+        return pending is None or pending.result()
+
+    def settle(self) -> None:
+        """Wait for the save in the background, if there is one, but leave its outcome for `wait` to report."""
+        if self._background_save is not None:
+            self._background_save.exception()  # this blocks as `result` does, but raises nothing
+
     def newest(self, up_to: int) -> Checkpoint | None:
+        """Open the newest undamaged checkpoint at or before the step `up_to`, if there is one."""
         self.settle()
         path = self.backend.on_rank_zero(checkpoint_file.newest_whole, self.folder, up_to)
         return None if path is None else Checkpoint.open(path)
 
     def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, in ascending order, as rank 0 sees them."""
         self.settle()
         return self.backend.on_rank_zero(checkpoint_file.saved_steps, self.folder)
 
-    def settle(self) -> None:
-        """Wait, and leave the outcome for `wait`."""
-        if self._writing is not None:
-            self._writing.exception()
-
     def take_over(self, start: Checkpoint) -> None:
-        """Link the checkpoints of another run's folder, up to the one that this run starts from."""
-        other = start.path.parent.parent
-        for step in checkpoint_file.saved_steps(other) if self.backend.rank == 0 else ():
-            source, target = (checkpoint_file.path_for(folder, step) for folder in (other, self.folder))
-            if step <= start.step and not target.exists():
-                with atomic(target) as draft:
-                    shutil.copytree(source, draft, copy_function=_link) if source.is_dir() else _link(source, draft)
+        """Link another run's checkpoints into this run's folder, up to `start`, from which this run resumes."""
+        if self.backend.rank != 0:
+            return
+        other_run = start.path.parent.parent
+        for step in checkpoint_file.saved_steps(other_run):
+            source = checkpoint_file.path_for(other_run, step)
+            target = checkpoint_file.path_for(self.folder, step)
+            if step > start.step or target.exists():
+                continue
+            with atomic(target) as draft:
+                if source.is_dir():
+                    shutil.copytree(source, draft, copy_function=_link_or_copy)
+                else:
+                    _link_or_copy(source, draft)
 
 
-def _link(source: Path | str, target: Path | str) -> None:
+def _create_draft_folder(path: Path) -> str:
+    """Replace stale drafts with an empty draft folder for `path`, and return the name of a marker file in it.
+
+    The name is random, so a rank that finds the marker knows that it sees this very folder.
+    """
+    marker = secrets.token_hex(8)
+    with suppress(OSError):  # writing will fail too, and say why
+        for stale_draft in path.parent.glob(".*.partial"):
+            remove(stale_draft)
+        draft_of(path).mkdir(parents=True)
+        (draft_of(path) / marker).touch()
+    return marker
+
+
+def _commit_folder(path: Path, marker: str, index: NestedState, outcomes: list[list[Piece] | Exception]) -> None:
+    """Write the index, which lists every rank's pieces, and rename the draft folder to `path`.
+
+    `outcomes` has each rank's pieces or its error. The first error is raised as an `OSError`, before anything is done.
+    """
+    pieces: list[tuple[object, ...]] = []
+    for outcome in outcomes:
+        if isinstance(outcome, OSError):
+            raise outcome
+        if isinstance(outcome, Exception):
+            raise OSError(first_line(outcome))
+        pieces += [tuple(piece) for piece in outcome]  # plain tuples load without running code
+
+    draft = draft_of(path)
+    index[checkpoint_file.KEY] |= {"version": checkpoint_file.VERSION, "pieces": pieces}
+    checkpoint_file.write(draft / checkpoint_file.INDEX, index)
+    remove(draft / marker)
+    publish(draft, path)
+
+
+def _link_or_copy(source: Path | str, target: Path | str) -> None:
+    """Hard-link a file, or copy it where the file system can't."""
     try:
         Path(target).hardlink_to(source)
     except OSError:

@@ -1,1 +1,1 @@
-"""What every other package uses: the batch, errors, atomic files, the console and option groups."""
+"""The basics that every other package uses: the batch, errors, atomic files, the console and option groups."""

@@ -1,4 +1,4 @@
-"""What lit-ft prints, and what it keeps its dependencies from printing."""
+"""The logger that lit-ft prints with, the silencing of its dependencies, and helpers that format text."""
 
 import logging
 import re
@@ -13,18 +13,20 @@ from tqdm.auto import tqdm
 log = logging.getLogger("lit_ft")
 
 
-class _AboveProgressBar(logging.Handler):
+class _RankZeroHandler(logging.Handler):
+    """A logging handler that prints on rank 0 alone, to stderr, without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(rank_zero_only, "rank", 0) == 0:
             tqdm.write(self.format(record), file=sys.stderr)
 
 
-log.addHandler(_AboveProgressBar())
+log.addHandler(_RankZeroHandler())
 log.setLevel(logging.INFO)
 log.propagate = False
 
 # Warnings about how lit-ft uses its dependencies. Users can't act on them.
-_NOT_ACTIONABLE = (
+_UNACTIONABLE_WARNINGS = (
     r"LeafSpec.*is deprecated",
     r"It is recommended to use `self.log\(.*sync_dist",
     r"is smaller than the logging interval",
@@ -39,17 +41,23 @@ _NOT_ACTIONABLE = (
     r"FSDP2-wrapped module .* returned a view tensor",  # nothing changes it in place
     r"The ``compute`` method of metric .* was called before",  # on a rank that was assigned no rows
 )
-_TALKATIVE = ("DeepSpeed", "bitsandbytes.autograd._functions")  # the second has a note on every 8-bit matmul
+_NOISY_LOGGERS = (
+    "DeepSpeed",
+    "bitsandbytes.autograd._functions",  # it has a note on every 8-bit matmul
+)
+_CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 @contextmanager
 def without_unactionable_warnings() -> Iterator[None]:
-    def is_error(record: logging.LogRecord) -> bool:
+    """Hide, within the block, the warnings and log messages of dependencies that users can't act on."""
+
+    def is_error(record: logging.LogRecord) -> bool:  # a new object for each block, so that blocks can nest
         return record.levelno >= logging.ERROR
 
     with warnings.catch_warnings(), ExitStack() as stack:
-        warnings.filterwarnings("ignore", message=f".*({'|'.join(_NOT_ACTIONABLE)})")
-        for logger in map(logging.getLogger, _TALKATIVE):
+        warnings.filterwarnings("ignore", message=f".*({'|'.join(_UNACTIONABLE_WARNINGS)})")
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(is_error)
             stack.callback(logger.removeFilter, is_error)
         yield
@@ -57,17 +65,17 @@ def without_unactionable_warnings() -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Only warnings are printed."""
-    level = log.level
+    """Have lit-ft's logger print only warnings and errors within the block."""
+    previous_level = log.level
     log.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        log.setLevel(level)
+        log.setLevel(previous_level)
 
 
 def quieten_dependencies() -> None:
-    """For the CLI, which owns its process: no banners, tips or loading bars."""
+    """Turn off the banners, tips and loading bars of dependencies for good, as the CLI owns its process."""
     import transformers
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
@@ -78,18 +86,21 @@ def quieten_dependencies() -> None:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns of text: the first aligned left, the others right."""
+    """Format cells as an indented text table, with the first column aligned left and the others right."""
     widths = [max(len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in (header, *rows)
-    )
+    lines = []
+    for cells in (header, *rows):
+        padded = [cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]
+        lines.append("  " + "  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that data and models can't drive the terminal."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    """Return the text with its control characters escaped, so that data and models can't drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Format a number with its noun in the singular or the plural, such as `1 step` or `1,200 steps`."""
+    plural_ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural_ending}"

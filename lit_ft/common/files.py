@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old one or the new one, never a part."""
+"""Writes files so that a crash or a full disk leaves the old file or the new one, and never half of one."""
 
 import errno
 import os
@@ -12,29 +12,39 @@ from filelock import FileLock, Timeout
 
 from lit_ft.common.errors import UsageError
 
-_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NO_ROOM_MESSAGES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_SAFE_PUNCTUATION = " ._-+=,@()"
 
 
 class NoRoom(UsageError, OSError):
-    """The disk or the user's quota is full."""
+    """The error for a write that failed because the disk or the user's quota is full."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """torch, safetensors and tokenizers each report a full disk in their own way."""
+    """Turn any library's error for a full disk, within the block, into a `NoRoom` that names `path`.
+
+    torch, safetensors and tokenizers each raise a type of their own, so the error is known by the system's message.
+    """
     try:
         yield
     except UsageError:
         raise
     except Exception as error:
-        if cause := next((text for text in _NO_ROOM if text in f"{error} {error.__context__}"), None):
-            raise NoRoom(f"Could not write {path}: {cause.lower()}. Make room.") from None
+        error_text = f"{error} {error.__context__}"
+        for message in _NO_ROOM_MESSAGES:
+            if message in error_text:
+                raise NoRoom(f"Could not write {path}: {message.lower()}. Make room.") from None
         raise
 
 
 @contextmanager
 def sole_writer(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
-    """The system's lock, which ends with its process however that ends."""
+    """Hold a lock for writing to `path` within the block, or raise a `UsageError` if another process has it.
+
+    The lock is the operating system's, so it ends with its process however that ends. `way_out` tells the user what
+    to do instead of waiting.
+    """
     lock = FileLock(lock_file, timeout=0, thread_local=False)
     try:
         with writing(path):
@@ -49,13 +59,16 @@ def sole_writer(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
 
 
 def draft_of(path: Path) -> Path:
-    """Where `path` is written first. The name is fixed, so the next attempt replaces what a kill left."""
+    """Return the hidden path beside `path` where its contents are written first.
+
+    The name is fixed, so the next attempt replaces what a killed process has left.
+    """
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, which becomes `path` if the block ends well."""
+    """Yield a draft path to write a file or a folder to, which becomes `path` if the block ends without an error."""
     draft = draft_of(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,28 +81,35 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def sync(file: Path) -> None:
-    with file.open("rb+") as stream:
-        os.fsync(stream.fileno())
+    """Flush a file from the operating system's cache to the disk."""
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())
 
 
 def publish(draft: Path, path: Path) -> None:
-    for file in draft.rglob("*") if draft.is_dir() else [draft]:
-        if file.is_file():
-            sync(file)
-    replaced = path.with_name(f".{path.name}.replaced")
-    if path.is_dir() or (draft.is_dir() and path.exists()):  # a rename replaces only a file, by a file
-        remove(replaced)
-        path.rename(replaced)
+    """Flush a finished draft, a file or a folder, to the disk, and rename it to `path` in place of what is there."""
+    entries = draft.rglob("*") if draft.is_dir() else [draft]
+    for entry in entries:
+        if entry.is_file():
+            sync(entry)
+
+    # A rename can replace only a file by a file. In any other case the old contents are moved aside first.
+    set_aside = path.with_name(f".{path.name}.replaced")
+    if path.is_dir() or (draft.is_dir() and path.exists()):
+        remove(set_aside)
+        path.rename(set_aside)
     draft.replace(path)
-    remove(replaced)
+    remove(set_aside)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically, with its line endings as they are."""
     with atomic(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -97,5 +117,5 @@ def remove(path: Path) -> None:
 
 
 def file_name(name: str) -> str:
-    """A user's name for something, as one file name on any system."""
-    return "".join(c if c.isalnum() or c in " ._-+=,@()" else quote(c, safe="") for c in name)
+    """Turn a name that the user chose into one file name on any system, by percent-encoding unsafe characters."""
+    return "".join(char if char.isalnum() or char in _SAFE_PUNCTUATION else quote(char, safe="") for char in name)

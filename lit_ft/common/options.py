@@ -1,4 +1,4 @@
-"""Groups of options are dataclasses. Python users may give a dict for one, as a config file does."""
+"""Helpers that read the options that users give, and turn them into values that can be stored."""
 
 import dataclasses
 import os
@@ -9,31 +9,46 @@ from lit_ft.common.errors import UsageError, check_choice
 
 T = TypeVar("T")
 
+_PLACEHOLDER_ENDING = " from Python>"
+_MAX_STORED_LIST = 100
+"""The longest list that is stored as an option. A longer one is taken for data."""
+
 
 def run_seed() -> int:
-    """The seed given to `seed_everything`, or 0: ranks must agree on it even when nobody set one."""
+    """Return the seed that was given to `seed_everything`, or 0, since ranks must agree even if nobody set one."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
-def from_dict(kind: type[T], given: T | Mapping[str, Any], option: str) -> T:
-    if isinstance(given, kind):
-        return given
-    if not isinstance(given, Mapping):
-        raise UsageError(f"{option} must be a dict, not {given!r}.")
-    for name in given:
+def from_dict(kind: type[T], value: T | Mapping[str, object], option: str) -> T:
+    """Return a group of options as its dataclass, `kind`, building that from a dict if need be.
+
+    Python users may give a dict for such a group, as a config file does. `option` is the group's name, for errors.
+    """
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{option} must be a dict, not {value!r}.")
+
+    for name in value:
         check_choice(option, name, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
     try:
-        return kind(**given)
+        return kind(**value)
     except TypeError as error:
         raise UsageError(f"{option}: {error}.") from None
 
 
-def listed(given: Sequence[T] | T | None) -> list[T]:
-    return list(given) if isinstance(given, list | tuple) else [given] if given else []  # type: ignore[list-item]
+def listed(value: Sequence[T] | T | None) -> list[T]:
+    """Return an option that takes one value or several as a list, which is empty for None or any other false value."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if value else []  # type: ignore[list-item]
 
 
-def to_serializable(value: Any) -> Any:
-    """`value` as YAML and `torch.load(weights_only=True)` can hold it. An object becomes a note in angle brackets."""
+def to_serializable(value: object) -> Any:
+    """Convert a value to the plain types that YAML and `torch.load(weights_only=True)` can hold.
+
+    An object that has no such form becomes a placeholder, such as `<Dataset from Python>`.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
@@ -41,13 +56,16 @@ def to_serializable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return to_serializable(vars(value))
     if isinstance(value, Mapping):
-        return {str(key): to_serializable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and len(value) <= 100:  # a longer one is data
-        return [to_serializable(item) for item in value]
-    return f"<{getattr(value, '__name__', type(value).__name__)} from Python>"
+        return {str(key): to_serializable(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= _MAX_STORED_LIST:
+        return [to_serializable(entry) for entry in value]
+
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"<{name}{_PLACEHOLDER_ENDING}"
 
 
-def is_placeholder(value: Any) -> bool:
+def is_placeholder(value: object) -> bool:
+    """Return whether a value is a placeholder from `to_serializable`, or a dict with one inside it."""
     if isinstance(value, dict):
         return any(map(is_placeholder, value.values()))
-    return isinstance(value, str) and value.endswith(" from Python>")
+    return isinstance(value, str) and value.endswith(_PLACEHOLDER_ENDING)

@@ -1,1 +1,1 @@
-"""Parameter groups, the optimizer that steps them, and the schedule. Each is chosen apart from the others."""
+"""Parameter groups, the optimizer that steps them, and the learning rate schedule, each chosen on its own."""

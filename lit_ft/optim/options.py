@@ -1,4 +1,4 @@
-"""`model.optim`."""
+"""The options under `model.optim`, which choose the optimizer, its parameter groups and its schedule."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,16 +6,19 @@ from typing import Any
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import from_dict
 
+_DEFAULT_ADAPTER_LR = 5e-4
+_DEFAULT_FULL_LR = 5e-5
+
 
 @dataclass
 class ParamGroup:
-    """Parameters that get a rate or a decay of their own.
+    """A rule that gives some parameters a learning rate or a weight decay of their own.
 
     Args:
         match: A glob over the names of parameters, such as `*.self_attn.*`.
         lr: Their learning rate.
-        lr_factor: Or their rate as a multiple of the one that they would have had.
-        weight_decay: Their decay, also for biases and norms.
+        lr_factor: In place of `lr`, their learning rate as a multiple of the one that they would have had.
+        weight_decay: Their weight decay, which then applies also to biases and norms.
     """
 
     match: str
@@ -32,20 +35,20 @@ class ParamGroup:
 
 @dataclass
 class Optim:
-    """The optimizer, its groups and its schedule.
+    """The options of the optimizer, its parameter groups and its learning rate schedule.
 
     Args:
         name: `adamw`, `sgd`, `adafactor`, `adamw_8bit`, `paged_adamw_8bit`, `muon`, `galore`, `galore_8bit`,
             `galore_adafactor`, `lomo`, or the class path of any `torch.optim.Optimizer`.
         lr: The learning rate. The default is 5e-4 under LoRA and 5e-5 otherwise, and lower for preferences.
-        weight_decay: The decay of matrices. Biases and norms have none.
+        weight_decay: The weight decay of matrices. Biases and norms have none.
         args: The optimizer's own arguments, such as `betas` or GaLore's `rank`.
         schedule: `constant`, `linear`, `cosine`, or the class path of any scheduler. It spans the steps that the run
             will take.
         schedule_args: The arguments of a scheduler given by class path.
-        warmup: A number of steps, or a share of the run if below 1.
-        lora_plus: LoRA+: the rate of the B matrices as a multiple of `lr`, usually 10 to 16.
-        groups: Globs with their own rate or decay. A parameter follows the first that matches it.
+        warmup: The length of the linear warm-up: a number of steps, or a share of the run if below 1.
+        lora_plus: For LoRA+, the learning rate of the B matrices as a multiple of `lr`, usually 10 to 16.
+        groups: Globs with their own learning rate or weight decay. A parameter follows the first that matches it.
         in_backward: Update each parameter as soon as its gradient is ready, so that all gradients never exist at once.
     """
 
@@ -70,8 +73,16 @@ class Optim:
             raise UsageError(f"model.optim.warmup must be a share below 1 or a number of steps, not {self.warmup}.")
 
     def rate(self, has_adapter: bool, defaults: tuple[float, float] | None = None) -> float:
-        return self.lr if self.lr is not None else (defaults or (5e-4, 5e-5))[not has_adapter]
+        """Return the base learning rate: the user's, or else the default for this kind of training.
+
+        `defaults` may give an objective's own two defaults, for an adapter and for a full fine-tune.
+        """
+        if self.lr is not None:
+            return self.lr
+        adapter_lr, full_lr = defaults or (_DEFAULT_ADAPTER_LR, _DEFAULT_FULL_LR)
+        return adapter_lr if has_adapter else full_lr
 
     @property
     def steps_in_backward(self) -> bool:
+        """Whether parameters are updated during the backward pass, as they always are under LOMO."""
         return self.in_backward or self.name == "lomo"

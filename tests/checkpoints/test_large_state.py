@@ -37,9 +37,9 @@ def test_a_save_that_fails_in_the_background_costs_only_that_checkpoint(llama, m
     def write(folder, *arguments):
         if "00000008" in folder.name:
             raise OSError(28, "No space left on device")
-        return own(folder, *arguments)
+        return real_write(folder, *arguments)
 
-    own = parts.write
+    real_write = parts.write
     monkeypatch.setattr(parts, "write", write)
     fit(llama, "run", [checkpoints := Checkpoints()], FULL, max_epochs=2)
     assert "no space left on device" in capsys.readouterr().err
@@ -59,7 +59,9 @@ def test_a_save_that_fails_in_the_background_costs_only_that_checkpoint(llama, m
 @pytest.mark.slow
 def test_an_export_in_several_files_is_the_trained_model(saved, family, options, cli):
     trained = reference.logits(fit(saved(family), "run", model=options, max_epochs=1).model)
-    assert cli("export", "run", "out", *["--merge"] * (options != FULL))[0] == 0
-    for folder in ["out", "run/model"] if options == FULL else ["out"]:
+    flags = [] if options == FULL else ["--merge"]
+    assert cli("export", "run", "out", *flags)[0] == 0
+    folders = ["out", "run/model"] if options == FULL else ["out"]
+    for folder in folders:
         files = set(json.loads(Path(folder, "model.safetensors.index.json").read_text())["weight_map"].values())
         assert len(files) > 2 and torch.allclose(reference.logits(reference.load(folder)), trained, atol=1e-4)

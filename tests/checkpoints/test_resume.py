@@ -220,11 +220,9 @@ def test_fit_never_overwrites_a_run(llama):
 
 
 def test_a_baseline_may_be_taken_before_the_fit(llama):
-    trainer, module, data = (
-        tiny.trainer("run"),
-        CausalLM(llama, generation={"max_new_tokens": 1}),
-        FineTuneData(ROWS, test=ROWS),
-    )
+    trainer = tiny.trainer("run")
+    module = CausalLM(llama, generation={"max_new_tokens": 1})
+    data = FineTuneData(ROWS, test=ROWS)
     trainer.test(module, data, verbose=False)
     trainer.fit(module, data)
     assert ["test/loss" in row for row in history("run")] == [True, False, False, False]
@@ -243,4 +241,4 @@ def test_a_checkpoint_from_before_a_correction_of_its_tokens_resumes_with_a_warn
     del stored["lit_ft"]["encoding"]
     torch.save(stored, path)
     assert fit(llama, "run", data={"train": rows(False)}, ckpt_path="last").trainer.global_step == 6
-    assert "goes on with the corrected tokens" in capsys.readouterr().err
+    assert "was trained on other tokens" in capsys.readouterr().err

@@ -11,8 +11,9 @@ from tests.training.helpers import fit, history
 
 
 @pytest.mark.parametrize("seed", range(2 * len(tiny.FAMILIES)))
-def test_every_trainable_parameter_is_in_one_group_with_its_rate_and_decay(seed):
-    rng, family = random.Random(seed), list(tiny.FAMILIES)[seed // 2]
+def test_every_trainable_parameter_is_in_one_group_with_its_learning_rate_and_decay(seed):
+    rng = random.Random(seed)
+    family = list(tiny.FAMILIES)[seed // 2]
     lora = {"r": rng.choice([1, 4]), "use_dora": family == "llama"} if seed % 2 else None
     plus = rng.choice([None, 12.0]) if lora else None
     last = "*.1.*" if not lora or rng.random() < 0.5 else "*.1.*lora_A*"
@@ -34,15 +35,15 @@ def test_every_trainable_parameter_is_in_one_group_with_its_rate_and_decay(seed)
     groups = trainer.optimizers[0].param_groups
     assert all(group["params"] for group in groups)
     for name, parameter in module.network.model.named_parameters():
-        own = [group for group in groups for member in group["params"] if member is parameter]
-        assert len(own) == parameter.requires_grad, name
-        assert not (freezing and ".0." in name and own), name
-        if own:
-            rate = 1e-3 * (plus if plus and "lora_B" in name else 1)
+        owners = [group for group in groups for member in group["params"] if member is parameter]
+        assert len(owners) == parameter.requires_grad, name
+        assert not (freezing and ".0." in name and owners), name
+        if owners:
+            lr = 1e-3 * (plus if plus and "lora_B" in name else 1)
             decay = 0.1 if parameter.ndim > 1 and not name.endswith("bias") else 0.0
             rule = next((rule for rule in rules if fnmatch.fnmatch(name, rule["match"])), {})
-            expected = rule.get("lr", rate * rule.get("lr_factor", 1)), rule.get("weight_decay", decay)
-            assert (own[0]["initial_lr"], own[0]["weight_decay"]) == pytest.approx(expected), name
+            expected = rule.get("lr", lr * rule.get("lr_factor", 1)), rule.get("weight_decay", decay)
+            assert (owners[0]["initial_lr"], owners[0]["weight_decay"]) == pytest.approx(expected), name
 
 
 def test_the_summary_shows_the_groups(llama, capsys):
@@ -67,14 +68,15 @@ def test_a_glob_that_has_no_effect_is_an_error(llama, groups, message):
         tiny.trainer().fit(CausalLM(llama, optim={"groups": groups}), FineTuneData(tiny.rows(1)))
 
 
-def rates_of(make_schedule, steps):
+def learning_rates_of(make_schedule, steps):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
-    schedule, rates = make_schedule(optimizer), []
+    schedule = make_schedule(optimizer)
+    lrs = []
     for _ in range(steps):
-        rates.append(optimizer.param_groups[0]["lr"])
+        lrs.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         schedule.step()
-    return rates
+    return lrs
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,7 @@ def test_the_schedule_spans_the_run_and_keeps_the_groups_ratios(
     llama, optim, options, steps, make_schedule, no_pictures
 ):
     fit(llama, "run", model={"optim": {"lr": 0.01, "lora_plus": 4, **optim}}, data={"val": None}, **options)
-    rows, expected = history("run")[1:], rates_of(make_schedule, steps)
+    rows = history("run")[1:]
+    expected = learning_rates_of(make_schedule, steps)
     assert [row["lr/decay"] for row in rows] == pytest.approx(expected)
-    assert [row["lr/lora_B/decay"] for row in rows] == pytest.approx([4 * rate for rate in expected])
+    assert [row["lr/lora_B/decay"] for row in rows] == pytest.approx([4 * lr for lr in expected])

@@ -47,16 +47,17 @@ def split(model):
 def test_muon_equals_torchs_muon_beside_adamw(llama, in_bf16, monkeypatch):
     monkeypatch.setattr("lit_ft.optim.muon.has_native_bf16", lambda device: in_bf16)
     plain = reference.load(llama)
-    hidden, tables, norms = split(plain)
+    hidden, embeddings, norms = split(plain)
     muon = torch.optim.Muon(hidden, 1e-2, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
     adamw = torch.optim.AdamW(
-        [{"params": tables}, {"params": norms, "weight_decay": 0}], 1e-2, weight_decay=0.5, eps=1e-4
+        [{"params": embeddings}, {"params": norms, "weight_decay": 0}], 1e-2, weight_decay=0.5, eps=1e-4
     )
     # Muon iterates in bf16, which turns a difference in a gradient's last bit into one in the update's third digit.
     assert difference(fit(llama, name="muon", weight_decay=0.5, args={"eps": 1e-4}), plain, muon, adamw) < 2e-3
 
 
 def test_lora_plus_equals_pefts_optimizer(llama):
+    torch.manual_seed(0)  # peft starts the A matrices at random
     plain = get_peft_model(reference.load(llama), LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
     module = fit(llama, {"r": 4}, reference.trained(plain), lr=1e-3, lora_plus=12, args={"eps": 1e-5})
     optimizer = create_loraplus_optimizer(plain, torch.optim.AdamW, lr=1e-3, loraplus_lr_ratio=12, eps=1e-5)
@@ -67,9 +68,9 @@ def test_lora_plus_equals_pefts_optimizer(llama):
 def test_galore_equals_its_authors_package(llama, name):
     galore_torch = pytest.importorskip("galore_torch")
     plain = reference.load(llama)
-    hidden, tables, norms = split(plain)
+    hidden, embeddings, norms = split(plain)
     groups = [
-        {"params": tables + norms},
+        {"params": embeddings + norms},
         {"params": hidden, "rank": 4, "update_proj_gap": 4, "scale": 0.25, "proj_type": "std"},
     ]
     if name == "galore":  # they add epsilon before the bias correction, so make it too small to matter
@@ -80,7 +81,7 @@ def test_galore_equals_its_authors_package(llama, name):
     assert difference(module, plain, optimizer) < 1e-4
 
 
-class DemandsRate(torch.optim.SGD):
+class DemandsLearningRate(torch.optim.SGD):
     def __init__(self, params, lr):
         super().__init__(params, lr, momentum=0.5)
 
@@ -88,7 +89,7 @@ class DemandsRate(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("optim", "make"),
     [
-        ({"name": f"{__name__}.DemandsRate"}, lambda p: DemandsRate(p, 1e-2)),
+        ({"name": f"{__name__}.DemandsLearningRate"}, lambda p: DemandsLearningRate(p, 1e-2)),
         (
             {"name": "sgd", "args": {"momentum": 0.9, "nesterov": True}},
             lambda p: torch.optim.SGD(p, 1e-2, 0.9, nesterov=True),
@@ -114,7 +115,8 @@ def test_an_optimizer_takes_its_own_arguments(llama, optim, make):
     ],
 )
 def test_a_step_in_backward_equals_the_ordinary_step_and_holds_few_gradients(saved, ordinary, in_backward):
-    model, held = reference.load(saved("qwen3"), attn_implementation="sdpa"), []  # with a tied head
+    model = reference.load(saved("qwen3"), attn_implementation="sdpa")  # with a tied head
+    held = []
     for parameter in model.parameters():
         parameter.register_hook(lambda _: held.append(sum(p.grad is not None for p in model.parameters())))
     stepped = fit(model, weight_decay=0.1, **{**ordinary, **in_backward})
@@ -139,10 +141,8 @@ def test_8bit_optimizers_keep_32_bits_for_the_embeddings(tmp_path, name):
     state = module.trainer.optimizers[0].state
     assert state[module.model.model.embed_tokens.weight]["state1"].dtype == torch.float32
     assert state[module.model.model.layers[0].mlp.up_proj.weight]["state1"].dtype == torch.uint8
-    start, precise = (
-        reference.trained(reference.load(wide)),
-        tiny.weights(fit(wide, name="galore" if arguments else "adamw", args=arguments, lr=1e-3)),
-    )
+    start = reference.trained(reference.load(wide))
+    precise = tiny.weights(fit(wide, name="galore" if arguments else "adamw", args=arguments, lr=1e-3))
     moves = [torch.cat([(run[key] - start[key]).flatten() for key in start]) for run in (tiny.weights(module), precise)]
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
 
@@ -152,9 +152,13 @@ def test_8bit_optimizers_keep_32_bits_for_the_embeddings(tmp_path, name):
 def test_every_optimizer_resumes_exactly(llama, name, no_pictures):
     if "8bit" in name:
         pytest.importorskip("bitsandbytes")
-    arguments = (
-        GALORE if "galore" in name else SMALL_8BIT if "8bit" in name else {"momentum": 0.9} if name == "sgd" else {}
-    )
+    arguments = {}
+    if "galore" in name:
+        arguments = GALORE
+    elif "8bit" in name:
+        arguments = SMALL_8BIT
+    elif name == "sgd":
+        arguments = {"momentum": 0.9}
     optim = {
         "name": name,
         "lr": 1e-2,
