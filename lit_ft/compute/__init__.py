@@ -1,1 +1,1 @@
-"""How a batch is computed: in passes, as a prefix tree, with a chunked head."""
+"""The computation of a batch: split into passes, packed as a prefix tree, and scored by a chunked head."""

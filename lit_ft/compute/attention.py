@@ -1,14 +1,16 @@
 """Attention over a prefix tree, plugged in through transformers' interfaces so that no model code is copied.
 
-The model asks for its masks as always and is handed our `Mask`s, which carry the layout of the row and the model's own
-rule for that kind of layer (a sliding window, say) to the attention function.
+The model asks for its attention masks as always, and is handed our `Mask` objects. Each carries the layout of the
+packed sequence, and the model's own rule for that kind of layer (a sliding window, say), to the attention function.
+
+With grouped-query attention, `group_size` query heads share each key head.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,159 +25,245 @@ from lit_ft.common.overrides import overriding
 from lit_ft.compute.tree import Tree
 from lit_ft.parallel import SequenceGroup
 
-_NAME = "lit_ft_tree"
+_IMPLEMENTATION_NAME = "lit_ft_tree"
+
+# How many queries `TreeMask` takes at a time, by the type of device.
 _SPAN = {"cpu": 128}
-_SPAN_ELSEWHERE = 512
-# Beyond this, keeping each span's keys and mask would be quadratic, so they are made again in backward.
-_MOST_KEYS_PER_TOKEN = 10
-_KEYS_FOR_FLASH = 768  # on a CPU, plain matmuls are faster than the flash kernel, but keep their weights for backward
+_DEFAULT_SPAN = 512
+# Beyond this, keeping each span's keys and bias would take quadratic memory, so the backward pass recomputes them.
+_MAX_KEPT_KEYS_PER_TOKEN = 10
+# On a CPU, plain matmuls are faster than the flash kernel, but keep the attention weights for backward. So spans with
+# more keys than this take the flash kernel.
+_KEYS_FOR_FLASH = 768
 
 Rule = Callable[..., Tensor]
-"""From a batch, a head, a query's position and a key's to whether the one sees the other."""
+"""transformers' mask function: from a batch, a head, a query's position and a key's, to whether the query sees it."""
 MaskMaker = Callable[[Rule, torch.device], "Mask"]
 
 _mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
 
 
 class NotPackable(Exception):
-    """The model's attention does something that the tree's does not."""
+    """Raised when the model's attention does something that attention over a tree does not."""
 
 
 @contextmanager
 def attending_with(make_mask: MaskMaker, config: PreTrainedConfig) -> Iterator[None]:
+    """Make the model with this config use `tree_attention` and masks from `make_mask`, inside the `with` block."""
     token = _mask_maker.set(make_mask)
     try:
-        with overriding([(config, ATTENTION_IMPLEMENTATION, _NAME)]):
+        with overriding([(config, ATTENTION_IMPLEMENTATION, _IMPLEMENTATION_NAME)]):
             yield
     finally:
         _mask_maker.reset(token)
 
 
 class Scoring(NamedTuple):
-    """How a layer turns its scores into weights."""
+    """How a layer turns the dot products of queries and keys into attention weights."""
 
     scale: float
     dropout: float
     softcap: float | None
+    """If set, scores become `softcap * tanh(score / softcap)`."""
     sinks: Tensor | None
-    """(key heads, heads of a group, 1)."""
+    """Attention sinks: for each head, one more logit in the softmax, which has no value. (key heads, group_size, 1)."""
 
 
 class Mask:
-    """Stands in for a model's attention mask, and computes the attention of the layers that are given it."""
+    """An object in place of a model's attention mask, which computes the attention of the layers that receive it."""
 
     tree: Tree | None = None
+    """The layout of the tokens that the layers see, if they are a whole packed sequence."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Takes (heads, tokens, size), with fewer heads for the keys and values, and returns (tokens, heads, size)."""
+        """Compute attention, from inputs of (heads, tokens, head_dim) to (tokens, heads, head_dim).
+
+        The keys and values may have fewer heads than the queries.
+        """
         raise NotImplementedError
 
     def __getitem__(self, index: tuple[object, ...]) -> "Mask":
-        """Some models cut their mask to the positions whose logits are wanted, which here are all."""
-        if not all(part in (slice(None), slice(0, None), ...) for part in index):
+        """Allow slices that keep everything.
+
+        Some models cut their mask to the positions whose logits are wanted, which here are all.
+        """
+        if not all(axis in (slice(None), slice(0, None), ...) for axis in index):
             raise NotPackable("it cuts its attention mask")
         return self
 
 
+class _SpanKeys(NamedTuple):
+    """The keys that a span of queries sees."""
+
+    tokens: Tensor
+    """Their indices in the packed sequence, padded to a multiple of `Tree.multiple`."""
+    real: int
+    """How many of the indices are not padding."""
+
+
 class TreeMask(Mask):
-    """The portable way: each span of queries against the keys that any of them sees."""
+    """Attention over a tree on any device: each span of queries is scored against the keys that any of them sees."""
+
+    tree: Tree
 
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
-        self.tree = self._tree = tree
-        self._device, self._first = device, first_visible(rule, tree.depth)
-        self._on_device = [upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end, self._first)]
-        self._spans = tree.spans(_SPAN.get(device.type, _SPAN_ELSEWHERE))
-        self._is_long = sum(len(self._keys(*span)) for span in self._spans) > _MOST_KEYS_PER_TOKEN * len(tree)
+        self.tree = tree
+        self._device = device
+        self._first_visible = first_visible(rule, tree.depth)
+        self._layout_on_device = [
+            upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end, self._first_visible)
+        ]
+        self._spans = tree.spans(_SPAN.get(device.type, _DEFAULT_SPAN))
+
+        total_keys = sum(len(self._visible_keys(*span)) for span in self._spans)
+        self._recomputes_spans = total_keys > _MAX_KEPT_KEYS_PER_TOKEN * len(tree)
         self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
-
-    def _keys(self, start: int, stop: int) -> np.ndarray:
-        keys = self._tree.keys_seen_by(start, stop)
-        return keys[self._tree.depth[keys] >= self._first[start:stop].min()]
-
-    def _index(self, start: int, stop: int) -> tuple[Tensor, int]:
-        """A span's keys, rounded up, and how many of them are real."""
-        keys = self._keys(start, stop)
-        return upload(torch.from_numpy(np.pad(keys, (0, -len(keys) % self._tree.multiple))), self._device), len(keys)
-
-    def _bias(self, start: int, stop: int, keys: Tensor, real: int, group: int, dtype: torch.dtype) -> Tensor:
-        """What to add to a span's scores, when each query row is repeated for the heads of its group."""
-        (depth, end, first), queries = self._on_device, torch.arange(start, stop, device=self._device)[:, None]
-        allowed = (keys <= queries) & (queries < end[keys]) & (depth[keys] >= first[queries])
-        allowed[:, real:] = False
-        return torch.where(allowed, 0.0, -torch.inf).to(dtype).repeat_interleave(group, 0)
-
-    @cached_property
-    def _indices(self) -> tuple[Tensor, list[tuple[Tensor, int]]]:
-        each = [self._index(*span) for span in self._spans]
-        return torch.cat([keys for keys, _ in each]), each
+        """The bias of each span, by group size and dtype. The layers that share this mask reuse them."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        group, dtype = len(query) // len(key), value.dtype
-        queries = grouped(query, len(key)).split([(stop - start) * group for start, stop in self._spans], 1)
-        if self._is_long:
-            one = partial(self._attend_span, key=key, value=value, group=group, scoring=scoring)
-            one = partial(checkpoint, one, use_reentrant=False) if torch.is_grad_enabled() else one
-            # The last span has the most keys. Taken first, it leaves blocks of memory that all the others fit into.
-            return ungrouped(torch.cat(list(map(one, queries[::-1], self._spans[::-1]))[::-1], 1), group)
-        index, each = self._indices
-        if (group, dtype) not in self._biases:
-            pairs = zip(self._spans, each, strict=True)
-            self._biases[group, dtype] = [self._bias(*span, *keys, group, dtype) for span, keys in pairs]
-        parts = (part.index_select(1, index).split([len(keys) for keys, _ in each], 1) for part in (key, value))
+        """Compute attention a span at a time, from (heads, tokens, head_dim) to (tokens, heads, head_dim)."""
+        group_size = len(query) // len(key)
+        queries = grouped(query, len(key)).split([(stop - start) * group_size for start, stop in self._spans], 1)
+        attend_spans = self._attend_and_recompute if self._recomputes_spans else self._attend_and_keep
+        return ungrouped(attend_spans(queries, key, value, group_size, scoring), group_size)
+
+    def _attend_and_keep(
+        self, queries: tuple[Tensor, ...], key: Tensor, value: Tensor, group_size: int, scoring: Scoring
+    ) -> Tensor:
+        """Attend with each span's queries and join the outputs, gathering the keys of all spans at once."""
+        all_tokens, span_keys = self._all_span_keys
+        if (group_size, value.dtype) not in self._biases:
+            self._biases[group_size, value.dtype] = [
+                self._bias(span, keys, group_size, value.dtype)
+                for span, keys in zip(self._spans, span_keys, strict=True)
+            ]
+        biases = self._biases[group_size, value.dtype]
+
+        key_counts = [len(keys.tokens) for keys in span_keys]
+        keys_by_span = key.index_select(1, all_tokens).split(key_counts, 1)
+        values_by_span = value.index_select(1, all_tokens).split(key_counts, 1)
         # Each matmul, forward and backward, would otherwise make its own contiguous copies.
         outputs = [
-            attend_batched(q.contiguous(), k.contiguous(), v.contiguous(), bias, scoring)
-            for q, k, v, bias in zip(queries, *parts, self._biases[group, dtype], strict=True)
+            _attend_batched(span_query.contiguous(), span_key.contiguous(), span_value.contiguous(), bias, scoring)
+            for span_query, span_key, span_value, bias in zip(
+                queries, keys_by_span, values_by_span, biases, strict=True
+            )
         ]
-        return ungrouped(torch.cat(outputs, 1), group)
+        del keys_by_span, values_by_span  # the spans have their own copies
+        return torch.cat(outputs, 1)
+
+    def _attend_and_recompute(
+        self, queries: tuple[Tensor, ...], key: Tensor, value: Tensor, group_size: int, scoring: Scoring
+    ) -> Tensor:
+        """Attend with each span's queries and join the outputs, keeping no span's keys or bias for backward."""
+        attend_span = partial(self._attend_span, key=key, value=value, group_size=group_size, scoring=scoring)
+        if torch.is_grad_enabled():
+            attend_span = partial(checkpoint, attend_span, use_reentrant=False)
+        # The last span has the most keys. Taken first, it leaves blocks of memory that all the others fit into.
+        reversed_outputs = list(map(attend_span, queries[::-1], self._spans[::-1]))
+        return torch.cat(reversed_outputs[::-1], 1)
 
     def _attend_span(
-        self, query: Tensor, span: tuple[int, int], key: Tensor, value: Tensor, group: int, scoring: Scoring
+        self, query: Tensor, span: tuple[int, int], key: Tensor, value: Tensor, group_size: int, scoring: Scoring
     ) -> Tensor:
-        keys, real = self._index(*span)
-        bias = self._bias(*span, keys, real, group, value.dtype)
-        return attend_batched(query.contiguous(), key.index_select(1, keys), value.index_select(1, keys), bias, scoring)
+        """Gather the keys and values that one span sees, and compute the attention of the span's queries."""
+        keys = self._span_keys(*span)
+        bias = self._bias(span, keys, group_size, value.dtype)
+        return _attend_batched(
+            query.contiguous(), key.index_select(1, keys.tokens), value.index_select(1, keys.tokens), bias, scoring
+        )
+
+    def _visible_keys(self, start: int, stop: int) -> np.ndarray:
+        """Return the span's tokens and their ancestors, without those that lie before every query's window."""
+        keys = self.tree.keys_seen_by(start, stop)
+        return keys[self.tree.depth[keys] >= self._first_visible[start:stop].min()]
+
+    def _span_keys(self, start: int, stop: int) -> _SpanKeys:
+        """Return the keys that a span sees, padded and on the device."""
+        keys = self._visible_keys(start, stop)
+        padded = np.pad(keys, (0, -len(keys) % self.tree.multiple))
+        return _SpanKeys(upload(torch.from_numpy(padded), self._device), len(keys))
+
+    @cached_property
+    def _all_span_keys(self) -> tuple[Tensor, list[_SpanKeys]]:
+        """The indices of all spans' keys, one span after another, and each span's keys by themselves."""
+        span_keys = [self._span_keys(*span) for span in self._spans]
+        return torch.cat([keys.tokens for keys in span_keys]), span_keys
+
+    def _bias(self, span: tuple[int, int], span_keys: _SpanKeys, group_size: int, dtype: torch.dtype) -> Tensor:
+        """Return what to add to a span's scores: 0 where a query sees a key, and -inf elsewhere.
+
+        The shape is (queries * group_size, keys), to match queries that are `grouped`.
+        """
+        depth, subtree_end, earliest = self._layout_on_device
+        queries = torch.arange(span[0], span[1], device=self._device)[:, None]
+        keys = span_keys.tokens
+        is_visible = (keys <= queries) & (queries < subtree_end[keys]) & (depth[keys] >= earliest[queries])
+        is_visible[:, span_keys.real :] = False
+        return torch.where(is_visible, 0.0, -torch.inf).to(dtype).repeat_interleave(group_size, 0)
 
 
 class SharedMask(Mask):
-    """For ranks that each have a part of the row. Each attends over the whole row, with some of the heads."""
+    """Attention under sequence parallelism, where each rank holds a slice of the packed sequence.
+
+    As in DeepSpeed-Ulysses, ranks exchange their inputs so that each attends over all tokens with some of the heads.
+    """
 
     def __init__(self, make_mask: MaskMaker, ranks: SequenceGroup, rule: Rule, device: torch.device) -> None:
-        self._mask, self._ranks = make_mask(rule, device), ranks
+        self._mask = make_mask(rule, device)
+        self._ranks = ranks
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Compute attention for this rank's tokens, from (heads, tokens, head_dim) to (tokens, heads, head_dim)."""
         ranks = self._ranks
         if len(key) % ranks.size:  # then each query head gets its own keys, so that the ranks are about even
-            key, value = (part.repeat_interleave(len(query) // len(part), 0) for part in (key, value))
-        of_keys = [len(own) for own in np.array_split(range(len(key)), ranks.size)]
-        of_queries = [count * len(query) // len(key) for count in of_keys]
+            key, value = (states.repeat_interleave(len(query) // len(states), 0) for states in (key, value))
+
+        key_heads_by_rank = [len(heads) for heads in np.array_split(range(len(key)), ranks.size)]
+        query_heads_by_rank = [count * len(query) // len(key) for count in key_heads_by_rank]
         if scoring.sinks is not None:
-            scoring = scoring._replace(sinks=scoring.sinks.view(len(key), -1, 1).split(of_keys)[ranks.rank])
-        own = ranks.to_heads(query, of_queries), ranks.to_heads(key, of_keys), ranks.to_heads(value, of_keys)
-        return ranks.to_tokens(self._mask.attend(*own, scoring), of_queries)
+            sinks_by_rank = scoring.sinks.view(len(key), -1, 1).split(key_heads_by_rank)
+            scoring = scoring._replace(sinks=sinks_by_rank[ranks.rank])
+
+        rank_query = ranks.to_heads(query, query_heads_by_rank)
+        rank_key = ranks.to_heads(key, key_heads_by_rank)
+        rank_value = ranks.to_heads(value, key_heads_by_rank)
+        return ranks.to_tokens(self._mask.attend(rank_query, rank_key, rank_value, scoring), query_heads_by_rank)
 
 
 def first_visible(rule: Rule, depths: np.ndarray) -> np.ndarray:
-    """For each position, the earliest that it sees. A causal rule hides only the far past, so bisection finds it."""
-    zero, high = torch.zeros((), dtype=torch.long), torch.arange(depths.max() + 1)
-    own, low = high, torch.zeros_like(high)
-    for _ in range(0 if rule(zero, zero, own, low).all() else len(own).bit_length()):
-        middle = (low + high) // 2
-        sees = rule(zero, zero, own, middle)
-        low, high = low.where(sees, middle + 1), middle.where(sees, high)
+    """Return, for a query at each of the positions `depths`, the earliest position that the rule lets it see.
+
+    A causal rule hides only the far past, so bisection finds the boundary, for all positions at once.
+    """
+    zero = torch.zeros((), dtype=torch.long)  # the batch and the head
+    positions = torch.arange(depths.max() + 1)
+    low, high = torch.zeros_like(positions), positions
+    all_see_the_start = rule(zero, zero, positions, low).all()
+    if not all_see_the_start:
+        for _ in range(len(positions).bit_length()):
+            middle = (low + high) // 2
+            sees_middle = rule(zero, zero, positions, middle)
+            low = low.where(sees_middle, middle + 1)
+            high = middle.where(sees_middle, high)
     return low.numpy()[depths]
 
 
 def grouped(query: Tensor, key_heads: int) -> Tensor:
-    """Heads that share a key head become rows of one matrix, so keys are never repeated."""
+    """Reshape queries from (heads, tokens, head_dim) to (key heads, tokens * group_size, head_dim).
+
+    The heads that share a key head become one matrix, so the keys never have to be repeated.
+    """
     return query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def ungrouped(output: Tensor, group: int) -> Tensor:
+    """Reshape the output of `grouped` queries from (key heads, tokens * group, dim) to (tokens, heads, dim)."""
     return output.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
 
-def _make_mask(mask_function: Rule, device: torch.device, **_: Any) -> Mask:
+def _make_mask(mask_function: Rule, device: torch.device, **_: object) -> Mask:
+    """Answer transformers' request for an attention mask, with the maker that `attending_with` has set."""
     return _mask_maker.get()(mask_function, torch.device(device))
 
 
@@ -184,32 +272,46 @@ def tree_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: Any,
+    **kwargs: object,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as the interface demands."""
-    mask = attention_mask
-    if not isinstance(mask, Mask):
+    """Compute a layer's attention through its `Mask`. This is the function in transformers' attention registry.
+
+    As that interface demands, the inputs are (1, heads, tokens, head_dim), `s_aux` has the attention sinks, and the
+    result is the output, (1, tokens, heads, head_dim), with None in place of the attention weights.
+
+    Raises:
+        NotPackable: If the layer brings a mask of its own, or a tensor that would be ignored.
+    """
+    if not isinstance(attention_mask, Mask):
         raise NotPackable("it builds its own attention mask")
-    if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name != "position_ids"]:
-        raise NotPackable(f"its attention takes {unknown[0]}")
-    dtype, scale = value.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    for name, argument in kwargs.items():
+        if isinstance(argument, Tensor) and name != "position_ids":
+            raise NotPackable(f"its attention takes {name}")
+
+    dtype = value.dtype
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else s_aux.to(dtype).view(key.shape[1], -1, 1)
-    query, key, value = (part.squeeze(0).to(dtype) for part in (query, key, value))
-    return mask.attend(query, key, value, Scoring(scale, dropout, softcap, sinks))[None], None
+    query, key, value = (states.squeeze(0).to(dtype) for states in (query, key, value))
+    return attention_mask.attend(query, key, value, Scoring(scale, dropout, softcap, sinks))[None], None
 
 
-def attend_batched(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
-    """Attention over batches of matrices."""
+def _attend_batched(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Compute `softmax(scale * query @ key.T + bias) @ value` for each key head, with any soft cap and sinks.
+
+    `query` and the result are (key heads, queries, head_dim), `key` and `value` are (key heads, keys, head_dim), and
+    `bias` is (queries, keys).
+    """
     scale, dropout, softcap, sinks = scoring
     if softcap is None and sinks is None and (query.device.type != "cpu" or key.shape[1] > _KEYS_FOR_FLASH):
         bias = bias.reshape(1, -1, *bias.shape[-2:])
         output = F.scaled_dot_product_attention(query[None], key[None], value[None], bias, dropout, scale=scale)
         return output.squeeze(0)
+
     if softcap is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
     else:
@@ -218,12 +320,15 @@ def attend_batched(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scor
 
 
 def attention_weights(scores: Tensor, scoring: Scoring) -> Tensor:
-    if (sinks := scoring.sinks) is None:
+    """Turn scores, (key heads, queries * group_size, keys), into weights: a softmax with any sinks, then dropout."""
+    sinks = scoring.sinks
+    if sinks is None:
         weights = scores.softmax(-1)
     else:
-        weights = torch.cat([scores, sinks.repeat(1, scores.shape[1] // sinks.shape[1], 1)], -1).softmax(-1)[..., :-1]
+        queries = scores.shape[1] // sinks.shape[1]
+        weights = torch.cat([scores, sinks.repeat(1, queries, 1)], -1).softmax(-1)[..., :-1]
     return F.dropout(weights, scoring.dropout) if scoring.dropout else weights
 
 
-AttentionInterface.register(_NAME, tree_attention)
-AttentionMaskInterface.register(_NAME, _make_mask)
+AttentionInterface.register(_IMPLEMENTATION_NAME, tree_attention)
+AttentionMaskInterface.register(_IMPLEMENTATION_NAME, _make_mask)

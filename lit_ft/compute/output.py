@@ -1,4 +1,4 @@
-"""What an objective sees of a model."""
+"""The view of a model's predictions that an objective is given."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -13,82 +13,138 @@ from lit_ft.compute.network import States
 
 
 class ModelOutput:
-    """A model's predictions at a batch's trained positions. No matrix of tokens × vocabulary is kept.
+    """A model's predictions at a batch's trained positions, without a matrix of (tokens, vocabulary) being kept.
 
     Nothing is computed before it is asked for.
+
+    Args:
+        forward: Runs the model's backbone on the batch.
+        batch: The batch, on the host.
+        device: The model's device.
+        frozen: Whether the model gets no gradient, as a teacher or a reference doesn't.
     """
 
     def __init__(self, forward: Callable[[], States], batch: Batch, device: torch.device, frozen: bool = False) -> None:
-        self._forward, self._batch, self.device = forward, batch, device
+        self.device = device
+        self._forward = forward
+        self._batch = batch
         self._differentiable = torch.is_grad_enabled() and not frozen
+
+        # `log_probs` sets these two.
+        self._distinct_index: Tensor
+        """For each trained position, its index among the distinct predictions."""
+        self._distinct_gradients: Tensor | None = None
+        """The gradient of each distinct log-probability with respect to its hidden state, if it was taken early."""
 
     @cached_property
     def states(self) -> States:
+        """The hidden states at the trained positions, and the head that turns them into logits."""
         return self._forward()
 
     @cached_property
     def labels(self) -> Tensor:
-        """The trained tokens, one sequence after another."""
+        """The ids of the trained tokens, one sequence after another, (trained tokens,)."""
         return upload(self._batch.targets, self.device)
 
     @cached_property
     def lengths(self) -> Tensor:
-        """Each sequence's number of trained tokens."""
+        """Each sequence's number of trained tokens, (sequences,)."""
         return upload(self._batch.trained.sum(1), self.device)
 
     @cached_property
     def log_probs(self) -> Tensor:
-        """Each trained token's log-probability, with a gradient."""
-        (hidden, head, *_), targets = self.states, self._batch.targets
-        # An answer that several pairs have is in the packed row once, and goes through the head once.
-        places = torch.arange(len(targets)) if self.states.rows is None else self.states.rows[: len(targets)]
-        _, first, inverse = np.unique(places * head.vocabulary + targets, return_index=True, return_inverse=True)
-        self._first, self._inverse = (upload(torch.from_numpy(index), self.device) for index in (first, inverse))
-        at_once = self._differentiable and not (head.parameters or head.loss_scale or head.share[1] > 1)
-        values, self._gradients = token_log_probs(head, hidden[self._first], self.labels[self._first], at_once)
-        return values[self._inverse].requires_grad_(self._differentiable)
+        """Each trained token's log-probability, (trained tokens,), with a gradient.
+
+        It is a leaf of the autograd graph. `reduce` carries its gradient on through the head.
+        """
+        hidden, head = self.states.hidden, self.states.head
+        distinct, self._distinct_index = self._distinct_predictions()
+
+        # Taking the hidden states' gradients here saves a second run of the head. That run is still needed if the head
+        # is trained, if fp16 scales the loss, or if ranks divide the positions.
+        _, ranks = head.share
+        with_gradients = self._differentiable and not (head.parameters or head.loss_scale or ranks > 1)
+        values, self._distinct_gradients = token_log_probs(
+            head, hidden[distinct], self.labels[distinct], with_gradients
+        )
+        return values[self._distinct_index].requires_grad_(self._differentiable)
+
+    def _distinct_predictions(self) -> tuple[Tensor, Tensor]:
+        """Return one trained position for each distinct (packed token, target), and each position's index in those.
+
+        An answer that several pairs have is in the packed sequence once, and so need go through the head only once.
+        """
+        states, targets = self.states, self._batch.targets
+        packed_tokens = torch.arange(len(targets)) if states.rows is None else states.rows[: len(targets)]
+        prediction_ids = packed_tokens * states.head.vocabulary + targets
+        _, first, inverse = np.unique(prediction_ids, return_index=True, return_inverse=True)
+        return upload(torch.from_numpy(first), self.device), upload(torch.from_numpy(inverse), self.device)
 
     @cached_property
     def sequence_log_probs(self) -> Tensor:
-        """For each sequence, the sum of `log_probs`."""
+        """The sum of `log_probs` over each sequence, (sequences,)."""
         trained = upload(self._batch.trained, self.device)
         return self.log_probs.new_zeros(trained.shape).masked_scatter(trained, self.log_probs).sum(1)
 
     def logits(self, positions: slice) -> Tensor:
-        """The logits of some of the trained positions, without a gradient: a teacher's targets."""
-        hidden, head, *_ = self.states
+        """Compute the logits of a slice of the trained positions without a gradient, as a teacher's targets."""
+        states = self.states
         with torch.no_grad():
-            return head(hidden[positions])
+            return states.head(states.hidden[positions])
 
     def over_logits(self, function: TokenLoss, targets: Callable[[slice], Tensor] | None = None) -> LogitSum:
-        """The sum of `function(logits, targets)` over the trained positions. The default targets are the labels."""
+        """Return the deferred sum of `function(logits, targets)` over the trained positions.
+
+        `targets` returns the targets for a slice of the positions. By default they are the labels.
+        """
         return LogitSum(function, targets or self.labels.__getitem__)
 
     def reduce(self, values: Sequence[Tensor | LogitSum], weights: Sequence[float]) -> tuple[Tensor, list[Tensor]]:
-        """The weighted total of what objectives returned, ready for backward, and each value's own sum."""
-        pairs = list(zip(values, weights, strict=True))
-        terms = [value * weight for value, weight in pairs if isinstance(value, LogitSum)]
-        direct = [value.sum() * weight for value, weight in pairs if isinstance(value, Tensor) and weight]
-        total = sum(direct, torch.zeros((), device=self.device))
-        direct_part: Tensor | float = 0.0
-        if total.requires_grad:  # `log_probs` is a leaf, from which the gradient goes on through the head
-            [per_token] = torch.autograd.grad(total, self.log_probs)
-            if self._gradients is None:
-                pairs_of = torch.stack([self.labels.float(), -per_token], 1)
-                terms.append(LogitSum(_PerTokenWeights(), pairs_of.__getitem__))
+        """Combine what objectives returned into one loss.
+
+        Args:
+            values: Deferred sums over the logits, and tensors, which may depend on `log_probs`.
+            weights: The factor of each value's sum in the loss.
+
+        Returns:
+            The weighted total, ready for backward, and each value's own sum. Where ranks divide the positions, each
+            rank returns its share of both.
+        """
+        weighted = list(zip(values, weights, strict=True))
+        logit_terms = [value * weight for value, weight in weighted if isinstance(value, LogitSum)]
+        tensor_terms = [value.sum() * weight for value, weight in weighted if isinstance(value, Tensor) and weight]
+        tensor_total = sum(tensor_terms, torch.zeros((), device=self.device))
+
+        # The tensors' graph ends at `log_probs`. A term whose value is zero carries their gradient on to the model.
+        gradient_carrier: Tensor | float = 0.0
+        if tensor_total.requires_grad:
+            [grad_log_probs] = torch.autograd.grad(tensor_total, self.log_probs)
+            if self._distinct_gradients is None:
+                labels_and_weights = torch.stack([self.labels.float(), -grad_log_probs], 1)
+                logit_terms.append(LogitSum(_WeightedCrossEntropyGradient(), labels_and_weights.__getitem__))
             else:
-                onward = self._gradients[self._inverse] * per_token[:, None]
-                known = (self.states.hidden * onward).sum()
-                direct_part = known - known.detach()
-        rest, sums = sum_over_logits(self.states.head, self.states.hidden, terms)
-        found, ranks = iter(sums), self.states.head.share[1]  # each has its part of `sums`, and all of the rest
-        own = [next(found) * v.weight if isinstance(v, LogitSum) else v.detach().float().sum() / ranks for v in values]
-        return total.detach() / ranks + rest + direct_part, own
+                grad_hidden = self._distinct_gradients[self._distinct_index] * grad_log_probs[:, None]
+                surrogate = (self.states.hidden * grad_hidden).sum()
+                gradient_carrier = surrogate - surrogate.detach()
+
+        logit_total, logit_sums = sum_over_logits(self.states.head, self.states.hidden, logit_terms)
+
+        # Each rank has summed the logits of its own positions only, but has the tensors whole.
+        _, ranks = self.states.head.share
+        remaining_logit_sums = iter(logit_sums)
+        sums = []
+        for value in values:
+            if isinstance(value, LogitSum):
+                sums.append(next(remaining_logit_sums) * value.weight)
+            else:
+                sums.append(value.detach().float().sum() / ranks)
+        return tensor_total.detach() / ranks + logit_total + gradient_carrier, sums
 
 
-class _PerTokenWeights(ClosedForm):
-    """The gradient of a weighted cross-entropy, and no value. Its targets are pairs of a label and a weight."""
+class _WeightedCrossEntropyGradient(ClosedForm):
+    """A loss whose value is zero, and whose gradient is that of a cross-entropy with a weight for each token."""
 
     def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        grad = cross_entropy.with_gradient(logits, targets[:, 0].long())[1]
-        return grad.new_zeros(()), grad.mul_(targets[:, 1:].float())
+        """Return zero and the weighted gradient. `targets` is (tokens, 2): each token's label and its weight."""
+        grad_logits = cross_entropy.with_gradient(logits, targets[:, 0].long())[1]
+        return grad_logits.new_zeros(()), grad_logits.mul_(targets[:, 1:].float())

@@ -1,10 +1,17 @@
-"""A padded batch as one flat row, with no padding and every shared prefix once.
+"""A padded batch as one packed sequence, with no padding between sequences and every shared prefix once.
 
-The examples form a prefix tree. Laid out depth first, a token's descendants directly follow it, so a token sees
-exactly the earlier tokens whose subtree has not ended yet.
+The sequences form a prefix tree. It is laid out depth first, so a token's descendants directly follow it, and a token
+attends to exactly the earlier tokens whose subtree has not ended yet. The sequences `a b c` and `a b d e` give
+
+    token  a  b  c  d  e
+    depth  0  1  2  2  3
+    end    5  5  3  5  5
+
+A branch is the run of tokens that one sequence adds to the tree: here `a b c`, and `d e`.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,102 +24,128 @@ from lit_ft.common.batch import Tensors, per_token
 
 @dataclass
 class Tree:
+    """The layout of a packed sequence, and its mapping to and from a padded batch of shape (sequences, width)."""
+
     source: np.ndarray
-    """For each token of the row, its index in the flattened padded batch."""
+    """(tokens,): each packed token's index in the flattened padded batch."""
     index: np.ndarray
-    """For each cell of the padded batch, its token in the row, or -1 if it isn't computed."""
+    """(sequences, width): each position's index in the packed sequence, or -1 if it isn't computed."""
     depth: np.ndarray
-    """For each token of the row, its position in its example."""
+    """(tokens,): each packed token's position in its own sequence."""
     end: np.ndarray
-    """For each token of the row, where its subtree ends."""
+    """(tokens,): the index after each packed token's last descendant."""
     starts: list[int]
-    """Where each example's own tokens begin."""
+    """The index at which each branch begins."""
     real: int
-    """How many tokens of the row belong to examples."""
+    """How many packed tokens belong to sequences. The rest are padding at the end, which no other token sees."""
     multiple: int = 1
-    """What the row's length and all spans are multiples of."""
+    """The number of which the packed length and the lengths of all spans are multiples."""
     outputs: np.ndarray | None = None
-    """The only tokens of the row whose last hidden state is read, if that is known."""
+    """The only packed tokens whose last hidden state is read, if that is known."""
 
     def __len__(self) -> int:
+        """Return the length of the packed sequence, with its padding."""
         return len(self.source)
 
     def flatten(self, padded: Tensor) -> Tensor:
-        """(examples, width, ...) to (1, tokens, ...), with zeros for the tokens that round the row up."""
-        row = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
-        row[self.real :] = 0
-        return row[None]
+        """Pack a tensor of (sequences, width, ...) into (1, tokens, ...), with zeros for the padding at the end."""
+        packed = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
+        packed[self.real :] = 0
+        return packed[None]
 
     def after(self, prefix: int) -> "Tree":
-        """The row with this many tokens before it, which all examples begin with. It serves for attention alone."""
-        before = np.arange(prefix)
+        """Return the tree with `prefix` more tokens at its root, with which all sequences begin.
+
+        The result serves only for attention: its `source`, `index` and `outputs` don't describe the longer sequences.
+        """
+        prefix_tokens = np.arange(prefix)
+        is_real = np.arange(len(self)) < self.real
         return replace(
             self,
-            source=np.concatenate([before, self.source]),
-            depth=np.concatenate([before, self.depth + prefix * (np.arange(len(self)) < self.real)]),
+            source=np.concatenate([prefix_tokens, self.source]),
+            depth=np.concatenate([prefix_tokens, np.where(is_real, self.depth + prefix, self.depth)]),
             end=np.concatenate([np.full(prefix, self.real), self.end]) + prefix,
             starts=[0, *(start + prefix for start in self.starts)],
             real=self.real + prefix,
         )
 
     def spans(self, size: int) -> list[tuple[int, int]]:
-        """The row in spans of up to about `size` tokens. Short examples share a span; long ones are cut evenly."""
+        """Cut the packed sequence into (start, stop) spans of up to about `size` tokens.
+
+        Short branches share a span, and long ones are cut evenly.
+        """
         cuts = [0]
         for start, stop in itertools.pairwise([*self.starts, len(self)]):
             if stop - cuts[-1] > size:
-                cuts += np.linspace(start, stop, -(-(stop - start) // size), endpoint=False).tolist()
-        rounded = {round(cut / self.multiple) * self.multiple for cut in cuts}
-        return list(itertools.pairwise(sorted({*rounded, len(self)})))
+                span_count = math.ceil((stop - start) / size)
+                cuts += np.linspace(start, stop, span_count, endpoint=False).tolist()
+        rounded_cuts = {round(cut / self.multiple) * self.multiple for cut in cuts}
+        return list(itertools.pairwise(sorted({*rounded_cuts, len(self)})))
 
     def keys_seen_by(self, start: int, stop: int) -> np.ndarray:
-        """All the tokens that any token of a span attends to: the span itself, and its first token's ancestors."""
+        """Return the tokens that any token of a span attends to: the first token's ancestors, and the span itself."""
         return np.flatnonzero(self.end[:stop] > start)
 
 
 def keys_of(inputs: Tensors) -> np.ndarray:
-    """All that tells two tokens apart, as (examples, width, inputs)."""
+    """Return all that tells two tokens apart, such as their ids, as (sequences, width, values per token)."""
     return torch.cat([torch.atleast_3d(value) for value in per_token(inputs).values()], -1).cpu().numpy()
 
 
-def sorted_with_overlaps(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The examples in an order in which each shares the most with the one before it, and how many tokens that is."""
-    previous = keys[0, :0]
-    for example in sorted(np.flatnonzero(lengths), key=lambda example: keys[example, : lengths[example]].tobytes()):
-        own = keys[example, : lengths[example]]
-        yield int(example), overlap(own, previous)
-        previous = own
+def sort_by_prefix(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Yield each non-empty sequence's index, and how many leading tokens it shares with the one yielded before it.
+
+    The order is lexicographic, so no earlier sequence shares more with it than the previous one does.
+    """
+
+    def tokens_of(sequence: int) -> np.ndarray:
+        return keys[sequence, : lengths[sequence]]
+
+    previous_tokens = keys[0, :0]
+    for sequence in sorted(np.flatnonzero(lengths).tolist(), key=lambda sequence: tokens_of(sequence).tobytes()):
+        tokens = tokens_of(sequence)
+        yield sequence, common_prefix_length(tokens, previous_tokens)
+        previous_tokens = tokens
 
 
-def overlap(first: np.ndarray, second: np.ndarray) -> int:
-    both = min(len(first), len(second))
-    differs = (first[:both] != second[:both]).any(-1)
-    return int(differs.argmax()) if differs.any() else both
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return how many leading tokens two sequences share. Each is (tokens, values per token)."""
+    shorter = min(len(first), len(second))
+    differs = (first[:shorter] != second[:shorter]).any(-1)
+    return int(differs.argmax()) if differs.any() else shorter
 
 
 def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree:
-    """Merge the first `lengths` tokens of each example. Two tokens are the same if all their `keys` are.
+    """Merge the first `lengths` tokens of each sequence into a prefix tree.
 
     Args:
-        keys: (examples, width, any number of inputs).
-        lengths: How many tokens of each example the loss needs.
-        multiple: Round the row's length up to this, with tokens that nothing sees. An empty row gets that many,
-            so that even a filler runs every layer, in step with the other ranks.
+        keys: (sequences, width, values per token). Two tokens are the same if all their values are.
+        lengths: How many tokens of each sequence the loss needs.
+        multiple: Pad the packed length to a multiple of this. An empty tree gets that many padding tokens, so that even
+            a filler batch runs every layer, in step with the other ranks.
     """
     width = keys.shape[1]
     index = np.full(keys.shape[:2], -1)
-    sources, starts, total, previous = [], [], 0, 0
-    for example, shared in sorted_with_overlaps(keys, lengths):
-        length = int(lengths[example])
-        index[example, :shared] = index[previous, :shared]
-        if shared < length:
-            index[example, shared:length] = np.arange(total, total + length - shared)
-            sources.append(example * width + np.arange(shared, length))
-            starts.append(total)
-            total += length - shared
-        previous = example
-    source = np.concatenate([*sources, np.zeros(-total % multiple if total else multiple, dtype=int)])
+    branch_sources = []
+    starts = []
+    real = 0
+    previous = 0
+    for sequence, shared in sort_by_prefix(keys, lengths):
+        length = int(lengths[sequence])
+        index[sequence, :shared] = index[previous, :shared]
+        if shared < length:  # the sequence adds a branch
+            index[sequence, shared:length] = np.arange(real, real + length - shared)
+            branch_sources.append(sequence * width + np.arange(shared, length))
+            starts.append(real)
+            real += length - shared
+        previous = sequence
+
+    padding = -real % multiple if real else multiple
+    source = np.concatenate([*branch_sources, np.zeros(padding, dtype=int)])
+
+    # A token's subtree ends after the last token of any sequence that runs through it.
     end = np.arange(len(source)) + 1
-    for row in np.flatnonzero(lengths):
-        path = index[row, : lengths[row]]
+    for sequence in np.flatnonzero(lengths).tolist():
+        path = index[sequence, : lengths[sequence]]
         end[path] = np.maximum(end[path], path[-1] + 1)
-    return Tree(source, index, source % width, end, starts, total, multiple)
+    return Tree(source, index, source % width, end, starts, real, multiple)

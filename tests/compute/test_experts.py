@@ -21,7 +21,7 @@ def test_experts_get_round_numbers_of_rows(tokens, top_k):
     torch.manual_seed(0)
     hidden, chosen, weights = routing(tokens, 8, top_k, 4)
     filled = experts.with_fillers(hidden, chosen, weights)[1]
-    before, after = (one.flatten().bincount(minlength=8).tolist() for one in (chosen, filled))
+    before, after = (ids.flatten().bincount(minlength=8).tolist() for ids in (chosen, filled))
     sizes = [*range(16), *(digits << shift for shift in range(1, 8) for digits in range(8, 16))]
     wanted = [min(size for size in sizes if size >= count) for count in before]
     assert after[1:] == wanted[1:] and 0 <= after[0] - wanted[0] < top_k
@@ -37,7 +37,8 @@ def results(family, forward, dtype):
     hidden, chosen, weights = routing(TOKENS, layer.num_experts, TOP_K, model.config.hidden_size)
     output = forward(layer.to(dtype), hidden.bfloat16().to(dtype), chosen, weights.bfloat16().to(dtype))
     grad = torch.randn_like(hidden).bfloat16().to(dtype)
-    return [one.float() for one in (output, *torch.autograd.grad(output, [hidden, weights, *layer.parameters()], grad))]
+    gradients = torch.autograd.grad(output, [hidden, weights, *layer.parameters()], grad)
+    return [tensor.float() for tensor in (output, *gradients)]
 
 
 def own_forward(layer, *args):
@@ -49,15 +50,24 @@ def test_fillers_change_no_output_or_gradient(family):
     def filled(layer, *args):
         return own_forward(layer, *experts.with_fillers(*args))[:TOKENS]
 
-    for ours, wanted in zip(*(results(family, one, torch.float32) for one in (filled, own_forward)), strict=True):
+    actual = results(family, filled, torch.float32)
+    expected = results(family, own_forward, torch.float32)
+    for ours, wanted in zip(actual, expected, strict=True):
         assert (ours - wanted).norm() <= 1e-5 * wanted.norm()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_has_fillers_and_is_as_close_to_fp32_as_the_layer_itself(family):
-    exact, own, rows = results(family, own_forward, torch.float32), results(family, own_forward, torch.bfloat16), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda one: rows.extend(one.shape[:1]) or one, lambda one: one):
-        found = results(family, experts.forward, torch.bfloat16)
-    assert max(rows) > TOKENS * TOP_K
-    for wanted, theirs, ours in zip(exact, own, found, strict=True):
+    exact = results(family, own_forward, torch.float32)
+    plain_bf16 = results(family, own_forward, torch.bfloat16)
+    saved_lengths = []
+
+    def note_length(tensor):
+        saved_lengths.extend(tensor.shape[:1])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note_length, lambda tensor: tensor):
+        actual = results(family, experts.forward, torch.bfloat16)
+    assert max(saved_lengths) > TOKENS * TOP_K
+    for wanted, theirs, ours in zip(exact, plain_bf16, actual, strict=True):
         assert (ours - wanted).norm() < 1.25 * (theirs - wanted).norm()

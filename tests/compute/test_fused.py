@@ -32,7 +32,7 @@ def used(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or original(*args))
 
-    monkeypatch.setattr(fusions, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(fusions, "_MIN_PREPACKED_BYTES", 0)
     monkeypatch.setattr(prepacked, "_TRAINS_WITHOUT_COPIES", set())  # only fp32 is precise enough to test the copies
     count(block.FusedBlock, "_attend", "blocks")
     count(mlp, "Gate", "MLPs")
@@ -132,8 +132,8 @@ def test_a_full_fine_tune_of_fused_blocks_follows_the_plain_loop(family, changes
     module = fit(model, {"precision": precision})
     assert module.network.route is Route.PACKED and used["blocks"] >= 2 * 3  # blocks, and a trial with the steps
     for name, weight in tiny.weights(module).items():
-        one = [{name: own} for own in (start[name], weight, plain.get_parameter(name).detach())]
-        assert tiny.update_error(*one) < error * (4 if weight.ndim == 1 else 2), name
+        versions = [{name: tensor} for tensor in (start[name], weight, plain.get_parameter(name).detach())]
+        assert tiny.update_error(*versions) < error * (4 if weight.ndim == 1 else 2), name
 
 
 def test_trained_blocks_above_frozen_ones_equal_the_plain_loop(used):
@@ -230,18 +230,19 @@ def test_copies_stay_within_their_room_and_saving_memory_makes_none(used, monkey
 
 
 def test_an_interrupted_run_leaves_the_model_as_it_was():
-    model, found = with_lora("llama").get_base_model(), fusions.Fusions()
-    found.find(model, torch.float32, training=True)
-    with pytest.raises(KeyboardInterrupt), overriding(found.overrides()):
+    model = with_lora("llama").get_base_model()
+    model_fusions = fusions.Fusions()
+    model_fusions.find(model, torch.float32, training=True)
+    with pytest.raises(KeyboardInterrupt), overriding(model_fusions.overrides()):
         model.lm_head(torch.ones(1, 32))
         raise KeyboardInterrupt
     assert not any("forward" in vars(module) for module in model.modules())
-    with overriding(copy.deepcopy(found).overrides()):
+    with overriding(copy.deepcopy(model_fusions).overrides()):
         assert "forward" not in vars(model.lm_head)
 
 
 @pytest.mark.parametrize("hooked_in", ["forward", "backward"])
-def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(hooked_in):
+def test_a_recomputed_block_does_the_same_when_a_hook_has_come_or_gone(hooked_in):
     class Hook(Callback):
         def on_train_batch_start(self, trainer, module, *_):
             if hooked_in == "forward":
@@ -261,5 +262,4 @@ def test_a_repeated_block_does_the_same_when_a_hook_has_come_or_gone(hooked_in):
 
     plain = fit(tiny.model(), activation_checkpointing=False)
     hooked = fit(tiny.model(), {"callbacks": [Hook()]}, activation_checkpointing=True)
-    found = map(tiny.weights, (plain, hooked))
-    assert tiny.largest_difference(*found) < 1e-5
+    assert tiny.largest_difference(tiny.weights(plain), tiny.weights(hooked)) < 1e-5

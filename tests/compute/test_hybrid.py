@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from lit_ft.compute.hybrid import mixers
-from lit_ft.compute.hybrid.scan import Chunks, Windows
+from lit_ft.compute.hybrid.scan import TreeConvolution, TreeScan
 from lit_ft.compute.tree import build_tree
 from tests import architectures
 
@@ -31,22 +31,22 @@ def random_tree(seed):
     return build_tree(keys, lengths, multiple=int(draw.choice([1, 16])))
 
 
-def check(tree, on_tree, on_one_example, rows, weights=()):
-    found = on_tree(*rows)
-    expected = torch.zeros_like(found)
-    for path in (torch.from_numpy(own[own >= 0]) for own in tree.index if own[0] >= 0):
-        expected[path] = on_one_example(*(row[path].double() for row in rows)).float()
-    assert found.isfinite().all()
-    outer = torch.randn_like(found[: tree.real])
+def check(tree, on_tree, on_one_example, inputs, weights=()):
+    actual = on_tree(*inputs)
+    expected = torch.zeros_like(actual)
+    for path in (torch.from_numpy(index[index >= 0]) for index in tree.index if index[0] >= 0):
+        expected[path] = on_one_example(*(tensor[path].double() for tensor in inputs)).float()
+    assert actual.isfinite().all()
+    outer = torch.randn_like(actual[: tree.real])
     results = [
-        [one[: tree.real], *torch.autograd.grad(one[: tree.real], [*rows, *weights], outer)]
-        for one in (found, expected)
+        [output[: tree.real], *torch.autograd.grad(output[: tree.real], [*inputs, *weights], outer)]
+        for output in (actual, expected)
     ]
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
 
 
 def token_by_token(query, key, value, log_decay, beta=None):
-    query, key = (one.repeat_interleave(value.shape[1] // one.shape[1], 1) for one in (query, key))
+    query, key = (heads.repeat_interleave(value.shape[1] // heads.shape[1], 1) for heads in (query, key))
     state, outputs = value.new_zeros(value.shape[1], key.shape[2], value.shape[2]), []
     for at in range(len(value)):
         state, new = state * log_decay[at].exp()[:, None, None], value[at]
@@ -65,9 +65,11 @@ def test_a_scan_equals_the_recurrence(seed, delta, device):
     tree = random_tree(seed)
     query, key = nn.functional.normalize(torch.randn(2, len(tree), 2, 5), dim=-1)
     log_decay = -torch.rand(len(tree), 4) * torch.tensor([0, 0.05, 1, 10])
-    rows = [query, key, torch.randn(len(tree), 4, 3), log_decay, *[torch.rand(len(tree), 4)] * delta]
-    rows = [row.to(device, copy=True).requires_grad_() for row in rows]
-    check(tree, Chunks(tree, torch.device(device)).scan, token_by_token, rows)
+    inputs = [query, key, torch.randn(len(tree), 4, 3), log_decay]
+    if delta:
+        inputs.append(torch.rand(len(tree), 4))
+    inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
+    check(tree, TreeScan(tree, torch.device(device)).scan, token_by_token, inputs)
 
 
 @pytest.mark.parametrize("width", [1, 3, 4])
@@ -75,12 +77,15 @@ def test_a_scan_equals_the_recurrence(seed, delta, device):
 def test_a_convolution_sees_each_tokens_ancestors(seed, width):
     torch.manual_seed(seed)
     tree, layer = random_tree(seed), nn.Conv1d(6, 6, width, groups=6, padding=width - 1)
-    windows, rows = Windows(tree, width, torch.device("cpu")), [torch.randn(len(tree), 6, requires_grad=True)]
+    convolution, inputs = (
+        TreeConvolution(tree, width, torch.device("cpu")),
+        [torch.randn(len(tree), 6, requires_grad=True)],
+    )
     check(
         tree,
-        lambda x: windows.convolve(layer, x),
-        lambda x: layer(x.float().T).T[: len(x)],
-        rows,
+        lambda hidden: convolution.convolve(layer, hidden),
+        lambda hidden: layer(hidden.float().T).T[: len(hidden)],
+        inputs,
         [*layer.parameters()],
     )
 
@@ -89,13 +94,13 @@ def test_a_shared_prompts_chunks_are_computed_once():
     keys = np.random.default_rng(0).integers(0, 1000, (8, 350, 1))
     keys[:, :320] = keys[0, :320]
     tree = build_tree(keys, np.full(8, 350))
-    assert Chunks(tree, torch.device("cpu")).padding * len(tree) == pytest.approx(320 + 8 * 32)
+    assert TreeScan(tree, torch.device("cpu")).slots_per_token * len(tree) == pytest.approx(320 + 8 * 32)
 
 
 @pytest.mark.parametrize("family", architectures.HYBRIDS)
-def test_common_mixers_run_on_the_row(family):
-    found = {mixers.runs_on_row(one) for one in mixers.mixers_of(architectures.model(family))}
-    assert found == {family != "jamba"}
+def test_common_mixers_run_on_the_packed_sequence(family):
+    answers = {mixers.runs_on_row(mixer) for mixer in mixers.mixers_of(architectures.model(family))}
+    assert answers == {family != "jamba"}
 
 
 @pytest.mark.slow
@@ -105,10 +110,10 @@ def test_every_family_means_the_same_by_the_functions_that_we_replace():
         return code.co_code, code.co_names, code.co_varnames
 
     names = "causal_conv1d_forward", "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_scan_forward"
-    found = {name: {} for name in (*names, "mamba2_chunk_scan")}
+    variants = {name: {} for name in (*names, "mamba2_chunk_scan")}
     for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
         if "def causal_conv1d_forward" in file.read_text():
             module = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
-            for name in found.keys() & vars(module).keys():
-                found[name].setdefault(source(getattr(module, name)), []).append(file.parent.name)
-    assert {name: len(kinds) for name, kinds in found.items()} == dict.fromkeys(found, 1), found
+            for name in variants.keys() & vars(module).keys():
+                variants[name].setdefault(source(getattr(module, name)), []).append(file.parent.name)
+    assert {name: len(kinds) for name, kinds in variants.items()} == dict.fromkeys(variants, 1), variants

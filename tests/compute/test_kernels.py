@@ -29,24 +29,26 @@ RULES["wide window"] = sliding_window_causal_mask_function(300)
 
 
 @pytest.fixture(autouse=True)
-def no_verdicts(monkeypatch):
-    monkeypatch.setattr(trial, "_verdicts", {})
+def no_earlier_trials(monkeypatch):
+    monkeypatch.setattr(trial, "_outcomes", {})
 
 
 def case(shared, lengths=(70, 31, 55), heads=(4, 2, 2), sizes=(16, 16, 16)):
     ids = np.arange(len(lengths) * max(lengths)).reshape(len(lengths), -1, 1)
-    ids[:, :shared], ids[:2, shared : 2 * shared] = 0, 1
-    tree, generator = build_tree(ids, np.array(lengths)), torch.Generator().manual_seed(0)
+    ids[:, :shared] = 0
+    ids[:2, shared : 2 * shared] = 1
+    tree = build_tree(ids, np.array(lengths))
+    generator = torch.Generator().manual_seed(0)
     return tree, [torch.randn(n, len(tree), size, generator=generator) for n, size in zip(heads, sizes, strict=True)]
 
 
 def dense(tree, rule, query, key, value, scoring):
     """With the whole matrix of scores, and each example's own mask."""
     allowed, zero = torch.zeros(len(tree), len(tree), dtype=torch.bool), torch.tensor(0)
-    for path in (torch.from_numpy(row[row >= 0]) for row in tree.index):
+    for path in (torch.from_numpy(index[index >= 0]) for index in tree.index):
         positions = torch.arange(len(path))
         allowed[path[:, None], path] = rule(zero, zero, positions[:, None], positions)
-    key, value = (part.repeat_interleave(len(query) // len(part), 0) for part in (key, value))
+    key, value = (tensor.repeat_interleave(len(query) // len(tensor), 0) for tensor in (key, value))
     scores = query @ key.mT * scoring.scale
     scores = scores if scoring.softcap is None else (scores / scoring.softcap).tanh() * scoring.softcap
     weights = scores.exp() * allowed.to(query.device)
@@ -57,17 +59,20 @@ def dense(tree, rule, query, key, value, scoring):
 @pytest.mark.parametrize("most_keys", [0, 1000], ids=["recomputed", "kept"])
 @pytest.mark.parametrize("rule", RULES)
 def test_the_portable_way_equals_dense_attention(rule, most_keys, monkeypatch):
-    monkeypatch.setattr("lit_ft.compute.attention._MOST_KEYS_PER_TOKEN", most_keys)
+    monkeypatch.setattr("lit_ft.compute.attention._MAX_KEPT_KEYS_PER_TOKEN", most_keys)
     tree, inputs = case(60, (500, 131, 255))
-    inputs = [part.requires_grad_() for part in inputs]
-    outputs = TreeMask(tree, RULES[rule], CPU).attend(*inputs, PLAIN), dense(tree, RULES[rule], *inputs, PLAIN)
-    for found, expected in zip(*([one, *torch.autograd.grad(one, inputs, outputs[1])] for one in outputs), strict=True):
-        assert torch.allclose(found, expected, atol=1e-4)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    ours = TreeMask(tree, RULES[rule], CPU).attend(*inputs, PLAIN)
+    reference = dense(tree, RULES[rule], *inputs, PLAIN)
+    results = [[output, *torch.autograd.grad(output, inputs, reference)] for output in (ours, reference)]
+    for actual, expected in zip(*results, strict=True):
+        assert torch.allclose(actual, expected, atol=1e-4)
 
 
 def test_what_the_portable_way_keeps_grows_with_the_length():
     def kept(length):
-        (tree, inputs), sizes = case(0, (length,)), {}
+        tree, inputs = case(0, (length,))
+        sizes = {}
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -94,9 +99,10 @@ def test_flexs_blocks_are_those_that_torch_finds_or_more(shared, rule):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(("shared", "rule", "softcap"), [(0, "full", None), (20, "full", 2.0), (20, "window", 2.0)])
 def test_flex_attention_equals_dense_attention(shared, rule, softcap):
-    (tree, inputs), scoring = case(shared), PLAIN._replace(softcap=softcap)
-    found = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLEX)(*inputs, scoring)
-    assert torch.allclose(found, dense(tree, RULES[rule], *inputs, scoring), atol=1e-5)
+    tree, inputs = case(shared)
+    scoring = PLAIN._replace(softcap=softcap)
+    actual = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLEX)(*inputs, scoring)
+    assert torch.allclose(actual, dense(tree, RULES[rule], *inputs, scoring), atol=1e-5)
 
 
 @pytest.mark.parametrize("rule", ["full", "window"])
@@ -107,7 +113,7 @@ def test_each_branch_is_given_the_keys_that_it_sees(shared, rule, monkeypatch):
     flash, outputs = kernels.KernelMask(tree, RULES[rule], CPU).kernel(kernels.FLASH), []
     for call in flash.calls:
         queries, keys = (bounds[1:-1].tolist() for bounds in call.layout[:2])
-        gathered = (part[:, call.keys].tensor_split(keys, 1) for part in (key, value))
+        gathered = (tensor[:, call.keys].tensor_split(keys, 1) for tensor in (key, value))
         for q, k, v in zip(query[:, call.queries].tensor_split(queries, 1), *gathered, strict=True):
             behind = torch.arange(k.shape[1])[-q.shape[1] :, None] - torch.arange(k.shape[1])
             allowed = (behind >= 0) & ((behind <= flash.window) | (flash.window < 0))
@@ -120,10 +126,10 @@ def test_each_branch_is_given_the_keys_that_it_sees(shared, rule, monkeypatch):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_kernels_that_do_not_run_here_are_passed_over_with_one_line_each(capsys):
     tree, inputs = case(0)
-    inputs = [part.bfloat16() for part in inputs]
+    inputs = [tensor.bfloat16() for tensor in inputs]
     for _ in range(2):
-        found = kernels.KernelMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN)
-    assert found.equal(TreeMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN))
+        actual = kernels.KernelMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN)
+    assert actual.equal(TreeMask(tree, causal_mask_function, CPU).attend(*inputs, PLAIN))
     assert capsys.readouterr().err.count("is not used") == 2
 
 
@@ -133,20 +139,18 @@ def test_the_trial_accepts_only_a_kernel_that_agrees(factor, passes):
     assert passes == trial.passes_trial("It", (), lambda: [ones, factor * ones], lambda: [ones, ones])
 
 
-def elementwise_cases(rows, width):
-    x, other, weight, factor = (
-        torch.randn(rows, width),
-        torch.randn(rows, width),
-        torch.randn(width),
-        torch.rand(rows, 1),
-    )
-    angles = [torch.randn(rows, 1, width // 4) for _ in range(2)]
+def elementwise_cases(tokens, width):
+    inputs = torch.randn(tokens, width)
+    other = torch.randn(tokens, width)
+    weight = torch.randn(width)
+    factor = torch.rand(tokens, 1)
+    angles = [torch.randn(tokens, 1, width // 4) for _ in range(2)]
     return [
-        (elementwise.NORM, x, weight, 1e-5),
-        (elementwise.NORM_BACKWARD, x, other, factor, weight),
-        (elementwise.GATE, x),
-        (elementwise.GATE_BACKWARD, torch.randn(rows, width // 2), x),
-        (elementwise.ROTARY, x.view(rows, 4, -1), *angles),
+        (elementwise.NORM, inputs, weight, 1e-5),
+        (elementwise.NORM_BACKWARD, inputs, other, factor, weight),
+        (elementwise.GATE, inputs),
+        (elementwise.GATE_BACKWARD, torch.randn(tokens, width // 2), inputs),
+        (elementwise.ROTARY, inputs.view(tokens, 4, -1), *angles),
     ]
 
 

@@ -24,20 +24,21 @@ def on_a_gpu(device, capsys):
     assert "is not used" not in capsys.readouterr().err
 
 
-def assert_near(found, expected):
-    for one, other in zip(found, expected, strict=True):
-        assert (one.float() - other).norm() < 0.02 * other.norm()
+def assert_near(actual, expected):
+    for tensor, reference in zip(actual, expected, strict=True):
+        assert (tensor.float() - reference).norm() < 0.02 * reference.norm()
 
 
 def assert_equals_dense(name, rule, shared, lengths, sizes=(64, 64, 64), softcap=None, sinks=False):
     tree, inputs = case(shared, lengths, (8, 2, 2), sizes)
-    inputs += [torch.randn(2, 4, 1) + 3] * sinks
+    if sinks:
+        inputs.append(torch.randn(2, 4, 1) + 3)
     results = []
     kernel = kernels.KernelMask(tree, RULES[rule], torch.device("cuda")).kernel(name)
     for attend, dtype in ((kernel, torch.bfloat16), (partial(dense, tree, RULES[rule]), torch.float32)):
-        own = [part.bfloat16().to("cuda", dtype).requires_grad_() for part in inputs]
-        output = attend(*own[:3], Scoring(0.1, 0.0, softcap, own[3] if sinks else None))
-        results.append([output, *torch.autograd.grad(output, own, output.detach())])
+        leaves = [tensor.bfloat16().to("cuda", dtype).requires_grad_() for tensor in inputs]
+        output = attend(*leaves[:3], Scoring(0.1, 0.0, softcap, leaves[3] if sinks else None))
+        results.append([output, *torch.autograd.grad(output, leaves, output.detach())])
     assert_near(*results)
 
 
@@ -54,7 +55,7 @@ def test_flash_attention_takes_large_and_latent_heads(sizes):
     assert_equals_dense(kernels.FLASH, "wide window", 100, (700, 431, 255), sizes)
 
 
-def test_flex_attention_compiles_twice_for_fifty_rows_of_both_kinds_of_layer():
+def test_flex_attention_compiles_twice_for_fifty_trees_of_both_kinds_of_layer():
     torch.compiler.reset()
     rng, before = random.Random(0), counters["stats"]["unique_graphs"]
     for _ in range(50):
@@ -67,9 +68,9 @@ def test_flex_attention_compiles_twice_for_fifty_rows_of_both_kinds_of_layer():
 def test_elementwise_steps_compile_once_for_all_lengths():
     torch.compiler.reset()
     before = counters["stats"]["unique_graphs"]
-    for rows in (1024, 2048, 1531, 4099):
-        for fused, *arguments in elementwise_cases(rows, 2048):
-            arguments = [one.cuda() if torch.is_tensor(one) else one for one in arguments]
+    for tokens in (1024, 2048, 1531, 4099):
+        for fused, *arguments in elementwise_cases(tokens, 2048):
+            arguments = [argument.cuda() if torch.is_tensor(argument) else argument for argument in arguments]
             assert_near(fused.compiled(*arguments), fused.portable(*arguments))
     assert counters["stats"]["unique_graphs"] - before == 5
 

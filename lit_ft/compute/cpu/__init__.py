@@ -1,1 +1,1 @@
-"""What only a CPU needs."""
+"""Code that only a CPU needs."""

@@ -1,4 +1,4 @@
-"""Which kernel computes a layer's attention over the tree on a GPU."""
+"""The choice of the kernel that computes a layer's attention over a prefix tree on a GPU."""
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
@@ -9,75 +9,126 @@ from torch import Tensor
 
 from lit_ft.common.console import log
 from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, first_visible
-from lit_ft.compute.cuda.flash import Flash, window_of
+from lit_ft.compute.cuda.flash import Flash, sliding_window
 from lit_ft.compute.cuda.flex import Flex
 from lit_ft.compute.cuda.trial import passes_trial
 from lit_ft.compute.tree import Tree, build_tree
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
-"""As `Mask.attend`."""
+"""A function with the arguments and the result of `Mask.attend`."""
 
-FLASH, FLEX = "FlashAttention", "FlexAttention"
+FLASH = "FlashAttention"
+FLEX = "FlexAttention"
+
+_HEAD_DIM_MULTIPLE = 8
+_MAX_FLASH_HEAD_DIM = 256
+_MIN_FLEX_HEAD_DIM = 16
+
+# The tree on which a kernel is tried: three sequences with a shared prefix, under a sliding window.
+_TRIAL_LENGTHS = 200, 91, 150
+_TRIAL_PREFIX = 90
+_TRIAL_WINDOW = 70
 
 
 def mask_for(tree: Tree, rule: Rule, device: torch.device) -> Mask:
+    """Return the mask that computes attention over the tree in the fastest way that the device has."""
     return KernelMask(tree, rule, device) if device.type == "cuda" else TreeMask(tree, rule, device)
 
 
 class KernelMask(Mask):
+    """Attention over a tree by FlashAttention or FlexAttention, or by the portable code if neither can be used."""
+
+    tree: Tree
+
     def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
-        self.tree = self._tree = tree
-        self._rule, self._device, self._first = rule, device, first_visible(rule, tree.depth)
-        self._window, self._kernels = window_of(self._first, tree.depth), dict[str, Kernel]()
+        self.tree = tree
+        self._rule = rule
+        self._device = device
+        self._first_visible = first_visible(rule, tree.depth)
+        self._window = sliding_window(self._first_visible, tree.depth)
+        self._kernels: dict[str, Kernel] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        shapes = tuple(part.shape[::2] for part in (query, key, value))
-        kind = shapes, value.dtype, scoring.softcap, scoring.sinks is None
-        for name in self.candidates(key, value, scoring):
-            ours, portable = (partial(_trial, one, shapes, value, scoring) for one in (name, None))
-            if passes_trial(name, kind, ours, portable):
+        """Compute attention with the first kernel that supports this layer and passes its trial."""
+        head_shapes = tuple(states.shape[::2] for states in (query, key, value))  # (heads, head_dim) of each
+        variant = head_shapes, value.dtype, scoring.softcap, scoring.sinks is None
+        for name in self._candidates(key, value, scoring):
+            run_kernel = partial(_trial_results, name, head_shapes, value, scoring)
+            run_portable = partial(_trial_results, None, head_shapes, value, scoring)
+            if passes_trial(name, variant, run_kernel, run_portable):
                 return self.kernel(name)(query, key, value, scoring)
-        _say_once("No fused kernel takes this attention, so it is computed in spans. Most take bf16-mixed.")
+
+        _log_once("No fused kernel takes this attention, so it is computed in spans. Most take bf16-mixed.")
         return self.portable.attend(query, key, value, scoring)
 
-    def candidates(self, key: Tensor, value: Tensor, scoring: Scoring) -> list[str]:
-        size = key.shape[-1]
-        takes = {
-            FLASH: scoring.softcap is None and self._window is not None and value.shape[-1] <= size <= 256,
-            FLEX: scoring.sinks is None and not scoring.dropout and size >= 16,
-        }
-        return [name for name in takes if takes[name] and value.dtype != torch.float32 and not size % 8]
+    def _candidates(self, key: Tensor, value: Tensor, scoring: Scoring) -> list[str]:
+        """Return the names of the kernels that support this layer's dtype, head size and scoring, the best first."""
+        head_dim = key.shape[-1]
+        if value.dtype == torch.float32 or head_dim % _HEAD_DIM_MULTIPLE:
+            return []
+
+        names = []
+        if scoring.softcap is None and self._window is not None and value.shape[-1] <= head_dim <= _MAX_FLASH_HEAD_DIM:
+            names.append(FLASH)
+        if scoring.sinks is None and not scoring.dropout and head_dim >= _MIN_FLEX_HEAD_DIM:
+            names.append(FLEX)
+        return names
 
     def kernel(self, name: str) -> Kernel:
+        """Return the named kernel, set up for this tree once for all the layers that share the mask."""
         if name not in self._kernels:
-            tree, window, device = self._tree, self._window, self._device
-            is_flash = name == FLASH and window is not None
-            self._kernels[name] = Flash(tree, window or 0, device) if is_flash else Flex(tree, self._first, device)
+            if name == FLASH and self._window is not None:
+                self._kernels[name] = Flash(self.tree, self._window, self._device)
+            else:
+                self._kernels[name] = Flex(self.tree, self._first_visible, self._device)
         return self._kernels[name]
 
     @cached_property
     def portable(self) -> TreeMask:
-        return TreeMask(self._tree, self._rule, self._device)
+        """The mask that computes the same attention without a special kernel."""
+        return TreeMask(self.tree, self._rule, self._device)
 
 
-def _trial(name: str | None, shapes: tuple[torch.Size, ...], like: Tensor, scoring: Scoring) -> list[Tensor]:
-    """The output and gradients for a small tree with a window: by a kernel, or else the portable way in fp32."""
-    ids = np.arange(3 * 200).reshape(3, 200, 1)
-    ids[:, :90] = 0
-    tree = build_tree(ids, np.array([200, 91, 150]))
-    mask = KernelMask(tree, lambda batch, head, query, key: query - key < 70, like.device)
+def _trial_results(
+    kernel_name: str | None, head_shapes: tuple[torch.Size, ...], like: Tensor, scoring: Scoring
+) -> list[Tensor]:
+    """Compute attention's output and its inputs' gradients, for fixed random inputs on a small tree.
+
+    Args:
+        kernel_name: The kernel to run, or None for the portable code in fp32, which is the reference.
+        head_shapes: (heads, head_dim) of the queries, the keys and the values.
+        like: A tensor with the layer's dtype and device.
+        scoring: The layer's scoring. Its dropout is left out, and its sinks are replaced by random ones.
+    """
+    tree = _trial_tree()
+    mask = KernelMask(tree, lambda batch, head, query, key: query - key < _TRIAL_WINDOW, like.device)
+    shapes: list[tuple[int, ...]] = [(heads, len(tree), head_dim) for heads, head_dim in head_shapes]
+    if scoring.sinks is not None:
+        shapes.append(scoring.sinks.shape)
+
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(like.device.type, enabled=False):
-        generator, dtype = torch.Generator().manual_seed(0), like.dtype if name else torch.float32
-        sizes: list[tuple[int, ...]] = [(heads, len(tree), size) for heads, size in shapes]
-        sizes += [] if scoring.sinks is None else [scoring.sinks.shape]
-        inputs = [torch.randn(size, generator=generator).to(like).to(dtype).requires_grad_() for size in sizes]
-        inputs[0].detach().mul_(shapes[0][1] ** -0.5 / scoring.scale)  # scores near 1, whatever the model's scale
-        scoring = Scoring(scoring.scale, 0.0, scoring.softcap, inputs[3] if inputs[3:] else None)
+        generator = torch.Generator().manual_seed(0)
+        dtype = like.dtype if kernel_name else torch.float32
+        # The reference's inputs are rounded to the layer's dtype too, so that both sides get the same numbers.
+        inputs = [torch.randn(shape, generator=generator).to(like).to(dtype).requires_grad_() for shape in shapes]
         query, key, value = inputs[:3]
-        output = (mask.kernel(name) if name else mask.portable.attend)(query, key, value, scoring)
+        sinks = None if scoring.sinks is None else inputs[3]
+        query.detach().mul_(query.shape[-1] ** -0.5 / scoring.scale)  # scores near 1, whatever the model's scale
+
+        attend = mask.kernel(kernel_name) if kernel_name else mask.portable.attend
+        output = attend(query, key, value, Scoring(scoring.scale, 0.0, scoring.softcap, sinks))
         return [output, *torch.autograd.grad(output, inputs, output.detach())]
 
 
+def _trial_tree() -> Tree:
+    """Build a tree of sequences that share their first `_TRIAL_PREFIX` tokens and differ in all others."""
+    sequences, width = len(_TRIAL_LENGTHS), max(_TRIAL_LENGTHS)
+    ids = np.arange(sequences * width).reshape(sequences, width, 1)
+    ids[:, :_TRIAL_PREFIX] = 0
+    return build_tree(ids, np.array(_TRIAL_LENGTHS))
+
+
 @cache
-def _say_once(text: str) -> None:
-    log.info(text)
+def _log_once(message: str) -> None:
+    """Log the message, unless this process has logged it before."""
+    log.info(message)

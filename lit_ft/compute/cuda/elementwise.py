@@ -1,4 +1,8 @@
-"""Chains of elementwise operations as one compiled kernel each, for any number of rows."""
+"""Chains of elementwise operations that a GPU compiles into one kernel each, for any number of tokens.
+
+The functions here are written for the compiler, which fuses away their temporary tensors. Their names appear in the log
+if they fail their trial.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -10,76 +14,100 @@ from torch import Tensor
 from lit_ft._compat.torch import with_any_length
 from lit_ft.compute.cuda.trial import passes_trial
 
-Function = Callable[..., tuple[Tensor, ...]]
-_FEWEST_VALUES = 2**20  # below this, the call of a compiled function takes longer than what it replaces
+TensorFunction = Callable[..., tuple[Tensor, ...]]
+
+_MIN_COMPILED_ELEMENTS = 2**20  # below this, the call of a compiled function takes longer than what it replaces
 
 
-class Fused:
-    """A function of tensors, with a form for GPUs. Matrices have a row for each token, and vectors are weights."""
+class CompiledOnGpu:
+    """A function of tensors in two forms: one that is compiled for large inputs on a GPU, and a portable one.
 
-    def __init__(self, on_gpu: Function, portable: Function) -> None:
-        self.on_gpu, self.portable = on_gpu, portable
+    Among the arguments, a vector is a weight, and any tensor of more dimensions has the tokens as its first.
+    """
 
-    @cached_property
-    def _compiled(self) -> Function:
-        return torch.compile(self.on_gpu, dynamic=False)
+    def __init__(self, on_gpu: TensorFunction, portable: TensorFunction) -> None:
+        self.on_gpu = on_gpu
+        self.portable = portable
+
+    def __call__(self, inputs: Tensor, *others: Tensor | float) -> tuple[Tensor, ...]:
+        """Run the compiled form if `inputs` is large and on a GPU and the form passes its trial, else the portable."""
+        if inputs.is_cuda and inputs.numel() >= _MIN_COMPILED_ELEMENTS:
+            tensors = (argument for argument in (inputs, *others) if isinstance(argument, Tensor))
+            variant = tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors)
+            run_compiled = partial(self.compiled, inputs, *others)
+            run_portable = partial(_call_on_copies, self.portable, inputs, *others)
+            if passes_trial(f"The compiled {self.on_gpu.__name__}", variant, run_compiled, run_portable):
+                return self.compiled(inputs, *others)
+        return self.portable(inputs, *others)
 
     def compiled(self, *arguments: Tensor | float) -> tuple[Tensor, ...]:
-        """Whatever else the compiler would tell apart is held constant."""
-        marked = (
-            one if not isinstance(one, Tensor) else with_any_length(one) if one.ndim > 1 else one.detach()
-            for one in arguments
-        )
+        """Run the compiled form, with grad mode and autocast held constant so that neither causes a recompilation."""
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
-            return self._compiled(*marked)
+            return self._compiled(*map(_for_compiler, arguments))
 
-    def __call__(self, rows: Tensor, *others: Tensor | float) -> tuple[Tensor, ...]:
-        if rows.is_cuda and rows.numel() >= _FEWEST_VALUES:
-            kind = tuple((one.shape[1:], one.dtype) for one in (rows, *others) if isinstance(one, Tensor))
-            sides = partial(self.compiled, rows, *others), partial(_on_copies, self.portable, rows, *others)
-            if passes_trial(f"The compiled {self.on_gpu.__name__}", kind, *sides):
-                return self.compiled(rows, *others)
-        return self.portable(rows, *others)
+    @cached_property
+    def _compiled(self) -> TensorFunction:
+        return torch.compile(self.on_gpu, dynamic=False)
 
 
-def _on_copies(function: Function, *arguments: Tensor | float) -> tuple[Tensor, ...]:
-    """The portable form may overwrite its arguments."""
-    return function(*(one.clone() if isinstance(one, Tensor) else one for one in arguments))
+def _for_compiler(argument: Tensor | float) -> Tensor | float:
+    """Detach a tensor argument and mark its number of tokens as dynamic, so that one compilation serves all calls."""
+    if not isinstance(argument, Tensor):
+        return argument
+    return with_any_length(argument) if argument.ndim > 1 else argument.detach()
 
 
-def norm(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    factor = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    unit = (x * factor).to(x.dtype)
-    return weight * unit, unit, factor
+def _call_on_copies(function: TensorFunction, *arguments: Tensor | float) -> tuple[Tensor, ...]:
+    """Call a function on clones of its tensor arguments, because a portable form may overwrite them."""
+    return function(*(argument.clone() if isinstance(argument, Tensor) else argument for argument in arguments))
 
 
-def norm_backward(grad: Tensor, unit: Tensor, factor: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    inner = weight.float() * grad
-    onward = (inner - unit * (inner * unit).mean(-1, keepdim=True)) * factor
-    return weight * unit, onward.to(unit.dtype)
+def norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return RMSNorm's output, the normalized input before the weight, and the inverse RMS as (tokens, 1)."""
+    inverse_rms = (inputs.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    normalized = (inputs * inverse_rms).to(inputs.dtype)
+    return weight * normalized, normalized, inverse_rms
 
 
-def gate(x: Tensor) -> tuple[Tensor]:
-    opening, up = x.chunk(2, -1)
-    return (F.silu(opening) * up,)
+def norm_backward(
+    grad_output: Tensor, normalized: Tensor, inverse_rms: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return RMSNorm's recomputed output and the gradient of its input, both (tokens, features)."""
+    grad_normalized = weight.float() * grad_output
+    grad_input = (grad_normalized - normalized * (grad_normalized * normalized).mean(-1, keepdim=True)) * inverse_rms
+    return weight * normalized, grad_input.to(normalized.dtype)
 
 
-def gate_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    opening, up = x.float().chunk(2, -1)
-    sigmoid = opening.sigmoid()
-    opened = opening * sigmoid
-    parts = grad * up * (sigmoid + opened * (1 - sigmoid)), grad * opened
-    return (opened * up).to(x.dtype), torch.cat([part.to(x.dtype) for part in parts], -1)
+def gate(gate_up: Tensor) -> tuple[Tensor]:
+    """Compute SwiGLU: the SiLU of the first half of the features, times the second half."""
+    gate_input, up = gate_up.chunk(2, -1)
+    return (F.silu(gate_input) * up,)
+
+
+def gate_backward(grad_output: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return SwiGLU's recomputed output, (tokens, features), and its input's gradient, (tokens, 2 * features)."""
+    dtype = gate_up.dtype
+    gate_input, up = gate_up.float().chunk(2, -1)
+    sigmoid = gate_input.sigmoid()
+    activated = gate_input * sigmoid
+    grad_gate = grad_output * up * (sigmoid + activated * (1 - sigmoid))  # the last factor is SiLU's derivative
+    grad_up = grad_output * activated
+    return (activated * up).to(dtype), torch.cat([grad_gate.to(dtype), grad_up.to(dtype)], -1)
 
 
 def rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
-    swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-    return ((heads * cos + swapped * signed_sin).to(heads.dtype),)
+    """Apply the rotary embedding to (tokens, heads, head_dim). `signed_sin` carries the sign of `rotate_half`."""
+    swapped_halves = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return ((heads * cos + swapped_halves * signed_sin).to(heads.dtype),)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss and its gradient. The targets are a column."""
-    precise = logits.float()
-    total = precise.logsumexp(-1, keepdim=True)
+    """Return each token's cross-entropy, (tokens, 1), and its gradient `softmax(logits) - one_hot(targets)`.
+
+    `logits` is (tokens, vocabulary) and `targets` is (tokens, 1).
+    """
+    logits_fp32 = logits.float()
+    logsumexp = logits_fp32.logsumexp(-1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    return total - precise.gather(1, targets), ((precise - total).exp() - is_target.float()).to(logits.dtype)
+    losses = logsumexp - logits_fp32.gather(1, targets)
+    return losses, ((logits_fp32 - logsumexp).exp() - is_target.float()).to(logits.dtype)

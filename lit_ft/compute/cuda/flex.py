@@ -1,8 +1,9 @@
-"""Attention over the tree by FlexAttention, for capped scores and large heads.
+"""Attention over a prefix tree by FlexAttention, for soft-capped scores and heads too large for FlashAttention.
 
-The tree and the window reach the kernel as tensors, so all lengths and kinds of layer share one compilation.
+The tree and the sliding window reach the kernel as tensors, so all lengths and kinds of layer share one compilation.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -17,49 +18,91 @@ from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Scoring
 from lit_ft.compute.tree import Tree
 
-_BLOCK = 128
+_BLOCK_SIZE = 128
+_MIN_BLOCKS = 2  # a single block would be compiled apart
+_RECOMPILE_LIMIT = 64  # all kinds of layer, of all models, count against one function's limit
 
 
 class Flex:
-    def __init__(self, tree: Tree, first: np.ndarray, device: torch.device) -> None:
-        self._length = max(2, -(-len(tree) // _BLOCK)) * _BLOCK  # a single block would be compiled apart
-        extra = np.arange(len(tree), self._length)
-        arrays = [np.concatenate(pair) for pair in ((tree.depth, extra * 0), (tree.end, extra + 1), (first, extra * 0))]
-        depth, end, earliest = (upload(torch.from_numpy(array.astype(np.int32)), device) for array in arrays)
+    """FlexAttention, with the block mask of one tree.
+
+    Args:
+        tree: The layout of the packed sequence.
+        first_visible: For each token, the earliest position in its sequence that it sees.
+        device: The device of the queries, keys and values.
+    """
+
+    def __init__(self, tree: Tree, first_visible: np.ndarray, device: torch.device) -> None:
+        self._padded_length = max(_MIN_BLOCKS, math.ceil(len(tree) / _BLOCK_SIZE)) * _BLOCK_SIZE
+
+        def to_device(array: np.ndarray) -> Tensor:
+            return upload(torch.from_numpy(array.astype(np.int32)), device)
+
+        # Each padding token is a root without descendants, and so sees only itself.
+        padding = np.arange(len(tree), self._padded_length)
+        host_arrays = (
+            np.concatenate([tree.depth, np.zeros_like(padding)]),
+            np.concatenate([tree.end, padding + 1]),
+            np.concatenate([first_visible, np.zeros_like(padding)]),
+        )
+        depth, subtree_end, earliest = map(to_device, host_arrays)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < end[key]) & (depth[key] >= earliest[query])
+            """Return whether the key is the query or an ancestor of it, and is within the query's window."""
+            return (key <= query) & (query < subtree_end[key]) & (depth[key] >= earliest[query])
 
-        lists = []
-        for blocks in _block_kinds(*arrays):
-            for part in (blocks.sum(1), np.argsort(~blocks, 1, kind="stable")):
-                lists.append(upload(torch.from_numpy(part.astype(np.int32)[None, None]), device))
-        self._mask = BlockMask.from_kv_blocks(*lists, mask_mod=sees)  # type: ignore[arg-type, misc]
+        # For the partly and then the fully visible key blocks: how many each query block has, and which they are.
+        kv_blocks = []
+        for is_visible in _visible_blocks(*host_arrays):
+            kv_blocks.append(to_device(is_visible.sum(1)[None, None]))
+            kv_blocks.append(to_device(np.argsort(~is_visible, 1, kind="stable")[None, None]))
+        self._mask = BlockMask.from_kv_blocks(*kv_blocks, mask_mod=sees)  # type: ignore[arg-type, misc]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        extra = (0, 0, 0, self._length - query.shape[1])
-        padded = (F.pad(part, extra).contiguous()[None] for part in (query, key, value))
-        with recompile_limit(64):  # all kinds of layer, of all models, count against one function's limit
+        """Compute attention, from inputs of (heads, tokens, head_dim) to (tokens, heads, head_dim)."""
+        tokens = query.shape[1]
+        padding = (0, 0, 0, self._padded_length - tokens)
+        padded = (F.pad(states, padding).contiguous()[None] for states in (query, key, value))
+        with recompile_limit(_RECOMPILE_LIMIT):
             output = _kernel(scoring.scale, scoring.softcap, query.is_cuda)(*padded, self._mask)
-        return output[0, :, : query.shape[1]].transpose(0, 1)
+        return output[0, :, :tokens].transpose(0, 1)
 
 
-def _block_kinds(depth: np.ndarray, end: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each block of queries and of keys, whether some pairs may be visible, and whether all are."""
-    depth, end, first = (array.reshape(-1, _BLOCK) for array in (depth, end, first))
-    starts = np.arange(len(depth)) * _BLOCK
-    queries = starts[:, None]
-    some = (starts <= queries) & (queries < end.max(1)) & (depth.max(1) >= first.min(1)[:, None])
-    every = (starts < queries) & (queries + _BLOCK <= end.min(1)) & (depth.min(1) >= first.max(1)[:, None])
-    return some & ~every, every
+def _visible_blocks(
+    depth: np.ndarray, subtree_end: np.ndarray, first_visible: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which blocks of the attention matrix may be partly visible, and which are fully visible.
+
+    The arguments have a value for each token, and both results are (query blocks, key blocks). The kernel evaluates
+    the mask in the first kind of block, needs no mask in the second, and skips all others.
+    """
+    depth, subtree_end, first_visible = (
+        array.reshape(-1, _BLOCK_SIZE) for array in (depth, subtree_end, first_visible)
+    )
+    key_start = np.arange(len(depth)) * _BLOCK_SIZE
+    query_start = key_start[:, None]
+
+    some_visible = (
+        (key_start <= query_start)
+        & (query_start < subtree_end.max(1))
+        & (depth.max(1) >= first_visible.min(1)[:, None])
+    )
+    all_visible = (
+        (key_start < query_start)
+        & (query_start + _BLOCK_SIZE <= subtree_end.min(1))
+        & (depth.min(1) >= first_visible.max(1)[:, None])
+    )
+    return some_visible & ~all_visible, all_visible
 
 
 @cache
-def _kernel(scale: float, cap: float | None, compiles: bool) -> Callable[..., Tensor]:
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
-        capped = None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
-        options = {"BACKEND": "TRITON"}  # otherwise, short rows get another kernel
-        return flex_attention(query, key, value, capped, mask, scale, True, kernel_options=options)  # type: ignore
+def _kernel(scale: float, softcap: float | None, compiled: bool) -> Callable[..., Tensor]:
+    """Return FlexAttention with this scale and soft cap, as a function of the queries, keys, values and block mask."""
 
-    # Compiled for the trial's length, then once for all others. Without `fullgraph`, a failure would be silent.
-    return torch.compile(attend, fullgraph=True) if compiles else attend
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
+        score_mod = None if softcap is None else lambda score, *_: torch.tanh(score / softcap) * softcap
+        options = {"BACKEND": "TRITON"}  # otherwise, short sequences get another kernel
+        return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=options)  # type: ignore
+
+    # It is compiled for the trial's length, then once for all others. Without `fullgraph`, a failure would be silent.
+    return torch.compile(attend, fullgraph=True) if compiled else attend

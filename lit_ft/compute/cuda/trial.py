@@ -1,4 +1,4 @@
-"""A GPU kernel is used only once it has matched the portable code. If it fails, the log says so."""
+"""The trial in which a GPU kernel must match the portable code before it is used. A failure is logged."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -8,32 +8,45 @@ from torch import Tensor
 from lit_ft.common.console import log
 from lit_ft.common.errors import first_line
 
-Results = Callable[[], Sequence[Tensor]]
+Computation = Callable[[], Sequence[Tensor]]
 
-_verdicts: dict[Hashable, bool] = {}
+_MAX_RELATIVE_ERROR = 0.03
 
-
-def passes_trial(name: str, kind: Hashable, ours: Results, portable: Results) -> bool:
-    """Tried once for each `kind`, which holds whatever may make the kernel behave differently."""
-    if (name, kind) not in _verdicts:
-        fault = _fault(ours, portable)
-        if fault is not None:
-            log.warning(f"{name} is not used, and slower code is: {fault}.")
-        _verdicts[name, kind] = fault is None
-    return _verdicts[name, kind]
+_outcomes: dict[Hashable, bool] = {}
+"""Whether each trial passed, by the kernel's name and variant."""
 
 
-def _fault(ours: Results, portable: Results) -> str | None:
+def passes_trial(name: str, variant: Hashable, run_kernel: Computation, run_portable: Computation) -> bool:
+    """Return whether a kernel runs and gives the portable code's results. Each variant is tried once in a process.
+
+    Args:
+        name: The kernel's name in the log.
+        variant: Whatever may make the kernel behave differently, such as shapes and dtypes.
+        run_kernel: Computes some tensors with the kernel.
+        run_portable: Computes the same tensors without it.
+    """
+    if (name, variant) not in _outcomes:
+        failure = _failure_reason(run_kernel, run_portable)
+        if failure is not None:
+            log.warning(f"{name} is not used, and slower code is: {failure}.")
+        _outcomes[name, variant] = failure is None
+    return _outcomes[name, variant]
+
+
+def _failure_reason(run_kernel: Computation, run_portable: Computation) -> str | None:
+    """Run both computations, and return why the kernel can't be used, or None if their results agree."""
     try:
         # Activation checkpointing must not count the trial's saved tensors as the block's.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            pairs = list(zip(ours(), portable(), strict=True))
+            pairs = list(zip(run_kernel(), run_portable(), strict=True))
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # compilers and drivers each have their own
+    except Exception as error:  # compilers and drivers each have their own types of error
         return first_line(error)
-    for found, expected in ((a.detach(), b.detach()) for a, b in pairs):
-        gap, size = (torch.linalg.vector_norm(part, dtype=torch.float32) for part in (found - expected, expected))
-        if size.isfinite() and not gap <= 0.03 * size:
+
+    for actual, expected in pairs:
+        error_norm = torch.linalg.vector_norm(actual.detach() - expected.detach(), dtype=torch.float32)
+        expected_norm = torch.linalg.vector_norm(expected.detach(), dtype=torch.float32)
+        if expected_norm.isfinite() and not error_norm <= _MAX_RELATIVE_ERROR * expected_norm:  # NaN fails too
             return "it gave other values"
     return None

@@ -1,8 +1,9 @@
-"""A whole block of Llama's kind over a packed row, with its seven linear layers as four.
+"""A whole decoder block of Llama's kind over a packed sequence, with its seven linear layers run as four.
 
-It starts fewer operations, passes over memory less often, and keeps less for backward.
+It launches fewer operations than the block's own code, passes over memory less often, and saves less for backward.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -17,84 +18,120 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Mask, tree_attention
 from lit_ft.compute.fused.elementwise import Gate, Norm, Rotary
-from lit_ft.compute.fused.layers import is_copy
+from lit_ft.compute.fused.layers import has_same_code
 from lit_ft.compute.fused.mlp import FusedMLP, is_llama_mlp
 from lit_ft.compute.fused.module import FusedModule, Projection, are_linear
 from lit_ft.compute.fused.projection import project
 
-# Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask.
-_ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
+# Mistral's and Qwen2's differ from Llama's only by a sliding window, which is in the mask. Qwen3's adds QK-norm.
+_KNOWN_ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
+_ROTARY_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half"
 
 
 def is_llama_block(block: llama.LlamaDecoderLayer) -> bool:
-    """Whether the block has the code of Llama's, whatever its family."""
-    if not is_copy(type(block), llama.LlamaDecoderLayer):
+    """Return whether the module has the code of Llama's decoder block, whatever its family, and can be fused."""
+    if not has_same_code(type(block), llama.LlamaDecoderLayer):
         return False
-    attention, norms = block.self_attn, (block.input_layernorm, block.post_attention_layernorm)
-    source = sys.modules.get(type(attention).__module__)
-    functions = ("apply_rotary_pos_emb", "rotate_half")
+    attention = block.self_attn
+    norms = block.input_layernorm, block.post_attention_layernorm
+    modeling_file = sys.modules.get(type(attention).__module__)
     return (
-        any(is_copy(type(attention), known) for known in _ATTENTIONS)
-        and all(is_copy(getattr(source, name, None), getattr(llama, name)) for name in functions)
+        any(has_same_code(type(attention), known) for known in _KNOWN_ATTENTIONS)
+        and all(has_same_code(getattr(modeling_file, name, None), getattr(llama, name)) for name in _ROTARY_FUNCTIONS)
         and is_llama_mlp(block.mlp)
-        and all(is_copy(type(norm), llama.LlamaRMSNorm) for norm in norms)
-        and are_linear(FusedBlock.groups_of(block))
-        and not any("forward" in vars(part) for part in (block, attention))
+        and all(has_same_code(type(norm), llama.LlamaRMSNorm) for norm in norms)
+        and are_linear(FusedBlock.linear_groups(block))
+        and not any("forward" in vars(module) for module in (block, attention))
     )
 
 
 class FusedBlock(FusedModule):
+    """A replacement for the `forward` of Llama's decoder block: attention, then an MLP, each after an RMSNorm."""
+
+    module: llama.LlamaDecoderLayer
+
     def __init__(self, block: llama.LlamaDecoderLayer, prepack_in: torch.dtype | None, training: bool) -> None:
         super().__init__(block, prepack_in, training)
-        self._norms_heads = is_copy(type(block.self_attn), Qwen3Attention)
-        self.skips_unread_rows = False
+        self._has_qk_norm = has_same_code(type(block.self_attn), Qwen3Attention)
+        self.skips_unread_tokens = False
+        """Whether tokens whose output nothing reads pass through unchanged. Only the last block may do that."""
 
     @staticmethod
-    def groups_of(module: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
-        own = module.self_attn
-        return [[own.q_proj, own.k_proj, own.v_proj], [own.o_proj], *FusedMLP.groups_of(module.mlp)]
+    def linear_groups(module: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
+        """Return the groups of linear layers: query, key and value; attention's output; gate and up; down."""
+        attention = module.self_attn
+        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+        return [qkv, [attention.o_proj], *FusedMLP.linear_groups(module.mlp)]
 
     def prepare(self) -> bool:
+        """Get ready for a pass, and return whether the fused form can be used, which attention dropout rules out."""
         attention = self.module.self_attn
-        return not (attention.training and attention.attention_dropout) and super().prepare()
+        has_dropout = attention.training and attention.attention_dropout
+        return not has_dropout and super().prepare()
 
-    def __call__(self, module: llama.LlamaDecoderLayer, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
-        mask = options.get("attention_mask")
+    def __call__(self, module: llama.LlamaDecoderLayer, hidden: Tensor, *args: object, **kwargs: Any) -> Tensor:
+        """Apply the block to a packed sequence, (1, tokens, hidden), or fall back to the block's own code."""
+        mask = kwargs.get("attention_mask")
         if args or not isinstance(mask, Mask) or (projections := self._projections(hidden)) is None:
-            return type(module).forward(module, hidden, *args, **options)
-        rows, wanted = hidden.squeeze(0), self._output_rows(mask, hidden.device)
-        heads = project(rows, *projections[0], Norm(module.input_layernorm))
-        attended = self._attend(heads, projections[0][0].widths, mask, *options["position_embeddings"])
-        if wanted is None:
-            return self._finish(rows, attended, projections)[None]
-        finished = self._finish(rows.index_select(0, wanted), attended.index_select(0, wanted), projections)
-        return rows.index_copy(0, wanted, finished)[None]
+            return type(module).forward(module, hidden, *args, **kwargs)
 
-    def _output_rows(self, mask: Mask, device: torch.device) -> Tensor | None:
-        """The last block passes the other rows through unchanged."""
+        residual = hidden.squeeze(0)
+        read_tokens = self._tokens_to_finish(mask, hidden.device)
+        qkv_proj = projections[0]
+        qkv = project(residual, *qkv_proj, Norm(module.input_layernorm))
+        attended = self._attend(qkv, qkv_proj.weight.widths, mask, *kwargs["position_embeddings"])
+        if read_tokens is None:
+            return self._finish(residual, attended, projections)[None]
+
+        finished = self._finish(
+            residual.index_select(0, read_tokens), attended.index_select(0, read_tokens), projections
+        )
+        return residual.index_copy(0, read_tokens, finished)[None]
+
+    def _tokens_to_finish(self, mask: Mask, device: torch.device) -> Tensor | None:
+        """Return the indices of the tokens whose output is read, or None if all tokens must be computed.
+
+        Unread tokens are added to round the count up to a positive multiple of `tree.multiple`.
+        """
         tree = mask.tree
-        if not self.skips_unread_rows or tree is None or tree.outputs is None:
+        if not self.skips_unread_tokens or tree is None or tree.outputs is None:
             return None
         is_read = np.isin(np.arange(len(tree)), tree.outputs)
-        count = max(1, -(-int(is_read.sum()) // tree.multiple)) * tree.multiple
-        return upload(torch.from_numpy(np.argsort(~is_read, kind="stable")[:count]), device)
+        count = max(1, math.ceil(int(is_read.sum()) / tree.multiple)) * tree.multiple
+        read_first = np.argsort(~is_read, kind="stable")
+        return upload(torch.from_numpy(read_first[:count]), device)
 
-    def _finish(self, rows: Tensor, attended: Tensor, projections: list[Projection]) -> Tensor:
-        """What follows attention, where each row is by itself."""
-        _, out_of_attention, into_mlp, out_of_mlp = projections
-        rows = rows + project(attended, *out_of_attention)
-        wide = project(rows, *into_mlp, Norm(self.module.post_attention_layernorm))
-        return rows + project(wide, *out_of_mlp, Gate())
+    def _finish(self, residual: Tensor, attended: Tensor, projections: list[Projection]) -> Tensor:
+        """Add attention's output projection and then the MLP to the residual, (tokens, hidden).
 
-    def _attend(self, heads: Tensor, widths: list[int], mask: Mask, cos: Tensor, sin: Tensor) -> Tensor:
+        No token depends on another here, so this may be given any subset of them.
+        """
+        _, o_proj, gate_up_proj, down_proj = projections
+        residual = residual + project(attended, *o_proj)
+        gate_up = project(residual, *gate_up_proj, Norm(self.module.post_attention_layernorm))
+        return residual + project(gate_up, *down_proj, Gate())
+
+    def _attend(self, qkv: Tensor, widths: list[int], mask: Mask, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate the queries and keys and compute attention, giving (tokens, query heads * head_dim).
+
+        Args:
+            qkv: The queries, keys and values side by side, (tokens, sum of `widths`).
+            widths: The numbers of features of the queries, the keys and the values.
+            mask: The layout of the packed sequence.
+            cos: The rotary embedding's cosines, (1, tokens, head_dim).
+            sin: Its sines, of the same shape.
+        """
         attention = self.module.self_attn
-        queries, keys, values = (width // attention.head_dim for width in widths)
-        turning, value = heads.view(len(heads), -1, attention.head_dim).split([queries + keys, values], 1)
-        if self._norms_heads:
-            query, key = turning.split([queries, keys], 1)
-            turning = torch.cat([attention.q_norm(query), attention.k_norm(key)], 1)
-        query, key = Rotary.apply(turning, cos[0, :, None], sin[0, :, None]).split([queries, keys], 1)
+        tokens = len(qkv)
+        query_heads, key_heads, value_heads = (width // attention.head_dim for width in widths)
+        query_key, value = qkv.view(tokens, -1, attention.head_dim).split([query_heads + key_heads, value_heads], 1)
+
+        if self._has_qk_norm:
+            query, key = query_key.split([query_heads, key_heads], 1)
+            query_key = torch.cat([attention.q_norm(query), attention.k_norm(key)], 1)
+        query, key = Rotary.apply(query_key, cos[0, :, None], sin[0, :, None]).split([query_heads, key_heads], 1)
         value = value.contiguous()  # a view would keep the unrotated queries and keys until backward
-        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+
+        query, key, value = (heads.transpose(0, 1)[None] for heads in (query, key, value))
         output, _ = tree_attention(attention, query, key, value, mask, scaling=attention.scaling)
-        return output.reshape(len(heads), -1)
+        return output.reshape(tokens, -1)

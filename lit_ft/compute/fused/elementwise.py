@@ -1,136 +1,180 @@
-"""Steps between matmuls, with their gradients by hand. Backward computes their output again, to save memory."""
+"""The elementwise steps between matmuls, with hand-written gradients.
+
+To save memory, the backward pass recomputes a step's output instead of keeping it. The functions at the end of this
+file are the portable forms, which work in place where they can. `cuda/elementwise.py` has those that a GPU compiles.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from lit_ft.compute.autograd import AutogradContext
 from lit_ft.compute.cuda import elementwise as on_gpu
-from lit_ft.compute.cuda.elementwise import Fused
+from lit_ft.compute.cuda.elementwise import CompiledOnGpu
 
-Kept = tuple[Tensor, ...]
+Saved = Sequence[Tensor]
+"""The tensors that a step's forward pass saves for its backward pass."""
 
 
 class Elementwise:
-    """The identity, and the interface of the others."""
+    """A step that is fused into the matmul after it, on (tokens, features). This base class is the identity."""
 
     trained: Sequence[Tensor] = ()
+    """The step's weights that need a gradient."""
 
-    def gradients(self, grad: Tensor, kept: Kept) -> list[Tensor]:
-        """Those of `trained`, from the output's."""
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Saved]:
+        """Return the step's output, and the tensors that the other methods need."""
+        return inputs, (inputs,)
+
+    def recompute(self, saved: Saved) -> Tensor:
+        """Compute the step's output again from what `forward` saved."""
+        return self.forward(*saved)[0]
+
+    def backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, ...]:
+        """Return the recomputed output and the input's gradient. `grad_output` may be overwritten."""
+        return saved[0], grad_output
+
+    def weight_gradients(self, grad_output: Tensor, saved: Saved) -> list[Tensor]:
+        """Compute the gradients of the `trained` weights from the output's gradient."""
         return []
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
-        return x, (x,)
-
-    def output(self, kept: Kept) -> Tensor:
-        return self.forward(*kept)[0]
-
-    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
-        """The output again, and the input's gradient. It may overwrite `grad`."""
-        return kept[0], grad
 
 
 class Norm(Elementwise):
-    """Llama's RMSNorm."""
+    """Llama's RMSNorm: `weight * normalized`, where `normalized = inputs * inverse_rms`."""
 
     def __init__(self, module: LlamaRMSNorm) -> None:
-        self._weight, self._epsilon = module.weight, module.variance_epsilon
-        self.trained = [module.weight] * module.weight.requires_grad
+        self._weight = module.weight
+        self._epsilon = module.variance_epsilon
+        self.trained = [module.weight] if module.weight.requires_grad else []
 
-    def gradients(self, grad: Tensor, kept: Kept) -> list[Tensor]:
-        return [(grad * kept[0]).sum(0) for _ in self.trained]
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Saved]:
+        """Return the norm's output, and save `normalized` and `inverse_rms`."""
+        output, normalized, inverse_rms = NORM(inputs, self._weight, self._epsilon)
+        return output, (normalized, inverse_rms)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
-        output, *kept = NORM(x, self._weight, self._epsilon)
-        return output, tuple(kept)
+    def recompute(self, saved: Saved) -> Tensor:
+        """Compute the norm's output again from the saved `normalized`."""
+        normalized, _ = saved
+        return self._weight * normalized
 
-    def output(self, kept: Kept) -> Tensor:
-        return self._weight * kept[0]
+    def backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, ...]:
+        """Return the norm's recomputed output and the gradient of its input."""
+        return NORM_BACKWARD(grad_output, *saved, self._weight)
 
-    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
-        return NORM_BACKWARD(grad, *kept, self._weight)
+    def weight_gradients(self, grad_output: Tensor, saved: Saved) -> list[Tensor]:
+        """Compute the gradient of the norm's weight, if it is trained."""
+        normalized, _ = saved
+        return [(grad_output * normalized).sum(0)] if self.trained else []
 
 
 class Gate(Elementwise):
-    """The SiLU of the first half of the features, times the second half."""
+    """SwiGLU: `silu(gate) * up`, where `gate` and `up` are the two halves of the features."""
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
-        return GATE(x)[0], (x,)
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Saved]:
+        """Return the gated features, which are half as many, and save the input."""
+        return GATE(inputs)[0], (inputs,)
 
-    def backward(self, grad: Tensor, kept: Kept) -> tuple[Tensor, ...]:
-        return GATE_BACKWARD(grad, *kept)
+    def backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, ...]:
+        """Return the recomputed gated features and the input's gradient. `grad_output` may be overwritten."""
+        return GATE_BACKWARD(grad_output, *saved)
 
 
 class Rotary(torch.autograd.Function):
-    """Llama's rotation of (tokens, heads, size). Its `rotate_half` swaps the halves and negates the first."""
+    """Llama's rotary position embedding: `heads * cos + rotate_half(heads) * sin`.
+
+    `rotate_half` swaps the halves of each head and negates the first. Here the sign is moved onto `sin`, which is
+    smaller, so that the forward and backward passes are the same kernel with different signed sines.
+    """
 
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = sin.chunk(2, -1)
-        ctx.save_for_backward(cos, torch.cat([second, -first], -1))
-        return ROTARY(heads, cos, torch.cat([-first, second], -1))[0]
+    def forward(ctx: AutogradContext, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate `heads`, (tokens, heads, head_dim), by `cos` and `sin`, (tokens, 1, head_dim)."""
+        sin_first, sin_second = sin.chunk(2, -1)
+        ctx.save_for_backward(cos, torch.cat([sin_second, -sin_first], -1))
+        return ROTARY(heads, cos, torch.cat([-sin_first, sin_second], -1))[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ROTARY(grad, *ctx.saved_tensors)[0], None, None
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        """Rotate the output's gradient the opposite way."""
+        return ROTARY(grad_output, *ctx.saved_tensors)[0], None, None
 
 
 class Normalize(torch.autograd.Function):
-    """Keeps its output for backward, where autograd would keep two fp32 copies of the input."""
+    """RMSNorm without a weight. It saves its output, where autograd would save two fp32 copies of the input."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
-        unit, factor = normalize(x, epsilon)
-        ctx.save_for_backward(unit, factor)
-        return unit
+    def forward(ctx: AutogradContext, inputs: Tensor, epsilon: float) -> Tensor:
+        """Scale each vector along the last dimension to a mean square of one."""
+        normalized, inverse_rms = _normalize(inputs, epsilon)
+        ctx.save_for_backward(normalized, inverse_rms)
+        return normalized
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return normalize_backward(grad, *ctx.saved_tensors), None
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None]:
+        """Compute the input's gradient."""
+        return _normalize_backward(grad_output, *ctx.saved_tensors), None
 
 
-def normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Each row with a mean square of one, and the factor that made it so."""
-    precise = x.to(torch.float32, copy=True)
-    factor = torch.linalg.vector_norm(precise, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-    return precise.mul_(factor).to(x.dtype), factor
+def _normalize(inputs: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return `inputs * inverse_rms`, and `inverse_rms = 1 / sqrt(mean(inputs²) + epsilon)` as (..., 1) in fp32."""
+    inputs_fp32 = inputs.to(torch.float32, copy=True)
+    mean_square = torch.linalg.vector_norm(inputs_fp32, dim=-1, keepdim=True).square_().div_(inputs.shape[-1])
+    inverse_rms = mean_square.add_(epsilon).rsqrt_()
+    return inputs_fp32.mul_(inverse_rms).to(inputs.dtype), inverse_rms
 
 
-def normalize_backward(grad: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
-    along = (grad * unit).sum(-1, keepdim=True)
-    return torch.addcmul(grad, unit, along, value=-1 / unit.shape[-1]).mul_(factor.to(grad.dtype))
+def _normalize_backward(grad: Tensor, normalized: Tensor, inverse_rms: Tensor) -> Tensor:
+    """Compute the gradient of `_normalize`'s input: `(grad - normalized * mean(grad * normalized)) * inverse_rms`."""
+    dot = (grad * normalized).sum(-1, keepdim=True)
+    return torch.addcmul(grad, normalized, dot, value=-1 / normalized.shape[-1]).mul_(inverse_rms.to(grad.dtype))
 
 
-def _norm(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    unit, factor = normalize(x, epsilon)
-    return weight * unit, unit, factor
+def _norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return RMSNorm's output, the normalized input before the weight, and the inverse RMS of each token."""
+    normalized, inverse_rms = _normalize(inputs, epsilon)
+    return weight * normalized, normalized, inverse_rms
 
 
-def _norm_backward(grad: Tensor, unit: Tensor, factor: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return weight * unit, normalize_backward(weight * grad, unit, factor)
+def _norm_backward(
+    grad_output: Tensor, normalized: Tensor, inverse_rms: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return RMSNorm's recomputed output and the gradient of its input."""
+    return weight * normalized, _normalize_backward(weight * grad_output, normalized, inverse_rms)
 
 
-def _gate(x: Tensor) -> tuple[Tensor]:
-    gate, up = x.chunk(2, -1)
+def _gate(gate_up: Tensor) -> tuple[Tensor]:
+    """Compute `silu(gate) * up` from the two halves of `gate_up`."""
+    gate, up = gate_up.chunk(2, -1)
     return (F.silu(gate).mul_(up),)
 
 
-def _gate_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    (gate, up), both = x.chunk(2, -1), torch.empty_like(x)
-    opened, (of_gate, of_up) = F.silu(gate), both.chunk(2, -1)
-    torch.mul(grad, opened, out=of_up)
-    torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=of_gate)
-    return opened.mul_(up), both
+def _gate_backward(grad_output: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the recomputed `silu(gate) * up` and the gradient of `gate_up`. `grad_output` is overwritten.
+
+    grad_up   = grad_output * silu(gate)
+    grad_gate = grad_output * up * silu'(gate)
+    """
+    gate, up = gate_up.chunk(2, -1)
+    grad_input = torch.empty_like(gate_up)
+    activated = F.silu(gate)
+
+    grad_gate, grad_up = grad_input.chunk(2, -1)
+    torch.mul(grad_output, activated, out=grad_up)
+    torch.ops.aten.silu_backward.grad_input(grad_output.mul_(up), gate, grad_input=grad_gate)
+    return activated.mul_(up), grad_input
 
 
 def _rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
-    return (torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin).to(heads.dtype),)
+    """Compute `heads * cos + swapped * signed_sin`, where `swapped` has the halves of each head exchanged."""
+    half = heads.shape[-1] // 2
+    return (torch.addcmul(heads * cos, heads.roll(half, -1), signed_sin).to(heads.dtype),)
 
 
-NORM, NORM_BACKWARD = Fused(on_gpu.norm, _norm), Fused(on_gpu.norm_backward, _norm_backward)
-GATE, GATE_BACKWARD = Fused(on_gpu.gate, _gate), Fused(on_gpu.gate_backward, _gate_backward)
-ROTARY = Fused(on_gpu.rotary, _rotary)
+NORM = CompiledOnGpu(on_gpu.norm, _norm)
+NORM_BACKWARD = CompiledOnGpu(on_gpu.norm_backward, _norm_backward)
+GATE = CompiledOnGpu(on_gpu.gate, _gate)
+GATE_BACKWARD = CompiledOnGpu(on_gpu.gate_backward, _gate_backward)
+ROTARY = CompiledOnGpu(on_gpu.rotary, _rotary)

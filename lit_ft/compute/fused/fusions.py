@@ -1,14 +1,13 @@
-"""Which parts of a model are replaced by their fused forms in one run."""
+"""The choice of which modules of a model are replaced by their fused forms in a run."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from lit_ft._compat.torch import has_hooks
 from lit_ft.common.overrides import Override, new_forward
-from lit_ft.compute.cpu.prepacked import can_prepack, pays
+from lit_ft.compute.cpu.prepacked import can_prepack, is_worthwhile
 from lit_ft.compute.fused.block import FusedBlock, is_llama_block
 from lit_ft.compute.fused.layers import PrepackedLinear, fused_forward
 from lit_ft.compute.fused.mlp import FusedMLP, is_llama_mlp
@@ -16,63 +15,100 @@ from lit_ft.compute.fused.module import FusedModule
 from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
-MOST_PREPACKED_BYTES = 2**30  # what doesn't fit goes without; the gain is that of small layers anyway
-_FEWEST_BYTES = 2**17
+MOST_PREPACKED_BYTES = 2**30
+"""The memory for prepacked copies of weights. What doesn't fit goes without, as small layers gain the most anyway."""
+_MIN_PREPACKED_BYTES = 2**17
+"""A module whose copies would be smaller than this is not prepacked."""
 
 
 class Fusions:
+    """The fused forms of a model's modules, which a forward pass puts in place as overrides of their `forward`."""
+
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self._layers: list[Override] = []
-        self._conditional: list[FusedModule | PrepackedLinear] = []
+        """Forget all fused forms, which frees their prepacked weights."""
+        self._layer_overrides: list[Override] = []
+        """The replacements for single layers, which every pass uses."""
+        self._fused_modules: list[FusedModule | PrepackedLinear] = []
+        """The replacements that are asked before each pass whether they can be used."""
         self._last_block: Sequence[nn.Module] = []
+        """The decoder's last block, or nothing if the model has no blocks."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fusions, ()  # oneDNN's tensors can't be copied or pickled
+    def __reduce__(self) -> tuple[type["Fusions"], tuple[()]]:
+        """Copy and pickle as an empty instance, because oneDNN's tensors allow neither."""
+        return Fusions, ()
 
     def find(self, model: nn.Module, prepack_in: torch.dtype | None, training: bool) -> None:
-        """With `prepack_in`, constant weights may be copied in that dtype into the layout of the CPU's matmul."""
-        self._layers = [
+        """Choose the fused forms for a model's modules, in place of any chosen before.
+
+        Args:
+            model: The model. It is not changed.
+            prepack_in: The dtype in which constant weights may be copied into the CPU matmul's layout, or None.
+            training: Whether backward passes will run.
+        """
+        self._layer_overrides = [
             new_forward(module, forward) for module in model.modules() if (forward := fused_forward(module))
         ]
-        is_worth_it = prepack_in and pays(prepack_in, training) and can_prepack(prepack_in)
-        prepacked = _prepack(model, prepack_in, training) if prepack_in and is_worth_it else []
-        taken = {module for fused in prepacked for module in fused.module.modules()}
+
+        prepacked = []
+        if prepack_in and is_worthwhile(prepack_in, training) and can_prepack(prepack_in):
+            prepacked = _prepack(model, prepack_in, training)
+        self._fused_modules = [*prepacked]
+
+        # The remaining blocks and MLPs are fused on their stored weights.
+        already_fused = {module for fused in prepacked for module in fused.module.modules()}
         blocks = blocks_of(decoder_of(model))
-        self._conditional = [*prepacked]
-        for module in (module for block in blocks for module in block.modules()):
-            if (kind := _fused_kind(module)) and taken.isdisjoint(module.modules()):
-                self._conditional.append(kind(module, None, training))
-                taken.update(module.modules())
+        for block in blocks:
+            for module in block.modules():
+                fused_class = _fused_class(module)
+                if fused_class and already_fused.isdisjoint(module.modules()):
+                    self._fused_modules.append(fused_class(module, None, training))
+                    already_fused.update(module.modules())
         self._last_block = blocks[-1:]
 
     def overrides(self) -> Iterator[Override]:
-        yield from self._layers
-        for fused in self._conditional:
-            if "forward" not in vars(fused.module) and fused.prepare():
-                yield new_forward(fused.module, fused)
-                if isinstance(fused, FusedBlock) and fused.module in self._last_block:
-                    # A hook might look at the other rows. As an override, this holds when backward repeats the block.
-                    yield fused, "skips_unread_rows", not has_hooks(fused.module)
+        """Yield the overrides that put the fused forms in place for one pass."""
+        yield from self._layer_overrides
+        for fused in self._fused_modules:
+            if "forward" in vars(fused.module) or not fused.prepare():
+                continue
+            yield new_forward(fused.module, fused)
+            if isinstance(fused, FusedBlock) and fused.module in self._last_block:
+                # A hook might read the skipped tokens. As an override, the flag has the same value when the backward
+                # pass recomputes the block, even if a hook has been added or removed by then.
+                yield fused, "skips_unread_tokens", not has_hooks(fused.module)
 
 
-def _fused_kind(module: nn.Module) -> type[FusedModule] | None:
-    return FusedBlock if is_llama_block(module) else FusedMLP if is_llama_mlp(module) else None
+def _fused_class(module: nn.Module) -> type[FusedModule] | None:
+    """Return the class that fuses this module as a whole, if there is one."""
+    if is_llama_block(module):
+        return FusedBlock
+    if is_llama_mlp(module):
+        return FusedMLP
+    return None
 
 
 @torch.no_grad()
 def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedModule | PrepackedLinear]:
-    """From the head down, for as long as there is room."""
-    found, room, unvisited = [], MOST_PREPACKED_BYTES, [model]
+    """Return fused forms with prepacked weights, for as many modules as fit in `MOST_PREPACKED_BYTES`.
+
+    The model is walked from its head towards its first block.
+    """
+    prepacked = []
+    free_bytes = MOST_PREPACKED_BYTES
+    unvisited = [model]
     while unvisited:
         module = unvisited.pop()
-        kind = PrepackedLinear if is_linear(module) else _fused_kind(module)
-        fused = kind(module, dtype, training) if kind else None
-        if fused and _FEWEST_BYTES <= fused.bytes <= room and fused.prepare():
-            found.append(fused)
-            room -= fused.bytes
-        elif not (isinstance(fused, FusedModule) and fused.prepare()):  # such a one is fused on its stored weights
+        fused_class = PrepackedLinear if is_linear(module) else _fused_class(module)
+        fused = fused_class(module, dtype, training) if fused_class else None
+        if fused and _MIN_PREPACKED_BYTES <= fused.prepacked_bytes <= free_bytes and fused.prepare():
+            prepacked.append(fused)
+            free_bytes -= fused.prepacked_bytes
+            continue
+
+        will_be_fused_on_stored_weights = isinstance(fused, FusedModule) and fused.prepare()
+        if not will_be_fused_on_stored_weights:
             unvisited += [child for name, child in module.named_children() if not name.startswith("lora_")]
-    return found
+    return prepacked

@@ -1,68 +1,106 @@
-"""What a fused block and a fused MLP share: their linear layers, joined where they read the same input."""
+"""The base of the fused block and the fused MLP, which join the linear layers that read the same input."""
 
 import itertools
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
-from lit_ft.compute.fused.layers import has_own_kernel, is_lora_linear, plain_adapter
-from lit_ft.compute.fused.projection import Adapter
+from lit_ft.compute.fused.layers import is_lora_linear, plain_adapter, uses_4bit_kernel
+from lit_ft.compute.fused.projection import Adapter, Weight
 from lit_ft.compute.fused.stored import StoredWeight, compute_dtype, is_linear
 from lit_ft.models.quantize import is_4bit
 
-Projection = tuple[StoredWeight | PrepackedWeight, list[Adapter]]
+
+class Projection(NamedTuple):
+    """Linear layers that read the same input, as the arguments of `project`."""
+
+    weight: Weight
+    adapters: list[Adapter]
 
 
 def are_linear(groups: list[list[nn.Module]]) -> bool:
-    return all(is_linear(_base(layer)) or is_4bit(_base(layer)) for group in groups for layer in group)
+    """Return whether every layer is a plain or 4-bit linear layer, with or without LoRA."""
+    base_layers = (_base_layer(layer) for group in groups for layer in group)
+    return all(is_linear(layer) or is_4bit(layer) for layer in base_layers)
 
 
 class FusedModule:
-    """Stands in for the module's `forward`. With `prepack_in`, it keeps copies of the weights for a CPU."""
+    """A replacement for a module's `forward` that runs each group of its linear layers as one projection.
 
-    def __init__(self, module: Any, prepack_in: torch.dtype | None, training: bool) -> None:
-        self.module, self._groups = module, self.groups_of(module)
-        self._bases = [[_base(layer) for layer in group] for group in self._groups]
-        self._prepacked = [PrepackedWeight(bases, prepack_in, training) for bases in self._bases] if prepack_in else []
-        self.bytes = sum(weight.bytes for weight in self._prepacked)
-        self._inside = list(module.modules())[1:]
+    Args:
+        module: The module whose `forward` is replaced.
+        prepack_in: The dtype in which to keep copies of the weights in the CPU matmul's layout, or None for no copies.
+        training: Whether backward passes will run.
+    """
+
+    def __init__(self, module: nn.Module, prepack_in: torch.dtype | None, training: bool) -> None:
+        self.module = module
+        self._submodules = list(module.modules())[1:]
+        self._groups = self.linear_groups(module)
+        self._base_groups = [[_base_layer(layer) for layer in group] for group in self._groups]
+
+        self._prepacked: list[PrepackedWeight] = []
+        if prepack_in:
+            self._prepacked = [PrepackedWeight(layers, prepack_in, training) for layers in self._base_groups]
+        self.prepacked_bytes = sum(weight.prepacked_bytes for weight in self._prepacked)
 
     @staticmethod
-    def groups_of(module: Any) -> list[list[nn.Module]]:
-        """The linear layers, by the input that they read."""
+    def linear_groups(module: nn.Module) -> list[list[nn.Module]]:
+        """Return the module's linear layers, grouped by the input that they read."""
         raise NotImplementedError
 
-    def __call__(self, module: Any, hidden: Tensor) -> Tensor:
+    def __call__(self, module: nn.Module, hidden: Tensor) -> Tensor:
+        """Compute what `module.forward(hidden)` would."""
         raise NotImplementedError
 
     def prepare(self) -> bool:
-        """Say, before each pass, whether it can be used."""
-        return not any(map(has_hooks, self._inside)) and all(weight.prepare() for weight in self._prepacked)
+        """Get the prepacked weights ready for a pass, and return whether the fused form can be used in it.
+
+        The fused form doesn't call the submodules, so it can't be used if one of them has a hook.
+        """
+        if any(map(has_hooks, self._submodules)):
+            return False
+        return all(weight.prepare() for weight in self._prepacked)
 
     def _projections(self, hidden: Tensor) -> list[Projection] | None:
-        """Looked up in each call, because a teacher puts its own weights in their place."""
-        found: list[Projection] = []
+        """Return a projection for each group of linear layers, or None if the module's own code must run.
+
+        The weights are looked up in every call, because a teacher model swaps its own weights into the layers.
+        """
         dtype = compute_dtype(hidden)
-        # Without a gradient, autocast's copies serve many passes, as in generation.
-        stored = partial(StoredWeight, cast_to=dtype if torch.is_grad_enabled() else None)
-        weights: Iterable[StoredWeight | PrepackedWeight] = self._prepacked or map(stored, self._bases)
+        # Without a gradient, the weights are left for autocast to cast: its copies serve many passes in generation.
+        cast_to = dtype if torch.is_grad_enabled() else None
+        weights: Iterable[Weight] = self._prepacked or (StoredWeight(layers, cast_to) for layers in self._base_groups)
+
+        projections = []
         for group, weight in zip(self._groups, weights, strict=True):
-            own: list[Adapter] = []
-            for layer, start in zip(group, itertools.accumulate([0, *weight.widths]), strict=False):
-                if is_lora_linear(layer):
-                    if not (adapter := plain_adapter(layer)) or (own and adapter.scale != own[0].scale):
-                        return None
-                    own.append(adapter._replace(start=start))
-            if weight.dtype != dtype or has_own_kernel(_base(group[0])):
+            adapters = _joinable_adapters(group, weight.widths)
+            if adapters is None or weight.dtype != dtype or uses_4bit_kernel(_base_layer(group[0])):
                 return None
-            found.append((weight, own))
-        return found
+            projections.append(Projection(weight, adapters))
+        return projections
 
 
-def _base(layer: Any) -> nn.Module:
+def _joinable_adapters(layers: Sequence[nn.Module], widths: list[int]) -> list[Adapter] | None:
+    """Return the layers' LoRA adapters, placed among the layers' joined outputs, or None if they can't be joined.
+
+    Adapters can be joined if all are plain and have the same scale. `widths` has each layer's number of outputs.
+    """
+    adapters: list[Adapter] = []
+    for layer, first_output in zip(layers, itertools.accumulate([0, *widths]), strict=False):
+        if not is_lora_linear(layer):
+            continue
+        adapter = plain_adapter(layer)
+        if adapter is None or (adapters and adapter.scale != adapters[0].scale):
+            return None
+        adapters.append(adapter._replace(first_output=first_output))
+    return adapters
+
+
+def _base_layer(layer: nn.Module) -> nn.Module:
+    """Return the linear layer that a LoRA layer wraps, or else the layer itself."""
     return layer.base_layer if is_lora_linear(layer) else layer

@@ -1,4 +1,4 @@
-"""The weight of a matmul, used as it is stored."""
+"""The weights of linear layers, multiplied as the layers store them: plain, transposed or in 4 bits."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,71 +11,105 @@ from lit_ft.models.quantize import dequantized, is_4bit
 
 
 class StoredWeight:
-    """Layers that read the same input, as one. It is made for one call, because strategies swap a layer's weights."""
+    """Linear layers that read the same input, used as one matrix W whose outputs are the layers' side by side.
+
+    An instance serves one call of the layers, because strategies swap a layer's weights between calls.
+
+    Args:
+        layers: Layers of one type: `nn.Linear`, transformers' `Conv1D` or bitsandbytes' `Linear4bit`.
+        cast_to: The dtype to which master weights are cast for each matmul. Autocast would keep its copies until the
+            backward pass.
+    """
 
     def __init__(self, layers: Sequence[Any], cast_to: torch.dtype | None = None) -> None:
-        """With `cast_to`, master weights are cast for each product. Autocast would keep its copies until backward."""
-        # No transposed views: until backward, they would keep alive the gathered weights that ZeRO 3 frees.
-        self._weights, self._is_transposed = [layer.weight for layer in layers], isinstance(layers[0], Conv1D)
-        self.widths = [layer.nf if self._is_transposed else layer.out_features for layer in layers]
-        self.dtype = layers[0].compute_dtype if is_4bit(layers[0]) else cast_to or layers[0].weight.dtype
-        self._trained = [
-            (at, p) for at, layer in enumerate(layers) for p in (layer.weight, layer.bias) if _is_trained(p)
-        ]
-        self._states = [getattr(one.weight, "quant_state", one.quant_state) if is_4bit(one) else None for one in layers]
-        self.bias = None
-        if any(layer.bias is not None for layer in layers):
-            zeros = self._weights[0].new_zeros
-            pairs = zip(layers, self.widths, strict=True)
-            self.bias = torch.cat(
-                [zeros(n, dtype=self.dtype) if one.bias is None else one.bias.data for one, n in pairs]
-            )
+        first = layers[0]
+        # No transposed views are kept: until backward, they would keep alive the gathered weights that ZeRO 3 frees.
+        self._weights = [layer.weight for layer in layers]
+        self._is_transposed = isinstance(first, Conv1D)
+        self._quant_states = [_quant_state(layer) for layer in layers]
 
-    def _matrix(self, weight: Tensor, state: Any) -> Tensor:
-        """As (outputs, inputs). A quantized one exists for one product only."""
-        if state is not None:
-            return dequantized(weight, state).to(self.dtype)
-        return (weight.T if self._is_transposed else weight).to(self.dtype)
+        self.widths: list[int] = [layer.nf if self._is_transposed else layer.out_features for layer in layers]
+        """Each layer's number of outputs."""
+        self.dtype: torch.dtype = first.compute_dtype if is_4bit(first) else cast_to or first.weight.dtype
+        """The dtype of the matmul."""
+
+        self._trained: list[tuple[int, Tensor]] = []
+        """Each weight or bias that needs a gradient, after the index of its layer."""
+        for index, layer in enumerate(layers):
+            for parameter in (layer.weight, layer.bias):
+                if parameter is not None and parameter.requires_grad and torch.is_grad_enabled():
+                    self._trained.append((index, parameter))
+
+        self.bias: Tensor | None = None
+        """The layers' biases side by side, with zeros for a layer that has none, or None if no layer has one."""
+        if any(layer.bias is not None for layer in layers):
+            biases = [
+                first.weight.new_zeros(width, dtype=self.dtype) if layer.bias is None else layer.bias.data
+                for layer, width in zip(layers, self.widths, strict=True)
+            ]
+            self.bias = torch.cat(biases)
 
     @property
     def trained(self) -> list[Tensor]:
+        """The weights and biases that need a gradient."""
         return [parameter for _, parameter in self._trained]
 
-    def gradients(self, grad: Tensor, x: Tensor) -> Iterator[Tensor]:
-        """Those of `trained`, from the product's."""
-        parts = grad.split(self.widths, 1)
-        for at, parameter in self._trained:
-            own = parts[at]
-            yield own.sum(0) if parameter.ndim == 1 else x.T @ own if self._is_transposed else own.T @ x
+    def weight_gradients(self, grad_output: Tensor, inputs: Tensor) -> Iterator[Tensor]:
+        """Yield the gradient of each of the `trained` weights and biases.
 
-    def times(self, x: Tensor, backward: bool = False) -> Tensor:
-        """x @ weight.T, or x @ weight on the way `backward`."""
-        matrices = map(self._matrix, self._weights, self._states)
+        Args:
+            grad_output: The gradient of the layers' joined output, (tokens, out_features).
+            inputs: The layers' input, (tokens, in_features).
+        """
+        grads_by_layer = grad_output.split(self.widths, 1)
+        for index, parameter in self._trained:
+            grad = grads_by_layer[index]
+            if parameter.ndim == 1:  # a bias
+                yield grad.sum(0)
+            elif self._is_transposed:
+                yield inputs.T @ grad
+            else:
+                yield grad.T @ inputs
+
+    def matmul(self, inputs: Tensor, backward: bool = False) -> Tensor:
+        """Compute `inputs @ W.T`, or with `backward` `inputs @ W`, which turns an output's gradient into an input's."""
+        matrices = map(self._matrix, self._weights, self._quant_states)  # lazy, so one cast copy exists at a time
         if backward:
-            first, *others = x.split(self.widths, 1)
-            output = first @ next(matrices)
-            for part in others:
-                output.addmm_(part, next(matrices))
-            return output
-        output = x.new_empty(len(x), sum(self.widths))
-        for part in output.split(self.widths, 1):
-            torch.mm(x, next(matrices).T, out=part)
+            first_grad, *other_grads = inputs.split(self.widths, 1)
+            grad_input = first_grad @ next(matrices)
+            for grad in other_grads:
+                grad_input.addmm_(grad, next(matrices))
+            return grad_input
+
+        output = inputs.new_empty(len(inputs), sum(self.widths))
+        for layer_output in output.split(self.widths, 1):
+            torch.mm(inputs, next(matrices).T, out=layer_output)
         return output
 
+    def _matrix(self, weight: Tensor, quant_state: object | None) -> Tensor:
+        """Return one layer's weight as (out_features, in_features) in the matmul's dtype, dequantized if need be."""
+        if quant_state is not None:
+            return dequantized(weight, quant_state).to(self.dtype)
+        return (weight.T if self._is_transposed else weight).to(self.dtype)
 
-def _is_trained(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.requires_grad and torch.is_grad_enabled()
+
+def _quant_state(layer: nn.Module) -> object | None:
+    """Return bitsandbytes' state for dequantizing a 4-bit layer, or None for any other layer.
+
+    A sharded weight doesn't carry the state, so there it is taken from the layer.
+    """
+    return getattr(layer.weight, "quant_state", layer.quant_state) if is_4bit(layer) else None
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """Whether it is a plain linear layer: not quantized, and with no weight that a hook computes."""
+    """Return whether the layer is a plain linear one: not quantized, not patched, and with no computed weight."""
     return (
         type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
     )
 
 
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """What a linear layer would compute this input in."""
-    kind = x.device.type
-    is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_mixed else x.dtype
+def compute_dtype(inputs: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer would multiply `inputs`: autocast's if that is on, or else theirs."""
+    device_type = inputs.device.type
+    is_mixed = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_mixed else inputs.dtype

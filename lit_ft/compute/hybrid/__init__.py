@@ -1,1 +1,1 @@
-"""Convolution and recurrent layers on a prefix tree."""
+"""The convolutions and recurrent layers of hybrid models, run on a prefix tree."""

@@ -1,7 +1,9 @@
-"""The layers of a hybrid that mix neighbouring tokens outside attention.
+"""The mixers of a hybrid model, run on a packed sequence.
 
-transformers' mixers do that in a few functions of their module. Where we have each of those for a tree, the mixer's own
-code runs once on the packed row, with ours in their place. Any other is given each example's own path.
+A mixer is a layer other than attention that mixes neighbouring tokens: a short convolution, Mamba or a gated DeltaNet.
+transformers' mixers do the mixing in a few functions of their modeling file. Where we have a form of each of those for
+a prefix tree, the mixer's own code runs once on the packed sequence, with our functions in their place. Any other mixer
+is given each sequence's own path through the tree (see `paths.py`).
 """
 
 import inspect
@@ -18,72 +20,108 @@ from transformers.activations import ACT2FN
 
 from lit_ft.common.overrides import Override, new_forward
 from lit_ft.compute.fused.elementwise import Normalize
-from lit_ft.compute.hybrid.paths import on_paths
+from lit_ft.compute.hybrid.paths import path_overrides
 from lit_ft.compute.hybrid.scan import Mixing, TreeMixing
 from lit_ft.compute.tree import Tree
 from lit_ft.models.structure import blocks_of, decoder_of
 
-_KERNELS = {"torch_chunk_gated_delta_rule": "fla", "mamba2_scan_forward": "mamba_ssm"}
-"""On a GPU, these packages are faster than our scan."""
-_UNUSED = {"apply_mask_to_padding_states", "torch_recurrent_gated_delta_rule"}
-"""They do nothing without a mask and a cache."""
+_KERNEL_PACKAGES = {"torch_chunk_gated_delta_rule": "fla", "mamba2_scan_forward": "mamba_ssm"}
+"""For a function of transformers, the package that computes it faster on a GPU than our scan does."""
+_HARMLESS_FUNCTIONS = {"apply_mask_to_padding_states", "torch_recurrent_gated_delta_rule"}
+"""Functions that need no replacement, because they do nothing without an attention mask and a cache."""
+_L2_NORM_EPSILON = 1e-6  # that of transformers' `l2norm`
 
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
+    """Return the mixers of all blocks of the model's decoder."""
     return [mixer for block in blocks_of(decoder_of(model)) for mixer in mixers_in(block)]
 
 
 def mixers_in(block: nn.Module) -> list[nn.Module]:
-    """Its layers that have a convolution, which recurrent layers start with too."""
+    """Return a block's mixers: its layers that have a `Conv1d`, with which recurrent layers begin too."""
     layers = (layer for layer in block.modules() if layer is not block)
     return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
 
 
 def on_tree(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
-    ours = [mixer for mixer in mixers if runs_on_row(mixer) and not _has_kernel(type(mixer).forward, device.type)]
-    yield from on_row(ours, TreeMixing(tree, device))
-    yield from on_paths([mixer for mixer in mixers if mixer not in ours], tree, device)
+    """Yield the overrides under which the mixers respect a prefix tree, so that a token follows only its ancestors."""
+    packed_mixers = [
+        mixer for mixer in mixers if runs_on_row(mixer) and not _has_faster_kernel(type(mixer).forward, device.type)
+    ]
+    other_mixers = [mixer for mixer in mixers if mixer not in packed_mixers]
+    yield from on_row(packed_mixers, TreeMixing(tree, device))
+    yield from path_overrides(other_mixers, tree, device)
 
 
 def on_row(mixers: Sequence[nn.Module], mixing: Mixing) -> Iterator[Override]:
-    return (new_forward(mixer, partial(_forward, _Functions(mixing))) for mixer in mixers)
+    """Yield the overrides under which the mixers run on a packed sequence, with `mixing`'s convolution and scan."""
+    for mixer in mixers:
+        yield new_forward(mixer, partial(_forward_with_replacements, _Replacements(mixing)))
 
 
 def runs_on_row(mixer: nn.Module) -> bool:
-    called = _called_by(type(mixer).forward)
-    is_known = "causal_conv1d_forward" in called and all(hasattr(_Functions, name) for name in called)
+    """Return whether the mixer can run on a packed sequence, because we can replace every function that it calls."""
+    called = _called_functions(type(mixer).forward)
+    is_known = "causal_conv1d_forward" in called and all(hasattr(_Replacements, name) for name in called)
     return is_known and "forward" not in vars(mixer)
 
 
 @cache
-def _called_by(forward: Callable[..., Any]) -> set[str]:
-    own = inspect.unwrap(forward)
-    return {name for name in own.__code__.co_names if callable(own.__globals__.get(name))} - _UNUSED
+def _called_functions(forward: Callable[..., object]) -> set[str]:
+    """Return the names of the callables of its own file that a `forward` refers to, except the harmless ones."""
+    function = inspect.unwrap(forward)
+    names = {name for name in function.__code__.co_names if callable(function.__globals__.get(name))}
+    return names - _HARMLESS_FUNCTIONS
 
 
 @cache
-def _has_kernel(forward: Callable[..., Any], device: str) -> bool:
-    return device != "cpu" and any(find_spec(_KERNELS[name]) for name in _called_by(forward) & _KERNELS.keys())
+def _has_faster_kernel(forward: Callable[..., object], device_type: str) -> bool:
+    """Return whether a package is installed that runs this mixer's recurrence faster on this device than our scan."""
+    if device_type == "cpu":
+        return False
+    return any(find_spec(_KERNEL_PACKAGES[name]) for name in _called_functions(forward) & _KERNEL_PACKAGES.keys())
 
 
-def _forward(functions: "_Functions", mixer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    own = inspect.unwrap(type(mixer).forward)
-    names = own.__globals__ | {name: getattr(functions, name) for name in vars(_Functions) if name[0] != "_"}
-    forward = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-    forward.__kwdefaults__ = own.__kwdefaults__
-    return forward(mixer, *args, **kwargs | ({"attention_mask": None} if "attention_mask" in kwargs else {}))
+def _forward_with_replacements(
+    replacements: "_Replacements", mixer: nn.Module, *args: object, **kwargs: object
+) -> Tensor:
+    """Run a copy of the mixer's own `forward`, in whose globals our functions replace those of transformers."""
+    original = inspect.unwrap(type(mixer).forward)
+    functions = {name: getattr(replacements, name) for name in vars(_Replacements) if not name.startswith("_")}
+    forward = FunctionType(
+        original.__code__,
+        original.__globals__ | functions,
+        original.__name__,
+        original.__defaults__,
+        original.__closure__,
+    )
+    forward.__kwdefaults__ = original.__kwdefaults__
+
+    if "attention_mask" in kwargs:  # a packed sequence has no padding to hide
+        kwargs["attention_mask"] = None
+    return forward(mixer, *args, **kwargs)
 
 
-class _Functions:
-    """transformers' functions of these names, for a batch that is one row."""
+class _Replacements:
+    """Our forms of transformers' mixing functions, for a batch that is one packed sequence.
+
+    Each public method replaces the function of its name, and has that function's arguments.
+    """
 
     def __init__(self, mixing: Mixing) -> None:
-        self._convolve, self._scan = mixing.convolve, mixing.scan
+        self._mixing = mixing
 
     def causal_conv1d_forward(
-        self, conv1d: nn.Conv1d, hidden: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
+        self,
+        conv1d: nn.Conv1d,
+        hidden: Tensor,
+        cache: None,
+        layer_idx: int,
+        activation: str | None = None,
+        **_: object,
     ) -> Tensor:
-        output = self._convolve(conv1d, hidden.squeeze(0).T)
+        """Apply a causal depthwise convolution and its activation, from and to (1, channels, tokens)."""
+        output = self._mixing.convolve(conv1d, hidden.squeeze(0).T)
         return (ACT2FN[activation](output) if activation else output).to(hidden.dtype).T[None]
 
     def torch_chunk_gated_delta_rule(
@@ -94,22 +132,36 @@ class _Functions:
         g: Tensor,
         beta: Tensor,
         use_qk_l2norm_in_kernel: bool,
-        **_: Any,
+        **_: object,
     ) -> tuple[Tensor, None]:
-        size, (query, key, value, g, beta) = key.shape[-1], (row.squeeze(0) for row in (query, key, value, g, beta))
-        if use_qk_l2norm_in_kernel:  # a mean square of one is a length of √size, which beta makes up for
-            query, key = (Normalize.apply(row.float(), 1e-6 / size) for row in (query, key))
-            beta = beta.float() / size
-        return (self._scan(query, key, value, g, beta) * size**-0.5).to(value.dtype)[None], None
+        """Compute a gated DeltaNet's recurrence, and return its output with None in place of the final state.
 
-    def mamba2_split_conv1d_scan_combined(self, *_: Any, **__: Any) -> None:
-        """Without a result, the mixer goes on to the convolution and the scan."""
+        `query`, `key`, `value` and the output are (1, tokens, heads, head_dim). The log of the decay, `g`, and the
+        strength of each write, `beta`, are (1, tokens, heads).
+        """
+        key_dim = key.shape[-1]
+        query, key, value, log_decay, beta = (tensor.squeeze(0) for tensor in (query, key, value, g, beta))
+        if use_qk_l2norm_in_kernel:
+            # A mean square of one is a length of √key_dim instead of 1, which dividing `beta` makes up for.
+            query, key = (Normalize.apply(tensor.float(), _L2_NORM_EPSILON / key_dim) for tensor in (query, key))
+            beta = beta.float() / key_dim
+        return (self._mixing.scan(query, key, value, log_decay, beta) * key_dim**-0.5).to(value.dtype)[None], None
+
+    def mamba2_split_conv1d_scan_combined(self, *_: object, **__: object) -> None:
+        """Decline Mamba 2's all-in-one kernel. Without a result, the mixer goes on to the convolution and the scan."""
 
     def mamba2_scan_forward(
-        self, mixer: Any, hidden: Tensor, keys: Tensor, queries: Tensor, dt: Tensor, cache: None, **_: Any
+        self, mixer: Any, hidden: Tensor, keys: Tensor, queries: Tensor, dt: Tensor, cache: None, **_: object
     ) -> Tensor:
-        query, key = (row.view(-1, mixer.n_groups, mixer.ssm_state_size) for row in (queries, keys))
+        """Compute Mamba 2's selective scan, from and to (1, tokens, heads * head_dim).
+
+        `keys` and `queries` are Mamba's B and C, and `dt` is the time step before its bias and softplus:
+
+            state  = exp(A * step) * state + (step * value) ⊗ key
+            output = state @ query + D * value
+        """
+        query, key = (tensor.view(-1, mixer.n_groups, mixer.ssm_state_size) for tensor in (queries, keys))
         value = hidden.view(-1, mixer.num_heads, mixer.head_dim).float()
         step = F.softplus(dt.squeeze(0) + mixer.dt_bias.to(dt.dtype)).clamp(*mixer.time_step_limit).float()
-        output = self._scan(query, key, value * step[..., None], -mixer.A_log.float().exp() * step, None)
+        output = self._mixing.scan(query, key, value * step[..., None], -mixer.A_log.float().exp() * step, None)
         return output.addcmul(value, mixer.D[:, None]).flatten(1)[None]

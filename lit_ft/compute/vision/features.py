@@ -1,8 +1,8 @@
-"""Images to features, through the model's own code, with a frozen encoder run once for each image.
+"""Image features, computed by the model's own code, with a frozen encoder run only once for each image.
 
-What is kept of an image is whatever the encoder handed to the aligner. To use it again, the model's code runs with
-its encoder's blocks skipped and the aligner given what was kept. So no family's way of selecting, splitting or
-reordering features is copied here.
+The aligner is the projector between the vision encoder and the language model. What is cached of an image is whatever
+the encoder handed to the aligner. To use that again, the model's code runs with the encoder's blocks skipped and the
+aligner given the cached arguments. So no family's way of selecting, splitting or reordering features is copied here.
 """
 
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput as BackboneOutput
 
 from lit_ft._compat.torch import without_hooks
 from lit_ft.common.overrides import overriding
@@ -23,132 +23,200 @@ from lit_ft.models.builder import ImageTowers
 from lit_ft.models.structure import blocks_of
 from lit_ft.processing.images import LazyImage
 
-_NOT_FOR_THE_DECODER = ("last_hidden_state", "hidden_states", "attentions")
-_SMALL = 64
+_FIELDS_UNUSED_BY_DECODER = ("last_hidden_state", "hidden_states", "attentions")
+_MAX_LAYOUT_ELEMENTS = 64  # a tensor this small describes an image, as its grid does, and holds no pixels
+
+_AlignerCall = tuple[tuple[object, ...], dict[str, object]] | None
+"""The args and kwargs of one call of an aligner, or None if they can't be reused."""
 
 
 @dataclass
-class _Cached:
+class _CachedImage:
+    """What is kept of an image, on the host, so that the encoder need not see it again."""
+
     inputs: dict[str, tuple[Tensor, torch.dtype]]
-    """The processor's tensors, with stand-ins for the pixels."""
-    aligner_calls: list[Any]
+    """The image processor's tensors, with placeholders for the pixels, each with its original dtype."""
+    aligner_calls: list[_AlignerCall]
 
 
 class Features:
+    """The source of a multimodal model's image features, with a cache of a frozen encoder's outputs."""
+
     def __init__(self, model: PreTrainedModel, towers: ImageTowers) -> None:
         vision, encoders, aligners, cache_bytes = towers
-        self._model, self._vision, self._encoders = model, vision, encoders
-        self._aligners = [one for part in aligners for one in (part if isinstance(part, nn.ModuleList) else [part])]
-        aligned = {parameter for aligner in aligners for parameter in aligner.parameters()}
-        self._is_frozen = not any(p.requires_grad and p not in aligned for one in encoders for p in one.parameters())
-        self._room = cache_bytes if self._is_frozen and aligners else 0
-        self._seen: dict[tuple[int, torch.dtype], _Cached] = {}
+        self._model = model
+        self._vision = vision
+        self._encoders = encoders
+        self._aligners: list[nn.Module] = []
+        for aligner in aligners:
+            self._aligners += aligner if isinstance(aligner, nn.ModuleList) else [aligner]
+
+        # An aligner may lie inside an encoder, and training it doesn't make that encoder a trained one.
+        aligner_parameters = {parameter for aligner in aligners for parameter in aligner.parameters()}
+        encoder_parameters = {parameter for encoder in encoders for parameter in encoder.parameters()}
+        self._is_frozen = not any(parameter.requires_grad for parameter in encoder_parameters - aligner_parameters)
+
+        self._free_bytes = cache_bytes if self._is_frozen and aligners else 0
+        self._cache: dict[tuple[int, torch.dtype], _CachedImage] = {}
         self._returns_tuple: dict[nn.Module, bool] = {}
+        """Whether each of the encoder's blocks returns a tuple, which it must also do when it is skipped."""
 
-    def layouts(self, pictures: list[LazyImage]) -> dict[str, Tensor]:
-        """The small tensors that describe the images, such as their grids."""
-        found = [
-            {n: v for n, v in self._inputs(p).items() if v.numel() <= _SMALL and not v.is_floating_point()}
-            for p in pictures
-        ]
-        return {name: torch.cat([own[name] for own in found]) for name in found[0]} if found else {}
+    def layouts(self, images: list[LazyImage]) -> dict[str, Tensor]:
+        """Return the small integer tensors that describe the images, such as their grids, joined over the images."""
+        if not images:
+            return {}
+        layouts = [self._layout(image) for image in images]
+        return {name: torch.cat([layout[name] for layout in layouts]) for name in layouts[0]}
 
-    def of(self, pictures: list[LazyImage], device: torch.device) -> ModelOutput:
-        """What the model's `get_image_features` gives for these images together."""
-        backbone, decoder = self._model.base_model, self._model.get_decoder()
-        twin = without_hooks(backbone, {decoder: decoder})
-        twins = _pair(backbone, twin)
-        for encoder in self._encoders if self._is_frozen else ():
-            twins[encoder].eval()
+    def _layout(self, image: LazyImage) -> dict[str, Tensor]:
+        """Return the small integer tensors among the image processor's outputs for one image."""
+        return {
+            name: tensor
+            for name, tensor in self._processor_inputs(image).items()
+            if tensor.numel() <= _MAX_LAYOUT_ELEMENTS and not tensor.is_floating_point()
+        }
+
+    def of(self, images: list[LazyImage], device: torch.device) -> BackboneOutput:
+        """Return what the model's `get_image_features` gives for these images together.
+
+        Each distinct image is encoded by itself, on a copy of the backbone that shares its weights but has no hooks.
+        """
+        backbone = self._model.base_model
+        decoder = self._model.get_decoder()
+        backbone_copy = without_hooks(backbone, {decoder: decoder})
+        copies = _map_to_copies(backbone, backbone_copy)
+        if self._is_frozen:
+            for encoder in self._encoders:
+                copies[encoder].eval()
         for aligner in self._aligners:
-            twins[aligner].train(aligner.training)
-        distinct = {picture.key: picture for picture in pictures}
-        outputs = {key: self._encode(picture, twin, twins, device) for key, picture in distinct.items()}
-        each = [outputs[picture.key] for picture in pictures]
-        fields = {name: _joined([one[name] for one in each]) for name in each[0] if name not in _NOT_FOR_THE_DECODER}
-        return type(each[0])(**fields)
+            copies[aligner].train(aligner.training)
 
-    def _key(self, picture: LazyImage) -> tuple[int, torch.dtype]:
-        is_mixed = torch.is_autocast_enabled(kind := next(self._model.parameters()).device.type)
-        return picture.key, torch.get_autocast_dtype(kind) if is_mixed else torch.float32
+        distinct_images = {image.key: image for image in images}
+        output_by_key = {
+            key: self._encode(image, backbone_copy, copies, device) for key, image in distinct_images.items()
+        }
+        outputs = [output_by_key[image.key] for image in images]
+        names = [name for name in outputs[0] if name not in _FIELDS_UNUSED_BY_DECODER]
+        fields = {name: _join_images([output[name] for output in outputs]) for name in names}
+        return type(outputs[0])(**fields)
 
-    def _inputs(self, picture: LazyImage) -> dict[str, Tensor]:
-        if (seen := self._seen.get(self._key(picture))) is not None:
-            return {name: value.to(dtype) for name, (value, dtype) in seen.inputs.items()}
-        picture.inputs = self._vision.inputs(picture)
-        return picture.inputs
+    def _cache_key(self, image: LazyImage) -> tuple[int, torch.dtype]:
+        """Return the image's key with autocast's dtype, on which the encoder's output also depends."""
+        device_type = next(self._model.parameters()).device.type
+        is_mixed = torch.is_autocast_enabled(device_type)
+        return image.key, torch.get_autocast_dtype(device_type) if is_mixed else torch.float32
+
+    def _processor_inputs(self, image: LazyImage) -> dict[str, Tensor]:
+        """Return the image processor's tensors for an image. A cached image gets placeholders, and is not read."""
+        cached = self._cache.get(self._cache_key(image))
+        if cached is not None:
+            return {name: tensor.to(dtype) for name, (tensor, dtype) in cached.inputs.items()}
+        image.inputs = self._vision.inputs(image)
+        return image.inputs
 
     def _encode(
-        self, picture: LazyImage, twin: PreTrainedModel, twins: dict[nn.Module, nn.Module], device: torch.device
-    ) -> ModelOutput:
-        seen, inputs = self._seen.get(self._key(picture)), self._inputs(picture)
-        calls: list[Any] = []
-        kept = iter(apply_to_collection(seen.aligner_calls, Tensor, Tensor.to, device) if seen else ())
+        self,
+        image: LazyImage,
+        backbone_copy: PreTrainedModel,
+        copies: dict[nn.Module, nn.Module],
+        device: torch.device,
+    ) -> BackboneOutput:
+        """Run `get_image_features` on one image, replaying the encoder's output if it is cached and caching it if not.
 
-        inside_encoder = {module for encoder in self._encoders for module in twins[encoder].modules()}
+        `copies` maps each of the backbone's modules to its counterpart in `backbone_copy`.
+        """
+        cached = self._cache.get(self._cache_key(image))
+        inputs = self._processor_inputs(image)
+        cached_calls = iter(apply_to_collection(cached.aligner_calls, Tensor, Tensor.to, device) if cached else ())
+        encoder_modules = {module for encoder in self._encoders for module in copies[encoder].modules()}
+        calls: list[_AlignerCall] = []
 
-        def before_aligner(aligner: nn.Module, *arguments: Any) -> Any:
-            # A later part of the aligner may be given what an earlier one made, and that changes as they are trained.
-            is_first = not calls or aligner in inside_encoder
-            calls.append(next(kept) if seen else arguments if is_first else None)
+        def record_or_replay(aligner: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _AlignerCall:
+            """Note an aligner's arguments, or replace them with the cached ones. None leaves them as they are."""
+            if cached:
+                calls.append(next(cached_calls))
+            elif not calls or aligner in encoder_modules:
+                calls.append((args, kwargs))
+            else:  # a later aligner may be given what an earlier one made, and that changes as they are trained
+                calls.append(None)
             return calls[-1]
 
         with ExitStack() as stack:
             for aligner in self._aligners:
-                stack.enter_context(twins[aligner].register_forward_pre_hook(before_aligner, with_kwargs=True))
+                stack.enter_context(copies[aligner].register_forward_pre_hook(record_or_replay, with_kwargs=True))
             for block in (block for encoder in self._encoders for block in blocks_of(encoder)):
-                if seen:
-                    skip = partial(_skip, self._returns_tuple.get(block, False))
-                    stack.enter_context(overriding([(twins[block], "forward", skip)]))
+                if cached:
+                    skip = partial(_skip_block, self._returns_tuple.get(block, False))
+                    stack.enter_context(overriding([(copies[block], "forward", skip)]))
                 else:
-                    stack.enter_context(twins[block].register_forward_hook(partial(self._note_output, block)))
-            arguments = accepted(twin.get_image_features, {name: value.to(device) for name, value in inputs.items()})
-            output = twin.get_image_features(**arguments, return_dict=True)
-        if seen is None:
-            self._keep(picture, inputs, calls)
+                    stack.enter_context(copies[block].register_forward_hook(partial(self._note_output_type, block)))
+
+            get_features = backbone_copy.get_image_features
+            arguments = accepted(get_features, {name: tensor.to(device) for name, tensor in inputs.items()})
+            output = get_features(**arguments, return_dict=True)
+
+        if cached is None:
+            self._add_to_cache(image, inputs, calls)
         return output
 
-    def _note_output(self, block: nn.Module, twin: nn.Module, inputs: Any, output: Any) -> None:
+    def _note_output_type(self, block: nn.Module, block_copy: nn.Module, inputs: object, output: object) -> None:
+        """Record whether an encoder's block returns a tuple. This is a forward hook on the block's copy."""
         self._returns_tuple[block] = isinstance(output, tuple)
 
-    def _keep(self, picture: LazyImage, inputs: dict[str, Tensor], calls: list[Any]) -> None:
-        """When it is full it keeps what it has. Epochs pass over every image, so evicting would lose them all."""
-        if self._room <= 0:
+    def _add_to_cache(self, image: LazyImage, inputs: dict[str, Tensor], calls: list[_AlignerCall]) -> None:
+        """Cache an image's inputs and the aligners' arguments on the host, if they fit.
+
+        A full cache evicts nothing: each epoch passes over every image, so eviction would lose them all.
+        """
+        if self._free_bytes <= 0:
             return
-        seen = _Cached(
-            {name: (_stand_in(value.cpu()), value.dtype) for name, value in inputs.items()},
-            apply_to_collection(calls, Tensor, Tensor.to, "cpu", copy=True),
+        cached = _CachedImage(
+            inputs={name: (_placeholder(tensor.cpu()), tensor.dtype) for name, tensor in inputs.items()},
+            aligner_calls=apply_to_collection(calls, Tensor, Tensor.to, "cpu", copy=True),
         )
+
         tensors: list[Tensor] = []
-        apply_to_collection([seen.inputs, seen.aligner_calls], Tensor, tensors.append)
-        self._room -= sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-        if self._room >= 0:
-            self._seen[self._key(picture)] = seen
+        apply_to_collection([cached.inputs, cached.aligner_calls], Tensor, tensors.append)
+        self._free_bytes -= sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        if self._free_bytes >= 0:
+            self._cache[self._cache_key(image)] = cached
 
 
-def _pair(module: nn.Module, twin: nn.Module) -> dict[nn.Module, nn.Module]:
-    pairs = {module: twin}
-    for name, child in module.named_children() if twin is not module else ():
-        pairs |= _pair(child, twin.get_submodule(name))
-    return pairs
+def _map_to_copies(module: nn.Module, copy: nn.Module) -> dict[nn.Module, nn.Module]:
+    """Map a module and its descendants to their counterparts in `copy`, without entering a child that both share."""
+    copies = {module: copy}
+    if copy is not module:
+        for name, child in module.named_children():
+            copies |= _map_to_copies(child, copy.get_submodule(name))
+    return copies
 
 
-def _skip(as_tuple: bool, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+def _skip_block(as_tuple: bool, hidden_states: Tensor, *_: object, **__: object) -> Tensor | tuple[Tensor, None]:
+    """Return the hidden states unchanged, in place of an encoder block's `forward`."""
     return (hidden_states, None) if as_tuple else hidden_states
 
 
-def _stand_in(value: Tensor) -> Tensor:
-    if value.numel() <= _SMALL:
-        return value
-    if value.is_floating_point() or bool((value == 1).all()):
-        return value.new_ones(()).expand_as(value)
-    return value.bool() if value.bool().to(value.dtype).equal(value) else value
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Return a form of an image processor's tensor that takes little memory, and serves once the encoder is skipped.
+
+    Pixels, whose values don't matter then, and masks of all ones become a single 1 expanded to their shape. Other masks
+    become booleans. Small tensors and all others stay as they are.
+    """
+    if tensor.numel() <= _MAX_LAYOUT_ELEMENTS:
+        return tensor
+    if tensor.is_floating_point() or bool((tensor == 1).all()):
+        return tensor.new_ones(()).expand_as(tensor)
+    is_mask = tensor.bool().to(tensor.dtype).equal(tensor)
+    return tensor.bool() if is_mask else tensor
 
 
-def _joined(parts: list[Any]) -> Any:
-    """A field is a tensor, a list with a tensor for each image, or a list of such lists for several layers."""
-    if isinstance(parts[0], Tensor):
-        return torch.cat(parts)
-    if all(isinstance(item, Tensor) for item in parts[0]):
-        return [item for part in parts for item in part]
-    return [_joined(list(layer)) for layer in zip(*parts, strict=True)]
+def _join_images(values: list[Any]) -> object:
+    """Join one field of several images' outputs into the field that they would have had together.
+
+    A field is a tensor, a list with a tensor for each image, or a list of such fields for several layers.
+    """
+    if isinstance(values[0], Tensor):
+        return torch.cat(values)
+    if all(isinstance(element, Tensor) for element in values[0]):
+        return [tensor for tensors in values for tensor in tensors]
+    return [_join_images(list(layer_values)) for layer_values in zip(*values, strict=True)]
