@@ -1,4 +1,4 @@
-"""How far a model's general behaviour has moved since the fit began."""
+"""The callback that measures how far a model's general behaviour has moved since the fit began."""
 
 from functools import partial
 from typing import Any
@@ -12,12 +12,12 @@ from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import chunks
-from lit_ft.generation.predictor import Predictor
+from lit_ft.generation.predictor import continue_prompts
 from lit_ft.modules.causal import CausalLM
 from lit_ft.processing.chat import Chat
 from lit_ft.training.run import run_of
 
-# What a chat model is asked, and what a base model continues.
+# Pairs of a question for a chat model, and a beginning for a base model to continue.
 _PROMPTS = (
     ("Give me three tips for sleeping better.", "Here are three tips for sleeping better:"),
     ("Why is the sky blue?", "The sky looks blue because"),
@@ -33,7 +33,12 @@ _PROMPTS = (
     ("请解释什么是光合作用。", "光合作用是"),
     ("I feel nervous about tomorrow's interview. Any advice?", "When she opened the door, she"),
 )
-_TOKENS, _LIKELIEST, _SHOWN = 32, 64, 4
+_ANSWER_TOKENS = 32
+_KEPT_TOKENS = 64  # at each position, the starting model's probabilities of this many likeliest tokens are kept
+_SHOWN_ANSWERS = 4  # in the report
+_MIN_VOCABULARY = 101  # a smaller one, such as that of proteins, is not for text
+_MIN_CONTEXT = 4 * _ANSWER_TOKENS
+_MIN_REST_PROBABILITY = 1e-6
 
 
 class Drift(Callback):
@@ -44,86 +49,148 @@ class Drift(Callback):
 
     def __init__(self) -> None:
         self._start: dict[str, Any] = {}
+        """What is kept of the starting model, which goes into checkpoints.
+
+        `prompts` and `answers` are lists of tokens, and `is_chat` says which kind of prompts they are. `ids` are the
+        likeliest tokens at each position of the answers, and `log_probs` are theirs: both are (positions, kept tokens).
+        """
 
     @staticmethod
     def suits(module: object) -> bool:
-        """Whether it is a pretrained text model."""
+        """Return whether the module is a pretrained text model, with room for the prompts and their answers."""
         if not isinstance(module, CausalLM) or module.builder.source.pretrained is None or module.builder.vision:
             return False
-        return len(module.tokenizer) > 100 and (module.builder.source.context_length or 2**31) >= 4 * _TOKENS
+        context_length = module.builder.source.context_length
+        has_room = not context_length or context_length >= _MIN_CONTEXT
+        return len(module.tokenizer) >= _MIN_VOCABULARY and has_room
 
     def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        """Forget any earlier run, and refuse to fit a model that can't be asked general questions."""
         self._start = {}
         if stage == "fit" and not self.suits(pl_module):
             raise UsageError("Drift asks a pretrained text model general questions. Remove it for this model.")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the starting model's answers and probabilities, for a checkpoint."""
         return self._start
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the starting model's answers and probabilities from a checkpoint."""
         self._start = dict(state_dict)
 
     def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        """A resumed model has its starting weights at this point, for a checkpoint that was made without this."""
-        if not self._start:
-            tokenizer, chat, is_chat = pl_module.tokenizer, Chat(pl_module.tokenizer), pl_module.builder.is_chat_model
-            texts = [
-                chat.render([{"role": "user", "content": a}], to_reply=True) if is_chat else b for a, b in _PROMPTS
-            ]
-            prompts = [tokenizer.encode(text, add_special_tokens=not is_chat) for text in texts]
-            self._start = {"prompts": prompts, "answers": _answers(pl_module.engine, prompts), "is_chat": is_chat}
-            self._start["log_probs"], self._start["ids"] = self._predict(pl_module.engine, None)
+        """Record the starting model's answers and probabilities, unless a checkpoint had them.
 
-    def _predict(self, engine: Engine, ids: Tensor | None) -> tuple[Tensor, Tensor]:
-        """At each place of the answers, the log-probabilities of these tokens, or of the likeliest ones."""
-        found: list[tuple[Tensor, Tensor]] = []
+        A resumed model still has its starting weights at this point, so a checkpoint without them does no harm.
+        """
+        if self._start:
+            return
 
-        def work(part: Batch) -> None:
-            hidden, head, *_ = engine.network.states(part.inputs, part.trained)
-            for chunk in chunks(head, hidden):
-                every, done = head(hidden[chunk]).float().log_softmax(-1), sum(len(own) for own, _ in found)
-                own = every.topk(_LIKELIEST).indices if ids is None else ids[done : done + len(every)].to(every.device)
-                found.append((every.gather(1, own).cpu(), own.cpu()))
-
-        # The place after an answer's last token counts too, where the model may have stopped.
-        pairs = list(zip(self._start["prompts"], self._start["answers"], strict=True))
-        rows = [torch.tensor([*prompt, *answer, prompt[-1]]) for prompt, answer in pairs]
-        labels = [
-            row.where(torch.arange(len(row)) >= len(prompt), IGNORE)
-            for row, (prompt, _) in zip(rows, pairs, strict=True)
-        ]
-        pad = partial(pad_sequence, batch_first=True)
-        tensors = {"input_ids": pad(rows), "attention_mask": pad([torch.ones_like(row) for row in rows])}
-        engine.infer(partial(work, Batch.of({**tensors, "labels": pad(labels, padding_value=IGNORE)})))
-        return torch.cat([values for values, _ in found]), torch.cat([own for _, own in found])
-
-    def _measure(self, engine: Engine) -> float:
-        """The other tokens count as one, so this is a little below the divergence over the whole vocabulary."""
-        then, now = (
-            torch.cat([one.double().exp(), (1 - one.double().exp().sum(1, keepdim=True)).clamp(min=1e-6)], 1)
-            for one in (self._start["log_probs"], self._predict(engine, self._start["ids"])[0])
-        )
-        return engine.backend.broadcast(max(float(torch.xlogy(then, then / now).sum(1).mean()), 0.0))
+        prompts = _encode_prompts(pl_module)
+        answers = _greedy_answers(pl_module.engine, prompts)
+        self._start = {"prompts": prompts, "answers": answers, "is_chat": pl_module.builder.is_chat_model}
+        self._start["log_probs"], self._start["ids"] = self._score_answers(pl_module.engine, None)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        if self._start and (run := run_of(trainer)).scores:
-            value = 0.0 if trainer.sanity_checking else self._measure(pl_module.engine)
-            run.scores["val/drift"] = run.history.rows[-1]["val/drift"] = value
-            if not trainer.barebones:
-                pl_module.log("val/drift", value)
+        """Add the drift to the scores of the validation that has just ended."""
+        if not self._start:
+            return
+        run = run_of(trainer)
+        if not run.scores:
+            return
+
+        drift = 0.0 if trainer.sanity_checking else self._measure(pl_module.engine)
+        run.scores["val/drift"] = drift
+        run.history.rows[-1]["val/drift"] = drift
+        if not trainer.barebones:
+            pl_module.log("val/drift", drift)
 
     def on_train_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
-        run, start, decode = run_of(trainer), self._start, pl_module.tokenizer.decode
-        value, final = self._measure(pl_module.engine), _answers(pl_module.engine, start["prompts"][:_SHOWN])
-        samples = zip(_PROMPTS, start["answers"], final, strict=False)
-        run.history.rows[-1].setdefault("val/drift", value)
-        run.drift = {
-            "value": value,
-            "samples": [
-                {"prompt": own[not start["is_chat"]], "before": decode(a), "after": decode(b)} for own, a, b in samples
-            ],
-        }
+        """Give the run its final drift, with a few answers from before and after training for the report."""
+        drift = self._measure(pl_module.engine)
+        final_answers = _greedy_answers(pl_module.engine, self._start["prompts"][:_SHOWN_ANSWERS])
+
+        decode = pl_module.tokenizer.decode
+        samples = []
+        for (question, beginning), before, after in zip(_PROMPTS, self._start["answers"], final_answers, strict=False):
+            prompt = question if self._start["is_chat"] else beginning
+            samples.append({"prompt": prompt, "before": decode(before), "after": decode(after)})
+
+        run = run_of(trainer)
+        run.history.rows[-1].setdefault("val/drift", drift)
+        run.drift = {"value": drift, "samples": samples}
+
+    def _measure(self, engine: Engine) -> float:
+        """Return the mean KL divergence from the starting model to the present one, alike on all ranks.
+
+        The tokens that weren't kept count as one, so this is a little below the divergence over the whole vocabulary.
+        """
+        log_probs, _ = self._score_answers(engine, self._start["ids"])
+        start = _probabilities_with_rest(self._start["log_probs"])
+        present = _probabilities_with_rest(log_probs)
+        divergence = float(torch.xlogy(start, start / present).sum(1).mean())
+        return engine.backend.broadcast(max(divergence, 0.0))
+
+    def _score_answers(self, engine: Engine, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the model's log-probabilities of some tokens at each position of the starting answers, and the tokens.
+
+        They are `token_ids`, or without those the likeliest ones. All three are (positions, kept tokens), on the host.
+        """
+        batch = _batch_of(self._start["prompts"], self._start["answers"])
+        log_prob_chunks: list[Tensor] = []
+        id_chunks: list[Tensor] = []
+
+        def score() -> None:
+            hidden, head, *_ = engine.network.states(batch.inputs, batch.trained)
+            start = 0
+            for chunk in chunks(head, hidden):
+                log_probs = head(hidden[chunk]).float().log_softmax(-1)
+                if token_ids is None:
+                    ids = log_probs.topk(_KEPT_TOKENS).indices
+                else:
+                    ids = token_ids[start : start + len(log_probs)].to(log_probs.device)
+                log_prob_chunks.append(log_probs.gather(1, ids).cpu())
+                id_chunks.append(ids.cpu())
+                start += len(log_probs)
+
+        engine.infer(score)
+        return torch.cat(log_prob_chunks), torch.cat(id_chunks)
 
 
-def _answers(engine: Engine, prompts: list[list[int]]) -> list[list[int]]:
-    return engine.backend.broadcast(Predictor(engine, {"do_sample": False}).continuations(prompts, _TOKENS))
+def _encode_prompts(module: CausalLM) -> list[list[int]]:
+    """Return the tokens of the questions for a chat model, or of the beginnings for a base model."""
+    tokenizer = module.tokenizer
+    if not module.builder.is_chat_model:
+        return [tokenizer.encode(beginning, add_special_tokens=True) for _, beginning in _PROMPTS]
+
+    chat = Chat(tokenizer)
+    texts = [chat.render([{"role": "user", "content": question}], to_reply=True) for question, _ in _PROMPTS]
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
+def _greedy_answers(engine: Engine, prompts: list[list[int]]) -> list[list[int]]:
+    """Return the tokens of the model's answer to each prompt, alike on all ranks."""
+    answers = continue_prompts(engine, prompts, {"do_sample": False, "max_new_tokens": _ANSWER_TOKENS})
+    return engine.backend.broadcast(answers)
+
+
+def _batch_of(prompts: list[list[int]], answers: list[list[int]]) -> Batch:
+    """Return the prompts with their answers as a batch in which the answers are labelled."""
+    sequences = []
+    labels = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        # One more token, whichever it is, makes the position after the answer count, where the model may have stopped.
+        ids = torch.tensor([*prompt, *answer, prompt[-1]])
+        sequences.append(ids)
+        labels.append(ids.where(torch.arange(len(ids)) >= len(prompt), IGNORE))
+
+    pad = partial(pad_sequence, batch_first=True)
+    mask = pad([torch.ones_like(ids) for ids in sequences])
+    return Batch.of({"input_ids": pad(sequences), "attention_mask": mask, "labels": pad(labels, padding_value=IGNORE)})
+
+
+def _probabilities_with_rest(log_probs: Tensor) -> Tensor:
+    """Return the probabilities of `log_probs` (positions, kept tokens), with a last column for all other tokens."""
+    probabilities = log_probs.double().exp()
+    rest = (1 - probabilities.sum(1, keepdim=True)).clamp(min=_MIN_REST_PROBABILITY)
+    return torch.cat([probabilities, rest], 1)

@@ -1,7 +1,8 @@
-"""The keys and values that decoding keeps, and the masks that write and read them.
+"""The paged KV cache, and the attention that writes and reads it in a prefill and in a decode step.
 
-They are held in pages (as in vLLM, Kwon et al. 2023), so a row takes memory and time for its own length alone, and rows
-come and go without a copy of the others.
+Keys and values are held in pages (as in vLLM, Kwon et al. 2023), so a sequence takes memory and time for its own length
+alone, and sequences come and go without a copy of the others. In shapes, `group` is the number of query heads that
+share one key-value head.
 """
 
 from functools import cache, partial
@@ -10,157 +11,276 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Mask, Rule, Scoring, attention_weights, grouped, ungrouped
 from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.tree import Tree
 
-PAGE = 32  # tokens
-_GROWTH = 1.25
+PAGE = 32
+"""The number of tokens in a page."""
+_GROWTH = 1.25  # a pool that is too small grows to this many times what is needed
 
 
 def pages_for(tokens: np.ndarray) -> np.ndarray:
+    """Return how many pages each of these numbers of tokens takes."""
     return -(-tokens // PAGE)
 
 
-class KVCache:
-    """Has two tensors for each attention call of a pass. The first `prefix` tokens of all rows are held once."""
+def estimate_bytes_per_token(config: PreTrainedConfig | None, dtype: torch.dtype) -> int:
+    """Estimate from a model's config what one token takes in a KV cache. It is 0 for a model without attention.
 
-    def __init__(self, device: torch.device, prefix: int = 0, most_bytes: float = np.inf) -> None:
-        """It keeps no spare pages beyond `most_bytes`."""
-        self.device, self.prefix, self._most_bytes = device, prefix, most_bytes
-        self.shared: list[Tensor] = []
-        """Each is (key heads, prefix, size)."""
-        self.own: list[Tensor] = []
-        """Each is (pages, key heads, tokens of a page, size). The pages in use come first."""
+    Every layer is counted as one with full attention, so the figure errs on the high side.
+    """
+    if config is None:
+        return 0
+    if config.is_heterogeneous:
+        return dtype.itemsize * sum(map(_cached_values_per_token, config.per_layer_config))
+    return dtype.itemsize * getattr(config, "num_hidden_layers", 0) * _cached_values_per_token(config)
+
+
+def _cached_values_per_token(layer_config: PreTrainedConfig) -> int:
+    """Return the size of one token's keys and values in one layer."""
+    query_heads = getattr(layer_config, "num_attention_heads", None)
+    if not query_heads:
+        return 0
+
+    kv_heads = getattr(layer_config, "num_key_value_heads", None) or query_heads
+    head_size = getattr(layer_config, "qk_head_dim", None) or getattr(layer_config, "head_dim", None)
+    head_size = head_size or getattr(layer_config, "hidden_size", 0) // np.max(query_heads)
+    return int(2 * np.max(kv_heads) * np.max(head_size))  # some configs have a list, with a value for each layer
+
+
+class KVCache:
+    """The keys and values of the running sequences, in pages, with their shared prefix held once.
+
+    It knows nothing of layers. Each attention call of a pass takes the next two tensors: its keys, then its values.
+
+    Attributes:
+        prefix_length: How many tokens all sequences begin with.
+        prefixes: The keys and values of those tokens, each (kv heads, prefix length, head size).
+        pools: The pages for the other tokens, each (pages, kv heads, PAGE, head size). Those in use come first.
+        lengths: For each sequence, its number of tokens after the prefix.
+        page_owners: For each page in use, the index of its sequence.
+        page_numbers: For each page in use, which of its sequence's pages it is.
+        new_pages: The pages that the present pass has added.
+    """
+
+    def __init__(self, device: torch.device, prefix_length: int = 0, max_bytes: float = np.inf) -> None:
+        """The cache allocates no spare pages beyond `max_bytes`."""
+        self.device = device
+        self.prefix_length = prefix_length
+        self.prefixes: list[Tensor] = []
+        self.pools: list[Tensor] = []
         self.lengths = np.zeros(0, dtype=int)
-        """Each row's tokens after the prefix."""
-        self.owners, self.numbers = np.zeros((2, 0), dtype=int)
-        """For each page in use, its row, and which of that row's pages it is."""
+        self.page_owners = np.zeros(0, dtype=int)
+        self.page_numbers = np.zeros(0, dtype=int)
+        self.new_pages = slice(0, 0)
+        self._max_bytes = max_bytes
+        self._next_pool = 0
 
     @property
     def page_bytes(self) -> int:
-        return sum(one[0].nbytes for one in self.own)
+        """The memory of one page, over all layers. It is zero before the first pass."""
+        return sum(pool[0].nbytes for pool in self.pools)
 
-    def indices(self, array: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(array), self.device)
+    def to_device(self, indices: np.ndarray) -> Tensor:
+        """Return the indices as a tensor on the cache's device."""
+        return upload(torch.from_numpy(indices), self.device)
 
-    def keep(self, rows: list[int]) -> None:
-        """The last pages move into the gaps."""
-        renumbered = np.full(len(self.lengths), -1)
-        renumbered[rows] = np.arange(len(rows))
-        self.lengths, self.owners = self.lengths[rows], renumbered[self.owners]
-        used = int((self.owners >= 0).sum())
-        gaps, last = np.flatnonzero(self.owners[:used] < 0), used + np.flatnonzero(self.owners[used:] >= 0)
-        self.owners[gaps], self.numbers[gaps] = self.owners[last], self.numbers[last]
-        self.owners, self.numbers = self.owners[:used], self.numbers[:used]
-        to, source = self.indices(gaps), self.indices(last)
-        for pool in self.own:
-            pool.index_copy_(0, to, pool.index_select(0, source))
+    def keep(self, slots: list[int]) -> None:
+        """Free the pages of every sequence but those at these indices. The last pages in use move into the gaps."""
+        new_slots = np.full(len(self.lengths), -1)
+        new_slots[slots] = np.arange(len(slots))
+        self.lengths = self.lengths[slots]
+        owners = new_slots[self.page_owners]  # -1 marks a freed page
+
+        used = int((owners >= 0).sum())
+        gaps = np.flatnonzero(owners[:used] < 0)
+        moved = used + np.flatnonzero(owners[used:] >= 0)
+        owners[gaps] = owners[moved]
+        self.page_numbers[gaps] = self.page_numbers[moved]
+        self.page_owners = owners[:used]
+        self.page_numbers = self.page_numbers[:used]
+
+        destinations = self.to_device(gaps)
+        sources = self.to_device(moved)
+        for pool in self.pools:
+            pool.index_copy_(0, destinations, pool.index_select(0, sources))
 
     def begin_pass(self, lengths: np.ndarray) -> None:
-        """Give pages to rows that will have these lengths. Any beyond the present rows are new."""
-        had = pages_for(np.pad(self.lengths, (0, len(lengths) - len(self.lengths))))
-        wanted = pages_for(lengths)
-        held = np.arange(wanted.max())
-        owners, numbers = np.nonzero((had[:, None] <= held) & (held < wanted[:, None]))
-        self.new_pages = slice(len(self.owners), len(self.owners) + len(owners))
-        self.owners, self.numbers = np.concatenate([self.owners, owners]), np.concatenate([self.numbers, numbers])
-        self.lengths, self._at, needed = lengths, 0, len(self.owners)
-        if self.own and needed > len(self.own[0]):
-            room = max(needed, int(min(_GROWTH * needed, self._most_bytes / self.page_bytes)))
-            for at, pool in enumerate(self.own):
-                self.own[at] = pool.new_empty(room, *pool.shape[1:])
-                self.own[at][: self.new_pages.start] = pool[: self.new_pages.start]
+        """Allocate pages for sequences that will have these `lengths`. Any beyond the present sequences are new."""
+        pages_held = pages_for(np.pad(self.lengths, (0, len(lengths) - len(self.lengths))))
+        pages_needed = pages_for(lengths)
+        numbers = np.arange(pages_needed.max())
+        new_owners, new_numbers = np.nonzero((pages_held[:, None] <= numbers) & (numbers < pages_needed[:, None]))
 
-    def next_pages(self, like: Tensor) -> Tensor:
-        """The pages in use, for the keys or values that come next in the pass."""
-        if self._at == len(self.own):
-            self.own.append(like.new_empty(len(self.owners), len(like), PAGE, like.shape[2]))
-        self._at += 1
-        return self.own[self._at - 1][: len(self.owners)]
+        self.new_pages = slice(len(self.page_owners), len(self.page_owners) + len(new_owners))
+        self.page_owners = np.concatenate([self.page_owners, new_owners])
+        self.page_numbers = np.concatenate([self.page_numbers, new_numbers])
+        self.lengths = lengths
+        self._next_pool = 0
 
-    def next_shared(self) -> list[Tensor]:
-        """The prefix's keys and values for the attention call that comes next."""
-        return self.shared[self._at : self._at + 2]
+        if self.pools and len(self.page_owners) > len(self.pools[0]):
+            self._grow_pools()
+
+    def _grow_pools(self) -> None:
+        """Replace the pools by larger ones, one at a time, so that only one is ever held twice."""
+        needed = len(self.page_owners)
+        capacity = max(needed, int(min(_GROWTH * needed, self._max_bytes / self.page_bytes)))
+        for index, pool in enumerate(self.pools):
+            self.pools[index] = pool.new_empty(capacity, *pool.shape[1:])
+            self.pools[index][: self.new_pages.start] = pool[: self.new_pages.start]
+
+    def next_pages(self, states: Tensor) -> Tensor:
+        """Return the pages in use of the next pool of the pass. The first pass creates the pool.
+
+        `states` (kv heads, tokens, head size) are the keys or values that belong in it.
+        """
+        if self._next_pool == len(self.pools):
+            self.pools.append(states.new_empty(len(self.page_owners), len(states), PAGE, states.shape[2]))
+        self._next_pool += 1
+        return self.pools[self._next_pool - 1][: len(self.page_owners)]
+
+    def next_prefix(self) -> list[Tensor]:
+        """Return the prefix's keys and values for the next attention call, or nothing if no prefix is cached."""
+        return self.prefixes[self._next_pool : self._next_pool + 2]
 
 
-class PromptMask(Mask):
-    """For prompts as one tree, without their first `known` tokens, which the cache has."""
+class PrefillMask(Mask):
+    """Attention for prompts packed as one prefix tree, which also writes their keys and values to the cache."""
 
-    def __init__(self, past: KVCache, known: int, tree: Tree, rule: Rule, device: torch.device) -> None:
-        self.tree, self._mask = tree, mask_for(tree.after(known) if known else tree, rule, device)
-        rows = past.owners[past.new_pages, None]
-        places = np.minimum(past.numbers[past.new_pages, None] * PAGE + np.arange(PAGE), past.lengths[rows] - 1)
-        tokens = tree.index[rows - rows[0], places + past.prefix - known]
-        self._past, self._known, self._tokens = past, known, past.indices(tokens)
+    def __init__(self, kv_cache: KVCache, cached: int, tree: Tree, rule: Rule, device: torch.device) -> None:
+        """The `tree` lacks the first `cached` tokens of the prompts, which the cache holds as its prefix."""
+        self.tree = tree
+        self._tree_mask = mask_for(tree.after(cached) if cached else tree, rule, device)
+        self._cache = kv_cache
+        self._cached = cached
+
+        # The unused end of a sequence's last page repeats its last token.
+        owners = kv_cache.page_owners[kv_cache.new_pages, None]
+        offsets = kv_cache.page_numbers[kv_cache.new_pages, None] * PAGE + np.arange(PAGE)
+        offsets = np.minimum(offsets, kv_cache.lengths[owners] - 1)
+        prompts = owners - owners[0]
+        self._page_tokens = kv_cache.to_device(tree.index[prompts, offsets + kv_cache.prefix_length - cached])
+        """For each slot of the new pages, the index of its token in the packed sequence: (new pages, PAGE)."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        past, shared = self._past, self._past.next_shared()
-        for part in (key, value):
-            past.next_pages(part)[past.new_pages] = part[:, self._tokens].transpose(0, 1)
-        if not self._known:
-            past.shared += [part[:, : past.prefix].clone() for part in (key, value) if past.prefix]
-            return self._mask.attend(query, key, value, scoring)
-        key, value = (torch.cat(pair, 1) for pair in zip(shared, (key, value), strict=True))
-        return self._mask.attend(F.pad(query, (0, 0, self._known, 0)), key, value, scoring)[self._known :]
+        """Cache the keys and values (kv heads, tokens, head size), and return (tokens, heads, head size)."""
+        kv_cache = self._cache
+        prefix = kv_cache.next_prefix()
+        for states in (key, value):
+            kv_cache.next_pages(states)[kv_cache.new_pages] = states[:, self._page_tokens].transpose(0, 1)
+
+        if not self._cached:
+            if kv_cache.prefix_length:
+                kv_cache.prefixes += [states[:, : kv_cache.prefix_length].clone() for states in (key, value)]
+            return self._tree_mask.attend(query, key, value, scoring)
+
+        # The tree's mask expects a query for every key, so the prefix gets zeros, whose outputs are dropped.
+        prefix_key, prefix_value = prefix
+        key = torch.cat([prefix_key, key], 1)
+        value = torch.cat([prefix_value, value], 1)
+        return self._tree_mask.attend(F.pad(query, (0, 0, self._cached, 0)), key, value, scoring)[self._cached :]
 
 
-class StepMask(Mask):
-    """One new token for each row, which sees the prefix and that row's past.
+class DecodeMask(Mask):
+    """Attention for one new token of each sequence, which sees the shared prefix and that sequence's pages.
 
-    Each page is multiplied where it lies. Only the scores, which are far smaller, are laid out by rows. All rows read
-    the prefix in one matmul (as in Hydragen, Juravsky et al. 2024).
+    Each page is multiplied where it lies. Only the scores, which are far smaller, are rearranged by sequence. All
+    sequences read the prefix in one matmul (as in Hydragen, Juravsky et al. 2024).
     """
 
-    def __init__(self, past: KVCache, rule: Rule, device: torch.device) -> None:
-        counts, newest = pages_for(past.lengths), past.lengths - 1
-        by_row, starts = np.lexsort((past.numbers, past.owners)), counts.cumsum() - counts
-        table = by_row[starts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)]
-        self._table, self._by_row, self._starts = map(past.indices, (table, by_row, starts))
-        self._owners, numbers, self._slots = map(past.indices, (past.owners, past.numbers, newest % PAGE))
-        own = past.indices(newest)[:, None] + past.prefix
-        keys, zero = torch.arange(past.prefix + counts.max() * PAGE, device=device)[None], own.new_zeros(())
-        bias = torch.where((keys <= own) & rule(zero, zero, own, keys), 0.0, -torch.inf)[:, None]
-        self._past, self._bias = past, cache(bias.to)
-        self._layout = cache(partial(_layout, self._table, self._owners, numbers))
+    def __init__(self, kv_cache: KVCache, rule: Rule, device: torch.device) -> None:
+        """`rule` is the model's own for this kind of layer, such as a sliding window."""
+        page_counts = pages_for(kv_cache.lengths)
+        pages_in_order = np.lexsort((kv_cache.page_numbers, kv_cache.page_owners))
+        first_pages = page_counts.cumsum() - page_counts
+        # (sequences, most pages). A shorter sequence repeats its last page, which the bias then hides.
+        page_numbers = np.minimum(np.arange(page_counts.max()), page_counts[:, None] - 1)
+        page_table = pages_in_order[first_pages[:, None] + page_numbers]
+        newest = kv_cache.lengths - 1
 
-    def _pages_with(self, new: Tensor) -> Tensor:
-        pages, fresh = self._past.next_pages(new), self._past.new_pages
-        if fresh.start < fresh.stop:
-            pages[fresh] = 0  # a weight of zero doesn't cancel what isn't finite
-        pages[self._table[:, -1], :, self._slots] = new.transpose(0, 1)
+        self._cache = kv_cache
+        self._page_table = kv_cache.to_device(page_table)
+        self._pages_in_order = kv_cache.to_device(pages_in_order)
+        self._first_pages = kv_cache.to_device(first_pages)
+        self._page_owners = kv_cache.to_device(kv_cache.page_owners)
+        self._newest_slots = kv_cache.to_device(newest % PAGE)
+
+        query_positions = kv_cache.to_device(newest)[:, None] + kv_cache.prefix_length
+        key_positions = torch.arange(kv_cache.prefix_length + page_counts.max() * PAGE, device=device)[None]
+        zero = query_positions.new_zeros(())  # stands for the batch and the head, which no rule looks at
+        is_visible = (key_positions <= query_positions) & rule(zero, zero, query_positions, key_positions)
+        bias = torch.where(is_visible, 0.0, -torch.inf)[:, None]
+
+        # Each is computed once for all the layers that agree in their dtype, or in their numbers of heads.
+        self._bias_in = cache(bias.to)
+        device_page_numbers = kv_cache.to_device(kv_cache.page_numbers)
+        self._score_orders = cache(partial(_score_orders, self._page_table, self._page_owners, device_page_numbers))
+
+    def _write(self, states: Tensor) -> Tensor:
+        """Store the new keys or values (kv heads, sequences, head size), and return all their pages in use."""
+        pages = self._cache.next_pages(states)
+        new_pages = self._cache.new_pages
+        if new_pages.start < new_pages.stop:
+            pages[new_pages] = 0  # uninitialized memory may hold NaN, which a weight of zero doesn't cancel
+        pages[self._page_table[:, -1], :, self._newest_slots] = states.transpose(0, 1)
         return pages
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        (heads, rows, _), group, shared = key.shape, len(query) // len(key), self._past.next_shared()
-        keys, values, (to_rows, to_pages) = self._pages_with(key), self._pages_with(value), self._layout(heads, group)
-        queries = query.transpose(0, 1).index_select(0, self._owners).view(len(keys) * heads, group, -1)
-        by_page = _scores(queries, keys.flatten(0, 1), scoring)
-        scores = by_page.view(-1, PAGE).index_select(0, to_rows).view(heads, rows * group, -1)
-        if shared:
-            scores = torch.cat([_scores(grouped(query, heads), shared[0], scoring), scores], -1)
-        scores = scores.unflatten(1, (rows, group)).add_(self._bias(scores.dtype))
-        weights, prefix = attention_weights(scores.flatten(1, 2), scoring).to(value.dtype), self._past.prefix
-        parts = (
-            weights[..., prefix:].reshape(-1, PAGE).index_select(0, to_pages).view(*values.shape[:2], group, PAGE)
-            @ values
-        )
-        output = F.embedding_bag(self._by_row, parts.flatten(1), self._starts, mode="sum").view(rows, len(query), -1)
-        return output + ungrouped(weights[..., :prefix] @ shared[1], group) if shared else output
+        """Cache the new keys and values (kv heads, sequences, head size), and return (sequences, heads, head size)."""
+        kv_heads, sequences, _ = key.shape
+        group = len(query) // kv_heads
+        prefix = self._cache.next_prefix()
+        prefix_length = self._cache.prefix_length
+        key_pages = self._write(key)
+        value_pages = self._write(value)
+        by_sequence, by_page = self._score_orders(kv_heads, group)
+
+        # Score each page against its sequence's queries: (pages × kv heads, group, PAGE).
+        queries = query.transpose(0, 1).index_select(0, self._page_owners).view(len(key_pages) * kv_heads, group, -1)
+        page_scores = _scores(queries, key_pages.flatten(0, 1), scoring)
+
+        # Line the scores up for the softmax: (kv heads, sequences × group, keys).
+        scores = page_scores.view(-1, PAGE).index_select(0, by_sequence).view(kv_heads, sequences * group, -1)
+        if prefix:
+            scores = torch.cat([_scores(grouped(query, kv_heads), prefix[0], scoring), scores], -1)
+        scores = scores.unflatten(1, (sequences, group)).add_(self._bias_in(scores.dtype))
+        weights = attention_weights(scores.flatten(1, 2), scoring).to(value.dtype)
+
+        # Weight each page's values, which gives (pages, kv heads, group, head size), and sum each sequence's pages.
+        page_weights = weights[..., prefix_length:].reshape(-1, PAGE).index_select(0, by_page)
+        page_outputs = page_weights.view(*value_pages.shape[:2], group, PAGE) @ value_pages
+        output = F.embedding_bag(self._pages_in_order, page_outputs.flatten(1), self._first_pages, mode="sum")
+        output = output.view(sequences, len(query), -1)
+        if prefix:
+            output = output + ungrouped(weights[..., :prefix_length] @ prefix[1], group)
+        return output
 
 
 def _scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
-    """They are scaled before they are rounded, or they could overflow in fp16."""
+    """Return the attention scores (batch, queries, keys) of `query` and `key`, each (batch, tokens, head size).
+
+    The matmul itself scales them, before they are rounded, since otherwise they could overflow in fp16.
+    """
     cap = scoring.softcap
     scores = torch.baddbmm(query.new_empty(()), query, key.mT, beta=0, alpha=scoring.scale / (cap or 1))
     return scores.tanh_().mul_(cap) if cap else scores
 
 
-def _layout(table: Tensor, owners: Tensor, numbers: Tensor, heads: int, group: int) -> tuple[Tensor, Tensor]:
-    """The order of scores from (pages, heads, group) to (heads, rows, group, a row's pages), and the way back."""
-    head, member = torch.arange(heads, device=table.device)[:, None], torch.arange(group, device=table.device)
-    to_rows = (table[:, None] * heads + head[..., None, None]) * group + member[:, None]
-    to_pages = ((head * len(table) + owners[:, None, None]) * group + member) * table.shape[1] + numbers[:, None, None]
-    return to_rows.flatten(), to_pages.flatten()
+def _score_orders(
+    page_table: Tensor, page_owners: Tensor, page_numbers: Tensor, kv_heads: int, group: int
+) -> tuple[Tensor, Tensor]:
+    """Return the indices that rearrange blocks of PAGE scores from page order to sequence order, and those for back.
+
+    Page order is (pages, kv heads, group), and sequence order is (kv heads, sequences, group, most pages).
+    """
+    sequences, most_pages = page_table.shape
+    head = torch.arange(kv_heads, device=page_table.device)[:, None]
+    member = torch.arange(group, device=page_table.device)
+    by_sequence = (page_table[:, None] * kv_heads + head[..., None, None]) * group + member[:, None]
+    query_index = (head * sequences + page_owners[:, None, None]) * group + member
+    by_page = query_index * most_pages + page_numbers[:, None, None]
+    return by_sequence.flatten(), by_page.flatten()

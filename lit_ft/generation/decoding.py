@@ -1,130 +1,104 @@
-"""Greedy or sampled decoding on the fast path: prompts as one prefix tree, and finished rows dropped."""
+"""The forward passes of decoding: a prefill of the prompts as one prefix tree, then steps over the paged KV cache."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from lit_ft.common.batch import Tensors, per_token, upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.head import Head
-from lit_ft.compute.network import Network
-from lit_ft.generation.cache import KVCache, PromptMask, StepMask, pages_for
+from lit_ft.compute.hybrid.mixers import runs_on_row
+from lit_ft.compute.network import Network, Route
+from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask, pages_for
 from lit_ft.generation.recurrent import RecurrentCache
+from lit_ft.generation.sequence import move_padding_right
 
-DROP_AT = 1 / 8  # rows come and go once this share has finished: few prompts are a poor pass
-
-
-class Rules(NamedTuple):
-    """What transformers makes of the settings, for a batch of left-padded prompts."""
-
-    input_ids: Tensor
-    processors: LogitsProcessorList
-    criteria: StoppingCriteriaList
-    config: GenerationConfig
+_UNLIMITED_CONTEXT = 2**62
 
 
-def rules_of(
-    model: PreTrainedModel,
-    input_ids: Tensor,
-    logits_processor: LogitsProcessorList,
-    stopping_criteria: StoppingCriteriaList,
-    generation_config: GenerationConfig,
-    **_: Any,
-) -> Rules:
-    """Given to `generate` as its loop, it has that return the rules."""
-    return Rules(input_ids, logits_processor, stopping_criteria, generation_config)
+class Decoder(Protocol):
+    """Runs the model on a batch of sequences that changes over time, and returns their next token's logits."""
+
+    device: torch.device
+    regroup_share: float
+    """The share of its sequences that must have finished before they are dropped and others are admitted."""
+
+    def prefill(self, prompts: Tensors) -> Tensor:
+        """Add left-padded prompts after the present sequences, and return their logits: (prompts, vocabulary)."""
+
+    def decode_step(self, tokens: Tensor) -> Tensor:
+        """Add one of the `tokens` (sequences) to each sequence, and return the logits: (sequences, vocabulary)."""
+
+    def keep(self, slots: list[int]) -> None:
+        """Drop every sequence but those at these indices."""
 
 
-class Decoder:
-    """The rows that are being answered. Each method that reads tokens returns those rows' next logits."""
+def supports_paged_cache(network: Network) -> bool:
+    """Return whether `PagedDecoder` can run this model: it must be packed, with recurrent layers that we can step."""
+    return network.route is Route.PACKED and all(map(runs_on_row, network.mixers))
 
-    def __init__(self, network: Network, context: int | None, prefix: int = 0, most_bytes: float = np.inf) -> None:
-        """All prompts begin with the same `prefix` tokens, and have more."""
-        self.network, self._last_position = network, (context or 2**62) - 1
-        self.past = KVCache(network.device, 0 if network.mixers else prefix, most_bytes)
-        self._states = RecurrentCache(network.mixers, network.device)
+
+class PagedDecoder:
+    """A `Decoder` that keeps keys and values in a paged KV cache, and a hybrid's recurrent states beside it."""
+
+    regroup_share = 1 / 8  # sooner, a prefill would have too few prompts to be efficient
+
+    def __init__(self, network: Network, context_length: int | None, prefix_length: int, max_bytes: float) -> None:
+        """All prompts must begin with the same `prefix_length` tokens, and have more. `max_bytes` caps spare pages."""
+        self.device = network.device
+        # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
+        self.cache = KVCache(network.device, 0 if network.mixers else prefix_length, max_bytes)
+        self._network = network
+        self._recurrent = RecurrentCache(network.mixers, network.device)
+        self._last_position = (context_length or _UNLIMITED_CONTEXT) - 1
         self._positions: list[Tensor] = []
-        """Of each row's newest token, in the groups in which the rows came."""
+        """The position of each sequence's newest token, in one tensor for each group that was admitted together."""
 
     def bytes_for(self, lengths: np.ndarray) -> int:
-        """What rows of these lengths would take. It is zero until a prompt has been read."""
-        pages = int(pages_for(lengths - self.past.prefix).sum())
-        return pages * self.past.page_bytes + len(lengths) * self._states.row_bytes
+        """Return the memory that sequences of these lengths would take. It is zero before the first prefill."""
+        pages = int(pages_for(lengths - self.cache.prefix_length).sum())
+        return pages * self.cache.page_bytes + len(lengths) * self._recurrent.bytes_per_sequence
 
-    def read_prompts(self, prompts: Tensors) -> Tensor:
-        """Add rows after those that are there."""
-        tokens = self.network.with_positions(padded_right(prompts))
-        real, known = tokens["attention_mask"].bool(), self.past.prefix if self.past.own else 0
-        places, lengths = torch.arange(real.shape[1], device=real.device), real.sum(1)
-        # A prompt may be longer than a table of positions. It then gets no answer, and must not fail the others.
-        tokens = {"position_ids": places.clamp(max=self._last_position).expand_as(real), **tokens}
-        is_last = places == lengths[:, None] - 1
-        self._positions.append(upload(tokens["position_ids"][is_last], self.network.device))
-        self.past.begin_pass(np.concatenate([self.past.lengths, lengths.cpu().numpy() - self.past.prefix]))
-        tokens |= {name: tokens[name][:, known:] for name in [*per_token(tokens), "attention_mask"]}
-        mask = partial(PromptMask, self.past, known)
-        output, place = self.network.run_packed(tokens, is_last[:, known:], mask, self._states.for_prompts)
-        self._head = Head(self.network.model, output)
-        return self._head(output.last_hidden_state[0, upload(place[is_last[:, known:]], self.network.device)])
+    def prefill(self, prompts: Tensors) -> Tensor:
+        """Add left-padded prompts after the present sequences, and return their logits: (prompts, vocabulary)."""
+        inputs = self._network.with_positions(move_padding_right(prompts))
+        is_real = inputs["attention_mask"].bool()
+        lengths = is_real.sum(1)
+        columns = torch.arange(is_real.shape[1], device=is_real.device)
+        is_last = columns == lengths[:, None] - 1
 
-    def read_next(self, ids: Tensor) -> Tensor:
-        positions = (torch.cat(self._positions) + 1).clamp(max=self._last_position)  # a finished row may go on a while
-        self._positions, row = [positions], {"input_ids": ids[None], "position_ids": positions[None]}
-        self.past.begin_pass(self.past.lengths + 1)
-        with overriding(self._states.for_step()):
-            return self._head(self.network.run_row(row, partial(StepMask, self.past)).last_hidden_state[0])
+        # A prompt may be longer than a table of position embeddings. It gets no tokens, and must not fail the others.
+        inputs = {"position_ids": columns.clamp(max=self._last_position).expand_as(is_real), **inputs}
+        self._positions.append(upload(inputs["position_ids"][is_last], self.device))
 
-    def keep(self, rows: list[int]) -> None:
-        self.past.keep(rows)
-        self._states.keep(rows)
-        self._positions = [torch.cat(self._positions)[rows]]
+        # The first prefill computes the shared prefix, and the later ones skip it.
+        cached = self.cache.prefix_length if self.cache.pools else 0
+        inputs |= {name: inputs[name][:, cached:] for name in [*per_token(inputs), "attention_mask"]}
+        is_last = is_last[:, cached:]
 
+        self.cache.begin_pass(np.concatenate([self.cache.lengths, lengths.cpu().numpy() - self.cache.prefix_length]))
+        make_mask = partial(PrefillMask, self.cache, cached)
+        output, packed_index = self._network.run_packed(inputs, is_last, make_mask, self._recurrent.for_prefill)
 
-def in_lockstep(decoder: Decoder, prompts: Tensors, rules: Rules) -> Tensor:
-    """The prompts with their answers. Rules may hold something for each row or count steps, so they see all rows."""
-    input_ids, logits = rules.input_ids, decoder.read_prompts(prompts)
-    rows = torch.arange(len(input_ids), device=input_ids.device)
-    live = torch.ones_like(rows, dtype=torch.bool)
-    while True:
-        scores = logits.new_zeros(len(live), logits.shape[1], dtype=torch.float32).index_copy_(0, rows, logits.float())
-        scores = rules.processors(input_ids, scores)
-        chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0] if rules.config.do_sample else scores.argmax(-1)
-        chosen = chosen.where(live, rules.config.pad_token_id)
-        input_ids = torch.cat([input_ids, chosen[:, None]], 1)
-        live &= ~rules.criteria(input_ids, None)
-        if not (left := int(live.sum())):
-            return input_ids
-        if left <= (1 - DROP_AT) * len(rows):
-            decoder.keep(live[rows].nonzero()[:, 0].tolist())
-            rows = rows[live[rows]]
-        logits = decoder.read_next(chosen[rows])
+        self._head = Head(self._network.model, output)
+        return self._head(output.last_hidden_state[0, upload(packed_index[is_last], self.device)])
 
+    def decode_step(self, tokens: Tensor) -> Tensor:
+        """Add one of the `tokens` (sequences) to each sequence, and return the logits: (sequences, vocabulary)."""
+        # A finished sequence may stay in the batch for a while, and so pass the end of the context.
+        positions = (torch.cat(self._positions) + 1).clamp(max=self._last_position)
+        self._positions = [positions]
+        self.cache.begin_pass(self.cache.lengths + 1)
 
-def sample(scores: Tensor, draws: list[np.random.Generator]) -> Tensor:
-    """Each row's token, by that row's own random numbers."""
-    bounds = scores.float().softmax(-1).nan_to_num().cumsum(-1)
-    shares = upload(torch.tensor([[1 - draw.random()] for draw in draws]), scores.device)
-    return torch.searchsorted(bounds, shares * bounds[:, -1:])[:, 0]
+        packed = {"input_ids": tokens[None], "position_ids": positions[None]}
+        with overriding(self._recurrent.for_decode_step()):
+            return self._head(self._network.run_row(packed, partial(DecodeMask, self.cache)).last_hidden_state[0])
 
-
-class Draw(LogitsProcessor):
-    """Samples a token, and leaves the loop no other choice."""
-
-    def __init__(self, draws: list[np.random.Generator]) -> None:
-        self._draws = draws
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -torch.inf).scatter_(1, sample(scores, self._draws)[:, None], 0.0)
-
-
-def padded_right(prompts: Tensors) -> Tensors:
-    mask = prompts["attention_mask"]
-    order = torch.argsort(mask, dim=1, descending=True, stable=True)
-    return {
-        **prompts,
-        **{name: v.gather(1, order) for name, v in {**per_token(prompts), "attention_mask": mask}.items()},
-    }
+    def keep(self, slots: list[int]) -> None:
+        """Drop every sequence but those at these indices."""
+        self.cache.keep(slots)
+        self._recurrent.keep(slots)
+        self._positions = [torch.cat(self._positions)[slots]]

@@ -1,40 +1,58 @@
-"""Left-padded prompts to new tokens."""
+"""transformers' `generate`: the check of its settings, the rules that it builds, and its decoding loop.
 
-from collections.abc import Iterator, Mapping
+Its loop serves what ours can't: beam search, sharded weights, and models that can't run packed.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from transformers import GenerationConfig, StoppingCriteria
-from transformers.generation import GenerationMode
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+from transformers.generation import EosTokenCriteria, GenerationMode, MaxLengthCriteria
 
 from lit_ft._compat.transformers import generation_config, with_last_processor
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
-from lit_ft.compute.hybrid.mixers import runs_on_row
-from lit_ft.compute.network import Network, Route
-from lit_ft.generation.continuous import Queue, Scheduler, can_refill, requests_of
-from lit_ft.generation.decoding import Decoder, Draw, in_lockstep, rules_of
+from lit_ft.compute.network import Network
+from lit_ft.generation.picking import Picker, draw_globally, log_probs_of, pick_likeliest
+from lit_ft.generation.rules import Rules
+from lit_ft.generation.sampler import SamplingParams, Settings
+from lit_ft.generation.sequence import SequenceState
 
 _DEFAULTS = {"max_new_tokens": 256, "do_sample": False}
+_SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
-def generation_settings(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    settings = {**_DEFAULTS, **(given or {})}
+def generation_settings(options: Settings | None) -> dict[str, Any]:
+    """Return the option `model.generation` with our defaults, and refuse settings that would not take effect."""
+    settings: dict[str, Any] = {**_DEFAULTS, **(options or {})}
     known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
     for name in settings:
         check_choice("model.generation", name, known)
+
     if settings.get("num_return_sequences", 1) != 1 or settings.get("return_dict_in_generate"):
         raise UsageError(
             "model.generation: each row gets one prediction, as text. Remove the option that asks for more."
         )
     if "max_length" in settings:
         raise UsageError("model.generation.max_length would count a batch's padding. Use max_new_tokens.")
-    sampling = [name for name in ("temperature", "top_p", "top_k", "min_p", "typical_p") if settings.get(name)]
+    sampling = [name for name in _SAMPLING_SETTINGS if settings.get(name)]
     if sampling and not settings["do_sample"]:
         raise UsageError(f"model.generation.{sampling[0]} has no effect on greedy decoding. Set do_sample: true.")
+
     try:
         GenerationConfig(**settings).validate()
     except (TypeError, ValueError) as error:
@@ -42,66 +60,184 @@ def generation_settings(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return settings
 
 
-def generate(
-    network: Network, prompts: Tensors, settings: dict[str, Any], stop_ids: list[int], context: int | None, queue: Queue
-) -> list[list[int]]:
-    """Each prompt's new tokens, without the one at which it stopped."""
-    own = network.model.generation_config
-    # A model's own penalties and beams are for sampling or chat. Greedy decoding takes the likeliest token.
-    plain = GenerationConfig(**{name: getattr(own, name) for name in ("bos_token_id", "suppress_tokens")})
-    with overriding([] if settings["do_sample"] else [(network.model, "generation_config", plain)]):
-        settings = {"eos_token_id": stop_ids, "pad_token_id": stop_ids[0], **settings}
-        return _generate(network, prompts, settings, context, queue)
+class ModelGenerate:
+    """The model's own `generate`, bound to one set of sampling parameters.
+
+    Attributes:
+        pad_id: The token that follows the end of a finished sequence.
+        num_beams: How many sequences `generate` decodes for each prompt.
+        is_search: Whether it does more than pick one token for each sequence at a time, as beam search does.
+    """
+
+    def __init__(
+        self, network: Network, params: SamplingParams, tokenizer: PreTrainedTokenizerBase, default_stop_ids: list[int]
+    ) -> None:
+        self._network = network
+        self._params = params
+        self._settings = {"eos_token_id": default_stop_ids, "pad_token_id": default_stop_ids[0], **params.to_settings()}
+        if getattr(network.model.config, "output_router_logits", False):
+            self._settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
+
+        stop_strings = self._settings.pop("stop_strings", None)
+        self._stop_criteria = [StopStringCriteria(tokenizer, stop_strings)] if stop_strings else []
+
+        with self._model_defaults():
+            config = generation_config(network.model, self._settings)
+        self.pad_id: int = default_stop_ids[0] if config.pad_token_id is None else config.pad_token_id
+        self.num_beams: int = config.num_beams or 1
+        self.is_search = config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+        if self.is_search and params.log_probs:
+            raise UsageError("Log-probabilities need greedy decoding or plain sampling, without beams or drafts.")
+
+    def rules(self, prompts: Tensors) -> Rules:
+        """Return the logits processors and stopping criteria that `generate` builds for these left-padded prompts."""
+        inputs = {name: prompts[name].to(self._network.device) for name in ("input_ids", "attention_mask")}
+        with self._model_defaults():
+            return self._network.model.generate(
+                **inputs, **self._settings, stopping_criteria=self._stop_criteria, custom_generate=_return_rules
+            )
+
+    def run(
+        self,
+        sequences: Sequence[SequenceState],
+        prompts: Tensors,
+        pick: Picker,
+        context_length: int | None,
+        syncs_ranks: bool,
+    ) -> None:
+        """Decode one static batch with transformers' loop. The tokens go to the `sequences`.
+
+        Args:
+            sequences: The sequences of the batch.
+            prompts: Their prompts, left-padded.
+            pick: Picks each token, except in a search.
+            context_length: The most positions that the model has.
+            syncs_ranks: Whether a rank that has finished must go on with its passes until all have.
+        """
+        model = self._network.model
+        prompts = move_data_to_device(prompts, self._network.device)
+        width = prompts["input_ids"].shape[1]
+
+        forced_pick = _ForcedPick(pick, sequences)
+        picks_alike = pick in (pick_likeliest, draw_globally) and not self._params.log_probs
+        overrides = [] if self.is_search or picks_alike else [with_last_processor(model, forced_pick)]
+
+        recorder = _Recorder(sequences, width, self._stop_criteria, forced_pick.log_probs)
+        max_widths = torch.tensor([width + state.tokens_left for state in sequences], device=self._network.device)
+        criteria = [*self._stop_criteria, _OutOfRoom(max_widths)]
+        if not self.is_search and any(sequence.request.on_token for sequence in sequences):
+            criteria.append(recorder)
+
+        with self._model_defaults(), _clamping_positions(model, context_length), overriding(overrides):
+            inputs = self._network.generate_arguments(prompts)
+            output = model.generate(**inputs, **self._settings, stopping_criteria=criteria, synced_gpus=syncs_ranks)
+        recorder.record(output)
+
+    @contextmanager
+    def _model_defaults(self) -> Iterator[None]:
+        """Hide most of the model's own generation config, unless the parameters ask for it.
+
+        A model's own penalties and beams are meant for sampling or chat. Greedy decoding takes the likeliest token.
+        """
+        if self._params.do_sample and self._params.use_model_defaults:
+            yield
+            return
+
+        model = self._network.model
+        config = model.generation_config
+        plain = GenerationConfig(bos_token_id=config.bos_token_id, suppress_tokens=config.suppress_tokens)
+        with overriding([(model, "generation_config", plain)]):
+            yield
 
 
-def _generate(
-    network: Network, prompts: Tensors, settings: dict[str, Any], context: int | None, queue: Queue
-) -> list[list[int]]:
-    model, ids, real = network.model, prompts["input_ids"], prompts["attention_mask"]
-    width, stops = ids.shape[1], set(torch.tensor(settings["eos_token_id"]).flatten().tolist())
-    room = torch.full_like(ids[:, 0], settings["max_new_tokens"])
-    if context is not None:
-        room = room.minimum(context - real.sum(1)).clamp(min=0)
-    criteria, out_of_room = settings.pop("stopping_criteria", []), _OutOfRoom(width + room)
-    if getattr(model.config, "output_router_logits", False):
-        settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
-    mode = generation_config(model, settings).get_generation_mode()
-    is_seeded = queue.seed is not None and mode == GenerationMode.SAMPLE
-    draws = [Draw([queue.draws(number) for number in queue.numbers])] if is_seeded else []
-    is_ours = network.route is Route.PACKED and all(map(runs_on_row, network.mixers))
-    if is_ours and mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not settings["synced_gpus"]:
-        inputs = {name: prompts[name] for name in ("input_ids", "attention_mask")}
-        rules = model.generate(**inputs, **settings, stopping_criteria=criteria, custom_generate=rules_of)
-        if can_refill(rules, queue) and (requests := requests_of(prompts, queue.numbers)):
-            return Scheduler(network, rules, queue, stops).answer(requests, settings["max_new_tokens"], context)
-        rules.processors.extend(draws)
-        rules.criteria.append(out_of_room)
-        output = in_lockstep(Decoder(network, context), prompts, rules)
-    else:
-        with _positions_within(model, context), overriding(with_last_processor(model, one) for one in draws):
-            inputs = network.generate_arguments(prompts)
-            output = model.generate(**inputs, **settings, stopping_criteria=[*criteria, out_of_room])
-    rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), room.tolist(), strict=True)]
-    return [row[: next((i for i, token in enumerate(row) if token in stops), None)] for row in rows]
+def _return_rules(
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    **_: object,
+) -> Rules:
+    """Return the logits processors and stopping criteria that `generate` built. Pass it as `custom_generate`."""
+    checked_by_sequences = (MaxLengthCriteria, EosTokenCriteria)
+    criteria = [criterion for criterion in stopping_criteria if not isinstance(criterion, checked_by_sequences)]
+    return Rules(logits_processor, criteria)
+
+
+class _ForcedPick(LogitsProcessor):
+    """A last logits processor, which picks each sequence's token itself and leaves `generate` no other choice."""
+
+    def __init__(self, pick: Picker, sequences: Sequence[SequenceState]) -> None:
+        self._pick = pick
+        self._sequences = sequences
+        self.log_probs: list[Tensor] = []
+        """For each step, the log-probabilities (sequences) of the picked tokens, if the requests ask for them."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        tokens = self._pick(scores, self._sequences)
+        if self._sequences[0].request.params.log_probs:
+            self.log_probs.append(log_probs_of(tokens, scores))
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+
+class _Recorder(StoppingCriteria):
+    """Hands the tokens that `generate` has written to their sequences.
+
+    As a stopping criterion it stops nothing, but is called after every step, which is what streaming needs.
+    """
+
+    def __init__(
+        self,
+        sequences: Sequence[SequenceState],
+        prompt_width: int,
+        stop_criteria: Sequence[StoppingCriteria],
+        log_probs: list[Tensor],
+    ) -> None:
+        """`log_probs` is either empty, or grows by one tensor (sequences) with each step."""
+        self._sequences = sequences
+        self._prompt_width = prompt_width
+        self._stop_criteria = stop_criteria
+        self._log_probs = log_probs
+        self._recorded_steps = 0
+
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: object) -> Tensor:
+        self.record(input_ids)
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+    def record(self, input_ids: Tensor) -> None:
+        """Append the tokens of `input_ids` (sequences, prompt width + steps) that the sequences don't have yet."""
+        for tokens in input_ids[:, self._prompt_width + self._recorded_steps :].T.tolist():
+            step = self._recorded_steps
+            log_probs = self._log_probs[step].tolist() if self._log_probs else [None] * len(tokens)
+            history = input_ids[:, : self._prompt_width + step + 1]
+            verdicts = [criterion(history, None).tolist() for criterion in self._stop_criteria]
+
+            for slot, sequence in enumerate(self._sequences):
+                sequence.append(tokens[slot], log_probs[slot], ends_here=any(met[slot] for met in verdicts))
+            self._recorded_steps += 1
 
 
 class _OutOfRoom(StoppingCriteria):
-    """Each row stops at the end of the model's context by itself, whatever else is in the batch."""
+    """Stops each sequence at its own limit, such as the end of the model's context, whatever else is in the batch."""
 
-    def __init__(self, limits: Tensor) -> None:
-        self.limits = limits
+    def __init__(self, max_widths: Tensor) -> None:
+        """`max_widths` (prompts) is the width of the padded batch at which each prompt has all its tokens."""
+        self._max_widths = max_widths
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return (input_ids.shape[1] >= self.limits).repeat_interleave(len(input_ids) // len(self.limits))
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: object) -> Tensor:
+        beams = len(input_ids) // len(self._max_widths)
+        return (input_ids.shape[1] >= self._max_widths).repeat_interleave(beams)
 
 
 @contextmanager
-def _positions_within(model: nn.Module, context: int | None) -> Iterator[None]:
-    """A finished row goes on beside the others, and must not run off a table of positions."""
+def _clamping_positions(model: nn.Module, context_length: int | None) -> Iterator[None]:
+    """Keep the model's `position_ids` within its context.
 
-    def clamp(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if context is not None and kwargs.get("position_ids") is not None:
-            kwargs["position_ids"] = kwargs["position_ids"].clamp(max=context - 1)
+    A finished sequence goes on beside the others, and must not run off a table of position embeddings.
+    """
+
+    def clamp(module: nn.Module, args: object, kwargs: Tensors) -> None:
+        if context_length is not None and kwargs.get("position_ids") is not None:
+            kwargs["position_ids"] = kwargs["position_ids"].clamp(max=context_length - 1)
 
     with model.register_forward_pre_hook(clamp, with_kwargs=True):
         yield

@@ -1,75 +1,116 @@
-"""Filling blanks from left to right, with a whole forward pass for each. It needs no `generate` and no cache."""
+"""Decoding without a KV cache, by a whole forward pass for each token.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+It fills in blanks that have fixed tokens between them, and it serves a user's module that has no `generate`.
+"""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lit_ft.common.batch import IGNORE, Tensors, per_token, select_inputs
+from lit_ft.common.batch import Tensors, per_token, select_inputs
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.network import Network
-from lit_ft.generation.decoding import padded_right
+from lit_ft.generation.rules import Rules
+from lit_ft.generation.sampler import SamplingParams
+from lit_ft.generation.sequence import SequenceState, move_padding_right
 from lit_ft.parallel import Backend
 
-_WARPERS: dict[str, Any] = {
-    "temperature": TemperatureLogitsWarper,
-    "top_k": TopKLogitsWarper,
-    "top_p": TopPLogitsWarper,
-}
-_SETTINGS = ("max_new_tokens", "do_sample", *_WARPERS)
+_SUPPORTED_SETTINGS = ("max_new_tokens", "do_sample", "temperature", "top_k", "top_p")
 
 
-def with_blanks(prompts: Tensors, count: int, context: int | None) -> Tensors:
-    """Left-padded prompts as a right-padded batch, in which each is followed by blanks."""
-    prompts = padded_right(prompts)
-    lengths = prompts["attention_mask"].sum(1, keepdim=True)
-    tokens = {**prompts, **{name: F.pad(value, (0, count)) for name, value in per_token(prompts).items()}}
-    places = torch.arange(tokens["input_ids"].shape[1], device=lengths.device)
-    real = places < (lengths + count).clamp(max=context or len(places))
-    return {**tokens, "attention_mask": real.long(), "labels": torch.where(real & (places >= lengths), 0, IGNORE)}
-
-
-def fill(
-    network: Network, tokens: Tensors, settings: Mapping[str, Any], stop_ids: Sequence[int], backend: Backend
-) -> list[list[int]]:
-    """For each row, the tokens chosen at its labelled places, from the batch's `choices` if it has any."""
-    if others := [name for name in settings if name not in _SETTINGS]:
+def uncached_rules(params: SamplingParams) -> Rules:
+    """Return the logits processors for these parameters, and refuse those that need the model's own `generate`."""
+    settings = params.to_settings()
+    if unsupported := [name for name in settings if name not in _SUPPORTED_SETTINGS]:
         raise UsageError(
-            f"model.generation.{others[0]} needs a model's own `generate`. Here there are {', '.join(_SETTINGS)}."
+            f"model.generation.{unsupported[0]} needs a model's own `generate`. "
+            f"Here there are {', '.join(_SUPPORTED_SETTINGS)}."
         )
-    warp = LogitsProcessorList(
-        kind(float(settings[n]) if n != "top_k" else settings[n]) for n, kind in _WARPERS.items() if settings.get(n)
-    )
-    ids, blank = tokens["input_ids"].clone(), tokens["labels"] != IGNORE
-    chosen: list[list[int]] = [[] for _ in ids]
-    # Where weights are sharded, a rank that has finished keeps the others company.
-    while float(backend.all_reduce(blank.sum()) if backend.shards_weights else blank.sum()):
-        now = blank & (blank.cumsum(1) == 1)
-        rows, places = now.nonzero().T
-        sequences, width = rows.tolist() or [0], max(places.tolist(), default=0) + 1
-        inputs = {name: value for name, value in tokens.items() if name != "labels"}
-        wanted = F.pad(now[sequences, 1:width], (0, 1))
-        hidden, head, *_ = network.states(select_inputs({**inputs, "input_ids": ids}, sequences, width), wanted)
-        if not len(rows):
-            continue
-        scores = warp(ids[rows], _among(head(hidden).float(), tokens.get("choices")))
-        ids[rows, places] = (
-            torch.multinomial(scores.softmax(-1), 1)[:, 0] if settings["do_sample"] else scores.argmax(-1)
-        )
-        blank &= ~now
-        for row, token in zip(rows.tolist(), ids[rows, places].tolist(), strict=True):
-            if token in stop_ids:
-                blank[row] = False
-            else:
-                chosen[row].append(token)
-    return chosen
+
+    warpers = LogitsProcessorList()
+    if temperature := settings.get("temperature"):
+        warpers.append(TemperatureLogitsWarper(float(temperature)))
+    if top_k := settings.get("top_k"):
+        warpers.append(TopKLogitsWarper(top_k))
+    if top_p := settings.get("top_p"):
+        warpers.append(TopPLogitsWarper(float(top_p)))
+    return Rules(warpers)
 
 
-def _among(logits: Tensor, choices: Sequence[int] | None) -> Tensor:
-    if choices is None:
-        return logits
-    index = torch.tensor(choices, device=logits.device)
-    return torch.full_like(logits, -torch.inf).index_copy_(1, index, logits[:, index])
+class UncachedDecoder:
+    """A `Decoder` for one static batch, which fills each sequence's blanks from left to right.
+
+    A request without blanks is given one after its prompt for each token that it may generate.
+    """
+
+    regroup_share = 0.0  # a finished sequence has no blank to compute, so it must leave at once
+
+    def __init__(self, network: Network, backend: Backend, sequences: Sequence[SequenceState]) -> None:
+        """The `sequences` must be unfinished, and allow the same tokens in their blanks."""
+        self.device = network.device
+        self._network = network
+        self._backend = backend
+        self._sequences = sequences
+        self._slots = list(range(len(sequences)))
+        """The indices, in the batch, of the sequences that are still running."""
+
+    def prefill(self, prompts: Tensors) -> Tensor:
+        """Take the left-padded batch, and return the logits of each sequence's first blank: (sequences, vocabulary)."""
+        prompts = move_padding_right(prompts)
+        appended = torch.tensor([state.tokens_left if state.request.blanks is None else 0 for state in self._sequences])
+        widened = {name: F.pad(values, (0, int(appended.max()))) for name, values in per_token(prompts).items()}
+
+        lengths = prompts["attention_mask"].sum(1, keepdim=True)
+        columns = torch.arange(widened["input_ids"].shape[1])
+        is_real = columns < lengths + appended[:, None]
+        self._inputs = {**prompts, **widened, "attention_mask": is_real.long()}
+
+        self._is_blank = is_real & (columns >= lengths)
+        for slot, sequence in enumerate(self._sequences):
+            if sequence.request.blanks is not None:
+                self._is_blank[slot, list(sequence.request.blanks.positions)] = True
+        return self._next_blank_logits()
+
+    def decode_step(self, tokens: Tensor) -> Tensor:
+        """Fill each sequence's first blank with one of the `tokens`, and return the logits of its next blank."""
+        columns = self._first_blank_columns()
+        self._inputs["input_ids"][self._slots, columns] = tokens.cpu()
+        self._is_blank[self._slots, columns] = False
+        return self._next_blank_logits()
+
+    def keep(self, slots: list[int]) -> None:
+        """Drop every running sequence but those at these indices."""
+        self._slots = [self._slots[slot] for slot in slots]
+
+    def wait_for_other_ranks(self, filler_id: int) -> None:
+        """Make forward passes over one token for as long as any rank needs this rank's shard of the weights."""
+        filler = {"input_ids": torch.tensor([[filler_id]]), "attention_mask": torch.tensor([[1]])}
+        while self._any_rank_has_work(False):
+            self._network.states(filler, torch.tensor([[False]]))
+
+    def _any_rank_has_work(self, has_work: bool) -> bool:
+        """Return whether a rank that shares this one's weights is about to make a forward pass."""
+        if not self._backend.shards_weights:
+            return has_work
+        return bool(self._backend.all_reduce(torch.tensor(int(has_work))))
+
+    def _first_blank_columns(self) -> Tensor:
+        return self._is_blank[self._slots].int().argmax(1)
+
+    def _next_blank_logits(self) -> Tensor:
+        """Run the model up to each running sequence's first blank, and return its logits: (running, vocabulary)."""
+        self._any_rank_has_work(True)  # tells the ranks that have finished to join in
+        columns = self._first_blank_columns()
+        width = int(columns.max()) + 1
+        precedes_blank = torch.arange(width) == columns[:, None] - 1
+        states = self._network.states(select_inputs(self._inputs, self._slots, width), precedes_blank)
+        logits = states.head(states.hidden).float()
+
+        blanks = self._sequences[0].request.blanks
+        if blanks is None:
+            return logits
+        allowed = torch.tensor(blanks.allowed_token_ids, device=logits.device)
+        return torch.full_like(logits, -torch.inf).index_copy_(1, allowed, logits[:, allowed])

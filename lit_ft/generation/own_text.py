@@ -1,7 +1,7 @@
-"""Rows that the starting model writes: general text to hold it to, or its answers to a user's prompts.
+"""Self-generated data: general text that the starting model writes, or its answers to a user's prompts.
 
-A base model writes documents from its start token. A chat model writes a question after the header of a user's turn
-(Magpie, Xu et al. 2024), and then answers it.
+Training on it holds a model close to how it started. A base model writes documents from its start token. A chat model
+writes a question after the header of a user's turn (Magpie, Xu et al. 2024), and then answers it.
 """
 
 import copy
@@ -9,14 +9,15 @@ import gc
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Protocol
 
 import torch
 from filelock import FileLock
 
+from lit_ft.common.batch import Encoded, Query
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import write_text
@@ -24,147 +25,226 @@ from lit_ft.common.options import run_seed
 from lit_ft.compute.budget import free_memory
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
-from lit_ft.generation.predictor import Predictor
+from lit_ft.generation.predictor import continue_prompts
+from lit_ft.generation.sampler import FinishReason
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.parallel import Backend, single_device
-from lit_ft.processing.chat import PROBE, Chat, start_ids
+from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
 from lit_ft.processing.reasoning import Reasoning
 
-if TYPE_CHECKING:
-    from lit_ft.data.finetune import FineTuneData
-    from lit_ft.data.sets import SequenceSet
-
-_VERSION = 1
 SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-_BATCH, _HELD_OUT_ROWS, _QUESTION_TOKENS = 64, 32, 40
+"""The generation settings that sample from a model's unchanged distribution."""
+
+_VERSION = 1  # part of the cache's key
+_HELD_OUT_ROWS = 32
+_QUESTION_TOKENS = 40  # a question may have this many tokens, or half an answer's if that is more
 _SIZES = {"small": (192, 48), "large": (1024, 256)}
-"""Rows, and an answer's tokens. A model of a billion weights or more is large."""
-Rows = list[dict[str, Any]]
+"""For each size of model, how many rows it writes, and the most tokens of an answer."""
+_LARGE_MODEL_PARAMETERS = 1e9
+_MAX_WEIGHTS_SHARE = 0.8  # of the device's free memory
+
+# Each kind of data has random numbers of its own, from one of these offsets to the run's seed.
+_SEED_OFFSETS = _TRAINING_OFFSET, _HELD_OUT_OFFSET, _ANSWERS_OFFSET = range(3)
+
+Rows = list[Mapping[str, object]]
+
+
+class HasCacheDir(Protocol):
+    """A data module, of which only the folder of its cache is needed."""
+
+    cache_dir: Path
+
+
+class PromptSet(Protocol):
+    """A named set of encoded rows that have prompts and no answers."""
+
+    name: str
+
+    def __len__(self) -> int: ...
+
+    def query(self, index: int, number: int) -> tuple[Query, Encoded]:
+        """Return the row at this index, and its encoded prompt."""
+
+
+class _Sample(NamedTuple):
+    """The text that the model wrote after a prompt, and why it ended."""
+
+    text: str
+    finish_reason: FinishReason
 
 
 class Author:
-    """Loads the starting model by itself on one device, so that the rows are the same under any strategy."""
+    """Has the starting model write rows of data, and keeps them in JSONL files in the cache.
+
+    It loads its own copy of the model on one device, so that the rows are the same under any strategy.
+    """
 
     def __init__(self, builder: ModelBuilder, dtype: torch.dtype, backend: Backend, folder: Path | None) -> None:
-        """A run's `folder` may have the rows already."""
-        self._builder, self._dtype, self._backend, self._folder = builder, dtype, backend, folder
+        """`folder` is the run's. Rows that it already holds, as when the run is resumed, are not written again."""
+        self._builder = builder
+        self._dtype = dtype
+        self._backend = backend
+        self._run_folder = folder
         self._chat = Chat(builder.tokenizer)
 
-    def own_text(self, data: "FineTuneData", held_out: bool) -> Path:
+    def own_text(self, data: HasCacheDir, held_out: bool) -> Path:
+        """Return the file of the source `self`: the rows for training, or the other ones that are `held_out`."""
         if self._builder.vision is not None or self._builder.source.pretrained is None:
             raise UsageError("`self` is text that a pretrained text model writes. Name a file instead.")
-        return self._file(data, "self_held_out" if held_out else "self", "", lambda: self._write(held_out))
+        name = "self_held_out" if held_out else "self"
+        return self._cached_file(data.cache_dir, name, "", lambda: self._write_general_rows(held_out))
 
-    def answers(self, prompts: "SequenceSet", data: "FineTuneData") -> Path:
+    def answers(self, prompts: PromptSet, data: HasCacheDir) -> Path:
+        """Return a file in which the starting model has answered the prompts. Empty answers are left out."""
         if self._builder.vision is not None:
             raise UsageError(f"{prompts.name} has no answers. Have `lit-ft predict` write them, and name its file.")
-        asked = [prompts.query(index, index) for index in range(len(prompts))]
+        queries = [prompts.query(index, index) for index in range(len(prompts))]
+        prompt_ids = [encoded.input_ids for _, encoded in queries]
 
-        def write() -> Rows:
-            with self._predictor(2) as (predictor, _, tokens):
-                found = _sample(predictor, [prompt.input_ids for _, prompt in asked], tokens)
+        def write_rows() -> Rows:
+            with self.engine(_ANSWERS_OFFSET) as engine:
+                _, answer_tokens = _sizes_for(engine)
+                samples = self._sample(engine, prompt_ids, answer_tokens)
             return [
-                {"prompt": query.prompt, "prediction": text, "finish_reason": reason}
-                for (query, _), (text, reason) in zip(asked, found, strict=True)
-                if text.strip()
+                {"prompt": query.prompt, "prediction": sample.text, "finish_reason": sample.finish_reason}
+                for (query, _), sample in zip(queries, samples, strict=True)
+                if sample.text.strip()
             ]
 
-        return self._file(
-            data, f"{prompts.name}_answered", json.dumps([prompt.input_ids for _, prompt in asked]), write
-        )
-
-    def _file(self, data: "FineTuneData", name: str, content: str, write: Callable[[], Rows]) -> Path:
-        builder = self._builder
-        adapter = builder.source.adapter and builder.source.adapter.glob("adapter_model.*")
-        model = [
-            builder.identity() | {"model.lora": None},
-            [hashlib.sha256(p.read_bytes()).hexdigest() for p in adapter or ()],
-        ]
-        unique = builder.has_files or vars(builder).setdefault("token", secrets.token_hex())  # an object has no name
-        parts = [_VERSION, model, unique, self._chat.source, builder.source.overrides, run_seed(), content]
-        path = (
-            data.cache_dir / hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32] / f"{name}.jsonl"
-        )
-
-        def text() -> str:
-            kept = self._folder and self._folder / path.name
-            if kept and kept.exists():
-                return kept.read_text(encoding="utf-8")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in write()))
-                return path.read_text(encoding="utf-8")
-
-        found = self._backend.on_rank_zero(text)
-        # Each node has a cache of its own. A run's rows may be another model's, so they never go under this one's key.
-        path = data.cache_dir / hashlib.sha256(found.encode()).hexdigest()[:32] / path.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                write_text(path, found)
-        return path
+        return self._cached_file(data.cache_dir, f"{prompts.name}_answered", json.dumps(prompt_ids), write_rows)
 
     @contextmanager
-    def _predictor(self, stream: int) -> Iterator[tuple[Predictor, int, int]]:
-        with self.engine(stream) as engine:
-            yield Predictor(engine, SAMPLING), *_SIZES["large" if engine.loaded.size >= 1e9 else "small"]
+    def engine(self, seed_offset: int) -> Iterator[Engine]:
+        """Load a frozen copy of the model on this rank's device alone, and free it afterwards.
 
-    @contextmanager
-    def engine(self, stream: int) -> Iterator[Engine]:
-        """The model on this rank's device alone, with a stream of random numbers of its own."""
-        builder, backend = copy.copy(self._builder), single_device(self._backend)
-        builder.lora, builder.freeze_layers, builder.is_frozen = None, None, True
-        builder.freeze, builder.unlearnt = [], []
+        Inside the block, torch's global generator is seeded from the run's seed and `seed_offset`, which is 0, 1 or 2.
+        """
+        builder = copy.copy(self._builder)
+        builder.lora = None
+        builder.freeze_layers = None
+        builder.is_frozen = True
+        builder.freeze = []
+        builder.unlearnt = []
+
+        backend = single_device(self._backend)
         if builder.has_files:
-            footprint = MemoryEstimator(
-                builder.skeleton(self._dtype), builder, MemoryConfig(backend.device.type, self._dtype)
-            )
-            if footprint.stored > 0.8 * free_memory(backend.device):
+            config = MemoryConfig(backend.device.type, self._dtype)
+            estimator = MemoryEstimator(builder.skeleton(self._dtype), builder, config)
+            if estimator.stored > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
                 raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
+
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
             engine = Engine(builder, self._dtype, backend, is_lazy=not builder.has_files)
-            engine.network.device, engine.network.compute_dtype = backend.load_device, self._dtype
+            engine.network.device = backend.load_device
+            engine.network.compute_dtype = self._dtype
             engine.to_device()
             engine.prepare("auto", training=False, quietly=True)
-            torch.manual_seed(3 * run_seed() + stream)
+            torch.manual_seed(len(_SEED_OFFSETS) * run_seed() + seed_offset)
             yield engine
-        vars(engine).clear()  # the weights go at once, whoever still refers to it
+
+        vars(engine).clear()  # the weights go at once, whoever still refers to the engine
         gc.collect()
 
-    def _write(self, held_out: bool) -> Rows:
-        tokenizer, chat = self._builder.tokenizer, self._chat
+    def _cached_file(self, cache_dir: Path, name: str, prompts: str, write_rows: Callable[[], Rows]) -> Path:
+        """Return a file with the rows, on this rank's node. Rank 0 calls `write_rows` if nothing holds them yet.
 
-        def encode(text: str) -> list[int]:
-            return tokenizer.encode(text, add_special_tokens=False)
+        `prompts` stands for what the rows depend on besides the model and the seed.
+        """
+        keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
 
-        with self._predictor(held_out) as (predictor, rows, tokens):
-            rows = _HELD_OUT_ROWS if held_out else rows
-            log.info(f"The starting model writes {count(rows, 'row')} of its own.")
-            if not self._builder.is_chat_model:
-                start = start_ids(tokenizer) or [
-                    next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None)
-                ]
-                found = _sample(predictor, [start] * rows, tokens)
-                return [{"text": text, "finish_reason": reason} for text, reason in found if text.strip()]
-            header = chat.render([{"role": "user", "content": PROBE}]).partition(PROBE)[0]
-            questions = _sample(predictor, [encode(header)] * rows, max(_QUESTION_TOKENS, tokens // 2))
-            asked = [[{"role": "user", "content": text.strip()}] for text, _ in questions if text.strip()]
-            found = _sample(predictor, [encode(chat.render(one, to_reply=True)) for one in asked], tokens)
-        made, reasoning = [], Reasoning(chat)
-        for one, (text, reason) in zip(asked, found, strict=True):
-            thought, answer = reasoning.split(text, chat.render(one, to_reply=True)) if reason == "stop" else ("", text)
-            reply = {"role": "assistant", "content": answer, **({"reasoning_content": thought} if thought else {})}
-            made += [{"messages": [*one, reply], "finish_reason": reason}] if answer.strip() else []
-        return made
+        def read_or_write() -> str:
+            if self._run_folder is not None and (self._run_folder / keyed_path.name).exists():
+                return (self._run_folder / keyed_path.name).read_text(encoding="utf-8")
+            _write_once(keyed_path, lambda: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in write_rows()))
+            return keyed_path.read_text(encoding="utf-8")
+
+        text = self._backend.on_rank_zero(read_or_write)
+
+        # Each node has a cache of its own. Rows from the run's folder may be another model's, so this copy is filed
+        # under the hash of its text, and never under this model's key.
+        path = cache_dir / _short_hash(text) / keyed_path.name
+        _write_once(path, lambda: text)
+        return path
+
+    def _cache_key(self, prompts: str) -> str:
+        """Return a hash of everything that decides the rows."""
+        builder = self._builder
+        adapter_files = builder.source.adapter.glob("adapter_model.*") if builder.source.adapter else ()
+        adapter_hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in adapter_files]
+        model = [builder.identity() | {"model.lora": None}, adapter_hashes]
+
+        # A model that was given as an object has no files to be known by, so it gets a random token.
+        token = builder.has_files or vars(builder).setdefault("token", secrets.token_hex())
+        key = [_VERSION, model, token, self._chat.source, builder.source.overrides, run_seed(), prompts]
+        return _short_hash(json.dumps(key, default=str))
+
+    def _write_general_rows(self, held_out: bool) -> Rows:
+        """Return documents from a base model, or dialogues of one turn from a chat model."""
+        with self.engine(_HELD_OUT_OFFSET if held_out else _TRAINING_OFFSET) as engine:
+            row_count, answer_tokens = _sizes_for(engine)
+            if held_out:
+                row_count = _HELD_OUT_ROWS
+
+            log.info(f"The starting model writes {count(row_count, 'row')} of its own.")
+            write = self._write_dialogues if self._builder.is_chat_model else self._write_documents
+            return write(engine, row_count, answer_tokens)
+
+    def _write_documents(self, engine: Engine, row_count: int, max_tokens: int) -> Rows:
+        """Return rows of text that the model writes from its start token. Empty ones are left out."""
+        tokenizer = self._builder.tokenizer
+        start = start_ids(tokenizer)
+        if not start:
+            start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+
+        samples = self._sample(engine, [start] * row_count, max_tokens)
+        return [{"text": text, "finish_reason": reason} for text, reason in samples if text.strip()]
+
+    def _write_dialogues(self, engine: Engine, row_count: int, answer_tokens: int) -> Rows:
+        """Return rows in which the model asks a question and answers it. Those with an empty turn are left out."""
+        chat = self._chat
+        user_header = chat.render([{"role": "user", "content": PROBE}]).partition(PROBE)[0]
+        question_tokens = max(_QUESTION_TOKENS, answer_tokens // 2)
+        samples = self._sample(engine, [self._encode(user_header)] * row_count, question_tokens)
+        questions: list[Message] = [{"role": "user", "content": text.strip()} for text, _ in samples if text.strip()]
+
+        prompts = [chat.render([question], to_reply=True) for question in questions]
+        replies = self._sample(engine, [self._encode(prompt) for prompt in prompts], answer_tokens)
+
+        rows: Rows = []
+        reasoning = Reasoning(chat)
+        for question, prompt, (text, reason) in zip(questions, prompts, replies, strict=True):
+            thought, answer = reasoning.split(text, prompt) if reason == "stop" else ("", text)
+            reply = {"role": "assistant", "content": answer}
+            if thought:
+                reply["reasoning_content"] = thought
+            if answer.strip():
+                rows.append({"messages": [question, reply], "finish_reason": reason})
+        return rows
+
+    def _encode(self, text: str) -> list[int]:
+        return self._builder.tokenizer.encode(text, add_special_tokens=False)
+
+    def _sample(self, engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[_Sample]:
+        """Return a sampled continuation of each prompt."""
+        samples = []
+        for token_ids in continue_prompts(engine, prompts, {**SAMPLING, "max_new_tokens": max_tokens}):
+            text = self._builder.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+            samples.append(_Sample(text, "length" if len(token_ids) >= max_tokens else "stop"))
+        return samples
 
 
-def in_batches(predictor: Predictor, prompts: list[list[int]], tokens: int) -> list[list[int]]:
-    batches = (prompts[start : start + _BATCH] for start in range(0, len(prompts), _BATCH))
-    return [ids for batch in batches for ids in predictor.continuations(batch, tokens)]
+def _sizes_for(engine: Engine) -> tuple[int, int]:
+    """Return how many rows this model writes, and the most tokens of an answer."""
+    return _SIZES["large" if engine.loaded.size >= _LARGE_MODEL_PARAMETERS else "small"]
 
 
-def _sample(predictor: Predictor, prompts: list[list[int]], tokens: int) -> list[tuple[str, str]]:
-    """Each prompt's continuation, and why it ended."""
-    found = in_batches(predictor, prompts, tokens)
-    return [(predictor.decode(ids), "length" if len(ids) >= tokens else "stop") for ids in found]
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _write_once(path: Path, make_text: Callable[[], str]) -> None:
+    """Write the file unless it exists. Of several processes, one writes it and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            write_text(path, make_text())

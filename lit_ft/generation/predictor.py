@@ -1,125 +1,208 @@
-"""A batch's queries to predictions, as text."""
+"""From an evaluation batch's prompts to predictions, as text with its reasoning and tool calls told apart."""
 
 import json
 import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationMixin, StopStringCriteria
+from torch import Tensor
 
-from lit_ft.common.batch import BLANK, EvalBatch, Prediction, Query, Tensors
+from lit_ft.common.batch import BLANK, IGNORE, EvalBatch, Prediction, Query, Tensors
 from lit_ft.common.console import log
 from lit_ft.compute.engine import Engine
-from lit_ft.generation.continuous import Queue, Request, requests_of
-from lit_ft.generation.generate import generate
-from lit_ft.generation.infilling import fill, with_blanks
+from lit_ft.generation.local import LocalSampler
+from lit_ft.generation.sampler import Blanks, Request, SamplingParams, Settings
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.reasoning import Reasoning
 from lit_ft.processing.tool_calls import split_calls
 
+_CONTINUATION_BATCH_SIZE = 64  # another size would change self-generated data, whose hash is in checkpoints
+
 
 class Predictor:
-    def __init__(self, engine: Engine, settings: dict[str, Any], seed: int | None = None) -> None:
-        """With a `seed`, a sampled answer depends on that and its row alone."""
-        self._seed, self._has_warned, self._looks_ahead = seed, False, True
-        self._ahead: dict[Request, list[int]] = {}
-        """Answers that were made along with an earlier batch."""
-        self._engine, self._settings, self._tokenizer = engine, settings, engine.builder.tokenizer
+    """Answers the queries of evaluation batches, one batch a call.
+
+    Under continuous batching it also answers the batches that follow, and keeps those answers until they are asked for.
+
+    Args:
+        engine: The model.
+        settings: Arguments of transformers' `GenerationConfig`, as in the option `model.generation`.
+        seed: A sampled answer depends on this and its row's number alone. The default is drawn from torch's generator.
+        on_token: Called with each new token as it is chosen.
+    """
+
+    def __init__(
+        self, engine: Engine, settings: Settings, seed: int | None = None, on_token: Callable[[int], None] | None = None
+    ) -> None:
+        self._sampler = LocalSampler(engine)
+        self._params = SamplingParams.from_settings(settings)
+        if seed is None and self._params.do_sample:
+            seed = int(torch.randint(2**62, ()))
+        self._seed = seed or 0
+        self._on_token = on_token
+
+        self._context_length = engine.builder.source.context_length or math.inf
+        self._tokenizer = engine.builder.tokenizer
         self._chat = Chat(self._tokenizer)
         self._reasoning = Reasoning(self._chat)
+        self._has_warned_of_calls = False
 
-    def __call__(self, batch: EvalBatch, max_new_tokens: int | None = None, **settings: Any) -> list[Prediction]:
-        """All ranks call this together."""
+        self._looks_ahead = True
+        self._early_answers: dict[Hashable, list[int]] = {}
+        """The tokens of later batches' answers that were generated early, by the key of their request."""
+
+    def __call__(self, batch: EvalBatch) -> list[Prediction]:
+        """Return a prediction for each query of the batch. All ranks call this together."""
         if batch.prompts is None:
             return []
-        prompts, limit = batch.prompts, max_new_tokens or self._settings["max_new_tokens"]
-        rows = self._answers(batch, prompts, limit, settings)
-        context = self._engine.builder.source.context_length or math.inf
-        predictions = []
-        for index, (query, ids) in enumerate(zip(batch.queries, rows, strict=False)):  # a filler has no query
-            text = self._filled(query, ids) if "choices" in prompts else self._reply(query, ids)
-            images = prompts["images"][index] if "images" in prompts else ()
-            paths = tuple(image.source for image in images if isinstance(image.source, str))
-            parts = self._reasoning.split(text, query.prompt)
-            wanted = query.target and self._reasoning.split(query.target).answer
-            own = query.number, query.id, query.prompt, text, query.target, ids, paths
-            is_cut = "choices" not in prompts and len(ids) >= min(
-                limit, context - int(prompts["attention_mask"][index].sum())
-            )
-            row = Prediction(batch.set, *own, parts.reasoning, parts.answer, wanted, "length" if is_cut else "stop")
-            row.request, row.answer_with_calls = json.loads(query.request or "{}"), parts.answer
-            if row.request.get("tools") or row.request.get("target_calls"):
-                self._find_calls(row)
-            predictions.append(row)
-        return predictions
 
-    def _answers(self, batch: EvalBatch, prompts: Tensors, limit: int, settings: dict[str, Any]) -> list[list[int]]:
-        if (requests := _requests(batch)) and all(request in self._ahead for request in requests):
-            return [self._ahead.pop(request) for request in requests]
-        self._looks_ahead &= not (requests and self._ahead)  # a user's hook changes prompts, so the work would be lost
-        queue = self._queue([query.number for query in batch.queries] or [0])
-        queue.most_rows = batch.most_rows
-        if self._looks_ahead and requests:
-            queue.later = (_requests(one) for one in batch.later() if one.queries)
-        rows = self._generate(prompts, queue, limit, settings)
-        self._ahead = queue.answered if requests else self._ahead
-        return rows
+        requests = self._requests(batch)
+        answers = self._answers(batch, requests)
+        return [
+            self._prediction(batch.set, query, request, token_ids)
+            for query, request, token_ids in zip(batch.queries, requests, answers, strict=False)
+        ]
 
-    def _queue(self, numbers: list[int]) -> Queue:
-        return Queue(numbers, self._engine.pass_tokens, self._engine.backend.local_ranks, self._seed)
+    def _requests(self, batch: EvalBatch) -> list[Request]:
+        """Return a request for each query. A filler prompt has no query, and gets none."""
+        if batch.prompts is None:
+            return []
+        queries = batch.queries[: len(batch.prompts["input_ids"])]
+        return [self._request(batch.prompts, slot, query.number) for slot, query in enumerate(queries)]
 
-    def _find_calls(self, row: Prediction) -> None:
-        split = partial(split_calls, self._chat, prompt=row.prompt, tools=row.request.get("tools", []))
-        row.answer, row.tool_calls = split(row.answer, row.prediction)
-        if row.request.get("target_calls") and not split(row.target_answer or "", row.target or "")[1]:
-            if not self._has_warned:
-                log.warning("This template's tool calls can't be parsed, so they are compared as text only.")
-            self._has_warned, row.has_unread_calls = True, True
+    def _request(self, prompts: Tensors, slot: int, row_number: int) -> Request:
+        """Return the request for the prompt at this index of a padded batch."""
+        inputs = _unpadded_inputs(prompts, slot)
+        prompt_ids = tuple(inputs.pop("input_ids")[0].tolist())
+        [images] = inputs.pop("images", [()])
 
-    def continuations(self, prompts: list[list[int]], max_new_tokens: int, **settings: Any) -> list[list[int]]:
-        """The new tokens after each prompt. All ranks call this together."""
-        rows, pad = [torch.tensor(ids) for ids in prompts], partial(pad_sequence, batch_first=True, padding_side="left")
-        inputs = {
-            "input_ids": pad(rows, padding_value=prompts[0][-1]),
-            "attention_mask": pad([torch.ones_like(row) for row in rows]),
-        }
-        return self._generate(inputs, self._queue(list(range(len(prompts)))), max_new_tokens, settings)
+        blanks = None
+        if "choices" in inputs:
+            is_blank = inputs.pop("labels")[0] != IGNORE
+            blanks = Blanks(is_blank.nonzero()[:, 0].tolist(), inputs.pop("choices"))
 
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        # With the tokens in the key, an early answer is never used for a prompt that a hook has changed since.
+        key = (row_number, prompt_ids, tuple(inputs))
+        return Request(key, prompt_ids, self._params, (self._seed, row_number), images, inputs, blanks, self._on_token)
 
-    def _generate(self, prompts: Tensors, queue: Queue, limit: int, settings: dict[str, Any]) -> list[list[int]]:
-        settings, device = {**self._settings, **settings, "max_new_tokens": limit}, self._engine.network.device
-        return self._engine.infer(partial(self._new_tokens, move_data_to_device(prompts, device), queue, settings))
+    def _answers(self, batch: EvalBatch, requests: list[Request]) -> list[list[int]]:
+        """Return the new tokens for each of the batch's requests, without a stop token."""
+        if requests and all(request.key in self._early_answers for request in requests):
+            return [self._early_answers.pop(request.key) for request in requests]
+        if requests and self._early_answers:
+            self._looks_ahead = False  # a user's hook changes the prompts, so early answers would be wasted
 
-    def _new_tokens(self, prompts: Tensors, queue: Queue, settings: dict[str, Any]) -> list[list[int]]:
-        network, backend, context = (
-            self._engine.network,
-            self._engine.backend,
-            self._engine.builder.source.context_length,
+        self._sampler.max_running = batch.most_rows
+        completions = self._sampler.generate([*requests, *self._later_requests(batch, requests)])
+        answers = {completion.key: completion.text_ids for completion in completions}
+        batch_answers = [answers.pop(request.key) for request in requests]
+        if requests:
+            self._early_answers = answers
+        return batch_answers
+
+    def _later_requests(self, batch: EvalBatch, requests: list[Request]) -> list[Request]:
+        """Return the requests of as many of the following batches as are worth answering along with these."""
+        if not (self._looks_ahead and requests):
+            return []
+
+        room = self._sampler.look_ahead(requests[0]) - len(requests)
+        later_batches = iter(batch.later())
+        later_requests: list[Request] = []
+        while len(later_requests) < room and (later_batch := next(later_batches, None)) is not None:
+            new_requests = self._requests(later_batch)
+            if any(request.extra_inputs or request.images for request in new_requests):
+                break
+            later_requests += new_requests
+        return later_requests
+
+    def _prediction(self, set_name: str, query: Query, request: Request, token_ids: list[int]) -> Prediction:
+        """Decode an answer's tokens, and find its reasoning and its tool calls."""
+        if request.blanks is None:
+            text = self._reply_text(query, token_ids)
+            room = min(self._params.max_new_tokens, self._context_length - len(request.prompt_ids))
+            is_cut = len(token_ids) >= room
+        else:
+            text = self._filled_text(query, token_ids)
+            is_cut = False
+
+        reply = self._reasoning.split(text, query.prompt)
+        prediction = Prediction(
+            set=set_name,
+            number=query.number,
+            id=query.id,
+            prompt=query.prompt,
+            prediction=text,
+            target=query.target,
+            token_ids=token_ids,
+            images=tuple(image.source for image in request.images if isinstance(image.source, str)),
+            reasoning=reply.reasoning,
+            answer=reply.answer,
+            target_answer=query.target and self._reasoning.split(query.target).answer,
+            finish_reason="length" if is_cut else "stop",
+            request=json.loads(query.request or "{}"),
+            answer_with_calls=reply.answer,
         )
-        if "choices" in prompts:
-            return fill(network, prompts, settings, (), backend)
-        stop_ids = self._chat.stop_ids(network.model)
-        if not isinstance(network.model, GenerationMixin):
-            return fill(network, with_blanks(prompts, settings["max_new_tokens"], context), settings, stop_ids, backend)
-        settings = {**settings, "synced_gpus": backend.shards_weights and backend.world_size > 1}
-        if "stop_strings" in settings:
-            criterion = StopStringCriteria(self._tokenizer, settings.pop("stop_strings"))
-            settings["stopping_criteria"] = [*settings.get("stopping_criteria", ()), criterion]
-        return generate(network, prompts, settings, stop_ids, context, queue)
+        if prediction.request.get("tools") or prediction.request.get("target_calls"):
+            self._extract_tool_calls(prediction)
+        return prediction
 
-    def _reply(self, query: Query, ids: list[int]) -> str:
-        text = self._chat.without_opening(query.prompt, self.decode(ids))
+    def _extract_tool_calls(self, prediction: Prediction) -> None:
+        """Move the tool calls out of the prediction's answer. Mark it if even the target's calls can't be parsed."""
+        split = partial(split_calls, self._chat, prompt=prediction.prompt, tools=prediction.request.get("tools", []))
+        prediction.answer, prediction.tool_calls = split(prediction.answer, prediction.prediction)
+        if not prediction.request.get("target_calls"):
+            return
+
+        _, target_calls = split(prediction.target_answer or "", prediction.target or "")
+        if not target_calls:
+            if not self._has_warned_of_calls:
+                log.warning("This template's tool calls can't be parsed, so they are compared as text only.")
+            self._has_warned_of_calls = True
+            prediction.has_unread_calls = True
+
+    def _reply_text(self, query: Query, token_ids: list[int]) -> str:
+        """Return the text of a reply, without what the chat template has the model write before and after it."""
+        decoded = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+        text = self._chat.without_opening(query.prompt, decoded)
         return text if self._chat.end_of_turn else text.removesuffix(self._chat.ending)
 
-    def _filled(self, query: Query, ids: list[int]) -> str:
-        first, *rest = query.prompt.split(BLANK)
-        return first + "".join(self._tokenizer.decode([token]) + part for token, part in zip(ids, rest, strict=True))
+    def _filled_text(self, query: Query, token_ids: list[int]) -> str:
+        """Return the query's text with one of the tokens in place of each blank."""
+        text, *after_blanks = query.prompt.split(BLANK)
+        for token, after_blank in zip(token_ids, after_blanks, strict=True):
+            text += self._tokenizer.decode([token]) + after_blank
+        return text
 
 
-def _requests(batch: EvalBatch) -> list[Request]:
-    return requests_of(batch.prompts, [query.number for query in batch.queries]) if batch.prompts else []
+def _unpadded_inputs(prompts: Tensors, slot: int) -> Tensors:
+    """Return one prompt of a padded batch as a batch of its own, on the host, without padding or attention mask."""
+    shape = prompts["input_ids"].shape
+    is_real = prompts["attention_mask"][slot].cpu().bool()
+
+    inputs: Tensors = {}
+    for name, value in prompts.items():
+        if isinstance(value, Tensor) and value.shape[:2] == shape:
+            inputs[name] = value[slot].cpu()[is_real][None]
+        elif isinstance(value, list) or (isinstance(value, Tensor) and value.shape[:1] == shape[:1]):
+            inputs[name] = value[slot : slot + 1]
+        else:
+            inputs[name] = value
+
+    del inputs["attention_mask"]
+    return inputs
+
+
+def continue_prompts(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) -> list[list[int]]:
+    """Return the tokens that follow each prompt, without a stop token. All ranks call this together.
+
+    Sampling draws from torch's global generator, in batches of a fixed size, so its seed decides the tokens.
+    """
+    params = SamplingParams.from_settings(settings)
+    continuations = []
+    for start in range(0, len(prompts), _CONTINUATION_BATCH_SIZE):
+        batch = prompts[start : start + _CONTINUATION_BATCH_SIZE]
+        sampler = LocalSampler(engine, pad_id=batch[0][-1], uses_global_rng=True)
+        requests = [Request(slot, prompt_ids, params, seed=0) for slot, prompt_ids in enumerate(batch)]
+        continuations += [completion.text_ids for completion in sampler.generate(requests)]
+    return continuations

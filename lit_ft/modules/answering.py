@@ -1,7 +1,7 @@
 """Answers to a few prompts, outside any trainer."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lit_ft.common.batch import Prediction
@@ -21,9 +21,10 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 def answer(
     module: "CausalLM",
     prompts: Sequence[Prompt],
-    settings: dict[str, Any],
+    settings: Mapping[str, Any],
     batch_size: int = 1,
     raw_prompts: bool = False,
+    on_token: Callable[[int], None] | None = None,
 ) -> list[Prediction]:
     """They are encoded by the code that encodes training rows, so the model sees the tokens that it was trained on."""
     if isinstance(prompts, str | Mapping) or any(isinstance(one, Mapping) and "role" in one for one in prompts):
@@ -47,7 +48,7 @@ def answer(
         loader.most_rows = batch_size
         engine.prepare(module.packing, training=False)
         try:
-            predictor = Predictor(engine, settings)
+            predictor = Predictor(engine, settings, on_token=on_token)
             return [row for batch in loader for row in predictor(batch)]
         finally:
             engine.network.fusions.clear()

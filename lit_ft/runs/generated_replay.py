@@ -1,14 +1,16 @@
-"""Rows that stand in for a task's own in later replay (pseudo-rehearsal, as in LAMOL, Sun et al. 2020).
+"""Generated rows that stand in for a task's own in later replay (pseudo-rehearsal, as in LAMOL, Sun et al. 2020).
 
-A copy of the task's model briefly learns to write the task's prompts. The model itself answers what the copy writes.
+A copy of the task's model, the prompt writer, briefly learns to write the task's prompts. The task's model then answers
+the prompts that the copy writes.
 """
 
 import gc
 import json
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from transformers import PreTrainedTokenizerBase
@@ -20,80 +22,172 @@ from lit_ft.common.files import remove, write_text
 from lit_ft.data.base import PlannedData
 from lit_ft.data.finetune import FineTuneData
 from lit_ft.data.sets import SequenceSet
-from lit_ft.generation.own_text import SAMPLING, Author, in_batches
-from lit_ft.generation.predictor import Predictor
+from lit_ft.generation.own_text import SAMPLING, Author
+from lit_ft.generation.predictor import continue_prompts
 from lit_ft.modules.causal import CausalLM
 from lit_ft.modules.refusals import compute_dtype
 from lit_ft.parallel import backend_for
 
 NAME = "generated.jsonl"
-_STEPS, _TRIES_PER_ROW = 64, 1.25
+"""The file of the generated rows, in the folder of their task's run."""
+
+_WRITER_STEPS = 64
+_TRIES_PER_ROW = 1.25  # some of the prompts that are written are cut off, or are repeats
+_WRITER_TRAINER_OPTIONS = {
+    "max_steps": _WRITER_STEPS,
+    "max_epochs": -1,
+    "limit_train_batches": None,
+    "max_time": None,
+    "logger": False,
+    "enable_checkpointing": False,
+    "val_check_interval": None,
+}
+
+
+class _PromptFormat(NamedTuple):
+    """How the prompt writer reads and writes a task's prompts."""
+
+    shared_ids: list[int]
+    """The tokens that all the prompts begin with, which it doesn't write."""
+    start_ids: list[int]
+    """The tokens that it is given: the shared ones, or the end token if there are none."""
+    end_id: int
+    """The token with which it ends a prompt."""
+    max_tokens: int
+    """The length of the longest prompt with that end token."""
 
 
 def check(task: SequenceSet, model: CausalLM) -> None:
+    """Refuse a task whose rows can't be generated."""
     if model.builder.vision is not None or task.kind != "examples" or not task.has_query.any():
         raise UsageError(f"data.replay_source=generated needs text prompts with one answer each, unlike {task.name}.")
 
 
-def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, trainer: dict[str, Any]) -> None:
-    """All ranks call this together. `model` is the task's result, and `trainer` has a `Trainer`'s arguments."""
-    asked, scratch = task.select(task.has_query), folder / "prompt_writer"
-    limits = {"max_steps": _STEPS, "max_epochs": -1, "limit_train_batches": None, "max_time": None}
-    plain = {"callbacks": [], "logger": False, "enable_checkpointing": False, "val_check_interval": None}
-    fit = Trainer(**{**trainer, **limits, **plain, "default_root_dir": scratch})
-    if fit.is_global_zero:
-        remove(scratch)
-    sample = asked.sample(_STEPS * data.batch_size * fit.accumulate_grad_batches * fit.world_size, data.seed)
-    prompts = [sample.query(index, 0)[1].input_ids for index in range(len(sample))]
-    shared, end = os.path.commonprefix(prompts), _unused_token(model.tokenizer, prompts)  # noqa: RUF071
-    start = list(shared) or [model.tokenizer.eos_token_id]
-    own = ([*prompt[len(shared) :], end] for prompt in prompts)
-    rows = [{"input_ids": [*start, *ids], "labels": [IGNORE] * len(start) + ids} for ids in own]
+def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, trainer: Mapping[str, Any]) -> None:
+    """Generate rows like the task's, and write them to `NAME` in the folder. All ranks call this together.
+
+    Args:
+        folder: The folder of the task's run.
+        task: The task's training set.
+        model: The model that the task's run produced.
+        data: The data module that the task was trained with.
+        trainer: The arguments of the run's `Trainer`.
+    """
+    writer_folder = folder / "prompt_writer"
+    options = {**trainer, **_WRITER_TRAINER_OPTIONS, "callbacks": [], "default_root_dir": writer_folder}
+    writer_trainer = Trainer(**options)
+    if writer_trainer.is_global_zero:
+        remove(writer_folder)
+
+    examples = task.select(task.has_query)
+    step_size = data.batch_size * writer_trainer.accumulate_grad_batches * writer_trainer.world_size
+    sample = examples.sample(_WRITER_STEPS * step_size, data.seed)
+    sample_prompts = _prompts_of(sample)
+    prompt_format = _format_of(sample_prompts, model.tokenizer)
+
     log.info(f"A copy of the model learns to write prompts like those of {task.name}.")
-    with quiet():
-        cache: dict[str, Any] = {"cache_dir": getattr(data, "cache_dir", None), "max_length": data.max_length}
-        fit.fit(
-            model.changed(objective=None, loss=None, label_smoothing=0.0),
-            FineTuneData(rows, batch_size=data.batch_size, seed=data.seed, **cache),
-        )
-    backend, dtype = backend_for(fit), compute_dtype(fit.precision)
-    del fit
+    _train_writer(writer_trainer, model, data, sample_prompts, prompt_format)
+    backend = backend_for(writer_trainer)
+    dtype = compute_dtype(writer_trainer.precision)
+    del writer_trainer  # with it go the trained copy and its optimizer
     gc.collect()
 
-    def generate() -> None:
-        size, longest = data.memory_size(task), max(map(len, prompts)) + 1
-        writer = model.changed(pretrained=scratch / "model")
-        with Author(writer.builder, dtype, backend, None).engine(0) as engine:
-            predictor = Predictor(engine, {**SAMPLING, "eos_token_id": end})
-            found = in_batches(predictor, [start] * int(_TRIES_PER_ROW * size), longest)
-        new = {(*shared, *ids): None for ids in found if 0 < len(ids) < longest}
-        for index in range(len(asked)):  # so that no example of the task is stored
-            new.pop(tuple(asked.query(index, 0)[1].input_ids), None)
-        if not new:
+    def generate_rows() -> None:
+        row_count = data.memory_size(task)
+        writer = model.changed(pretrained=writer_folder / "model")
+        prompts = _write_prompts(Author(writer.builder, dtype, backend, None), prompt_format, row_count, examples)
+        if not prompts:
             raise UsageError(
                 f"The model wrote no new prompt for {task.name}. Raise model.optim.lr, or replay examples."
             )
-        with Author(model.builder, dtype, backend, None).engine(1) as engine:
-            kept, limit = [list(ids) for ids in new][:size], int(task.trained.max())
-            answers = in_batches(Predictor(engine, {"do_sample": False}), kept, limit)
-        [(stop, _)] = Counter(sample.group(i)[0].input_ids[-1] for i in range(len(sample))).most_common(1)
-        lines = [_row(model.tokenizer, p, a + [stop] * (len(a) < limit)) for p, a in zip(kept, answers, strict=True)]
+
+        author = Author(model.builder, dtype, backend, None)
+        answers = _answer_prompts(author, prompts, int(task.trained.max()), _usual_stop_token(sample))
+        lines = [_json_line(model.tokenizer, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
         write_text(folder / NAME, "".join(lines))
-        remove(scratch)
+        remove(writer_folder)
         log.info(f"{count(len(lines), 'generated row')} will stand in for {task.name}: {folder / NAME}")
 
-    backend.on_rank_zero(generate)
+    backend.on_rank_zero(generate_rows)
+
+
+def _prompts_of(examples: SequenceSet) -> list[list[int]]:
+    """Return the tokens of each example's prompt."""
+    return [examples.query(index, 0)[1].input_ids for index in range(len(examples))]
+
+
+def _format_of(prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> _PromptFormat:
+    """Return the format in which a prompt writer can learn these prompts."""
+    shared_ids = list(os.path.commonprefix(prompts))  # noqa: RUF071
+    start_ids = shared_ids or [tokenizer.eos_token_id]
+    return _PromptFormat(shared_ids, start_ids, _unused_token(tokenizer, prompts), max(map(len, prompts)) + 1)
 
 
 def _unused_token(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> int:
-    """To end a prompt with. That of a dialogue has the end token within it."""
-    used, signs = (
-        {token for prompt in prompts for token in prompt},
-        tokenizer.encode("~ ^ | §", add_special_tokens=False),
-    )
-    return next(token for token in (tokenizer.eos_token_id, *signs, *range(len(tokenizer))) if token not in used)
+    """Return a token that none of the prompts has, and so can mark the end of one.
+
+    The tokenizer's end token is tried first, but the prompt of a dialogue has that within it.
+    """
+    used = {token for prompt in prompts for token in prompt}
+    rare_signs = tokenizer.encode("~ ^ | §", add_special_tokens=False)
+    return next(token for token in (tokenizer.eos_token_id, *rare_signs, *range(len(tokenizer))) if token not in used)
 
 
-def _row(tokenizer: PreTrainedTokenizerBase, prompt: list[int], answer: list[int]) -> str:
-    row = {"reads": tokenizer.decode(prompt + answer), "input_ids": prompt + answer}
-    return json.dumps({**row, "labels": [IGNORE] * len(prompt) + answer}, ensure_ascii=False) + "\n"
+def _train_writer(
+    trainer: Trainer, model: CausalLM, data: PlannedData, prompts: list[list[int]], prompt_format: _PromptFormat
+) -> None:
+    """Train a copy of the model to write the prompts. The trainer exports it to its folder."""
+    start_ids = prompt_format.start_ids
+    rows = []
+    for prompt in prompts:
+        trained_ids = [*prompt[len(prompt_format.shared_ids) :], prompt_format.end_id]
+        rows.append({"input_ids": start_ids + trained_ids, "labels": [IGNORE] * len(start_ids) + trained_ids})
+
+    cache_dir = getattr(data, "cache_dir", None)
+    with quiet():
+        trainer.fit(
+            model.changed(objective=None, loss=None, label_smoothing=0.0),
+            FineTuneData(
+                rows, batch_size=data.batch_size, seed=data.seed, cache_dir=cache_dir, max_length=data.max_length
+            ),
+        )
+
+
+def _write_prompts(
+    writer: Author, prompt_format: _PromptFormat, row_count: int, examples: SequenceSet
+) -> list[list[int]]:
+    """Return up to `row_count` distinct prompts that the writer finished, none of which is among the `examples`."""
+    settings = {**SAMPLING, "eos_token_id": prompt_format.end_id, "max_new_tokens": prompt_format.max_tokens}
+    with writer.engine(seed_offset=0) as engine:
+        written = continue_prompts(engine, [prompt_format.start_ids] * int(_TRIES_PER_ROW * row_count), settings)
+
+    finished = (ids for ids in written if 0 < len(ids) < prompt_format.max_tokens)
+    prompts = dict.fromkeys((*prompt_format.shared_ids, *ids) for ids in finished)
+    for index in range(len(examples)):  # so that no example of the task is stored
+        _, example_prompt = examples.query(index, 0)
+        prompts.pop(tuple(example_prompt.input_ids), None)
+    return [list(ids) for ids in prompts][:row_count]
+
+
+def _answer_prompts(author: Author, prompts: list[list[int]], max_tokens: int, stop_id: int) -> list[list[int]]:
+    """Return the model's greedy answer to each prompt, followed by `stop_id` unless it was cut off."""
+    with author.engine(seed_offset=1) as engine:
+        answers = continue_prompts(engine, prompts, {"do_sample": False, "max_new_tokens": max_tokens})
+    return [[*answer, stop_id] if len(answer) < max_tokens else answer for answer in answers]
+
+
+def _usual_stop_token(examples: SequenceSet) -> int:
+    """Return the token that most of the examples end with."""
+    last_tokens = Counter(examples.group(index)[0].input_ids[-1] for index in range(len(examples)))
+    [(token, _)] = last_tokens.most_common(1)
+    return token
+
+
+def _json_line(tokenizer: PreTrainedTokenizerBase, prompt: list[int], answer: list[int]) -> str:
+    """Return a tokenized row that trains the answer, with its text under `reads` for whoever opens the file."""
+    row = {
+        "reads": tokenizer.decode(prompt + answer),
+        "input_ids": prompt + answer,
+        "labels": [IGNORE] * len(prompt) + answer,
+    }
+    return json.dumps(row, ensure_ascii=False) + "\n"

@@ -1,7 +1,7 @@
-"""The files that describe a run, and at its end the model and the report."""
+"""The callback that writes the files that describe a run, and at its end the model and the report."""
 
 from contextlib import suppress
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -17,69 +17,104 @@ from lit_ft.training.export import write_trained
 from lit_ft.training.memory import cost
 from lit_ft.training.run import Run, RunCallback
 
-_SAMPLED_SETS, _SAMPLES_PER_SET, _SAMPLE_TOKENS = 3, 4, 48
+_SAMPLED_SETS = 3
+_SAMPLES_PER_SET = 4
+_SAMPLE_TOKENS = 48
+
+
+class Sample(TypedDict):
+    """The model's answer to one row, as `run.json` holds it for the report."""
+
+    set: str
+    id: str | int
+    prompt: str
+    prediction: str
+    target: str | None
+    input: object
+    """For a dialogue, the messages that were answered."""
+    cut: bool
+    """Whether the answer ran out of tokens."""
+    thumbnails: list[str]
+    before: NotRequired[str]
+    """The starting model's answer."""
 
 
 class Results(RunCallback):
+    """Writes a fit's `config.yaml`, `run.json`, `metrics.csv`, exported model and report to the run's folder."""
+
     def on_fit_start(self, *_: object) -> None:
-        """A resumed model has its starting weights at this point too."""
+        """Generate the starting model's samples. A resumed model has its starting weights at this point too."""
         is_pretrained = self.run.module.builder.source.pretrained is not None
-        self._before = _samples(self.run) if self.run.keeps_files and is_pretrained else []
+        self._starting_samples = _generate_samples(self.run) if self.run.keeps_files and is_pretrained else []
 
     def on_train_start(self, *_: object) -> None:
-        self.run.status = "running"
-        if self.run.writes:
-            write_text(self.run.folder / "config.yaml", config_text(self.run))
-            for path in self.run.data.written:
-                write_text(self.run.folder / path.name, path.read_text(encoding="utf-8"))
-            write_run(self.run)
+        """Write the config, copies of any self-generated data, and a `run.json` that says the run is under way."""
+        run = self.run
+        run.status = "running"
+        if not run.writes:
+            return
+
+        write_text(run.folder / "config.yaml", config_text(run))
+        for path in run.data.written:
+            write_text(run.folder / path.name, path.read_text(encoding="utf-8"))
+        write_run(run)
 
     def on_train_end(self, trainer: Trainer, *_: object) -> None:
-        run, engine = self.run, self.run.module.engine
-        skipped = [row["train/skipped"] for row in run.history.rows if "train/skipped" in row]
-        if skipped and all(skipped):
-            raise UsageError(
-                f"The model has learnt nothing: the loss or gradient was not finite in {count(len(skipped), 'step')} "
-                f"of {len(skipped):,}. Check the starting model with `lit-ft validate`, or try another precision."
-            )
+        """Save the last checkpoint, export the model, and generate its samples."""
+        run = self.run
+        _refuse_if_all_steps_skipped(run)
+
         if run.checkpoints is not None and run.keeps_files:
             run.checkpoints.save_if_new(run)
             run.checkpoints.finish(run)
         if run.export_from is not None:
-            engine.load_weights(run.export_from.weights, run.export_from.path)
+            run.module.engine.load_weights(run.export_from.weights, run.export_from.path)
         if run.status == "running":
             run.status = f"finished after {count(trainer.global_step, 'step')}"
-        if run.keeps_files:
-            self._export()
-            self._samples, run.cost = _samples(run), cost(run.module)
-            for sample, before in zip(self._samples, self._before, strict=False):
-                sample["before"] = before["prediction"] + "…" * before["cut"]
+        if not run.keeps_files:
+            return
 
-    def _export(self) -> None:
-        run, builder = self.run, self.run.module.builder
+        self._export_model()
+        self._samples = _generate_samples(run)
+        run.cost = cost(run.module)
+        for sample, before in zip(self._samples, self._starting_samples, strict=False):
+            sample["before"] = before["prediction"] + ("…" if before["cut"] else "")
+
+    def _export_model(self) -> None:
+        """Write the trained model or adapter, with its model card, to `model/`."""
+        run = self.run
+        builder = run.module.builder
         step = run.export_from.step if run.export_from else run.trainer.global_step
-        is_adapter, template = builder.has_adapter and not builder.exports_merged, run.data.chat_template
+        is_adapter = builder.has_adapter and not builder.exports_merged
+        template = run.data.chat_template
         card = model_card(builder, is_adapter, step, run.history, run.facts(), template, run.module.options)
+
         try:
             write_trained(run.module.engine, run.folder / "model", template, card)
         except NoRoom as error:
             raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
     def on_fit_end(self, *_: object) -> None:
-        if self.run.writes:
-            write_text(self.run.folder / "metrics.csv", self.run.history.text())
-            write_run(self.run, self._samples)
-            report.write_report(self.run.folder)
-            log.info(summary.of_fit(self.run.folder))
+        """Write the metrics, the final `run.json` and the report, and log the summary."""
+        run = self.run
+        if run.writes:
+            write_text(run.folder / "metrics.csv", run.history.text())
+            write_run(run, self._samples)
+            report.write_report(run.folder)
+            log.info(summary.of_fit(run.folder))
 
     def teardown(self, *_: object, **__: object) -> None:
-        if not self.run.is_fit and self.run.writes and (self.run.folder / "run.json").exists():
-            report.write_report(self.run.folder)
+        """Update the report of a fit whose folder a validation, test or prediction has just written to."""
+        run = self.run
+        if not run.is_fit and run.writes and (run.folder / "run.json").exists():
+            report.write_report(run.folder)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Let a checkpoint that is being written finish, and record in the run's files that it failed or stopped."""
         run = self.run
         if run.is_fit and run.backend.world_size == 1:  # other ranks may never join in
             run.checkpointer.settle()
+
         if run.status.startswith(("running", "stopped by")) and run.writes:
             run.status = run.status.replace("running", f"failed: {first_line(exception)}")
             with suppress(OSError):
@@ -87,35 +122,59 @@ class Results(RunCallback):
                 report.write_report(run.folder)
 
 
-def write_run(run: Run, samples: list[dict[str, Any]] | None = None) -> None:
-    data = [
-        {
-            "stage": stage,
-            "name": one.name,
-            "rows": one.row_count,
-            "notes": [dict(zip(("action", "place", "cause"), note, strict=True)) for note in one.summary.notes],
-        }
-        for stage in ("train", "replay", "val")
-        for one in run.data.sets.get(stage, [])
-    ]
-    state = {"status": run.status, "exported_step": run.export_from and run.export_from.step, "restarts": run.restarts}
-    findings = {"cost": run.cost, "drift": run.drift, "leaks": run.data.leaks()}
-    folder.write_run(run.folder, {**state, **findings, "data": data, "samples": samples or []})
+def write_run(run: Run, samples: list[Sample] | None = None) -> None:
+    """Write `run.json`: the run's status, what it found, its data sets, and any samples."""
+    data_sets = []
+    for stage in ("train", "replay", "val"):
+        for data in run.data.sets.get(stage, []):
+            notes = [{"action": action, "place": place, "cause": cause} for action, place, cause in data.summary.notes]
+            data_sets.append({"stage": stage, "name": data.name, "rows": data.row_count, "notes": notes})
+
+    contents = {
+        "status": run.status,
+        "exported_step": run.export_from and run.export_from.step,
+        "restarts": run.restarts,
+        "cost": run.cost,
+        "drift": run.drift,
+        "leaks": run.data.leaks(),
+        "data": data_sets,
+        "samples": samples or [],
+    }
+    folder.write_run(run.folder, contents)
 
 
-def _samples(run: Run) -> list[dict[str, Any]]:
-    """Answers to a few validation rows, or to training rows if there are none. All ranks call this together."""
-    predictor, limit = (
-        Predictor(run.module.engine, run.module.generation, run_seed()),
-        run.module.generation["max_new_tokens"],
-    )
-    samples, limit = [], min(_SAMPLE_TOKENS, limit)
-    for one in (run.data.sets["val"] or run.data.sets["train"])[:_SAMPLED_SETS]:
-        few = one.first(_SAMPLES_PER_SET)
-        of_ranks = run.backend.all_gather_object(predictor(run.data.eval_loader(few)[0], limit))
-        for row in sorted((row for rows in of_ranks for row in rows), key=lambda row: row.number):
-            shown = {name: getattr(row, name) for name in ("set", "id", "prompt", "prediction", "target")}
-            shown["input"] = row.request.get("input")
-            thumbnails = [image.thumbnail() for image in few.query(row.number, 0)[1].images]
-            samples.append({**shown, "cut": len(row.token_ids) >= limit, "thumbnails": thumbnails})
+def _refuse_if_all_steps_skipped(run: Run) -> None:
+    """Raise an error if every step was skipped for a loss or gradient that was not finite."""
+    skipped = [row["train/skipped"] for row in run.history.rows if "train/skipped" in row]
+    if skipped and all(skipped):
+        raise UsageError(
+            f"The model has learnt nothing: the loss or gradient was not finite in {count(len(skipped), 'step')} "
+            f"of {len(skipped):,}. Check the starting model with `lit-ft validate`, or try another precision."
+        )
+
+
+def _generate_samples(run: Run) -> list[Sample]:
+    """Return answers to a few validation rows, or to training rows if there are none. All ranks call this together."""
+    max_tokens = min(_SAMPLE_TOKENS, run.module.generation["max_new_tokens"])
+    predictor = Predictor(run.module.engine, {**run.module.generation, "max_new_tokens": max_tokens}, run_seed())
+
+    samples = []
+    for data in (run.data.sets["val"] or run.data.sets["train"])[:_SAMPLED_SETS]:
+        first_rows = data.first(_SAMPLES_PER_SET)
+        by_rank = run.backend.all_gather_object(predictor(run.data.eval_loader(first_rows)[0]))
+        predictions = [prediction for of_rank in by_rank for prediction in of_rank]
+
+        for prediction in sorted(predictions, key=lambda prediction: prediction.number):
+            _, encoded_prompt = first_rows.query(prediction.number, 0)
+            sample = Sample(
+                set=prediction.set,
+                id=prediction.id,
+                prompt=prediction.prompt,
+                prediction=prediction.prediction,
+                target=prediction.target,
+                input=prediction.request.get("input"),
+                cut=len(prediction.token_ids) >= max_tokens,
+                thumbnails=[image.thumbnail() for image in encoded_prompt.images],
+            )
+            samples.append(sample)
     return samples

@@ -7,8 +7,8 @@ import torch
 from lightning import Callback
 
 from lit_ft import CausalLM, FineTuneData
-from lit_ft.generation import continuous
-from lit_ft.generation.decoding import Decoder
+from lit_ft.generation import local, scheduler
+from lit_ft.generation.decoding import PagedDecoder
 from tests import architectures, reference, tiny
 
 SYSTEM = " the sun is very red and" * 6
@@ -38,17 +38,17 @@ def passes(monkeypatch):
     found = []
 
     def watch(name):
-        original = getattr(Decoder, name)
+        original = getattr(PagedDecoder, name)
 
         def watched(self, inputs):
             logits = original(self, inputs)
-            found.append((name == "read_prompts", len(self.past.lengths), sum(one.nbytes for one in self.past.own)))
+            found.append((name == "prefill", len(self.cache.lengths), sum(pool.nbytes for pool in self.cache.pools)))
             return logits
 
-        monkeypatch.setattr(Decoder, name, watched)
+        monkeypatch.setattr(PagedDecoder, name, watched)
 
-    watch("read_prompts")
-    watch("read_next")
+    watch("prefill")
+    watch("decode_step")
     return found
 
 
@@ -129,8 +129,8 @@ def test_as_many_rows_run_as_fit_and_those_that_outgrow_the_memory_go_on_later(l
     assert predict(module, batch_size=2) == in_batches(expected, 2)
     assert max(rows for _, rows, _ in passes) > 10
     memory = 4 * 32 * (2 * 2 * 2 * 8 * 4)  # rows, tokens, and the bytes of one
-    monkeypatch.setattr(continuous, "spare_memory", lambda *_: 2 * memory)
-    monkeypatch.setattr(continuous, "_HEADROOM", 0)
+    monkeypatch.setattr(local, "spare_memory", lambda *_: 2 * memory)
+    monkeypatch.setattr(scheduler, "_HEADROOM_TOKENS", 0)
     passes.clear()
     assert predict(module, batch_size=2) == in_batches(expected, 2)
     assert max(rows for _, rows, _ in passes) == 4 and max(size for _, _, size in passes) <= memory

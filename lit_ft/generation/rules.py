@@ -1,0 +1,73 @@
+"""The logits processors and stopping criteria that turn a step's logits into each sequence's next token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteria, generation
+
+from lit_ft.generation.picking import Picker, log_probs_of
+from lit_ft.generation.sequence import SequenceState
+
+_RepetitionPenalty = generation.RepetitionPenaltyLogitsProcessor
+# These look at a sequence's own tokens at most, and not at the step or at the sequence's slot in the batch.
+_PER_SEQUENCE = (
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper,
+    generation.TypicalLogitsWarper,
+    _RepetitionPenalty,
+    generation.SuppressTokensLogitsProcessor,
+    generation.StopStringCriteria,
+)
+
+
+class Rules(NamedTuple):
+    """transformers' logits processors and stopping criteria, as it builds them for one left-padded batch.
+
+    The criteria leave out the length and the stop tokens, which each `SequenceState` checks for itself.
+    """
+
+    processors: LogitsProcessorList
+    criteria: Sequence[StoppingCriteria] = ()
+
+    @property
+    def are_per_sequence(self) -> bool:
+        """Whether they hold no matter which sequences are decoded together, as continuous batching needs."""
+        return all(type(rule) in _PER_SEQUENCE for rule in (*self.processors, *self.criteria))
+
+    def for_any_batch(self) -> "Rules":
+        """Return the rules with a repetition penalty that forgets the padding of the batch it was built for."""
+        processors = LogitsProcessorList()
+        for processor in self.processors:
+            is_penalty = isinstance(processor, _RepetitionPenalty)
+            processors.append(_RepetitionPenalty(processor.penalty) if is_penalty else processor)
+        return Rules(processors, self.criteria)
+
+    def advance(self, sequences: Sequence[SequenceState], history: Tensor, logits: Tensor, pick: Picker) -> Tensor:
+        """Choose the next token of each sequence, and append it to that sequence.
+
+        Args:
+            sequences: The sequences, which have the same sampling parameters. Those that have finished ignore it.
+            history: Their tokens so far, left-padded: (sequences, width).
+            logits: Their next token's logits in fp32: (sequences, vocabulary).
+            pick: Picks the tokens, once the processors have turned the logits into scores.
+
+        Returns:
+            The history with the new tokens: (sequences, width + 1).
+        """
+        scores = self.processors(history, logits)
+        tokens = pick(scores, sequences)
+        history = torch.cat([history, tokens[:, None]], 1)
+        criteria_met = sum((criterion(history, None) for criterion in self.criteria), torch.zeros_like(tokens))
+
+        log_probs: Sequence[float | None] = [None] * len(sequences)
+        if sequences[0].request.params.log_probs:
+            log_probs = log_probs_of(tokens, scores).tolist()
+
+        outcomes = torch.stack([tokens, criteria_met], 1).tolist()  # one wait for the device
+        for sequence, (token, met), log_prob in zip(sequences, outcomes, log_probs, strict=True):
+            sequence.append(token, log_prob, ends_here=bool(met))
+        return history
