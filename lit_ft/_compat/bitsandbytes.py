@@ -1,52 +1,73 @@
-"""bitsandbytes, imported only where it is used, and without the kernel that it would fetch from the Hub and run."""
+"""Patches that keep bitsandbytes from being imported needlessly, and from running a kernel fetched from the Hub."""
 
-import itertools
+import importlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
-from typing import Any
-from unittest.mock import patch
+from types import ModuleType
 
-_ASK_FOR_IT = "peft.tuners.lora.model", "peft.utils.quantization_utils"
-_QUESTIONS = "is_bnb_available", "is_bnb_4bit_available"
+from lit_ft._compat.patching import patched
+
+_PEFT_MODULES_THAT_CHECK = ("peft.tuners.lora.model", "peft.utils.quantization_utils")
 
 
 def keep_from_hub_kernel() -> None:
-    """Call it before anything may import bitsandbytes, which does without the kernel if it can't import `kernels`."""
-    if "bitsandbytes" not in sys.modules and not any(isinstance(one, _Finder) for one in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    """Make a later import of bitsandbytes do without the kernel that it would fetch from the Hub and run.
+
+    Call this before anything may import bitsandbytes. It does without the kernel if it can't import `kernels`.
+    """
+    is_installed = any(isinstance(finder, _WithoutKernelsFinder) for finder in sys.meta_path)
+    if "bitsandbytes" not in sys.modules and not is_installed:
+        sys.meta_path.insert(0, _WithoutKernelsFinder())
 
 
-class _Finder(MetaPathFinder):
-    def find_spec(self, name: str, *where: Any, **options: Any) -> ModuleSpec | None:
+class _WithoutKernelsFinder(MetaPathFinder):
+    """Finds bitsandbytes as the other finders do, and has it run its import with the `kernels` package hidden."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "bitsandbytes":
             return None
-        found = (other.find_spec(name, *where, **options) for other in sys.meta_path if other is not self)
-        spec: Any = next(filter(None, found), None)
+
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
-            spec.loader.exec_module = _without_kernels()(spec.loader.exec_module)
+            hide_kernels = _kernels_hidden()  # a context manager is a decorator too
+            vars(spec.loader)["exec_module"] = hide_kernels(spec.loader.exec_module)
         return spec
 
 
 @contextmanager
-def _without_kernels() -> Iterator[None]:
-    kernels, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+def _kernels_hidden() -> Iterator[None]:
+    """Make `import kernels` fail, and silence the logger with which bitsandbytes complains of that."""
+    kernels = sys.modules.get("kernels")
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logger.disabled = True
     try:
         yield
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
+        if kernels:
+            sys.modules["kernels"] = kernels
         logger.disabled = False
 
 
 @contextmanager
 def unseen_by_peft() -> Iterator[None]:
-    """peft takes seconds to import it, just to look for its layers. Before any import, a model can have none."""
-    with ExitStack() as stack:
-        for module, name in () if "bitsandbytes" in sys.modules else itertools.product(_ASK_FOR_IT, _QUESTIONS):
-            stack.enter_context(patch(f"{module}.{name}", lambda: False))
+    """Have peft take bitsandbytes as not installed, unless it has been imported already.
+
+    peft takes seconds to import it, just to look for its layers. Before any import, a model can have none.
+    """
+    with ExitStack() as patches:
+        if "bitsandbytes" not in sys.modules:
+            for name in _PEFT_MODULES_THAT_CHECK:
+                module = importlib.import_module(name)
+                patches.enter_context(
+                    patched(module, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
+                )
         yield

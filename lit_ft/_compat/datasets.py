@@ -2,5 +2,5 @@
 
 
 def fingerprint(value: object) -> str | None:
-    """The hash of a `datasets.Dataset`'s rows and transforms, or None for any other object."""
+    """Return the hash of a `datasets.Dataset`'s rows and transforms, or None for any other object."""
     return getattr(value, "_fingerprint", None)

@@ -1,9 +1,9 @@
-"""torch's private names."""
+"""The private names of torch that lit-ft uses, each behind a function."""
 
 import importlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from types import MethodType
 from typing import Any
@@ -11,41 +11,62 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from lit_ft._compat.patching import Override
 from lit_ft._compat.transformers import HOOKS_INSTALLED
+
+_TOKENS_HINT = 512  # oneDNN chooses a layout for this many tokens, which then serves any number
+_IS_CAUSAL = True
+_RETURN_DEBUG_MASK = False
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module itself has a forward hook, a forward pre-hook or a backward hook."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def without_hooks(module: Any, replacements: Mapping[nn.Module, Any] = {}) -> Any:
-    """A copy that shares the weights. No strategy notices its calls, so ranks may make different numbers of them."""
-    if module is None or module in replacements:
-        return replacements.get(module)
+def without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module, object] = {}) -> Any:
+    """Return a copy of a module tree that shares its weights and has no forward hooks.
+
+    No strategy notices calls of the copy, so ranks may make different numbers of them.
+
+    Args:
+        module: The root of the tree. A child of a module may be None.
+        replacements: What to put in the place of certain submodules, which are then not copied.
+    """
+    if module is None:
+        return None
+    if module in replacements:
+        return replacements[module]
+
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    vars(copy)["_modules"] = {name: without_hooks(child, replacements) for name, child in module._modules.items()}
-    vars(copy).pop(HOOKS_INSTALLED, None)
-    if isinstance(forward := vars(module).get("forward"), MethodType):
+    attributes = vars(copy)
+    attributes.update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    attributes["_modules"] = {name: without_hooks(child, replacements) for name, child in module._modules.items()}
+    attributes.pop(HOOKS_INSTALLED, None)
+
+    forward = vars(module).get("forward")
+    if isinstance(forward, MethodType):  # the instance's own, which is still bound to the original
         copy.forward = MethodType(forward.__func__, copy)
     return copy
 
 
 @contextmanager
 def without_backward_hooks(model: nn.Module) -> Iterator[None]:
-    hooks = {module: module._backward_hooks for module in model.modules() if module._backward_hooks}
-    for module in hooks:
+    """Take the backward hooks off all the model's modules for the length of a block."""
+    hooks_by_module = {module: module._backward_hooks for module in model.modules() if module._backward_hooks}
+    for module in hooks_by_module:
         module._backward_hooks = OrderedDict()
     try:
         yield
     finally:
-        for module, own in hooks.items():
-            module._backward_hooks = own
+        for module, hooks in hooks_by_module.items():
+            module._backward_hooks = hooks
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers of `state_dict()`, which would also gather or serialize the parameters."""
+    """Return the buffers that `state_dict()` has, without gathering or serializing the parameters as that would."""
     return {
         f"{prefix}.{name}".removeprefix("."): buffer
         for prefix, module in model.named_modules()
@@ -55,65 +76,102 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def write_count(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place."""
+    """Return how often the tensor has been changed in place. An inference tensor keeps no count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def prepack(weight: Tensor) -> Tensor:
-    """A linear layer's weight in the layout of oneDNN's matmul."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)  # the number of tokens is only a hint
+    """Return a linear layer's (out, in) weight in the layout of oneDNN's matmul."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TOKENS_HINT)
 
 
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, prepacked or not. On AMD's CPUs it is much faster in fp32 than torch's own matmul."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Compute `inputs @ weight.T` with oneDNN, from (tokens, in) and an (out, in) weight that may be prepacked.
+
+    On AMD's CPUs it is much faster in fp32 than torch's own matmul.
+    """
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")  # no bias or activation
 
 
 def default_store() -> Any:
+    """Return the `dist.Store` through which the default process group was set up. Its stub lacks `clone`."""
     return dist.distributed_c10d._get_default_store()
 
 
 def timeout_of(group: Any) -> timedelta:
+    """Return how long the collectives of a process group wait. The fake backend of simulations gives 0."""
     if dist.get_backend(group) == "fake":
         return timedelta()
     return group._get_backend(group._device_types[0]).options._timeout
 
 
-def set_timeout(group: Any, timeout: timedelta) -> None:
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Set how long the collectives of an existing process group wait."""
     if dist.get_backend(group) != "fake":
         dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def unscale_before_step(optimizer: Any) -> None:
-    """A fused optimizer would take a loss scale out of the gradients inside its step, too late for clipping."""
-    optimizer._step_supports_amp_scaling = False
+def unscale_before_step(optimizer: Optimizer) -> None:
+    """Have a `GradScaler` take the loss scale out of the gradients before the optimizer's step.
+
+    A fused optimizer would do that inside its step, too late for clipping.
+    """
+    vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
-def flash_forward(inputs: Sequence[Tensor], layout: Sequence[Any], dropout: float, **options: Any) -> list[Tensor]:
-    """Causal attention over sequences of any lengths: the output, its log-sum-exp, and the state of its dropout.
+def flash_forward(
+    inputs: Sequence[Tensor], layout: Sequence[Tensor | int], dropout: float, **options: object
+) -> list[Tensor]:
+    """Run causal FlashAttention over packed sequences of any lengths.
 
     `varlen_attn` calls the same kernel, but hides its backward pass and can't differentiate the log-sum-exp.
+
+    Args:
+        inputs: The query, key and value, each (tokens, heads, head size).
+        layout: The cumulative lengths of the queries and of the keys, then the longest of each.
+        dropout: The probability of attention dropout.
+        **options: The kernel's keyword arguments, such as `scale` and `window_size_left`.
+
+    Returns:
+        The output (tokens, heads, head size), its log-sum-exp (heads, tokens), and two tensors of dropout state.
     """
-    return torch.ops.aten._flash_attention_forward(*inputs, *layout, dropout, True, False, **options)[:4]
+    results = torch.ops.aten._flash_attention_forward(
+        *inputs, *layout, dropout, _IS_CAUSAL, _RETURN_DEBUG_MASK, **options
+    )
+    return results[:4]
 
 
 def flash_backward(
-    tensors: Sequence[Tensor], layout: Sequence[Any], dropout: float, state: Sequence[Tensor], **options: Any
+    tensors: Sequence[Tensor],
+    layout: Sequence[Tensor | int],
+    dropout: float,
+    state: Sequence[Tensor],
+    **options: object,
 ) -> list[Tensor]:
-    """From the output's gradient, the inputs, the output and its log-sum-exp to the inputs' gradients."""
-    return torch.ops.aten._flash_attention_backward(*tensors, *layout, dropout, True, *state, **options)
+    """Compute the gradients of the query, key and value of a call of `flash_forward`.
+
+    Args:
+        tensors: The output's gradient, the query, the key, the value, the output and its log-sum-exp.
+        layout: As in the forward call.
+        dropout: As in the forward call.
+        state: The two tensors of dropout state that the forward call returned.
+        **options: As in the forward call.
+    """
+    return torch.ops.aten._flash_attention_backward(*tensors, *layout, dropout, _IS_CAUSAL, *state, **options)
 
 
 def with_any_length(tensor: Tensor, dimension: int = 0) -> Tensor:
-    """An alias for which `torch.compile` makes code that serves every size of this dimension."""
+    """Return a detached alias for which `torch.compile` makes code that serves every size of this dimension."""
     tensor = tensor.detach()
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return tensor
 
 
-def newton_schulz_override(function: Any) -> tuple[object, str, Any]:
+def newton_schulz_override(function: Callable[..., Tensor]) -> Override:
+    """Return the override with which `torch.optim.Muon` orthogonalizes its updates by `function`."""
     return importlib.import_module("torch.optim._muon"), "_zeropower_via_newtonschulz", function
 
 
-def recompile_limit(limit: int) -> Any:
+def recompile_limit(limit: int) -> AbstractContextManager[None]:
+    """Return a context in which `torch.compile` compiles a function up to `limit` times before it gives up."""
     return torch._dynamo.config.patch(recompile_limit=limit)

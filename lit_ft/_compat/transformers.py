@@ -1,14 +1,22 @@
-"""transformers' private names."""
+"""The private names of transformers that lit-ft uses, and the patches of its registries and of its loading."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, core_model_loading, modeling_utils
+from torch import Tensor, nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    core_model_loading,
+    modeling_utils,
+)
+
+from lit_ft._compat.patching import Override, environment_variable, patched
 
 ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"
 """The attribute of a config that names its attention function. The public setter would change its towers' too."""
@@ -16,71 +24,94 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 """The attribute by which a model knows that it has the hooks that collect its routers' logits."""
 
 
+def register_attention(name: str, attention: Callable[..., object], make_mask: Callable[..., object]) -> None:
+    """Register an attention function and the function that makes its mask, for configs that select `name`."""
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, make_mask)
+
+
 def can_replace_attention(model: PreTrainedModel) -> bool:
+    """Return whether the model takes its attention function from transformers' registry."""
     return model._can_set_attn_implementation()
 
 
 def fp32_modules(model: object) -> list[str]:
-    """Parts of the names of the parameters that a model needs in fp32."""
+    """Return substrings of the names of the parameters that a model needs in fp32."""
     return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
-def generation_config(model: PreTrainedModel, settings: dict[str, Any]) -> GenerationConfig:
-    """What `generate` makes of these settings, the model's own and its defaults."""
-    return model._prepare_generation_config(None, **settings)[0]
+def generation_config(model: PreTrainedModel, settings: Mapping[str, object]) -> GenerationConfig:
+    """Return the config that `generate` would make of these settings, the model's own and transformers' defaults."""
+    config, _ = model._prepare_generation_config(None, **settings)
+    return config
 
 
 @contextmanager
-def watching_loads(loaded: Callable[[PreTrainedModel, str, torch.dtype], None], lazily: bool) -> Iterator[None]:
-    """Have `from_pretrained` take one tensor at a time, and then call `loaded` with its name and its due dtype.
+def watching_loads(on_loaded: Callable[[PreTrainedModel, str, torch.dtype], None], lazily: bool) -> Iterator[None]:
+    """Have `from_pretrained` load one tensor at a time, and call `on_loaded` after each.
 
-    If `lazily`, a matrix is still a view of its file at that point, in the dtype that it has there.
+    Args:
+        on_loaded: Takes the model, the tensor's name, and the dtype that the tensor is meant to have.
+        lazily: Whether a matrix is still a view of its file at that point, in the dtype that it has there.
     """
-    set_parameter, read = core_model_loading.set_param_for_module, core_model_loading._materialize_copy
+    set_parameter = core_model_loading.set_param_for_module
+    materialize = core_model_loading._materialize_copy
 
-    def set_and_tell(model: PreTrainedModel, name: str, value: Tensor, *others: Any) -> None:
-        owner, _, own = name.rpartition(".")
-        due = getattr(getattr(model.get_submodule(owner), own, None), "dtype", value.dtype)
-        set_parameter(model, name, value, *others)
-        plan = model._get_dtype_plan(due)
-        loaded(model, name, next((plan[part] for part in plan if part in name), due))
+    def set_parameter_and_report(model: PreTrainedModel, name: str, value: Tensor, *arguments: object) -> None:
+        module_name, _, attribute = name.rpartition(".")
+        placeholder = getattr(model.get_submodule(module_name), attribute, None)
+        dtype = getattr(placeholder, "dtype", value.dtype)
+        set_parameter(model, name, value, *arguments)
 
-    def view(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = stored[...]
-        return tensor if lazily and tensor.ndim > 1 and tensor.is_floating_point() else read(tensor, device, dtype)
+        special_dtypes = model._get_dtype_plan(dtype)  # by a substring of the name
+        dtype = next((special for pattern, special in special_dtypes.items() if pattern in name), dtype)
+        on_loaded(model, name, dtype)
+
+    def view_or_copy(stored: Tensor, device: object = None, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = stored[...]  # this turns a safetensors slice into a view of its file
+        if lazily and tensor.ndim > 1 and tensor.is_floating_point():
+            return tensor
+        return materialize(tensor, device, dtype)
 
     with (
-        patch.multiple(core_model_loading, set_param_for_module=set_and_tell, _materialize_copy=view),
-        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),  # it reserves unquantized sizes
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patched(core_model_loading, set_param_for_module=set_parameter_and_report, _materialize_copy=view_or_copy),
+        patched(modeling_utils, caching_allocator_warmup=lambda *_: None),  # it reserves the unquantized sizes
+        environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),
     ):
         yield
 
 
 def as_published(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of a model's weights, with the names and layout that its files have."""
+    """Return some of a model's weights with the names and the layout that its files have."""
     return core_model_loading.revert_weight_conversion(model, weights)
 
 
-def packed_parameter(packed: Tensor, shape: torch.Size) -> torch.nn.Parameter:
-    """Quantized weights that transformers takes as loaded, and that peft makes adapters of this shape for."""
-    parameter: Any = torch.nn.Parameter(packed, requires_grad=False)
-    parameter.ds_shape = shape
+def packed_parameter(packed: Tensor, shape: torch.Size) -> nn.Parameter:
+    """Wrap quantized weights in a frozen parameter that transformers takes as loaded.
+
+    peft makes adapters of the unquantized `shape` for it, because it reads that from where ZeRO 3 would put it.
+    """
+    parameter = nn.Parameter(packed, requires_grad=False)
+    vars(parameter)["ds_shape"] = shape
     mark_loaded(parameter)
     return parameter
 
 
-def mark_loaded(*parts: Any) -> None:
-    """So that transformers doesn't give these layers or parameters random values."""
-    for part in parts:
-        part._is_hf_initialized = True
+def mark_loaded(*layers_or_parameters: Any) -> None:
+    """Mark layers or parameters as loaded, so that transformers doesn't give them random values."""
+    for target in layers_or_parameters:
+        target._is_hf_initialized = True
 
 
-def with_last_processor(model: PreTrainedModel, processor: Any) -> tuple[object, str, Any]:
-    """An override. `generate` would put a processor that it is given before the temperature and the other warpers."""
-    own = model._get_logits_processor
-    return (
-        model,
-        "_get_logits_processor",
-        lambda *args, **kwargs: type(found := own(*args, **kwargs))([*found, processor]),
-    )
+def with_last_processor(model: PreTrainedModel, processor: Callable[..., Tensor]) -> Override:
+    """Return the override with which the model's `generate` applies a logits processor after all the others.
+
+    A processor that is passed to `generate` would run before the temperature and the other warpers.
+    """
+    build_processors = model._get_logits_processor
+
+    def build_and_append(*args: object, **kwargs: object) -> LogitsProcessorList:
+        processors = build_processors(*args, **kwargs)
+        return type(processors)([*processors, processor])
+
+    return model, "_get_logits_processor", build_and_append

@@ -1,17 +1,17 @@
-"""The one package that knows which strategy runs. The others ask a `Backend`."""
+"""The one package that knows which strategy runs. The other packages ask a `Backend`."""
 
 import os
 from datetime import timedelta
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
     FSDPStrategy,
     ModelParallelStrategy,
     SingleDeviceStrategy,
-    StrategyRegistry,
+    Strategy,
 )
 
 from lit_ft._compat.lightning import strategies as lightning
@@ -20,7 +20,8 @@ from lit_ft.parallel.backend import Backend, Shard, StoredTensor
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
 from lit_ft.parallel.sequence import SequenceGroup
 from lit_ft.parallel.sharding import Sharding
-from lit_ft.parallel.zero import ZeROBackend, ZeROStrategy
+from lit_ft.parallel.zero import ZeROBackend
+from lit_ft.parallel.zero_strategy import ZeROStrategy
 
 __all__ = [
     "Backend",
@@ -38,40 +39,63 @@ __all__ = [
 
 
 def require_installed(strategy: object) -> None:
-    """For a name or a config, before Lightning builds it and fails in its own words."""
+    """Refuse a strategy's name or config if it needs DeepSpeed and that is missing.
+
+    Call this before Lightning builds the strategy, which would fail without naming lit-ft's extra.
+    """
     if "deepspeed" in str(strategy).lower():
         require_extra("deepspeed", "This trainer.strategy")
 
 
 def adopt(trainer: Trainer) -> None:
-    """Make the trainer's strategy one that gives the one-process result, or refuse it."""
+    """Make the trainer's strategy one that gives the same result as one process, or refuse it."""
     if lightning.strategy_name(trainer) == "fsdp" and isinstance(trainer.strategy, FSDPStrategy):
         lightning.replace_strategy(trainer, FSDP2Strategy())
     strategy = trainer.strategy
-    if lightning.strategy_name(trainer) and isinstance(strategy, DDPStrategy):  # else the gradients exist twice
+
+    if lightning.strategy_name(trainer) and isinstance(strategy, DDPStrategy):
+        # Without this, DDP keeps the gradients twice. A user's own strategy object is left as it is.
         lightning.ddp_options(strategy).setdefault("gradient_as_bucket_view", True)
-    if (seconds := os.environ.get("LIT_FT_TIMEOUT")) is not None:
-        if not (seconds.isdigit() and int(seconds)):
-            raise UsageError(f"LIT_FT_TIMEOUT must be a whole number of seconds, not {seconds!r}.")
-        lightning.set_timeout(strategy, timedelta(seconds=int(seconds)))
-    # The user's object keeps its settings and gains our corrections.
+    _set_timeout_from_environment(strategy)
+    _convert_to_our_subclass(strategy)
+
+    if isinstance(strategy, ZeROStrategy):
+        strategy.check_config(trainer)
+    else:
+        _refuse_if_unsupported(strategy)
+
+
+def _set_timeout_from_environment(strategy: Strategy) -> None:
+    """Have the strategy's collectives wait for `LIT_FT_TIMEOUT` seconds, if that variable is set."""
+    seconds = os.environ.get("LIT_FT_TIMEOUT")
+    if seconds is None:
+        return
+    if not (seconds.isdigit() and int(seconds)):
+        raise UsageError(f"LIT_FT_TIMEOUT must be a whole number of seconds, not {seconds!r}.")
+    lightning.set_timeout(strategy, timedelta(seconds=int(seconds)))
+
+
+def _convert_to_our_subclass(strategy: Strategy) -> None:
+    """Give one of Lightning's sharding strategies lit-ft's corrections. The object keeps the user's settings."""
     if type(strategy) is DeepSpeedStrategy:
-        strategy.__class__ = ZeROStrategy
+        lightning.convert_to_subclass(strategy, ZeROStrategy)
     elif type(strategy) is ModelParallelStrategy:
         if lightning.tensor_parallel_size(strategy) != 1:
             raise UsageError("Tensor parallelism is not supported. Set tensor_parallel_size=1, or use strategy='fsdp'.")
-        strategy.__class__ = FSDP2Strategy
-    if isinstance(strategy, ZeROStrategy):
-        strategy.check(trainer)
-    elif isinstance(strategy, FSDPStrategy):
+        lightning.convert_to_subclass(strategy, FSDP2Strategy)
+
+
+def _refuse_if_unsupported(strategy: Strategy) -> None:
+    """Refuse a strategy unless it is a single device, DDP or FSDP2, on a device other than XLA."""
+    if isinstance(strategy, FSDPStrategy):
         raise UsageError(
             "Lightning's FSDPStrategy is FSDP1, which flattens matrices and can't clip by norm. "
             "Use strategy='fsdp', which lit-ft's models run as FSDP2."
         )
-    elif (
-        isinstance(strategy, DeepSpeedStrategy)
+    if (
+        isinstance(strategy, DeepSpeedStrategy)  # a user's subclass, which would pass as a DDPStrategy
         or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy)
-        or trainer.strategy.root_device.type == "xla"
+        or strategy.root_device.type == "xla"
     ):
         raise UsageError(
             f"{type(strategy).__name__} is not known to give the one-process result. "
@@ -80,24 +104,29 @@ def adopt(trainer: Trainer) -> None:
 
 
 def single_device(backend: Backend) -> Backend:
-    """This rank's device by itself, in the run's precision."""
-    plugin = backend.strategy.precision_plugin
-    is_own = isinstance(backend.strategy, SingleDeviceStrategy | DDPStrategy) and not backend.flattens_parameters
-    mixed = None if plugin.precision == "32-true" else MixedPrecision("bf16-mixed", backend.device.type)
-    return Backend(SingleDeviceStrategy(backend.device, precision_plugin=plugin if is_own else mixed))
+    """Return a backend for this rank's device by itself, in the precision of the run that `backend` serves."""
+    plugin: Precision | None = backend.strategy.precision_plugin
+    is_unsharded = isinstance(backend.strategy, SingleDeviceStrategy | DDPStrategy) and not backend.flattens_parameters
+    if not is_unsharded:  # a sharding strategy's plugin may work only with that strategy
+        is_fp32 = backend.strategy.precision_plugin.precision == "32-true"
+        plugin = None if is_fp32 else MixedPrecision("bf16-mixed", backend.device.type)
+    return Backend(SingleDeviceStrategy(backend.device, precision_plugin=plugin))
 
 
 def backend_for(trainer: Trainer | None) -> Backend:
+    """Return the backend of a trainer that `adopt` has accepted, or of one CPU if there is no trainer."""
     if trainer is None:
         return Backend(SingleDeviceStrategy())
     if isinstance(trainer.strategy, ZeROStrategy):
         return ZeROBackend(trainer.strategy)
-    return FSDPBackend(trainer.strategy) if isinstance(trainer.strategy, FSDP2Strategy) else Backend(trainer.strategy)
+    if isinstance(trainer.strategy, FSDP2Strategy):
+        return FSDPBackend(trainer.strategy)
+    return Backend(trainer.strategy)
 
 
-StrategyRegistry.register("fsdp_offload", FSDP2Strategy, "FSDP2 with offload", override=True, offload=True)
-StrategyRegistry.register("hsdp", FSDP2Strategy, "FSDP2 within each node", override=True, within_nodes=True)
-StrategyRegistry.register(
-    "deepspeed_stage_1_offload", DeepSpeedStrategy, "ZeRO 1 with offload", True, stage=1, offload_optimizer=True
+lightning.register_strategy("fsdp_offload", FSDP2Strategy, "FSDP2 with offload", offload=True)
+lightning.register_strategy("hsdp", FSDP2Strategy, "FSDP2 within each node", within_nodes=True)
+lightning.register_strategy(
+    "deepspeed_stage_1_offload", DeepSpeedStrategy, "ZeRO 1 with offload", stage=1, offload_optimizer=True
 )
 lightning.allow_fsdp_on_cpu()

@@ -1,4 +1,4 @@
-"""FSDP2: each rank keeps some rows of every parameter, as a DTensor."""
+"""FSDP2, under which each rank keeps a range of every parameter's first dimension, as a DTensor."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -16,134 +16,174 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lit_ft._compat.lightning.strategies import DataParallelOnly
 from lit_ft._compat.torch import set_timeout, timeout_of
-from lit_ft.parallel.backend import Backend, Shard, StoredTensor, receive
+from lit_ft.parallel.backend import Backend, Shard, StoredTensor, broadcast_from_rank_zero
 from lit_ft.parallel.sharding import Sharding
 
 
 class FSDP2Strategy(DataParallelOnly):
-    """Shards over all ranks, or `within_nodes`. With `offload`, the shards stay in the host's memory."""
+    """Lightning's strategy for FSDP2, which leaves sharding, placing and saving the model to lit-ft.
 
-    within_nodes = False
+    Args:
+        offload: Whether the shards stay in the host's memory.
+        within_nodes: Whether each node has a whole copy of the model, sharded over its own ranks (HSDP).
+        **options: The arguments of `ModelParallelStrategy`.
+    """
+
+    within_nodes = False  # for an object that got this class without `__init__`
 
     def __init__(self, offload: bool = False, within_nodes: bool = False, **options: Any) -> None:
         super().__init__(tensor_parallel_size=1, **options)
-        self.offload, self.within_nodes = offload, within_nodes
+        self.offload = offload
+        self.within_nodes = within_nodes
 
     def model_to_device(self) -> None:
-        """`shard_model` has placed everything."""
+        """Do nothing, because `FSDPBackend.shard_model` has placed everything."""
 
-    # The module fills these in, in the form that every strategy shares.
-    def lightning_module_state_dict(self) -> dict[str, Any]:
+    def lightning_module_state_dict(self) -> dict[str, Tensor]:
+        """Return no weights. The module adds them to a checkpoint, in the form that every strategy shares."""
         return {}
 
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """Return no state. The module adds it to a checkpoint, in the form that every strategy shares."""
         return {}
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Save one ordinary file from rank 0, and not a distributed checkpoint."""
         Strategy.save_checkpoint(self, *args, **kwargs)
 
 
 class FSDPBackend(Backend):
+    """The backend for FSDP2.
+
+    It also shards a frozen model beside one under ZeRO 3. Its `strategy` is then DeepSpeed's, and has neither a mesh
+    nor the options of `FSDP2Strategy`.
+    """
+
     strategy: FSDP2Strategy
     shards_weights = True
 
     @property
-    def name(self) -> str:
-        return "hsdp" if getattr(self.strategy, "within_nodes", False) else "fsdp"
+    def _within_nodes(self) -> bool:
+        return getattr(self.strategy, "within_nodes", False)
 
     @property
-    def offloads(self) -> bool:  # type: ignore[override]
-        return getattr(self.strategy, "offload", False)
+    def name(self) -> str:
+        """The strategy's name in messages."""
+        return "hsdp" if self._within_nodes else "fsdp"
 
     @property
     def shard_count(self) -> int:
-        return self.local_ranks if getattr(self.strategy, "within_nodes", False) else self.world_size
+        """The number of ranks among which one copy of the model is divided."""
+        return self.local_ranks if self._within_nodes else self.world_size
 
     @property
     def sharding(self) -> Sharding:
-        return Sharding.fsdp(self.shard_count, self.offloads)
+        """How FSDP divides the weights, gradients and optimizer state among the ranks."""
+        return Sharding.fsdp(self.shard_count, offload=getattr(self.strategy, "offload", False))
 
     def own_part(self, whole: Tensor) -> Tensor:
-        return _rows(whole, self.rank % self.shard_count, self.shard_count)
+        """Return the range of a parameter's first dimension that this rank will keep once `shard_model` has run."""
+        return _chunk(whole, self.rank % self.shard_count, self.shard_count)
 
     def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
-        has_mesh = isinstance(self.strategy, FSDP2Strategy)
-        mesh = (
-            self.strategy.device_mesh["data_parallel"]
-            if has_mesh
-            else init_device_mesh(self.device.type, (self.world_size,))
-        )
+        """Apply `fully_shard` to each block, and then to the rest of the network.
+
+        Unless each rank `has_own` values for its shard, a unit first gets rank 0's values.
+        """
+        mesh = self._make_mesh()
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if self.sharding.offload else OffloadPolicy()
+
+        broadcast_from_rank_zero(network.buffers(), self.device)
+        for unit in (*blocks, network):
+            if not has_own:
+                unsharded = (parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor))
+                broadcast_from_rank_zero(unsharded, self.device)
+            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+
+    def _make_mesh(self) -> DeviceMesh:
+        """Return the mesh to shard over, with the run's timeout: (ranks,), or (nodes, local ranks) for HSDP."""
+        if isinstance(self.strategy, FSDP2Strategy):
+            mesh = self.strategy.device_mesh["data_parallel"]
+        else:
+            mesh = init_device_mesh(self.device.type, (self.world_size,))
         if self.shard_count < self.world_size:
-            shape, names = (self.world_size // self.shard_count, self.shard_count), ("replicate", "shard")
-            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+            shape = (self.world_size // self.shard_count, self.shard_count)
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
         for group in mesh.get_all_groups():
             set_timeout(group, timeout_of(torch.distributed.group.WORLD))
-        options: dict[str, Any] = {
-            "mesh": mesh,
-            "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(self.device.type != "cpu") if self.offloads else OffloadPolicy(),
-        }
-        receive(network.buffers(), self.device)
-        for unit in (*blocks, network):
-            receive((p for p in unit.parameters() if not (has_own or isinstance(p, DTensor))), self.device)
-            fully_shard(unit, **options)
+        return mesh
 
     @contextmanager
     def inference(self, network: nn.Module) -> Iterator[None]:
+        """Surround forward passes that no backward pass follows, and free the gathered weights afterwards."""
         yield
         for module in network.modules():  # without a backward pass, the root keeps its gathered weights
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _local(self, tensor: Tensor) -> Tensor:
+    def _local_values(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()
 
-    def _view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
-        return rows_of(parameter, whole)
+    def _shard_view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        return _local_chunk(parameter, whole)
 
     def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
-        return _like(parameter, shard.to(self.device)).full_tensor()
+        """Join the ranks' shards into a tensor with the parameter's shape. All ranks call this together."""
+        return _as_dtensor_like(parameter, shard.to(self.device)).full_tensor()
 
-    def _total(self, norm: Tensor) -> Tensor:
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+    def _global_norm(self, norm: Tensor) -> Tensor:
+        return whole(norm)
 
-    def _saved_state(self, parameter: nn.Parameter, value: object) -> object:
+    def _state_to_save(self, parameter: nn.Parameter, value: object) -> object:
+        """Return one entry of a parameter's optimizer state, as a `Shard` if it is sharded."""
         return Shard(parameter, value.to_local()) if isinstance(value, DTensor) else value
 
-    def _own_state(self, parameter: nn.Parameter, value: Any) -> Any:
+    def _local_state(self, parameter: nn.Parameter, value: object) -> object:
+        """Return a copy of one entry of a checkpoint's optimizer state, sharded if it has the parameter's shape."""
         if isinstance(value, Tensor | StoredTensor) and value.shape == parameter.shape:
-            return _like(parameter, self.shard_of(parameter, value).to(parameter.device, copy=True))
-        return super()._own_state(parameter, value)
+            return _as_dtensor_like(parameter, self.shard_of(parameter, value).to(parameter.device, copy=True))
+        return super()._local_state(parameter, value)
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """For optimizers that need whole matrices. All ranks call it together."""
+    """Gather a DTensor from all ranks, which call this together. A plain tensor is returned as it is.
+
+    This is for optimizers that need whole matrices.
+    """
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """The inverse of `whole`."""
-    return _like(parameter, rows_of(parameter, values)) if isinstance(parameter, DTensor) else values
+    """Shard whole `values` as the parameter is sharded, which undoes `whole`."""
+    if isinstance(parameter, DTensor):
+        return _as_dtensor_like(parameter, _local_chunk(parameter, values))
+    return values
 
 
-def rows_of(parameter: Tensor, values: Tensor) -> Tensor:
+def _local_chunk(parameter: Tensor, values: Tensor) -> Tensor:
+    """Return the range of the first dimension of whole `values` that this rank has of a sharded parameter."""
     assert isinstance(parameter, DTensor)
     mesh = parameter.device_mesh
-    return _rows(values, mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+    shard_dim = mesh.ndim - 1  # under HSDP, the mesh's first dimension replicates
+    return _chunk(values, mesh.get_local_rank(shard_dim), mesh.size(shard_dim))
 
 
-def _rows(values: Tensor, shard: int, shards: int) -> Tensor:
-    rows = -(-len(values) // shards)
-    return values[shard * rows : (shard + 1) * rows]
+def _chunk(values: Tensor, index: int, count: int) -> Tensor:
+    """Return one of `count` chunks along the first dimension, as FSDP cuts them. The last may be short or empty."""
+    size = -(-len(values) // count)  # rounded up
+    return values[index * size : (index + 1) * size]
 
 
-def _like(parameter: Tensor, shard: Tensor) -> DTensor:
+def _as_dtensor_like(parameter: Tensor, shard: Tensor) -> DTensor:
+    """Wrap this rank's shard in a DTensor with the parameter's mesh, placements and whole shape."""
     assert isinstance(parameter, DTensor)
-    device = shard.device
-    placed = DTensor.from_local(
+    dtensor = DTensor.from_local(
         shard, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
     )
-    return placed.to(device)  # type: ignore[return-value]
+    return cast(DTensor, dtensor.to(shard.device))  # `from_local` moves an offloaded shard to the mesh's device

@@ -1,34 +1,61 @@
-"""What glibc does with freed memory during a run on the CPU."""
+"""What glibc's malloc does with freed memory during a run on the CPU."""
 
 import ctypes
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The numbers of two parameters of mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 _LARGEST_MMAP_THRESHOLD = 32 * 2**20
+
+
+class _Thresholds(NamedTuple):
+    """The sizes in bytes at which malloc returns freed memory to the system."""
+
+    trim: int
+    """Free memory at the top of the heap is returned once there is this much."""
+    mmap: int
+    """A block of this size is mapped by itself, and is returned as soon as it is freed."""
+
+
+_KEEP_FREED = _Thresholds(trim=2**31 - 1, mmap=_LARGEST_MMAP_THRESHOLD)
+_RETURN_FREED = _Thresholds(trim=2**17, mmap=2**18)
+# glibc can't be asked for its values. It arrives at these by itself once large blocks have been freed.
+_GLIBC_SETTLED = _Thresholds(trim=2 * _LARGEST_MMAP_THRESHOLD, mmap=_LARGEST_MMAP_THRESHOLD)
 
 
 @contextmanager
 def tuned_malloc(sharded: bool) -> Iterator[None]:
-    """Keep freed memory, which spares each forward pass a page fault for every page that it uses.
+    """Have malloc keep freed memory for the length of a block, or return it at once if the run is `sharded`.
 
-    If `sharded`, return it at once instead: gathered weights would leave holes in the heap, between the shards that
-    stay, and the holes would take most of what sharding saves.
+    Keeping it spares each forward pass a page fault for every page that it uses. But under sharding, gathered weights
+    would leave holes in the heap between the shards that stay, and the holes would take most of what sharding saves.
+    Nothing changes without glibc, or if the user has tuned malloc.
     """
-    by_user = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(n.startswith("MALLOC_") for n in os.environ)
-    if by_user or platform.libc_ver()[0] != "glibc":
+    if _is_tuned_by_user() or platform.libc_ver()[0] != "glibc":
         yield
         return
-    _set_thresholds(*((2**17, 2**18) if sharded else (2**31 - 1, _LARGEST_MMAP_THRESHOLD)))
+
+    _set_thresholds(_RETURN_FREED if sharded else _KEEP_FREED)
     try:
         yield
-    finally:  # glibc can't be asked for the old values; it arrives at these by itself once large blocks are freed
-        _set_thresholds(2 * _LARGEST_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+    finally:
+        _set_thresholds(_GLIBC_SETTLED)
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _set_thresholds(trim: int, mmap: int) -> None:
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, trim)
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, mmap)
+def _is_tuned_by_user() -> bool:
+    """Return whether an environment variable sets one of malloc's parameters."""
+    has_tunables = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    return has_tunables or any(name.startswith("MALLOC_") for name in os.environ)
+
+
+def _set_thresholds(thresholds: _Thresholds) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, thresholds.trim)
+    libc.mallopt(_M_MMAP_THRESHOLD, thresholds.mmap)

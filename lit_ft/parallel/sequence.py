@@ -1,4 +1,4 @@
-"""Ranks that share each pass (as in Ulysses): each has some of the tokens, and in attention some of the heads."""
+"""Sequence parallelism as in Ulysses: each rank has some of a pass's tokens, and in attention some of the heads."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,52 +13,79 @@ from lit_ft._compat.torch import timeout_of
 
 @dataclass
 class SequenceGroup:
+    """The ranks that divide each pass's tokens equally among them. All of them call each method together.
+
+    Attributes:
+        group: Their process group.
+        rank: This rank's index within the group.
+        size: The number of ranks in the group.
+    """
+
     group: dist.ProcessGroup
     rank: int
     size: int
 
-    def to_heads(self, states: Tensor, heads: list[int]) -> Tensor:
-        """From (all heads, own tokens, size) to (own heads, all tokens, size), given each rank's number of heads."""
-        received = _Exchange.apply(states, heads, [heads[self.rank]] * self.size, self.group)
-        return received.unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
+    def to_heads(self, states: Tensor, heads_per_rank: list[int]) -> Tensor:
+        """Exchange (all heads, local tokens, head size) for (local heads, all tokens, head size)."""
+        local_heads = heads_per_rank[self.rank]
+        received = _AllToAll.apply(states, heads_per_rank, [local_heads] * self.size, self.group)
+        by_rank = received.unflatten(0, (self.size, -1))  # (ranks, local heads, local tokens, head size)
+        return by_rank.transpose(0, 1).flatten(1, 2)
 
-    def to_tokens(self, states: Tensor, heads: list[int]) -> Tensor:
-        """From (all tokens, own heads, size) to (own tokens, all heads, size)."""
-        sent = states.unflatten(0, (self.size, -1)).transpose(1, 2).flatten(0, 1)
-        return _Exchange.apply(sent, [heads[self.rank]] * self.size, heads, self.group).transpose(0, 1)
+    def to_tokens(self, states: Tensor, heads_per_rank: list[int]) -> Tensor:
+        """Exchange (all tokens, local heads, head size) for (local tokens, all heads, head size)."""
+        local_heads = heads_per_rank[self.rank]
+        by_rank = states.unflatten(0, (self.size, -1))  # (ranks, local tokens, local heads, head size)
+        outgoing = by_rank.transpose(1, 2).flatten(0, 1)  # (ranks × local heads, local tokens, head size)
+        received = _AllToAll.apply(outgoing, [local_heads] * self.size, heads_per_rank, self.group)
+        return received.transpose(0, 1)
 
     def all_tokens(self, states: Tensor) -> Tensor:
-        """From (own tokens, size) to (all tokens, size). Backward sums the ranks' gradients."""
+        """Gather (local tokens, hidden) into (all tokens, hidden). Backward sums the ranks' gradients."""
         return _AllGather.apply(states, self)
 
 
 @cache
 def sequence_group(world: dist.ProcessGroup, size: int) -> SequenceGroup:
+    """Divide the world into groups of `size` consecutive ranks, once, and return this rank's group."""
     group, _ = dist.new_subgroups(size, timeout=timeout_of(world))
     return SequenceGroup(group, dist.get_rank() % size, size)
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
+    """A differentiable exchange of slices of the first dimension between all ranks of a group."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.back = received, sent, group
-        output = values.new_empty(sum(received), *values.shape[1:])
-        dist.all_to_all_single(output, values.contiguous(), received, sent, group)
+    def forward(
+        ctx: Any, values: Tensor, send_sizes: list[int], receive_sizes: list[int], group: dist.ProcessGroup
+    ) -> Tensor:
+        """Send `send_sizes[r]` slices to each rank r, and return the `receive_sizes[r]` from each, concatenated."""
+        ctx.reverse_arguments = (receive_sizes, send_sizes, group)
+        output = values.new_empty(sum(receive_sizes), *values.shape[1:])
+        dist.all_to_all_single(output, values.contiguous(), receive_sizes, send_sizes, group)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(grad, *ctx.back), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Send each slice's gradient back to the rank that the slice came from."""
+        return _AllToAll.apply(grad_output, *ctx.reverse_arguments), None, None, None
 
 
 class _AllGather(torch.autograd.Function):
+    """A differentiable concatenation of the ranks' tensors along the first dimension."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, ranks: SequenceGroup) -> Tensor:
-        ctx.ranks, output = ranks, values.new_empty(ranks.size * len(values), *values.shape[1:])
+        """Return the (local tokens, ...) tensors of all ranks as one of (all tokens, ...)."""
+        ctx.ranks = ranks
+        output = values.new_empty(ranks.size * len(values), *values.shape[1:])
         dist.all_gather(list(output.chunk(ranks.size)), values.contiguous(), ranks.group)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        each = [len(grad) // ctx.ranks.size] * ctx.ranks.size
-        return _Exchange.apply(grad, each, each, ctx.ranks.group).unflatten(0, (len(each), -1)).sum(0), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        """Return the sum of the gradients that all ranks have for this rank's tokens."""
+        ranks = ctx.ranks
+        sizes = [len(grad_output) // ranks.size] * ranks.size
+        received = _AllToAll.apply(grad_output, sizes, sizes, ranks.group)
+        return received.unflatten(0, (ranks.size, -1)).sum(0), None

@@ -1,334 +1,275 @@
-"""DeepSpeed's ZeRO: each rank keeps a shard of a flat fp32 copy of each parameter group."""
+"""DeepSpeed's ZeRO, under which each rank keeps a range of a flat fp32 copy of each parameter group."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lit_ft._compat import deepspeed as partitions
-from lit_ft._compat.lightning.strategies import OpenDeepSpeed
 from lit_ft._compat.torch import without_backward_hooks
-from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.overrides import overriding
-from lit_ft.parallel.backend import Addition, Backend, Named, OptimizerState, Shard, StoredTensor, receive
+from lit_ft.parallel.backend import (
+    Backend,
+    GradientTerm,
+    NamedParameters,
+    OptimizerState,
+    Shard,
+    StoredTensor,
+    broadcast_from_rank_zero,
+)
 from lit_ft.parallel.fsdp import FSDPBackend
 from lit_ft.parallel.sharding import Sharding
-
-# Keys of a DeepSpeed config that would change the result, and the option that does their job.
-_OURS_TO_SET = {
-    "optimizer": "model.optim",
-    "scheduler": "model.optim.schedule",
-    "gradient_accumulation_steps": "trainer.accumulate_grad_batches",
-    "train_batch_size": "data.batch_size",
-}
-_LOSSY = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
-
-
-class ZeROStrategy(OpenDeepSpeed):
-    """Lightning's strategy, made to run on a CPU too and to leave the loss's scale, loading and saving to lit-ft."""
-
-    config: dict[str, Any]
-    engine: Any = None
-
-    def check(self, trainer: Trainer) -> None:
-        zero = self.config.get("zero_optimization") or {}
-        if '"auto"' in json.dumps(self.config):
-            raise UsageError(
-                "The DeepSpeed config has values of 'auto', which only transformers' Trainer fills in. Remove them."
-            )
-        for key, option in _OURS_TO_SET.items():
-            if key in self.config and not self.is_config_final:
-                raise UsageError(f"The DeepSpeed config sets {key!r}. Remove that, and use {option}.")
-        if zero.get("stage") not in (1, 2, 3):
-            raise UsageError("The DeepSpeed config has no ZeRO stage from 1 to 3. Set one, or use strategy ddp.")
-        if lossy := next((key for key in _LOSSY if zero.get(key)), None):
-            raise UsageError(f"The DeepSpeed config sets {lossy!r}, which changes the result. Remove it.")
-        if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
-            raise UsageError("Checkpoints can't read state that is offloaded to NVMe. Offload to 'cpu'.")
-        sums_in_fp32 = (self.config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
-        if sums_in_fp32 and (zero["stage"], trainer.precision) == (1, "bf16-mixed"):
-            raise UsageError(
-                "Checkpoints can't read ZeRO 1 with a grad_accum_dtype of fp32. Use stage 2, or remove that."
-            )
-        if trainer.precision == "16-mixed":
-            raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
-        for key in ("fp16", "bf16", "torch_autocast"):
-            if (self.config.get(key) or {}).get("enabled") and (key, trainer.precision) != ("bf16", "bf16-mixed"):
-                raise UsageError(f"The DeepSpeed config enables {key!r}. Remove that, and use trainer.precision.")
-        if trainer.gradient_clip_algorithm == "value":
-            raise UsageError("DeepSpeed can't clip by value. Set trainer.gradient_clip_algorithm=norm.")
-        clip = trainer.gradient_clip_val
-        if clip and self.config.get("gradient_clipping", clip) != clip:
-            raise UsageError("The DeepSpeed config's gradient_clipping differs from the Trainer's. Remove one.")
-
-    @property
-    def root_device(self) -> torch.device:
-        device = super().root_device
-        return torch.device("cpu", 0) if device.type == "cpu" else device  # DeepSpeed reads the index
-
-    def setup_environment(self) -> None:
-        from deepspeed.accelerator import get_accelerator
-
-        if get_accelerator().device_name() != self.root_device.type:
-            raise UsageError(f"DeepSpeed has chosen another device. Set DS_ACCELERATOR={self.root_device.type}.")
-        DDPStrategy.setup_environment(self)
-
-    def setup_distributed(self) -> None:
-        if self.root_device.type != "cpu":
-            super().setup_distributed()
-            return
-        import deepspeed
-
-        DDPStrategy.setup_distributed(self)
-        self.export_ranks()
-        deepspeed.init_distributed("gloo")
-
-    def format_config(self) -> None:
-        self.config["train_micro_batch_size_per_gpu"] = 1  # used for its throughput figures only
-        self.config["zero_allow_untested_optimizer"] = True
-        self.config["zero_force_ds_cpu_optimizer"] = False
-        self.config["memory_breakdown"] = False
-        try:
-            super().format_config()
-        except MisconfigurationException as error:
-            raise UsageError(f"The DeepSpeed config can't be used: {first_line(error)}.") from None
-        if "bf16" in self.config:
-            self.config["bf16"]["check_grad_overflow"] = True
-            # At stage 1, fp32 would select another of DeepSpeed's optimizers, with other partitions.
-            summed_in = "bf16" if self.config["zero_optimization"]["stage"] == 1 else "fp32"
-            self.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", summed_in)
-        if self.root_device.type == "cpu":
-            self._shrink_buffers(self.config["zero_optimization"])
-
-    @staticmethod
-    def _shrink_buffers(zero: dict[str, Any]) -> None:
-        """The defaults take gigabytes to hide a network's latency, which on a CPU costs more than sharding saves."""
-        for key in ("reduce_bucket_size", "allgather_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size"):
-            zero[key] = min(zero.get(key, math.inf), 5_000_000)
-        for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance"):
-            zero.setdefault(key, 10_000_000)
-
-    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        self.finalize_config()
-        return nullcontext()  # `shard_model` partitions, after LoRA is added and seeded as on one device
-
-    def init_deepspeed(self) -> None:
-        assert self.lightning_module is not None
-        previous = self.lightning_module.__dict__.pop("_zero_engine", None)
-        if previous is not None:
-            previous.destroy()  # its hooks are still on the modules
-        self.engine, self.optimizers = None, []  # Lightning keeps an earlier fit's
-        if self.lightning_module.trainer.training or self.zero_stage_3:
-            super().init_deepspeed()
-            self.engine = self.lightning_module.__dict__["_zero_engine"] = self.model
-        else:
-            self.model_to_device()
-
-    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        # Lightning has divided by the accumulation count already.
-        return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
-
-    def teardown(self) -> None:
-        self.model = module = self.lightning_module
-        # Lightning would move the partitioned parameters to the CPU, where a later call can't use them.
-        with overriding([(module, "cpu", lambda: module)] if self.zero_stage_3 else []):
-            super().teardown()
-
-    # The module fills these in, in the form that every strategy shares.
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return {}
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        Strategy.save_checkpoint(self, *args, **kwargs)
-
-
-def _await_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """DeepSpeed frees a block when its input has a gradient. If that needs none, it does so before backward has run."""
-    if inputs and not inputs[0].requires_grad and any(parameter.requires_grad for parameter in block.parameters()):
-        return (inputs[0].detach().requires_grad_(torch.is_grad_enabled()), *inputs[1:])
-    return None
+from lit_ft.parallel.zero_strategy import ZeROStrategy
 
 
 class ZeROBackend(Backend):
+    """The backend for ZeRO's stages 1 to 3. A shard is a range of the flattened parameter, and may be empty.
+
+    At stages 1 and 2 only the master weights are sharded. At stage 3 the parameters are too, and a rank's partition of
+    one, in the compute dtype, is called its working shard.
+    """
+
     strategy: ZeROStrategy
     flattens_parameters = True
 
     def __init__(self, strategy: ZeROStrategy) -> None:
         super().__init__(strategy)
         self.shards_weights = strategy.zero_stage_3
-        self._hooks: list[RemovableHandle] = []
+        self._gradient_hooks: list[RemovableHandle] = []
 
     @property
     def name(self) -> str:
-        return f"deepspeed_stage_{self.strategy.config['zero_optimization']['stage']}"
-
-    @property
-    def offloads(self) -> bool:  # type: ignore[override]
-        return bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+        """The strategy's name in messages."""
+        return f"deepspeed_stage_{self.strategy.stage}"
 
     @property
     def sharding(self) -> Sharding:
-        return Sharding.zero(self.strategy.config["zero_optimization"]["stage"], self.shard_count, self.offloads)
+        """How ZeRO divides the weights, gradients and optimizer state among the ranks."""
+        offload = bool(self.strategy.config["zero_optimization"].get("offload_optimizer"))
+        return Sharding.zero(self.strategy.stage, self.shard_count, offload)
 
     @property
-    def _zero(self) -> Any:
-        """DeepSpeed's optimizer, if this is a fit."""
+    def _zero_optimizer(self) -> Any:
+        """DeepSpeed's optimizer, which wraps the configured one, or None outside a fit."""
         return self.strategy.optimizers[0] if self.strategy.optimizers else None
 
     def for_another_model(self) -> Backend:
-        """DeepSpeed's hooks serve one model, so FSDP shards the other."""
+        """Return the backend for a frozen model. DeepSpeed's hooks serve one model, so at stage 3 FSDP shards it."""
         return FSDPBackend(self.strategy) if self.shards_weights else Backend(self.strategy)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        size = -(-whole.numel() // self.world_size)
+        """Return the range of a flattened parameter that this rank will keep once `shard_model` has run."""
+        size = -(-whole.numel() // self.world_size)  # rounded up
         return whole.flatten()[self.rank * size :][:size]
 
     def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+        """Partition the network's parameters at stage 3, and set the units in which they are gathered.
+
+        Each rank keeps its own values for its partitions if it `has_own`, and otherwise gets those of rank 0.
+        """
         if not self.shards_weights:
             return
         import deepspeed
         from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 
-        receive(network.buffers(), self.device)
+        broadcast_from_rank_zero(network.buffers(), self.device)
         for unit in (*blocks, network):
-            whole = [parameter for parameter in unit.parameters() if not partitions.is_partitioned(parameter)]
-            parts = [self.own_part(parameter.data).clone() for parameter in whole if has_own]
-            for parameter in whole:
-                parameter.data = parameter.data.to(dtype)
-            deepspeed.zero.Init(module=unit, config_dict_or_path=self.strategy.config)  # sends rank 0's values
-            for parameter, part in zip(whole, parts, strict=False):
-                partitions.working_shard(parameter).data[: len(part)] = part
-        # As under FSDP: a block is gathered whole, whichever experts run, and the rest stays for the whole pass,
-        # because ranks call the head different numbers of times.
+            self._partition(unit, dtype, has_own)
+
+        # As under FSDP, a block is gathered whole, whichever of its experts run.
         for block in blocks:
             set_z3_leaf_module(block, True)
-            block.register_forward_pre_hook(_await_input_gradient)
+            block.register_forward_pre_hook(_require_input_gradient)
+
+        # The rest stays gathered for the whole pass, because ranks call the head different numbers of times.
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         for parameter in network.parameters():
             if parameter not in in_blocks:
                 deepspeed.zero.register_external_parameter(network, parameter)
 
-    def _flat_shard(self, parameter: nn.Parameter) -> partitions.FlatShard:
-        return partitions.flat_shard(parameter, self._zero, self.rank)
+    def _partition(self, module: nn.Module, dtype: torch.dtype, keep_local_values: bool) -> None:
+        """Cast and partition those of a module's parameters that are still whole.
 
-    def _is_whole(self, parameter: nn.Parameter) -> bool:
-        return not self.shards_weights and (self._zero is None or not parameter.requires_grad)
+        DeepSpeed gives every rank the values of rank 0. With `keep_local_values`, this rank's are put back afterwards.
+        """
+        import deepspeed
+
+        parameters = [parameter for parameter in module.parameters() if not partitions.is_partitioned(parameter)]
+        local_values = []
+        if keep_local_values:
+            local_values = [self.own_part(parameter.data).clone() for parameter in parameters]
+
+        for parameter in parameters:
+            parameter.data = parameter.data.to(dtype)
+        deepspeed.zero.Init(module=module, config_dict_or_path=self.strategy.config)
+
+        if keep_local_values:
+            for parameter, values in zip(parameters, local_values, strict=True):
+                partitions.working_shard(parameter).data[: len(values)] = values
+
+    def _locate_shard(self, parameter: nn.Parameter) -> partitions.FlatShard:
+        """Return where this rank's shard of a parameter lies in DeepSpeed's flat buffers."""
+        return partitions.flat_shard(parameter, self._zero_optimizer, self.rank)
+
+    def _is_unsharded(self, parameter: nn.Parameter) -> bool:
+        """Return whether every rank has all of a parameter: below stage 3, one that no optimizer is training."""
+        return not self.shards_weights and (self._zero_optimizer is None or not parameter.requires_grad)
 
     def shape(self, parameter: nn.Parameter) -> torch.Size:
+        """Return the shape of the whole parameter, even if it is partitioned."""
         return partitions.whole_shape(parameter)
 
     def master(self, parameter: nn.Parameter) -> Tensor:
-        if self._is_whole(parameter):
+        """Return a view of this rank's shard of the master weights, which is flat if the parameter is sharded."""
+        if self._is_unsharded(parameter):
             return parameter.detach()
-        shard = self._flat_shard(parameter)
-        return torch.empty(0, device=self.device) if shard.flat is None else shard.of(shard.flat)
+        shard = self._locate_shard(parameter)
+        return torch.empty(0, device=self.device) if shard.buffer is None else shard.view_in(shard.buffer)
 
-    def _view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
-        if self._is_whole(parameter):
+    def _shard_view(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        """Return the range of the flattened `whole` that matches this rank's shard of the parameter."""
+        if self._is_unsharded(parameter):
             return whole
-        shard = self._flat_shard(parameter)
-        return whole.flatten()[shard.in_parameter :][: shard.size]
+        shard = self._locate_shard(parameter)
+        return whole.flatten()[shard.start_in_parameter :][: shard.size]
 
     def all_gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
-        if self._is_whole(parameter):
+        """Join the ranks' shards into a tensor with the parameter's shape. All ranks call this together."""
+        if self._is_unsharded(parameter):
             return shard
+
+        # The shards differ in size, so each rank fills its range of zeros and the ranks add them up.
         whole = torch.zeros(self.shape(parameter), device=self.device)
         self.shard_of(parameter, whole).copy_(shard)
         torch.distributed.all_reduce(whole)
         return whole
 
     def masters_changed(self) -> None:
-        zero = self._zero
+        """Copy the master weights into the weights that forward passes read."""
+        zero_optimizer = self._zero_optimizer
         if not self.shards_weights:
-            if zero is not None:
-                zero.update_lp_params()
+            if zero_optimizer is not None:
+                zero_optimizer.update_lp_params()
             return
+
         engine = self.strategy.engine
         for parameter in engine.module.parameters():
-            if zero is not None and parameter.requires_grad:
-                partitions.working_shard(parameter)[: len(self.master(parameter))] = self.master(parameter)
+            if zero_optimizer is not None and parameter.requires_grad:
+                master = self.master(parameter)
+                partitions.working_shard(parameter)[: len(master)] = master
         engine.empty_partition_cache()  # small parameters stay gathered, with their old values
 
     def is_step_boundary(self) -> bool:
+        """Return whether the optimizer really steps. Lightning asks DeepSpeed to step after every micro-batch."""
         return self.strategy.engine.is_gradient_accumulation_boundary()
 
     def extra_backward(self, loss: Tensor) -> None:
+        """Add the gradients of `loss` to those of the step, without DeepSpeed taking it as the step's last pass."""
         engine = self.strategy.engine
         engine.set_gradient_accumulation_boundary(False)
         engine.backward(loss, scale_wrt_gas=False)
-        engine.set_gradient_accumulation_boundary(None)
+        engine.set_gradient_accumulation_boundary(None)  # it counts micro-batches again
 
     @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:
+        """Surround a forward pass and its `torch.autograd.grad`, whose results are not reduced over the ranks."""
         with without_backward_hooks(network):  # at stage 3, a block's gradients are reduced when backward leaves it
             yield
         if self.shards_weights:
             self.strategy.engine.empty_partition_cache()
 
-    def add_to_gradients(self, parameters: Named, addition: Addition) -> None:
-        """Each rank adds its shard before the ranks are averaged. Afterwards, offload has measured the norm already."""
+    def add_to_gradients(self, parameters: NamedParameters, term: GradientTerm) -> None:
+        """Have a term added to each parameter's gradient during the next backward pass.
 
-        def add(name: str, parameter: nn.Parameter, gradient: Tensor) -> Tensor:
+        Each rank adds its shard before the gradients are averaged over the ranks. Afterwards would be too late, since
+        with offload DeepSpeed has measured the norm by then.
+        """
+
+        def add_term(name: str, parameter: nn.Parameter, gradient: Tensor) -> Tensor:
             gradient = gradient.clone(memory_format=torch.contiguous_format)
-            self.shard_of(parameter, gradient).add_(
-                addition(name, parameter).to(gradient.device), alpha=self.world_size
-            )
+            shard = self.shard_of(parameter, gradient)
+            shard.add_(term(name, parameter).to(gradient.device), alpha=self.world_size)  # the average divides by it
             return gradient
 
-        self._hooks = [parameter.register_hook(partial(add, name, parameter)) for name, parameter in parameters.items()]
+        self._gradient_hooks = [
+            parameter.register_hook(partial(add_term, name, parameter)) for name, parameter in parameters.items()
+        ]
 
-    def check_gradients(self, parameters: Named) -> None:
-        """DeepSpeed measures the gradient and skips the step itself."""
-        while self._hooks:
-            self._hooks.pop().remove()
+    def check_gradients(self, parameters: NamedParameters) -> None:
+        """Remove the hooks of `add_to_gradients`. DeepSpeed measures the norm and skips a bad step by itself."""
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
 
-    def clip(self, parameters: Named, limit: float, by_value: bool) -> None:
-        """DeepSpeed clips by itself."""
+    def clip(self, parameters: NamedParameters, limit: float, by_value: bool) -> None:
+        """Do nothing, because DeepSpeed clips by itself."""
 
     def gradient_norm(self) -> float:
-        return math.nan if self._zero.overflow else float(self.strategy.engine.get_global_grad_norm())
+        """Return the last step's gradient norm before clipping, or NaN if DeepSpeed skipped the step."""
+        return math.nan if self._zero_optimizer.overflow else float(self.strategy.engine.get_global_grad_norm())
 
-    def optimizer_state(self, optimizer: Optimizer, parameters: Named) -> OptimizerState:
-        states = self._zero.optimizer.state
-        # All shards have taken the same steps, so any one shows the keys and the scalars.
-        sample: dict[str, Any] = next((state for state in states.values() if state), {})
+    def optimizer_state(self, optimizer: Optimizer, parameters: NamedParameters) -> OptimizerState:
+        """Return the optimizer's state by parameter name, cut out of the state that it keeps for the flat buffers."""
+        state_by_buffer = self._zero_optimizer.optimizer.state
+        # All buffers have taken the same steps, so any one shows the keys and the scalars.
+        sample = next((state for state in state_by_buffer.values() if state), None)
+        if sample is None:
+            return {}
 
-        def own(parameter: nn.Parameter, key: str, value: object) -> object:
-            if not (isinstance(value, Tensor) and value.ndim):
-                return self._own_state(parameter, value)
-            shard = self._flat_shard(parameter)
-            return Shard(parameter, value[:0] if shard.flat is None else shard.of(states[shard.flat][key]))
+        def entry(parameter: nn.Parameter, key: str, sample_value: object) -> object:
+            if not (isinstance(sample_value, Tensor) and sample_value.ndim):  # a scalar, such as the step
+                return self._local_state(parameter, sample_value)
+            shard = self._locate_shard(parameter)
+            if shard.buffer is None:
+                return Shard(parameter, sample_value[:0])
+            return Shard(parameter, shard.view_in(state_by_buffer[shard.buffer][key]))
 
-        return {name: {key: own(p, key, v) for key, v in sample.items()} for name, p in parameters.items() if sample}
+        return {
+            name: {key: entry(parameter, key, value) for key, value in sample.items()}
+            for name, parameter in parameters.items()
+        }
 
-    def load_optimizer_state(self, optimizer: Optimizer, parameters: Named, state: OptimizerState) -> None:
-        zero = self._zero
-        states = zero.optimizer.state
-        states.clear()
+    def load_optimizer_state(self, optimizer: Optimizer, parameters: NamedParameters, state: OptimizerState) -> None:
+        """Replace the state of the flat buffers with this rank's share of a checkpoint's state."""
+        state_by_buffer = self._zero_optimizer.optimizer.state
+        state_by_buffer.clear()
         if not state:
             return
-        sample = next(iter(state.values()))
-        for flat in partitions.flat_masters(zero, self.shards_weights):
+
+        sample = next(iter(state.values()))  # all parameters have the same keys and scalars
+        for buffer in partitions.flat_masters(self._zero_optimizer, stage_3=self.shards_weights):
             for key, value in sample.items():
-                if getattr(value, "ndim", 0):
-                    states[flat][key] = torch.zeros_like(flat)
-                else:
-                    states[flat][key] = value.to(flat.device, copy=True) if isinstance(value, Tensor) else value
+                state_by_buffer[buffer][key] = _initial_state(buffer, value)
+
         for name, parameter in parameters.items():
-            shard = self._flat_shard(parameter)
+            shard = self._locate_shard(parameter)
+            if shard.buffer is None:
+                continue
             for key, value in state.get(name, {}).items():
-                if shard.flat is not None and isinstance(value, Tensor | StoredTensor) and value.ndim:
-                    shard.of(states[shard.flat][key]).copy_(self.shard_of(parameter, value))
+                if isinstance(value, Tensor | StoredTensor) and value.ndim:
+                    shard.view_in(state_by_buffer[shard.buffer][key]).copy_(self.shard_of(parameter, value))
+
+
+def _initial_state(buffer: Tensor, sample_value: object) -> object:
+    """Return an entry of a flat buffer's optimizer state: zeros for one with a value per weight, or else the scalar."""
+    if getattr(sample_value, "ndim", 0):
+        return torch.zeros_like(buffer)
+    return sample_value.to(buffer.device, copy=True) if isinstance(sample_value, Tensor) else sample_value
+
+
+def _require_input_gradient(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    """Make a trained block's hidden states require a gradient, as a forward pre-hook.
+
+    DeepSpeed frees a block's weights when its input has got a gradient. If the input needs none, it frees them before
+    the block's backward has run.
+    """
+    if not inputs or inputs[0].requires_grad:
+        return None
+    if not any(parameter.requires_grad for parameter in block.parameters()):
+        return None
+    hidden_states = inputs[0].detach().requires_grad_(torch.is_grad_enabled())
+    return (hidden_states, *inputs[1:])

@@ -18,8 +18,9 @@ from tests import tiny
 from tests.test_design import imports, sources
 
 
-def names(owner, text):
-    return [pytest.param(owner, name, id=name) for name in text.split()]
+def names(make, text):
+    """Return a case for each of the attribute paths in `text`, on the object that `make` returns."""
+    return [pytest.param(make, name, id=name) for name in text.split()]
 
 
 def trainer():
@@ -72,8 +73,8 @@ def test_transformers_names():
 
 
 def test_a_data_set_has_a_fingerprint():
-    rows = pytest.importorskip("datasets").Dataset.from_list
-    assert datasets.fingerprint(rows([{"a": 1}])) not in (None, datasets.fingerprint(rows([{"a": 2}])))
+    from_list = pytest.importorskip("datasets").Dataset.from_list
+    assert datasets.fingerprint(from_list([{"a": 1}])) not in (None, datasets.fingerprint(from_list([{"a": 2}])))
 
 
 def test_deepspeeds_partitions():
@@ -90,14 +91,20 @@ def test_deepspeeds_partitions():
 
 def test_no_other_package_uses_a_private_name():
     """An attribute with a leading underscore may be read from `self`, or from an object of a class in the same file."""
-    found = set()
+    offences = set()
     for path, tree in sources():
+        if path.parts[0] == "_compat":
+            continue
         uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-        own = {node.attr for node in uses if ast.unparse(node.value) in ("self", "cls", "super()")} | {"_replace"}
+        allowed = {node.attr for node in uses if ast.unparse(node.value) in ("self", "cls", "super()")}
+        allowed |= {"_replace", "_exit"}  # public names of NamedTuple and os
         private = {node.attr for node in uses if node.attr.startswith("_") and not node.attr.endswith("__")}
-        found |= {(str(path), name) for name in private - own if path.parts[0] != "_compat"} - {(str(path), "_exit")}
-    found |= {(own, name) for own, name in imports() if "._" in name.replace("lit_ft._compat", "") and own != "_compat"}
-    assert not found
+        offences |= {(str(path), name) for name in private - allowed}
+
+    for package, name in imports():
+        if package != "_compat" and "._" in name.replace("lit_ft._compat", ""):
+            offences.add((package, name))
+    assert not offences
 
 
 def test_everything_that_is_imported_is_declared():
@@ -107,4 +114,5 @@ def test_everything_that_is_imported_is_declared():
     declared = {normal(Requirement(line).name) for line in requires("lit-ft")}
     imported = {name.partition(".")[0] for _, name in imports()} - {"lit_ft", *sys.stdlib_module_names}
     providers = packages_distributions()
-    assert {name for name in imported if not declared & set(map(normal, providers.get(name, [name])))} == set()
+    undeclared = {name for name in imported if declared.isdisjoint(map(normal, providers.get(name, [name])))}
+    assert undeclared == set()

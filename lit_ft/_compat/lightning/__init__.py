@@ -1,1 +1,1 @@
-"""Lightning's private names. They are why its minor version is pinned."""
+"""The private names and patches of Lightning, which are the reason why its minor version is pinned."""

@@ -1,57 +1,83 @@
-"""The settings and steps of Lightning's strategies that have no public name."""
+"""The settings and steps of Lightning's strategies that have no public name, and the patches of those strategies."""
 
 from datetime import timedelta
-from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import (
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    Strategy,
+    StrategyRegistry,
+)
 from torch import nn
 
 
 def forks(strategy: Strategy) -> bool:
-    """Whether each call of the trainer runs in processes that end with it."""
+    """Return whether each call of the trainer runs in processes that end with it, as under `ddp_spawn`."""
     return getattr(strategy, "_start_method", "popen") != "popen"
 
 
-def ddp_options(strategy: Strategy) -> dict[str, Any]:
+def ddp_options(strategy: Strategy) -> dict[str, object]:
+    """Return the strategy's own dict of arguments for `DistributedDataParallel`, or an empty one if it has none."""
     return getattr(strategy, "_ddp_kwargs", {})
 
 
-def set_timeout(strategy: Any, timeout: timedelta) -> None:
-    strategy._timeout = timeout
+def set_timeout(strategy: Strategy, timeout: timedelta) -> None:
+    """Set the timeout of the process group that the strategy is yet to set up."""
+    vars(strategy)["_timeout"] = timeout
 
 
 def tensor_parallel_size(strategy: ModelParallelStrategy) -> int | str:
+    """Return the `tensor_parallel_size` that the strategy was given, which may be "auto"."""
     return strategy._tensor_parallel_size
 
 
+def strategy_name(trainer: Trainer) -> str | None:
+    """Return the name of the trainer's strategy, or None if the trainer was given an object."""
+    strategy = trainer._accelerator_connector._strategy_flag
+    return strategy if isinstance(strategy, str) else None
+
+
+def register_strategy(name: str, strategy_class: type[Strategy], description: str, **arguments: object) -> None:
+    """Make `Trainer(strategy=name)` build `strategy_class` with these arguments."""
+    StrategyRegistry.register(name, strategy_class, description, override=True, **arguments)
+
+
 def allow_fsdp_on_cpu() -> None:
-    """A `Trainer` refuses the name `fsdp` without a GPU, before it knows that the model would make it FSDP2."""
+    """Keep a `Trainer` from refusing the name `fsdp` without a GPU.
+
+    It does so before it knows that the model would make the strategy FSDP2, which runs on a CPU too.
+    """
     FSDPStrategy._registered_strategies = [name for name in FSDPStrategy._registered_strategies if name != "fsdp"]
 
 
-def strategy_name(trainer: Trainer) -> str | None:
-    """The name that the trainer was given, unless it was given an object."""
-    given = trainer._accelerator_connector._strategy_flag
-    return given if isinstance(given, str) else None
+def convert_to_subclass(strategy: Strategy, subclass: type[Strategy]) -> None:
+    """Give a strategy the methods of a subclass. It keeps its settings, and the subclass's `__init__` is not run."""
+    strategy.__class__ = subclass
 
 
 def replace_strategy(trainer: Trainer, strategy: Strategy) -> None:
-    """Swap the strategy after the processes have been launched, and before their group is set up."""
-    connector, old, module = trainer._accelerator_connector, trainer.strategy, trainer.lightning_module
+    """Swap the trainer's strategy after the processes have been launched, and before their group is set up."""
+    connector = trainer._accelerator_connector
+    launcher = trainer.strategy.launcher
+    module = trainer.lightning_module
+
     connector.strategy = strategy
     connector.precision_plugin = connector._check_and_init_precision()
     connector._lazy_init_strategy()
-    strategy._launcher = old.launcher
+    strategy._launcher = launcher
     strategy.connect(module)
 
 
 class DataParallelOnly(ModelParallelStrategy):
-    """A mesh whose data-parallel dimension has all ranks."""
+    """A `ModelParallelStrategy` whose mesh has all ranks in its data-parallel dimension."""
 
     offload = False
+    """Whether the shards are kept in the host's memory, so that collectives must take CPU tensors too."""
 
     def setup_environment(self) -> None:
+        """Set up the process group and the mesh."""
         self._data_parallel_size = self.world_size
         super().setup_environment()
 
@@ -61,16 +87,19 @@ class DataParallelOnly(ModelParallelStrategy):
 
 
 class OpenDeepSpeed(DeepSpeedStrategy):
-    """The private steps of Lightning's strategy, under names that a subclass may rely on."""
+    """Lightning's `DeepSpeedStrategy`, with its private steps under names that a subclass may rely on."""
 
     @property
     def is_config_final(self) -> bool:
+        """Whether the trainer's options have been written into the DeepSpeed config."""
         return self._config_initialized
 
     def finalize_config(self) -> None:
+        """Call `format_config`, unless the config is final already."""
         self._init_config_if_needed()
 
     def format_config(self) -> None:
+        """Write the trainer's batch size, accumulation, clipping and precision into the DeepSpeed config."""
         super()._format_config()
 
     def export_ranks(self) -> None:
@@ -78,10 +107,14 @@ class OpenDeepSpeed(DeepSpeedStrategy):
         self._set_node_environment_variables()
 
     def _format_config(self) -> None:
+        """Pass Lightning's call on to `format_config`, which a subclass may override."""
         self.format_config()
 
     def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
+        """Wrap the model in a DeepSpeed engine without an optimizer.
+
+        Lightning's version also removes every hook of the model, transformers' own too.
+        """
         import deepspeed
 
-        # Lightning's version removes every hook of the model, transformers' own too.
         self.model = deepspeed.initialize(config=self.config, model=model, dist_init_required=False)[0]

@@ -1,99 +1,140 @@
-"""What a `Trainer` was asked for, and its checkpoint connector."""
+"""Which arguments a `Trainer` was given, and the private parts of it that resuming and logging need.
+
+Importing this module patches `Trainer.__init__`.
+"""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from torch import Tensor
+
+_DEFAULT_SANITY_STEPS = 2
 
 
-def _noting_arguments(init: Any) -> Any:
-    """A `Trainer` can't tell a default from an argument that equals it, so its constructor leaves a note."""
+def _noting_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Trainer.__init__` so that a trainer remembers the names of its arguments, and the user's callbacks.
+
+    Otherwise it can't tell a default from an argument that equals it.
+    """
 
     @functools.wraps(init)
-    def noting(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        given = {name for name, value in kwargs.items() if value is not None}
+    def init_and_note(trainer: Trainer, *args: object, **kwargs: Any) -> None:
+        argument_names = {name for name, value in kwargs.items() if value is not None}
         callbacks = kwargs.get("callbacks") or []
-        own = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
-        init(trainer, *args, **kwargs)
-        trainer._given_arguments, trainer._given_callbacks = given, own
+        user_callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)  # Lightning adds to it
 
-    return noting
+        init(trainer, *args, **kwargs)
+        vars(trainer).update(_given_arguments=argument_names, _given_callbacks=user_callbacks)
+
+    return init_and_note
 
 
 Trainer.__init__ = _noting_arguments(Trainer.__init__)  # type: ignore[method-assign]
 
 
+def _has_argument(trainer: Trainer, name: str) -> bool:
+    """Return whether the trainer was given this argument. One that was built before the patch has no note."""
+    return name in getattr(trainer, "_given_arguments", ())
+
+
 def has_default_folder(trainer: Trainer) -> bool:
-    is_given = "default_root_dir" in getattr(trainer, "_given_arguments", ())
-    return not is_given and vars(trainer)["_default_root_dir"] == str(Path.cwd())
+    """Return whether the trainer's folder is the working directory only because none was chosen."""
+    return not _has_argument(trainer, "default_root_dir") and vars(trainer)["_default_root_dir"] == str(Path.cwd())
 
 
 def has_default_sanity_check(trainer: Trainer) -> bool:
-    is_given = "num_sanity_val_steps" in getattr(trainer, "_given_arguments", ())
-    return not is_given and trainer.num_sanity_val_steps == 2
+    """Return whether the user has left `num_sanity_val_steps` to Lightning."""
+    return not _has_argument(trainer, "num_sanity_val_steps") and trainer.num_sanity_val_steps == _DEFAULT_SANITY_STEPS
 
 
 def is_default_callback(trainer: Trainer, callback: Callback, *kinds: type[Callback]) -> bool:
-    is_given = callback in getattr(trainer, "_given_callbacks", ())
-    return not is_given and type(callback) in kinds and vars(callback) == vars(type(callback)())
+    """Return whether Lightning added the callback by itself, as one of these classes with its default settings."""
+    is_users = callback in getattr(trainer, "_given_callbacks", ())
+    return not is_users and type(callback) in kinds and vars(callback) == vars(type(callback)())
 
 
 def default_model_checkpoint(trainer: Trainer) -> Callback | None:
+    """Return the `ModelCheckpoint` that Lightning added by itself, if it added one."""
     return getattr(trainer, "_default_model_checkpoint", None)
 
 
 def set_folder(trainer: Trainer, folder: Path) -> None:
+    """Set `trainer.default_root_dir`, which has no setter."""
     vars(trainer)["_default_root_dir"] = str(folder)
 
 
 def validation_seconds(trainer: Trainer) -> float | None:
+    """Return the seconds between validations, or None if `val_check_interval` isn't a length of time."""
     return getattr(trainer, "_val_check_time_interval", None)
 
 
 def cluster_environment(trainer: Trainer) -> object:
-    """Also on one device, whose strategy has none."""
+    """Return the trainer's cluster environment, also on one device, whose strategy has none."""
     return trainer._accelerator_connector.cluster_environment
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
+    """Return the module's trainer, or None where `module.trainer` would raise an error."""
     return module._trainer
 
 
 class NotesCheckpointPath(LightningModule):
-    """Lightning resolves `ckpt_path` before it calls any hook, and takes `last` to mean a file of its own."""
+    """A module whose trainer notes `ckpt_path` for `requested_checkpoint`, and doesn't load it.
+
+    Lightning resolves `ckpt_path` before it calls any hook, and takes `last` to mean a file of its own. The only code
+    of a module that runs earlier is the setter of its `trainer`.
+    """
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Any) -> None:
+        """Attach the trainer, intercept its next `ckpt_path`, and note its default `ModelCheckpoint`."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        if trainer is not None:
-            trainer._checkpoint_connector.__class__ = _Connector
-            if trainer._callback_connector._pending_litmodels_tip:  # set along with the default ModelCheckpoint
-                trainer._callback_connector._pending_litmodels_tip = False
-                trainer._default_model_checkpoint = trainer.checkpoint_callback
+        if trainer is None:
+            return
+
+        trainer._checkpoint_connector.__class__ = _PathNotingConnector
+        if trainer._callback_connector._pending_litmodels_tip:  # set along with the default ModelCheckpoint
+            trainer._callback_connector._pending_litmodels_tip = False
+            trainer._default_model_checkpoint = trainer.checkpoint_callback
 
 
-class _Connector(_CheckpointConnector):
-    """Notes one `ckpt_path` in place of loading it, and is then Lightning's own again."""
+class _PathNotingConnector(_CheckpointConnector):
+    """A checkpoint connector that notes one `ckpt_path` in place of loading it, and is then Lightning's own again."""
 
-    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> None:
+    _requested: str | None
+
+    def _parse_ckpt_path(
+        self, state_fn: object, ckpt_path: str | Path | None, model_provided: bool, model_connected: bool
+    ) -> None:
+        """Note the path, with "best" resolved if a callback knows it, and tell Lightning that there is none."""
         self.__class__ = _CheckpointConnector  # type: ignore[assignment]
-        paths = (getattr(callback, "best_model_path", "") for callback in self.trainer.checkpoint_callbacks)
-        best = next(filter(None, paths), "best")
-        self._requested = None if ckpt_path is None else best if ckpt_path == "best" else str(ckpt_path)
+
+        if ckpt_path is None:
+            self._requested = None
+        elif ckpt_path == "best":
+            best_paths = (getattr(callback, "best_model_path", "") for callback in self.trainer.checkpoint_callbacks)
+            self._requested = next(filter(None, best_paths), "best")
+        else:
+            self._requested = str(ckpt_path)
 
 
 def requested_checkpoint(trainer: Trainer) -> str | None:
+    """Return the `ckpt_path` of the trainer's present call, and forget it."""
     return vars(trainer._checkpoint_connector).pop("_requested", None)
 
 
 def set_checkpoint_path(trainer: Trainer, path: Path) -> None:
-    """For `trainer.ckpt_path`, whose setter would make later calls load it too."""
+    """Set what `trainer.ckpt_path` returns. Its own setter would make later calls load that file too."""
     trainer._checkpoint_connector._ckpt_path = path
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Return the dict that Lightning would save as a checkpoint now."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
@@ -108,17 +149,23 @@ def restore_hooks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     connector._loaded_checkpoint = {}
 
 
-def logged_now(trainer: Trainer) -> dict[str, Any]:
-    """What `self.log` has for the present step, or for the evaluation that has ended. Nothing in it is stale."""
+def logged_now(trainer: Trainer) -> dict[str, Tensor]:
+    """Return what `self.log` has for the present step, or for the evaluation that has just ended.
+
+    Unlike `trainer.callback_metrics`, it has no values of earlier steps.
+    """
     return trainer._logger_connector.metrics["callback"]
 
 
-def data_sources(trainer: Trainer) -> dict[str, Any]:
-    """For each stage of the present call, where Lightning takes its loaders from: an `instance` and a hook's `name`."""
-    loops: dict[str, dict[str, Any]] = {
-        "fit": {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop},
-        "validate": {"val": trainer.validate_loop},
-        "test": {"test": trainer.test_loop},
-        "predict": {"predict": trainer.predict_loop},
+def data_sources(trainer: Trainer) -> dict[str, _DataLoaderSource]:
+    """Return where Lightning takes its loaders from, for each stage of the present call.
+
+    Each source has an `instance`, and the `name` of the hook that is called on it.
+    """
+    sources_by_call = {
+        "fit": {"train": trainer.fit_loop._data_source, "val": trainer.fit_loop.epoch_loop.val_loop._data_source},
+        "validate": {"val": trainer.validate_loop._data_source},
+        "test": {"test": trainer.test_loop._data_source},
+        "predict": {"predict": trainer.predict_loop._data_source},
     }
-    return {stage: loop._data_source for stage, loop in loops[trainer.state.fn or "fit"].items()}
+    return sources_by_call[trainer.state.fn or "fit"]
