@@ -12,6 +12,7 @@ import os
 import tempfile
 import weakref
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -48,57 +49,87 @@ CONFIGS = {
         **{"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024},
     },
 }
-LORA, QLORA = {"lora": {"r": 16}}, {"lora": {"r": 16}, "quantize": "nf4"}
-CASES = [  # the model, the recipe and its options, an example's tokens, a device's GB, and the devices
-    ("Llama-3.1-8B", "QLoRA", QLORA, 4096, 16, 1),
-    ("Llama-3.1-8B", "LoRA", LORA, 4096, 24, 1),
-    ("Qwen3-30B-A3B", "QLoRA", QLORA, 4096, 24, 1),
-    ("Gemma-3-12B", "QLoRA", QLORA, 4096, 24, 1),
-    ("Llama-3.1-8B", "LoRA, offloaded", {**LORA, "activation_offload": True}, 131072, 80, 1),
-    ("Llama-3.1-70B", "full, fsdp", {}, 4096, 80, 32),
-    ("Llama-3.1-70B", "QLoRA, fsdp", QLORA, 4096, 48, 2),
+LORA = {"lora": {"r": 16}}
+QLORA = {**LORA, "quantize": "nf4"}
+
+
+class Case(NamedTuple):
+    """A fit to trace: the model, its options and their name, an example's tokens, and the devices."""
+
+    model: str
+    recipe: str
+    options: dict
+    tokens: int
+    device_gb: int
+    ranks: int
+
+
+CASES = [
+    Case("Llama-3.1-8B", "QLoRA", QLORA, 4096, 16, 1),
+    Case("Llama-3.1-8B", "LoRA", LORA, 4096, 24, 1),
+    Case("Qwen3-30B-A3B", "QLoRA", QLORA, 4096, 24, 1),
+    Case("Gemma-3-12B", "QLoRA", QLORA, 4096, 24, 1),
+    Case("Llama-3.1-8B", "LoRA, offloaded", {**LORA, "activation_offload": True}, 131072, 80, 1),
+    Case("Llama-3.1-70B", "full, fsdp", {}, 4096, 80, 32),
+    Case("Llama-3.1-70B", "QLoRA, fsdp", QLORA, 4096, 48, 2),
 ]
+BATCH_SIZE = 8
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
+LARGEST_REAL_TENSOR = 2**19  # a new tensor with more values is made fake
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that fake tensors have held at once. The batch stays real, as it stays on the host."""
+    """Tracks the most bytes that fake tensors hold at once. The batch stays real, as it stays on the host."""
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak = weakref.WeakKeyDictionary(), 0
+        self.storages = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    def restart(self, tensors):
+        """Forget the peak so far, and count only these tensors as alive."""
+        self.storages.clear()
+        self.peak = 0
+        self.note(tensors)
 
     def note(self, values):
+        """Count the fake tensors among nested values for as long as they live, and update the peak."""
         for value in tree_leaves(values):
-            if isinstance(value := getattr(value, "_local_tensor", value), FakeTensor):
-                self.storages[value.untyped_storage()] = None
+            local = getattr(value, "_local_tensor", value)  # a DTensor's shard
+            if isinstance(local, FakeTensor):
+                self.storages[local.untyped_storage()] = None
         self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        is_large = (
-            not any(isinstance(one, torch.Tensor) for one in tree_leaves(args))
-            and args
-            and isinstance(args[0], list | tuple)
-        )
-        with FAKE if is_large and torch.Size(args[0]).numel() > 2**19 else contextlib.nullcontext():
+        with FAKE if creates_large_tensor(args) else contextlib.nullcontext():
             result = function(*args, **kwargs or {})
         if not (function.is_view or function._schema.is_mutable):
             self.note(result)
         return result
 
 
+def creates_large_tensor(args):
+    """Return whether an operator's arguments are those of a factory, such as `torch.empty`, with a large shape."""
+    if not args or any(isinstance(argument, torch.Tensor) for argument in tree_leaves(args)):
+        return False
+    return isinstance(args[0], list | tuple) and torch.Size(args[0]).numel() > LARGEST_REAL_TENSOR
+
+
 class FlashMask(KernelMask):
+    """A mask that takes FlashAttention on any device."""
+
     def attend(self, *arguments):
         return self.kernel(FLASH)(*arguments)
 
 
 def fake_model(source, dtype, placement):
-    """As loading does it: each tensor is placed as soon as it is there."""
+    """Build a model of fake weights. As in real loading, each tensor is quantized as soon as it is there."""
     from bitsandbytes import functional
 
     functional.name2qmap["dynamic"] = functional.create_dynamic_map()  # it reads real values
     model = source._empty(dtype)
-    for name, _ in list(model.named_parameters()) if placement else ():
+    names = [name for name, _ in model.named_parameters()] if placement else []
+    for name in names:
         path, _, key = name.rpartition(".")
         with FAKE:
             empty = torch.empty(model.get_parameter(name).shape, dtype=dtype)
@@ -110,26 +141,31 @@ def fake_model(source, dtype, placement):
 
 
 def quantize(model, path, key, placement):
+    """Replace the weight `key` of the submodule at `path` with a fake one that has the size of its NF4 form."""
     from bitsandbytes.functional import quantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    plain = model.get_submodule(path)
-    if experts.is_stack(plain, key):
-        shape = getattr(plain, key).shape
-        setattr(plain, key, torch.nn.Parameter(torch.empty(1, shape[0] * shape[1], shape[2], dtype=torch.bfloat16)))
-        experts.quantize(plain, key, "nf4")
-        getattr(plain, key).ds_shape, plain.packed_shapes[key] = shape, ("nf4", shape)
-    elif isinstance(plain, torch.nn.Linear):  # bitsandbytes' own kind of parameter can't be fake
+    module = model.get_submodule(path)
+    if experts.is_stack(module, key):
+        shape = getattr(module, key).shape
+        setattr(module, key, torch.nn.Parameter(torch.empty(1, shape[0] * shape[1], shape[2], dtype=torch.bfloat16)))
+        experts.quantize(module, key, "nf4")
+        getattr(module, key).ds_shape = shape
+        module.packed_shapes[key] = ("nf4", shape)
+    elif isinstance(module, torch.nn.Linear):  # bitsandbytes' own kind of parameter can't be fake
         with unset_fake_temporarily():
-            layer = Linear4bit(plain.in_features, plain.out_features, False, placement.compute_dtype, device="meta")
-        packed, state = quantize_4bit(plain.weight.data, compress_statistics=True, quant_type="nf4")
+            layer = Linear4bit(module.in_features, module.out_features, False, placement.compute_dtype, device="meta")
+        packed, state = quantize_4bit(module.weight.data, compress_statistics=True, quant_type="nf4")
         layer.weight = torch.nn.Parameter(packed, requires_grad=False)
-        layer.weight.quant_state, layer.weight.compress_statistics, layer.weight.quant_type = state, True, "nf4"
+        layer.weight.quant_state = state
+        layer.weight.compress_statistics = True
+        layer.weight.quant_type = "nf4"
         model.set_submodule(path, layer)
         model.is_loaded_in_4bit = True
 
 
 def sharding_backend(ranks):
+    """Return the FSDP backend of rank 0 in a fake process group, whose collectives do nothing."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -145,47 +181,59 @@ def sharding_backend(ranks):
     return backend
 
 
-def trace(folder, options, tokens, memory, ranks):
-    module, backend = (
-        CausalLM(folder, tokenizer="protein", **options),
-        sharding_backend(ranks) if ranks > 1 else backend_for(None),
-    )
+def build_engine(module, backend, peak):
+    """Return an engine whose parameters, those of its adapters too, are fake and sharded."""
     backend.own_part = None
     with (
         patch.object(ModelSource, "model", fake_model),
         patch.object(torch.nn.Module, "_apply", lambda self, *_, **__: self),
     ):
-        ours = engine.Engine(module.builder, torch.bfloat16, backend, is_lazy=True)
-    peak = Peak()
+        fake_engine = engine.Engine(module.builder, torch.bfloat16, backend, is_lazy=True)
+
     with peak:
-        for owner in ours.network.modules():
+        for owner in fake_engine.network.modules():
             for key, parameter in list(owner.named_parameters(recurse=False)):
                 if not isinstance(parameter, FakeTensor):
                     setattr(owner, key, torch.nn.Parameter(FAKE.from_tensor(parameter.data), parameter.requires_grad))
         with patch.object(module.builder, "cast"):
-            ours.place(torch.bfloat16, backend)
-    setting = MemoryConfig(
-        "cuda", torch.bfloat16, module.optim, backend.sharding, longest=tokens, batch_tokens=8 * tokens
+            fake_engine.place(torch.bfloat16, backend)
+    return fake_engine
+
+
+def prepare_as_on_gpu(fake_engine, module, case):
+    """Choose the pass size, the checkpointed blocks, packing and the fused layers as a run on the case's GPUs would."""
+    sharding = fake_engine.backend.sharding
+    config = MemoryConfig(
+        "cuda", torch.bfloat16, module.optim, sharding, longest=case.tokens, batch_tokens=BATCH_SIZE * case.tokens
     )
-    with patch.object(engine, "free_memory", lambda *_: usable_memory("cuda", memory * 1e9)):
-        ours.budget(module.memory, setting)
-    ours.network.route = network.Route.PACKED
-    ours.network.fusions.find(ours.network.model, None, True)
-    trainer = SimpleNamespace(precision="bf16-mixed", estimated_stepping_batches=2, accumulate_grad_batches=1)
-    trainer.lightning_module, trainer.callbacks = module, []
-    step = TrainingStep(ours, module.objective, module.optim, trainer)
-    ids = torch.randint(1000, (min(8, ours.pass_tokens // tokens + 1), tokens))
+    with patch.object(engine, "free_memory", lambda *_: usable_memory("cuda", case.device_gb * 1e9)):
+        fake_engine.budget(module.memory, config)
+    fake_engine.network.route = network.Route.PACKED
+    fake_engine.network.fusions.find(fake_engine.network.model, None, True)
+
+
+def random_batch(sequences, tokens):
+    """Return a step's only batch, of random sequences whose tokens are all trained."""
+    ids = torch.randint(1000, (sequences, tokens))
     batch = Batch.of({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
     batch.step_totals = {MAIN: batch.totals}
-    states = [
-        getattr(one, "quant_state", None) or getattr(getattr(one, "weight", None), "quant_state", None)
-        for one in ours.network.modules()
-    ]
-    peak.storages.clear()
-    peak.peak = 0
-    peak.note([*ours.network.parameters(), *ours.network.buffers(), *(state.absmax for state in states if state)])
+    return batch
+
+
+def tensors_at_rest(model):
+    """Return the model's parameters, its buffers, and the scales of its quantized weights."""
+    tensors = [*model.parameters(), *model.buffers()]
+    for layer in model.modules():
+        state = getattr(layer, "quant_state", None) or getattr(getattr(layer, "weight", None), "quant_state", None)
+        if state:
+            tensors.append(state.absmax)
+    return tensors
+
+
+@contextlib.contextmanager
+def gpu_code_paths():
+    """Have the head, the experts, attention and offloading take the memory that they take on a GPU."""
     with (
-        peak,
         patch.dict(head._CHUNK_LOGITS, cpu=head.chunk_logits("cuda")),
         patch.object(head, "_CPU_CACHE_LOGITS", 2**40),
         patch.object(experts, "with_fillers", lambda *routing: routing),
@@ -193,7 +241,30 @@ def trace(folder, options, tokens, memory, ranks):
         patch.object(activation_checkpointing, "to_host", lambda tensor: (tensor.shape, tensor.dtype)),
         patch.object(activation_checkpointing, "from_host", lambda saved: torch.empty(saved[0], dtype=saved[1])),
     ):
-        for parameter in step.trainable.values():  # as after a first step
+        yield
+
+
+def trace(folder, case):
+    """Return the peak bytes of one training step of the case, on fake tensors."""
+    module = CausalLM(folder, tokenizer="protein", **case.options)
+    backend = sharding_backend(case.ranks) if case.ranks > 1 else backend_for(None)
+    peak = Peak()
+    fake_engine = build_engine(module, backend, peak)
+    prepare_as_on_gpu(fake_engine, module, case)
+
+    trainer = SimpleNamespace(
+        precision="bf16-mixed",
+        estimated_stepping_batches=2,
+        accumulate_grad_batches=1,
+        lightning_module=module,
+        callbacks=[],
+    )
+    step = TrainingStep(fake_engine, module.objective, module.optim, trainer)
+    batch = random_batch(min(BATCH_SIZE, fake_engine.pass_tokens // case.tokens + 1), case.tokens)
+
+    peak.restart(tensors_at_rest(fake_engine.network))
+    with peak, gpu_code_paths():
+        for parameter in step.trainable.values():  # Adam's two moments, as after a first step
             step.optimizer.state[parameter] = {name: torch.zeros_like(parameter) for name in ("first", "second")}
         with torch.autocast("cpu", torch.bfloat16):
             loss = step.loss(batch, 0, 0)
@@ -202,31 +273,39 @@ def trace(folder, options, tokens, memory, ranks):
     return peak.peak
 
 
-def run(name, _, options, tokens, memory, ranks):
+def run(case):
+    """Report the case's traced peak together with the figures of `lit-ft plan`."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(printed := io.StringIO()):
-        transformers.AutoConfig.for_model(**CONFIGS[name], max_position_embeddings=131072).save_pretrained(folder)
-        model = json.dumps({"pretrained": folder, "tokenizer": "protein", **options})
-        where = [f"--trainer.devices={ranks}", f"--trainer.strategy={'fsdp' if ranks > 1 else 'auto'}"]
-        cli.main(
-            ["plan", f"--model={model}", f"--data.max_length={tokens}", f"--device_memory={memory}GB", "--json", *where]
-        )
-        traced = trace(folder, options, tokens, memory, ranks)
+        transformers.AutoConfig.for_model(**CONFIGS[case.model], max_position_embeddings=131072).save_pretrained(folder)
+        model = json.dumps({"pretrained": folder, "tokenizer": "protein", **case.options})
+        options = [
+            f"--model={model}",
+            f"--data.max_length={case.tokens}",
+            f"--device_memory={case.device_gb}GB",
+            f"--trainer.devices={case.ranks}",
+            f"--trainer.strategy={'fsdp' if case.ranks > 1 else 'auto'}",
+        ]
+        cli.main(["plan", *options, "--json"])
+        traced = trace(folder, case)
     report(traced=traced, **json.loads(printed.getvalue()))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", type=int, help="Run only this one, and print its raw figures.")
-    if (only := parser.parse_args().case) is not None:
-        return run(*CASES[only])
-    os.environ["HF_HUB_OFFLINE"], lines = "1", []
-    for number, (name, recipe, _, tokens, memory, ranks) in enumerate(CASES):
-        [found] = in_own_process(__file__, "--case", number)
-        sizes = (f"{size / 1e9:.1f}" for size in (found["traced"], found["device_bytes"]["total"]))
-        lines.append([name, recipe, f"{tokens:,}", f"{ranks} × {memory}", found["checkpointed_blocks"], *sizes])
-    return print_table(
-        ["model", "recipe", "tokens", "devices, GB", "blocks repeated", "traced GB", "planned GB"], lines
-    )
+    arguments = parser.parse_args()
+    if arguments.case is not None:
+        run(CASES[arguments.case])
+        return
+
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    lines = []
+    for number, case in enumerate(CASES):
+        [figures] = in_own_process(__file__, "--case", number)
+        devices = f"{case.ranks} × {case.device_gb}"
+        sizes = [f"{size / 1e9:.1f}" for size in (figures["traced"], figures["device_bytes"]["total"])]
+        lines.append([case.model, case.recipe, f"{case.tokens:,}", devices, figures["checkpointed_blocks"], *sizes])
+    print_table(["model", "recipe", "tokens", "devices, GB", "checkpointed blocks", "traced GB", "planned GB"], lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whole runs on shapes that reach the GPU's kernels: heads of size 64, and rows of several blocks."""
+"""Whole runs on shapes that reach the GPU's kernels: heads of size 64, and sequences of several blocks."""
 
 import functools
 import random
@@ -18,9 +18,13 @@ SGD = {"name": "sgd", "lr": 0.02, "schedule": "constant"}
 LORA = {"r": 8, "args": {"init_lora_weights": False}}  # with B at zero, A would get no gradient
 
 
-class MemoryConfig:
+class Runs:
+    """Makes the models, data and trainers for one device. On a GPU, the models and sequences are larger."""
+
     def __init__(self, device, folders):
-        self.device, self._folders, self.scale = device, folders, 1 if device == "cpu" else 8
+        self.device = device
+        self.scale = 1 if device == "cpu" else 8
+        self._folders = folders
         rng = random.Random(0)
 
         def words(count):
@@ -31,16 +35,15 @@ class MemoryConfig:
             {"prompt": prefixes[i % 3] + words(rng.randint(1, 9)), "completion": words(rng.randint(1, 16 * self.scale))}
             for i in range(12)
         ]
-        self.folder, self.plain_update = functools.cache(self._folder), functools.cache(self._plain_update)
+        self.folder = functools.cache(self._folder)
+        self.plain_update = functools.cache(self._plain_update)
 
     def _folder(self, family):
         sizes = ("hidden_size", "head_dim", "intermediate_size", "ffn_dim", "sliding_window")
         config = tiny.FAMILIES[family]
         changes = {name: config[name] * self.scale for name in sizes if name in config}
-        folder, model = (
-            self._folders.mktemp(family),
-            tiny.model(family, initializer_range=0.1 / self.scale**0.5, **changes),
-        )
+        folder = self._folders.mktemp(family)
+        model = tiny.model(family, initializer_range=0.1 / self.scale**0.5, **changes)
         model.bfloat16().save_pretrained(folder)  # as published models are
         tiny.tokenizer().save_pretrained(folder)
         return str(folder)
@@ -52,17 +55,19 @@ class MemoryConfig:
         return FineTuneData(self.rows, batch_size=6, shuffle=False, **sets)
 
     def _plain_update(self, family, lora):
+        """Return the trained weights before and after the plain loop, in fp32 on the CPU."""
         model = reference.load(self.folder(family))
         if lora:
             torch.manual_seed(0)
             targets = CausalLM(self.folder(family), lora={}).model.peft_config["default"].target_modules
             model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=targets, **LORA["args"]))
-        start, optimizer = reference.trained(model), torch.optim.SGD(model.parameters(), SGD["lr"])
+        start = reference.trained(model)
+        optimizer = torch.optim.SGD(model.parameters(), SGD["lr"])
         reference.train(model, tiny.tokenizer(), self.rows, 6, [optimizer])
         return start, reference.trained(model)
 
     def update_error(self, family, precision, lora, trainer=None, **options):
-        """Against the plain loop in fp32 on the CPU."""
+        """Return the relative error of a fit's update, against that of the plain loop."""
         start, expected = self.plain_update(family, lora)
         module = CausalLM(self.folder(family), lora=LORA if lora else None, optim=SGD, **options)
         module.engine.load_weights(start, "The start")
@@ -71,8 +76,8 @@ class MemoryConfig:
 
 
 @pytest.fixture(scope="module")
-def setting(device, tmp_path_factory):
-    return MemoryConfig(device, tmp_path_factory)
+def runs(device, tmp_path_factory):
+    return Runs(device, tmp_path_factory)
 
 
 @pytest.fixture(autouse=True)
@@ -82,76 +87,77 @@ def nothing_falls_back(capsys):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "lfm2"])
-def test_fp32_gives_the_plain_loops_update(setting, family):
-    assert setting.update_error(family, "32-true", lora=False) < 1e-3
+def test_fp32_gives_the_plain_loops_update(runs, family):
+    assert runs.update_error(family, "32-true", lora=False) < 1e-3
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "qwen3", "mixtral", "gpt_oss", "lfm2"])
-def test_bf16_follows_the_plain_loops_update(setting, family, lora):
-    routes = "num_local_experts" in tiny.FAMILIES[family]  # rounding sends a few tokens to other experts
-    assert setting.update_error(family, "bf16-mixed", lora) < (0.2 if routes else 0.06)
+def test_bf16_follows_the_plain_loops_update(runs, family, lora):
+    has_experts = "num_local_experts" in tiny.FAMILIES[family]  # rounding sends a few tokens to other experts
+    assert runs.update_error(family, "bf16-mixed", lora) < (0.2 if has_experts else 0.06)
 
 
 @pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"pass_tokens": 200}], ids=str)
-def test_saving_memory_keeps_the_update(setting, options):
-    assert setting.update_error("llama", "bf16-mixed", True, **options) < 0.06
+def test_saving_memory_keeps_the_update(runs, options):
+    assert runs.update_error("llama", "bf16-mixed", True, **options) < 0.06
 
 
-def test_a_loss_scale_keeps_the_update(setting):
-    if setting.device == "cpu":
+def test_a_loss_scale_keeps_the_update(runs):
+    if runs.device == "cpu":
         pytest.skip("Lightning has no loss scale on a CPU")
     scaled = MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", init_scale=256))
-    assert setting.update_error("llama", None, True, trainer={"plugins": scaled}) < 0.02
+    assert runs.update_error("llama", None, True, trainer={"plugins": scaled}) < 0.02
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "lfm2"])
-def test_predictions_are_those_of_generate(setting, family):
-    module, rows = CausalLM(setting.folder(family), generation={"max_new_tokens": 6}), setting.rows[:5]
-    batches = setting.trainer("32-true").predict(module, FineTuneData(predict=rows))
-    plain = reference.load(setting.folder(family))
+def test_predictions_are_those_of_generate(runs, family):
+    module = CausalLM(runs.folder(family), generation={"max_new_tokens": 6})
+    rows = runs.rows[:5]
+    batches = runs.trainer("32-true").predict(module, FineTuneData(predict=rows))
+    plain = reference.load(runs.folder(family))
     expected = [reference.greedy(plain, tiny.tokenizer(), row["prompt"], 6) for row in rows]
-    assert [row.token_ids for batch in batches for row in batch] == expected
+    assert [prediction.token_ids for batch in batches for prediction in batch] == expected
 
 
 @pytest.mark.parametrize("strategy", ["auto", "ddp", "fsdp"])
-def test_a_guarded_run_resumes_and_exports(setting, strategy):
-    if strategy != "auto" and setting.device == "cpu":
+def test_a_guarded_run_resumes_and_exports(runs, strategy):
+    if strategy != "auto" and runs.device == "cpu":
         pytest.skip("the strategy matrix has these on a CPU")
 
     def fit(folder, *more):
-        module = CausalLM(setting.folder("llama"), lora=LORA, optim=SGD, generation={"max_new_tokens": 3})
-        callbacks = [EWC(1, reference=setting.rows[:3]), LwF(), Checkpoints(every_steps=1), *more]
-        trainer = setting.trainer("bf16-mixed", folder, max_epochs=2, callbacks=callbacks, strategy=strategy)
-        trainer.fit(module, setting.data(val=setting.rows[:3]), ckpt_path="last")
+        module = CausalLM(runs.folder("llama"), lora=LORA, optim=SGD, generation={"max_new_tokens": 3})
+        callbacks = [EWC(1, reference=runs.rows[:3]), LwF(), Checkpoints(every_steps=1), *more]
+        trainer = runs.trainer("bf16-mixed", folder, max_epochs=2, callbacks=callbacks, strategy=strategy)
+        trainer.fit(module, runs.data(val=runs.rows[:3]), ckpt_path="last")
         return tiny.exported(folder)
 
     unbroken = fit("unbroken")
     with pytest.raises(Killed):
         fit("broken", KillAt(2))
-    CausalLM(setting.folder("llama"), lora=LORA).model.save_pretrained("start/model")
+    CausalLM(runs.folder("llama"), lora=LORA).model.save_pretrained("start/model")
     assert tiny.update_error(tiny.exported("start"), fit("broken"), unbroken) < 0.02
 
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
-def test_a_quantized_model_follows_its_fp32_run(setting, quantize):
+def test_a_quantized_model_follows_its_fp32_run(runs, quantize):
     pytest.importorskip("bitsandbytes")
 
-    start = setting.plain_update("llama", True)[0]
+    start = runs.plain_update("llama", True)[0]
 
     def fit(precision):
         class FromStart(Callback):
             def on_train_start(self, trainer, module):
                 module.engine.load_weights(start, "The start")
 
-        module = CausalLM(setting.folder("llama"), quantize=quantize, lora=LORA, optim=SGD)
-        setting.trainer(precision, callbacks=[FromStart()]).fit(module, setting.data())
+        module = CausalLM(runs.folder("llama"), quantize=quantize, lora=LORA, optim=SGD)
+        runs.trainer(precision, callbacks=[FromStart()]).fit(module, runs.data())
         return tiny.weights(module)
 
     assert tiny.update_error(start, fit("bf16-mixed"), fit("32-true")) < 0.1
 
 
-def test_images_give_the_cpus_update(setting, tmp_path):
+def test_images_give_the_cpus_update(runs, tmp_path):
     folder = tiny_vision.save("llava", tmp_path / "llava")
 
     def fit(device, lr):
@@ -159,4 +165,4 @@ def test_images_give_the_cpus_update(setting, tmp_path):
         tiny.trainer(accelerator=device, devices=1).fit(module, FineTuneData(tiny_vision.rows(8), batch_size=4))
         return tiny.weights(module)
 
-    assert tiny.update_error(fit("cpu", 0.0), fit(setting.device, 0.1), fit("cpu", 0.1)) < 1e-2
+    assert tiny.update_error(fit("cpu", 0.0), fit(runs.device, 0.1), fit("cpu", 0.1)) < 1e-2

@@ -26,6 +26,7 @@ def command(llama):
 
 
 def slurm(node):
+    """Return the environment that SLURM gives one of two nodes with one task each."""
     names = {"NTASKS": 2, "NTASKS_PER_NODE": 1, "JOB_NAME": "test", "LOCALID": 0, "PROCID": node, "NODEID": node}
     return {f"SLURM_{name}": str(value) for name, value in names.items()}
 
@@ -42,7 +43,8 @@ def test_two_nodes_equal_one_process_and_need_no_shared_folder(cli, command, str
         "--trainer.default_root_dir=run",
     ]
     for node in "01":
-        Path(node).mkdir(), shutil.copy("rows.jsonl", node)
+        Path(node).mkdir()
+        shutil.copy("rows.jsonl", node)
     code = "import os, lit_ft.cli; os.chdir(os.environ['HOME_OF_NODE']); from tests.parallel.cases import *\n"
     for done in together(nodes, "-c", code + "with as_if_large(): lit_ft.cli.main()", *command, *options):
         assert done.returncode == 0, done.stderr

@@ -19,12 +19,15 @@ from tests.processes import together
 from tests.training.helpers import history
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.usefixtures("no_pictures")]
+ALL_CASES = CASES | ON_TWO_NODES
+EXACT = 1e-5
+"""The tolerance of a run in fp32, where only the order of sums differs."""
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
-    for family in {case.family for case in (CASES | ON_TWO_NODES).values()} - {"wide"}:
+    for family in {case.family for case in ALL_CASES.values()} - {"wide"}:
         (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
     tiny.save("llama", root / "wide", intermediate_size=512)  # large enough for fused blocks
     tiny_vision.save_encoder(root / "encoder")
@@ -37,13 +40,15 @@ def root(tmp_path_factory):
 
 @functools.cache
 def alone(root, name):
-    case = (CASES | ON_TWO_NODES)[name]
+    """Run a case in one process, once, and return its folder."""
+    case = ALL_CASES[name]
     case.run(case, MemoryConfig(root, root / "alone" / name))
     return root / "alone" / name
 
 
 @functools.cache
 def launch(root, strategy, names):
+    """Run the named cases in one launch, and return each rank's outcomes by case and its error output."""
     shutil.copy(alone(root, "resume_from_one_process") / "checkpoints/step-00000003.ckpt", root / "start.ckpt")
     (root / strategy).mkdir()
     nodes = [{"NODES": "2", "NODE_RANK": node} for node in "01"] if strategy == "two_nodes" else [{}]
@@ -57,10 +62,12 @@ def launch(root, strategy, names):
             strategy,
             *names,
         )
-    return [
-        (dict(json.loads(line[5:]) for line in rank.stdout.splitlines() if line.startswith("CASE ")), rank.stderr)
-        for rank in ranks
-    ]
+    return [(outcomes_in(rank.stdout), rank.stderr) for rank in ranks]
+
+
+def outcomes_in(output):
+    lines = [line for line in output.splitlines() if line.startswith("CASE ")]
+    return dict(json.loads(line.removeprefix("CASE ")) for line in lines)
 
 
 def whole_checkpoint(path):
@@ -70,15 +77,26 @@ def whole_checkpoint(path):
     return parts.replaced(checkpoint_file.read(path), read)
 
 
-def assert_same_run(folder, expected, tolerance=1e-5):
+def without_prediction_scores(metrics):
+    return {name: value for name, value in metrics.items() if "accuracy" not in name and "perplexity" not in name}
+
+
+def optimizer_tensors(checkpoint):
+    states = checkpoint["optimizer_states"][0]
+    return {f"{name}/{key}": torch.as_tensor(value) for name, state in states.items() for key, value in state.items()}
+
+
+def shapes_of(tensors):
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def assert_same_run(folder, expected, tolerance=EXACT):
     assert tiny.largest_difference(tiny.exported(folder), tiny.exported(expected)) < tolerance
     assert len(history(folder)) == len(history(expected))
-    for row, wanted in zip(history(folder), history(expected), strict=True):
-        if tolerance > 1e-5:  # a prediction near a tie may fall either way
-            row, wanted = (
-                {k: v for k, v in r.items() if "accuracy" not in k and "perplexity" not in k} for r in (row, wanted)
-            )
-        assert row == pytest.approx(wanted, rel=10 * tolerance, abs=tolerance / 10, nan_ok=True)
+    for metrics, wanted in zip(history(folder), history(expected), strict=True):
+        if tolerance > EXACT:  # a prediction near a tie may fall either way
+            metrics, wanted = without_prediction_scores(metrics), without_prediction_scores(wanted)
+        assert metrics == pytest.approx(wanted, rel=10 * tolerance, abs=tolerance / 10, nan_ok=True)
     if (expected / "ewc.safetensors").exists():
         states = [load_file(run / "ewc.safetensors") for run in (folder, expected)]
         assert tiny.largest_difference(*states) < tolerance * max(1, *(value.max() for value in states[1].values()))
@@ -88,13 +106,14 @@ def assert_same_run(folder, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize(
     ("strategy", "name"),
-    [(s, name) for s in STRATEGIES for name, case in CASES.items() if s not in case.not_under]
+    [(strategy, name) for strategy in STRATEGIES for name, case in CASES.items() if strategy not in case.not_under]
     + [("two_nodes", name) for name in ON_TWO_NODES],
 )
 def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, request):
-    selected = [item.callspec.params for item in request.session.items if item.function is request.function]
-    case = (CASES | ON_TWO_NODES)[name]
-    for outcomes, messages in launch(root, strategy, tuple(p["name"] for p in selected if p["strategy"] == strategy)):
+    selected = [test.callspec.params for test in request.session.items if test.function is request.function]
+    names = tuple(params["name"] for params in selected if params["strategy"] == strategy)
+    case = ALL_CASES[name]
+    for outcomes, messages in launch(root, strategy, names):
         assert name in outcomes, f"an earlier case ended the launch: {list(outcomes)[-1:]}\n{messages[-2000:]}"
         assert outcomes[name].startswith("refused" if strategy in case.refused_by else "ran"), outcomes[name]
     folder = root / strategy / name
@@ -105,21 +124,12 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     assert_same_run(folder, expected, case.tolerance)
     # Checkpoints are the same under every strategy, so any one resumes or exports anywhere.
     theirs, ours = (whole_checkpoint(max(run.glob("checkpoints/*"))) for run in (folder, expected))
-    assert theirs["lit_ft"]["version"] == 1 + (case.in_parts or strategy == "two_nodes")
+    assert theirs["lit_ft"]["version"] == (2 if case.in_parts or strategy == "two_nodes" else 1)
     assert tiny.largest_difference(theirs["state_dict"], ours["state_dict"]) < case.tolerance
-    if case.tolerance > 1e-5:  # such a bound may be wider than all that the steps changed
+    if case.tolerance > EXACT:  # such a bound may be wider than all that the steps changed
         start = tiny.weights(MemoryConfig(root, folder).parts(case)[1])
         assert tiny.update_error(start, theirs["state_dict"], ours["state_dict"]) < min(0.015, 10 * case.tolerance)
-    states = [
-        {
-            f"{n}/{key}": torch.as_tensor(value)
-            for n, state in c["optimizer_states"][0].items()
-            for key, value in state.items()
-        }
-        for c in (theirs, ours)
-    ]
-    assert {key: value.shape for key, value in states[0].items()} == {
-        key: value.shape for key, value in states[1].items()
-    }
-    if case.tolerance == 1e-5 and name != "galore":  # a singular vector's sign is free
-        assert tiny.largest_difference(*states) < 1e-5
+    their_state, our_state = optimizer_tensors(theirs), optimizer_tensors(ours)
+    assert shapes_of(their_state) == shapes_of(our_state)
+    if case.tolerance == EXACT and name != "galore":  # a singular vector's sign is free
+        assert tiny.largest_difference(their_state, our_state) < EXACT
