@@ -1,5 +1,5 @@
-# DINOv2, a new projector and SmolLM2, exported as a Llava. Images are 56 pixels and 16 tokens, which suits a CPU and
-# small pictures: remove `processor` for the encoder's own 224 pixels.
+# Joins DINOv2 to SmolLM2 with a new projector, and exports a Llava model. Each image is 56 pixels wide and takes
+# 16 tokens, which suits a CPU and small images. Remove `processor` to use the encoder's own 224 pixels.
 model:
   class_path: MultimodalLM
   init_args:

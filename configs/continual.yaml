@@ -1,4 +1,4 @@
-# For `lit-ft sequence`. It keeps a tenth of each earlier task and replays from that in every step, with a light EWC.
+# For `lit-ft sequence`. Stores a tenth of each earlier task, replays from it in every step, and adds a light EWC.
 model:
   lora: {r: 16}
   optim: {lr: 5e-4}

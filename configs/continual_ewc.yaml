@@ -1,4 +1,4 @@
-# For `lit-ft sequence`, when no earlier example may be kept.
+# For `lit-ft sequence`, when no text of earlier tasks may be stored. EWC protects the weights that they need.
 model:
   lora: {r: 16}
   optim: {lr: 5e-4}

@@ -1,4 +1,4 @@
-# For `lit-ft sequence`, when no earlier example may be kept.
+# For `lit-ft sequence`, when nothing of earlier tasks may be stored. LwF distils from the model before each task.
 model:
   lora: {r: 16}
   optim: {lr: 5e-4}

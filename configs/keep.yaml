@@ -1,4 +1,5 @@
-# Add it to any fit. It holds the model to its own predictions, on text that the starting model writes itself.
+# Add this to any fit to guard against catastrophic forgetting. It keeps the model's predictions near those of the
+# starting model, on text that the starting model generates itself.
 trainer:
   callbacks+:
     - class_path: LwF

@@ -1,5 +1,5 @@
-# SmolVLM with LoRA on its language model. Images are 256 pixels and 16 tokens, which suits a CPU and small pictures:
-# remove `processor` for the model's own 1,142 tokens an image.
+# Trains SmolVLM with LoRA on its language model. Each image is 256 pixels wide and takes 16 tokens, which suits a CPU
+# and small images. Remove `processor` to use the model's own 1,142 tokens for each image.
 model:
   class_path: MultimodalLM
   init_args:

@@ -1,5 +1,5 @@
-# A small transformer from scratch, trained to fill in spans of proteins. Give it a folder of families as data.train.
-# GPT-2 learns an embedding for each position, so a moved residue knows where in its protein it belongs.
+# Trains a small transformer from scratch to fill in spans of proteins. Set data.train to a folder of families.
+# GPT-2 learns an embedding for each position, so a moved residue still knows where it belongs in its protein.
 model:
   config:
     model_type: gpt2

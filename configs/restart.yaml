@@ -1,4 +1,4 @@
-# Roll a diverged run back, and go on at a lower rate. Needs data.val or data.val_split.
+# Rolls a diverged run back, and continues at a lower learning rate. Needs data.val or data.val_split.
 trainer:
   val_check_interval: 0.1
   callbacks+:

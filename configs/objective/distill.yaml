@@ -1,4 +1,4 @@
-# Name the teacher with --model.objective.teacher.
+# Distils a teacher into the model. Name the teacher with --model.objective.teacher.
 model:
   objective:
     class_path: Distill

@@ -1,6 +1,6 @@
-# Pairs of answers, against the model as the fit found it.
+# DPO on preference pairs. The reference is the model as it was when the fit began.
 model:
   objective:
     class_path: DPO
     init_args: {beta: 0.1}
-  optim: {lr: null} # the objective's own, in place of an earlier recipe's
+  optim: {lr: null} # use the objective's default learning rate, and not an earlier recipe's

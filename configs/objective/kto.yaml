@@ -1,6 +1,6 @@
-# Single answers with a label that says whether each is good.
+# KTO on unpaired preferences: single answers, each with a label that says whether it is good.
 model:
   objective:
     class_path: KTO
     init_args: {beta: 0.1}
-  optim: {lr: null} # the objective's own, in place of an earlier recipe's
+  optim: {lr: null} # use the objective's default learning rate, and not an earlier recipe's

@@ -1,3 +1,3 @@
-# Every weight, with a factored second moment and no first.
+# Full fine-tuning with Adafactor, which has a factored second moment and no momentum.
 model:
   optim: {name: adafactor, lr: 5e-5}

@@ -1,3 +1,4 @@
-# Every weight, with 8-bit moments. Needs the bitsandbytes extra. paged_adamw_8bit lets a GPU page them out.
+# Full fine-tuning with 8-bit AdamW. Needs the bitsandbytes extra.
+# With the name paged_adamw_8bit, a GPU can page the optimizer state out to host memory.
 model:
   optim: {name: adamw_8bit, lr: 5e-5}

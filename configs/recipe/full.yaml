@@ -1,3 +1,3 @@
-# Every weight, with AdamW.
+# Full fine-tuning: trains every weight with AdamW.
 model:
   optim: {name: adamw, lr: 5e-5}

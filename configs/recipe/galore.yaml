@@ -1,4 +1,5 @@
-# Every weight, with Adam's moments in a low-rank projection. Also galore_8bit and galore_adafactor.
+# Full fine-tuning with GaLore, which keeps Adam's moments in a low-rank projection.
+# The name can also be galore_8bit or galore_adafactor.
 model:
   optim:
     name: galore

@@ -1,4 +1,5 @@
-# GaLore that never holds all gradients. One device, with no accumulation or clipping.
+# GaLore that updates each weight during backward, so it never holds all gradients at once.
+# It runs on one device, without gradient accumulation or clipping.
 model:
   optim:
     name: galore

@@ -1,3 +1,4 @@
-# SGD that holds neither state nor all gradients. One device, with no accumulation or clipping.
+# Full fine-tuning with SGD during backward, so there is no optimizer state and gradients are freed at once.
+# It runs on one device, without gradient accumulation or clipping.
 model:
   optim: {name: lomo, lr: 1e-2}

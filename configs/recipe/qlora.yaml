@@ -1,4 +1,4 @@
-# LoRA on 4-bit weights. Needs the bitsandbytes extra.
+# Trains LoRA adapters on a base model that is quantized to 4 bits. Needs the bitsandbytes extra.
 model:
   quantize: nf4
   lora: {r: 16, alpha: 32}

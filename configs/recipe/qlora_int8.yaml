@@ -1,4 +1,4 @@
-# LoRA on 8-bit weights. Needs the bitsandbytes extra.
+# Trains LoRA adapters on a base model that is quantized to 8 bits. Needs the bitsandbytes extra.
 model:
   quantize: int8
   lora: {r: 16, alpha: 32}

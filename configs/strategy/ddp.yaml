@@ -1,3 +1,3 @@
-# Every rank holds everything. The fastest, if it fits.
+# Every rank holds the whole model and optimizer state. This is the fastest strategy, if they fit.
 trainer:
   strategy: ddp

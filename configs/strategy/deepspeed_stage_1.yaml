@@ -1,3 +1,3 @@
-# Shards the optimizer's state. Add _offload to keep it in the host's memory.
+# ZeRO 1 shards the optimizer state. deepspeed_stage_1_offload keeps it in host memory.
 trainer:
   strategy: deepspeed_stage_1

@@ -1,3 +1,3 @@
-# Shards gradients and the optimizer's state. Add _offload to keep them in the host's memory.
+# ZeRO 2 shards gradients and optimizer state. deepspeed_stage_2_offload keeps them in host memory.
 trainer:
   strategy: deepspeed_stage_2

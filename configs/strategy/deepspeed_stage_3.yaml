@@ -1,3 +1,3 @@
-# Shards weights, gradients and the optimizer's state. Add _offload to keep them in the host's memory.
+# ZeRO 3 shards weights, gradients and optimizer state. deepspeed_stage_3_offload keeps them in host memory.
 trainer:
   strategy: deepspeed_stage_3

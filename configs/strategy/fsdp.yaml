@@ -1,3 +1,3 @@
-# FSDP2 shards weights, gradients and optimizer state. fsdp_offload keeps the shards in the host's memory.
+# FSDP2 shards weights, gradients and optimizer state. fsdp_offload keeps the shards in host memory.
 trainer:
   strategy: fsdp

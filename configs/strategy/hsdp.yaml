@@ -1,3 +1,3 @@
-# Shard within each node, and replicate across nodes. Set trainer.num_nodes.
+# Shards like fsdp within each node, and replicates across nodes. Set trainer.num_nodes.
 trainer:
   strategy: hsdp
