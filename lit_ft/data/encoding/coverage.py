@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from lit_ft.data.encoding.example import RowError, Tool
-from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, Message
+from lit_ft.data.encoding.example import RowError
+from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, Message, Tool
 
 _CACHED_PROBES = 1024
 _STANDARD_FIELDS = ("role", "content", "tool_calls", "reasoning_content", "tool_call_id")

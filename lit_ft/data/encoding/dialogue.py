@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from lit_ft.common.errors import first_line
 from lit_ft.data.encoding.coverage import Coverage, appears_in, dropped_by_template
-from lit_ft.data.encoding.example import RowError, Tool
-from lit_ft.processing.chat import PROBE, REPLY, Chat, Kwargs, Message
+from lit_ft.data.encoding.example import RowError
+from lit_ft.processing.chat import PROBE, REPLY, Chat, Kwargs, Message, Tool
 from lit_ft.processing.reasoning import THINK, Reasoning, Tags
 
 # Up to this many messages, rendering all of them costs no more than rendering the last few.

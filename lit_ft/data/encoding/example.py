@@ -4,10 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_ft.common.batch import Encoded
-from lit_ft.processing.chat import Message
-
-Tool = dict[str, Any]
-"""A tool's definition in OpenAI's form: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+from lit_ft.processing.chat import Message, Tool
 
 
 class RowError(ValueError):

@@ -6,9 +6,9 @@ A turn is an entry of the user's dialogue, and a message is an entry in OpenAI's
 from collections.abc import Iterable, Mapping, Sequence
 
 from lit_ft.data.encoding.content_parts import ToolCall, field_key, get_field, read_content, read_tool_call
-from lit_ft.data.encoding.example import RowError, Tool
+from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.values import as_text, describe_value, normal_name, parse_json
-from lit_ft.processing.chat import Message
+from lit_ft.processing.chat import Message, Tool
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
