@@ -1,54 +1,99 @@
-"""Answers to a few prompts, outside any trainer."""
+"""Answers to a few prompts outside any trainer, for `model.generate` and `lit-ft chat`."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Literal, Protocol
 
 from lit_ft.common.batch import Prediction
 from lit_ft.common.errors import UsageError
-from lit_ft.data.finetune import FineTuneData
+from lit_ft.compute.engine import Engine
+from lit_ft.data.encoding.in_memory import encode_prompts
 from lit_ft.data.sampling.collate import pad_left
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig
 from lit_ft.generation.predictor import Predictor
+from lit_ft.generation.sampler import Settings
+from lit_ft.processing.inputs import InputSpec
 
-if TYPE_CHECKING:
-    from lit_ft.modules.causal import CausalLM
-
-Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+Prompt = str | Sequence[Mapping[str, object]] | Mapping[str, object]
 """A text, a list of messages, or a row in any format."""
+
+_ANY_PAD_ID = 0  # the predictor removes the padding again
+
+
+class AnsweringModule(Protocol):
+    """What answering needs of a module such as `CausalLM`."""
+
+    @property
+    def engine(self) -> Engine:
+        """The loaded model."""
+
+    @property
+    def packing(self) -> Literal["auto"] | bool:
+        """The option `model.packing`."""
+
+    def input_spec(self) -> InputSpec:
+        """Return what encoding needs to know of the model."""
 
 
 def answer(
-    module: "CausalLM",
+    module: AnsweringModule,
     prompts: Sequence[Prompt],
-    settings: Mapping[str, Any],
+    settings: Settings,
     batch_size: int = 1,
     raw_prompts: bool = False,
     on_token: Callable[[int], None] | None = None,
 ) -> list[Prediction]:
-    """They are encoded by the code that encodes training rows, so the model sees the tokens that it was trained on."""
-    if isinstance(prompts, str | Mapping) or any(isinstance(one, Mapping) and "role" in one for one in prompts):
+    """Return a prediction for each prompt.
+
+    The prompts are encoded by the code that encodes training rows, so the model sees the tokens that it was trained on.
+
+    Args:
+        module: The model.
+        prompts: What to answer.
+        settings: The generation settings.
+        batch_size: The most prompts that are answered at once.
+        raw_prompts: Whether a text is given to the model as it is, without the chat template.
+        on_token: Called with each new token as it is chosen.
+    """
+    if isinstance(prompts, str | Mapping) or any(map(_is_message, prompts)):
         raise UsageError("generate takes a list of prompts. Put a single text or dialogue in a list.")
     if not prompts:
         return []
-    rows = [
-        one if isinstance(one, Mapping) else {"prompt": one} if isinstance(one, str) else {"messages": list(one)}
-        for one in prompts
-    ]
+    if batch_size < 1:
+        raise UsageError(f"data.batch_size must be at least 1, not {batch_size}.")
+
     engine = module.engine
-    if (device := next(engine.network.parameters()).device).type != "cpu":  # the user may have moved it
-        engine.network.device = device
-    if not engine.backend.shards_weights:  # a trainer leaves it on the CPU
-        engine.network.to(engine.network.device)
-    with tempfile.TemporaryDirectory() as cache:
-        data = FineTuneData(long_rows="error", batch_size=batch_size, raw_prompts=raw_prompts, cache_dir=cache)
-        data.connect(module)
-        [asked] = data.read({"prompts": rows}, "predict")
-        loader = EvalLoader(asked, LoaderConfig(batch_size, data.pad_id), None, pad_left)
-        loader.most_rows = batch_size
-        engine.prepare(module.packing, training=False)
-        try:
-            predictor = Predictor(engine, settings, on_token=on_token)
-            return [row for batch in loader for row in predictor(batch)]
-        finally:
-            engine.network.fusions.clear()
+    _move_to_device(engine)
+
+    queries = encode_prompts([_as_row(prompt) for prompt in prompts], module.input_spec(), raw_prompts)
+    loader = EvalLoader(queries, LoaderConfig(batch_size, _ANY_PAD_ID), None, pad_left)
+    loader.most_rows = batch_size
+
+    engine.prepare(module.packing, training=False)
+    try:
+        predictor = Predictor(engine, settings, on_token=on_token)
+        return [prediction for batch in loader for prediction in predictor(batch)]
+    finally:
+        engine.network.fusions.clear()
+
+
+def _is_message(prompt: Prompt) -> bool:
+    return isinstance(prompt, Mapping) and "role" in prompt
+
+
+def _as_row(prompt: Prompt) -> Mapping[str, object]:
+    """Return the prompt as a row of data."""
+    if isinstance(prompt, Mapping):
+        return prompt
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return {"messages": list(prompt)}
+
+
+def _move_to_device(engine: Engine) -> None:
+    """Put the model on the accelerator that the user has moved it to, or else on the device of its last run."""
+    network = engine.network
+    weights_device = next(network.parameters()).device
+    if weights_device.type != "cpu":
+        network.device = weights_device
+    if not engine.backend.shards_weights:  # a trainer leaves the model on the CPU when it ends
+        network.to(network.device)

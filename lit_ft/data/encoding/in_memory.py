@@ -1,0 +1,51 @@
+"""Encodes a few prompts as `predict` does, but in memory, so that nothing is written to the cache."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from lit_ft.data.encoding.encode import Encoder
+from lit_ft.data.encoding.prepare import Preparation
+from lit_ft.data.encoding.store import EncodedSet
+from lit_ft.data.io.sources import Source, find_sources
+from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.processing.inputs import InputSpec
+
+_NO_LENGTH_LIMIT = 2**31 - 1
+_NO_FOLDER = Path()
+
+
+def encode_prompts(rows: Sequence[Mapping[str, object]], spec: InputSpec, raw_prompts: bool) -> SequenceSet:
+    """Return rows of any format as a set of queries for generation. A row that is broken or too long is refused."""
+    max_length = spec.context_length or _NO_LENGTH_LIMIT
+    encoder = Encoder(spec, max_length, window=max_length, long_rows="error", raw_prompts=raw_prompts)
+    preparation = _InMemoryPreparation(encoder, columns={}, skip_bad_rows=False, prompts_only=True, rows=spec.rows)
+    [source] = find_sources({"prompts": rows}, "predict")
+    return preparation.load(source, _NO_FOLDER)
+
+
+class _InMemoryPreparation(Preparation):
+    """A `Preparation` whose `load` neither reads nor writes the cache that it is given."""
+
+    def _load_through_cache(self, source: Source, cache: Path) -> EncodedSet:
+        vision = self.encoder.vision
+        summary = Summary(placeholder=vision.placeholder if vision else None)
+        record_batches = list(self._encode_source(source, summary, image_stamps={}))
+        return _InMemorySet(source.name, record_batches, summary)
+
+
+class _InMemorySet(EncodedSet):
+    """An `EncodedSet` that holds its records itself, in place of mapping a file. It can't go to a worker process."""
+
+    def __init__(self, name: str, record_batches: list[pa.RecordBatch], summary: Summary) -> None:
+        self._batches = record_batches
+        self._batch_starts = list(itertools.accumulate(map(len, record_batches), initial=0))
+
+        row_indices = self._whole_column("row")
+        lengths = self._whole_column("length")
+        trained_tokens = self._whole_column("trained")
+        has_prompt = np.ones(len(row_indices), dtype=bool)
+        SequenceSet.__init__(self, name, summary, row_indices, lengths, trained_tokens, has_prompt)
