@@ -12,45 +12,55 @@ import workloads
 from common import MODEL, in_own_process, machine, print_table, report
 
 
-def run_lit_ft(given, prompts):
+def run_lit_ft(arguments, prompts):
+    """Return the time at which `predict` began, and the tokens of its answers."""
     from lightning import Trainer
 
     from lit_ft import CausalLM, FineTuneData
 
-    module = CausalLM(given.model, generation={"max_new_tokens": given.tokens})
+    module = CausalLM(arguments.model, generation={"max_new_tokens": arguments.tokens})
     module.builder.never_train()  # as `lit-ft predict` does
-    trainer = Trainer(accelerator=given.device, devices=1, precision=given.precision, barebones=True)
+    trainer = Trainer(accelerator=arguments.device, devices=1, precision=arguments.precision, barebones=True)
     trainer.validate(module, FineTuneData(val=[{"text": "This loads the model."}]), verbose=False)
-    data, start = FineTuneData(predict=[{"messages": messages} for messages in prompts]), time.perf_counter()
+    data = FineTuneData(predict=[{"messages": messages} for messages in prompts])
+    start = time.perf_counter()
     return start, [row.token_ids for batch in trainer.predict(module, data) for row in batch]
 
 
-def run_peer(given, prompts):
+def run_peer(arguments, prompts):
+    """Return the time at which transformers began to generate, and its answers without their end tokens."""
     import torch
     import transformers
 
-    dtype = torch.float32 if given.precision == "32-true" else torch.bfloat16
-    model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype).to(given.device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(given.model, padding_side="left")
-    ids, end = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"], tokenizer.eos_token_id
-    config = transformers.GenerationConfig(max_new_tokens=given.tokens, eos_token_id=end, pad_token_id=end)
-    start, found = time.perf_counter(), {}
-    if given.contender == "continuous batching":
-        sizes = {"num_blocks": 256, "max_batch_tokens": 512} if given.device == "cpu" else {}
+    dtype = torch.float32 if arguments.precision == "32-true" else torch.bfloat16
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(arguments.device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+    ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    end = tokenizer.eos_token_id
+    config = transformers.GenerationConfig(max_new_tokens=arguments.tokens, eos_token_id=end, pad_token_id=end)
+
+    start = time.perf_counter()
+    generated = {}
+    if arguments.contender == "continuous batching":
+        sizes = {"num_blocks": 256, "max_batch_tokens": 512} if arguments.device == "cpu" else {}
         outputs = model.generate_batch(ids, config, transformers.ContinuousBatchingConfig(**sizes))
-        answers = {tuple(one.prompt_ids): one.generated_tokens for one in outputs.values()}
-        found = {at: answers[tuple(own)] for at, own in enumerate(ids)}
+        answers = {tuple(output.prompt_ids): output.generated_tokens for output in outputs.values()}
+        generated = {index: answers[tuple(prompt)] for index, prompt in enumerate(ids)}
     else:
-        order = sorted(range(len(ids)), key=lambda at: len(ids[at]))
-        for own in (order[first : first + given.batch_size] for first in range(0, len(ids), given.batch_size)):
-            batch = tokenizer.pad({"input_ids": [ids[at] for at in own]}, return_tensors="pt").to(given.device)
+        order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
+        for first in range(0, len(ids), arguments.batch_size):
+            indices = order[first : first + arguments.batch_size]
+            batch = tokenizer.pad({"input_ids": [ids[index] for index in indices]}, return_tensors="pt").to(
+                arguments.device
+            )
             with torch.inference_mode():
                 output = model.generate(**batch, generation_config=config)
-            found |= zip(own, output[:, batch["input_ids"].shape[1] :].tolist(), strict=True)
-    return start, [found[at][: [*found[at], end].index(end)] for at in range(len(ids))]
+            generated |= zip(indices, output[:, batch["input_ids"].shape[1] :].tolist(), strict=True)
+    return start, [generated[index][: [*generated[index], end].index(end)] for index in range(len(ids))]
 
 
 def main():
+    """Run each contender in a process of its own, and print their times."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=f"{MODEL}-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -60,27 +70,30 @@ def main():
     parser.add_argument("--batch_size", type=int, default=32, help="Of `generate`, whose prompts are sorted by length.")
     parser.add_argument("--contenders", nargs="+", default=["lit-ft", "generate", "continuous batching"])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.contender:
-        pairs = workloads.pairs("instructions", given.rows / 48)
+    arguments = parser.parse_args()
+    if arguments.contender:
+        pairs = workloads.pairs("instructions", arguments.rows / 48)
         prompts = [[{"role": "user", "content": pair["prompt"].strip()}] for pair in pairs]
-        start, answers = (run_lit_ft if given.contender == "lit-ft" else run_peer)(given, prompts)
+        start, answers = (run_lit_ft if arguments.contender == "lit-ft" else run_peer)(arguments, prompts)
         report(seconds=time.perf_counter() - start, answers=answers)
         return
     from lit_ft.cli.parser import default_precision
 
-    options = [*sys.argv[1:], "--precision", precision := given.precision or default_precision(given.device)]
-    results = {name: in_own_process(__file__, *options, "--contender", name)[0] for name in given.contenders}
-    first, lines = results[given.contenders[0]], []
-    for name, one in results.items():
-        same = sum(a == b for a, b in zip(one["answers"], first["answers"], strict=True))
-        ratio = one["seconds"] / first["seconds"]
-        lines.append([name, f"{one['seconds']:.1f} ({one['peak_gib']:.1f})", f"{ratio:.1f}×", same])
+    precision = arguments.precision or default_precision(arguments.device)
+    options = [*sys.argv[1:], "--precision", precision]
+    results = {name: in_own_process(__file__, *options, "--contender", name)[0] for name in arguments.contenders}
+
+    first = results[arguments.contenders[0]]
+    lines = []
+    for name, result in results.items():
+        same = sum(a == b for a, b in zip(result["answers"], first["answers"], strict=True))
+        ratio = result["seconds"] / first["seconds"]
+        lines.append([name, f"{result['seconds']:.1f} ({result['peak_gib']:.1f})", f"{ratio:.1f}×", same])
     lengths = [len(ids) for ids in first["answers"]]
     print(
         f"{len(lengths)} answers of {min(lengths)} to {max(lengths)} tokens, {statistics.mean(lengths):.0f} on average"
     )
-    print(f"In {precision} on {machine(given.device)}\n")
+    print(f"In {precision} on {machine(arguments.device)}\n")
     print_table(["contender", "seconds (peak GiB)", "against the first", "equal answers"], lines)
 
 

@@ -1,9 +1,9 @@
-"""Generated answers, written to disk as they come."""
+"""The callback that writes generated answers to disk as they come."""
 
 import json
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,6 +12,9 @@ from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.files import atomic, draft_of, file_name, publish, remove, sole_writer, writing
 from lit_ft.modules.causal import CausalLM
+
+_LINE_SEPARATORS = "\x85\u2028\u2029"  # legal in a JSON string, but some readers end a line there
+_ID_DTYPE = "<i4"
 
 
 class PredictionWriter(Callback):
@@ -24,16 +27,21 @@ class PredictionWriter(Callback):
     """
 
     def __init__(self, folder: str | Path | None = None, token_ids: bool = False, on_validation: bool = False) -> None:
-        self.folder, self.token_ids, self.on_validation = folder, token_ids, on_validation
-        self._dumps: dict[str, _Dump] = {}
+        self.folder = folder
+        self.token_ids = token_ids
+        self.on_validation = on_validation
+        self._open_files: dict[str, _PredictionFile] = {}
+        """The files that are being written, by the name of their set."""
 
     def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        """Have the module generate in validation, if this writer asks for that."""
         pl_module.evaluation.generates_in_validation |= self.on_validation
 
     def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
+        """Stop the module from generating in the validation of a later run."""
         pl_module.evaluation.generates_in_validation = False
 
-    def _add(
+    def _write_batch(
         self,
         trainer: Trainer,
         pl_module: CausalLM,
@@ -42,88 +50,127 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if batch.prompts is None or ((trainer.validating or trainer.sanity_checking) and not self.on_validation):
+        """Gather every rank's predictions for a batch, and on rank 0 add them to their set's file."""
+        is_validation = trainer.validating or trainer.sanity_checking
+        if batch.prompts is None or (is_validation and not self.on_validation):
             return
-        # Rows travel to rank 0 batch by batch, so nodes need no shared folder and nobody holds them all.
-        rows = [row for rows in pl_module.engine.backend.all_gather_object(outputs) for row in rows]
+
+        # Predictions travel to rank 0 batch by batch, so nodes need no shared folder and nobody holds them all.
+        by_rank = pl_module.engine.backend.all_gather_object(outputs)
         if not trainer.is_global_zero:
             return
+
         folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
-        folder /= f"step-{trainer.global_step:08d}" if trainer.state.fn == "fit" else ""
-        with writing(path := folder / f"{file_name(batch.set)}.jsonl"):
-            if batch.set not in self._dumps:
-                self._dumps[batch.set] = _Dump(path, self.token_ids)
-            self._dumps[batch.set].add(rows)
+        if trainer.state.fn == "fit":
+            folder /= f"step-{trainer.global_step:08d}"
+        path = folder / f"{file_name(batch.set)}.jsonl"
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add
+        with writing(path):
+            if batch.set not in self._open_files:
+                self._open_files[batch.set] = _PredictionFile(path, self.token_ids)
+            self._open_files[batch.set].add([prediction for of_rank in by_rank for prediction in of_rank])
 
-    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        while self._dumps:
-            name, dump = next(iter(self._dumps.items()))
-            with writing(dump.path):
-                dump.finish()
-            del self._dumps[name]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _write_batch
+
+    def _publish_files(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Complete each set's file, and put it in its place."""
+        for set_name, file in list(self._open_files.items()):
+            with writing(file.path):
+                file.finish()
+            del self._open_files[set_name]  # only now, so that a file that fails is discarded
             if trainer.state.fn != "fit":
-                log.info(f"Predictions: {dump.path}")
+                log.info(f"Predictions: {file.path}")
 
-    on_validation_end = on_test_end = on_predict_end = _finish
+    on_validation_end = on_test_end = on_predict_end = _publish_files
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        while self._dumps:
-            self._dumps.popitem()[1].discard()
+        """Discard the unfinished files, which leaves any earlier ones as they were."""
+        while self._open_files:
+            _, file = self._open_files.popitem()
+            file.discard()
 
 
-class _Dump:
-    """One set's file. It replaces an earlier one only when it is whole."""
+class _PredictionFile:
+    """One set's predictions, written as a draft that replaces an earlier file only when it is whole."""
 
     def __init__(self, path: Path, token_ids: bool) -> None:
+        """With `token_ids`, the generated ids go to a `.npy` file beside `path` too."""
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock = ExitStack()
         self._lock.enter_context(sole_writer(path, path.with_name(f".{path.name}.lock"), "write to another folder"))
-        self._lines = draft_of(path).open("w", encoding="utf-8")
-        self._ids = draft_of(path.with_suffix(".ids")).open("w+") if token_ids else None
-        self._waiting: dict[int, Prediction] = {}
-        self._written = self._width = 0
 
-    def add(self, rows: list[Prediction]) -> None:
-        self._waiting.update((row.number, row) for row in rows)
-        while self._written in self._waiting:
-            self._write(self._waiting.pop(self._written))
+        self._jsonl_draft = draft_of(path).open("w", encoding="utf-8")
+        self._ids_draft = draft_of(path.with_suffix(".ids")).open("w+") if token_ids else None
+        """Each prediction's ids as a line of text, since the width of their array is known only at the end."""
+        self._early_predictions: dict[int, Prediction] = {}
+        """Predictions that came before those of earlier rows, by their row's number."""
+        self._rows_written = 0
+        self._most_tokens = 0
 
-    def _write(self, row: Prediction) -> None:
-        fields: dict[str, Any] = {"id": row.id, "prompt": row.prompt, "prediction": row.prediction}
-        fields |= {"reasoning": row.reasoning, "answer": row.answer} if row.answer != row.prediction else {}
-        fields |= {name: value for name in ("tool_calls", "images") if (value := getattr(row, name))}
-        fields |= {} if row.target is None else {"target": row.target}
-        fields |= {} if row.target_answer in (row.target, None) else {"target_answer": row.target_answer}
-        line = json.dumps({**fields, "finish_reason": row.finish_reason, **row.request}, ensure_ascii=False)
-        for separator in "\x85\u2028\u2029":  # legal in JSON, but some readers end a line there
-            line = line.replace(separator, f"\\u{ord(separator):04x}")
-        print(line, file=self._lines)
-        if self._ids is not None:
-            print(*row.token_ids, file=self._ids)
-        self._written, self._width = self._written + 1, max(self._width, len(row.token_ids))
+    def add(self, predictions: list[Prediction]) -> None:
+        """Write as many predictions as can be written in the order of their rows, and hold the others back."""
+        self._early_predictions.update((prediction.number, prediction) for prediction in predictions)
+        while self._rows_written in self._early_predictions:
+            self._write(self._early_predictions.pop(self._rows_written))
+
+    def _write(self, prediction: Prediction) -> None:
+        print(_json_line(prediction), file=self._jsonl_draft)
+        if self._ids_draft is not None:
+            print(*prediction.token_ids, file=self._ids_draft)
+        self._rows_written += 1
+        self._most_tokens = max(self._most_tokens, len(prediction.token_ids))
 
     def finish(self) -> None:
-        for number in sorted(self._waiting):  # with a limit on batches, some rows never come
-            self._write(self._waiting[number])
-        self._lines.close()
-        remove(self.path.with_suffix(".npy"))  # an earlier run's would no longer match
+        """Write what has been held back, and replace the earlier files."""
+        for number in sorted(self._early_predictions):  # with a limit on batches, some rows never come
+            self._write(self._early_predictions[number])
+        self._jsonl_draft.close()
+
+        remove(self.path.with_suffix(".npy"))  # an earlier run's ids would not match
         publish(draft_of(self.path), self.path)
-        if self._ids is not None:
-            self._ids.seek(0)
-            # Not `open_memmap`: a mapped file on a full disk kills the process.
-            with atomic(self.path.with_suffix(".npy")) as draft, draft.open("wb") as stream:
-                header = {"descr": "<i4", "fortran_order": False, "shape": (self._written, self._width)}
-                np.lib.format.write_array_header_1_0(stream, header)
-                for ids in map(str.split, self._ids):
-                    stream.write(np.array([*map(int, ids), *[IGNORE] * (self._width - len(ids))], "<i4").tobytes())
+        if self._ids_draft is not None:
+            self._write_id_array(self._ids_draft)
         self.discard()
 
+    def _write_id_array(self, id_lines: TextIO) -> None:
+        """Convert the lines of ids to a `.npy` file of shape (rows, most tokens), padded with -100."""
+        id_lines.seek(0)
+        header = {"descr": _ID_DTYPE, "fortran_order": False, "shape": (self._rows_written, self._most_tokens)}
+
+        # `open_memmap` would be shorter, but a mapped file on a full disk kills the process.
+        with atomic(self.path.with_suffix(".npy")) as draft, draft.open("wb") as array_file:
+            np.lib.format.write_array_header_1_0(array_file, header)
+            for line in id_lines:
+                ids = [int(token) for token in line.split()]
+                padding = [IGNORE] * (self._most_tokens - len(ids))
+                array_file.write(np.array(ids + padding, _ID_DTYPE).tobytes())
+
     def discard(self) -> None:
-        for stream in filter(None, (self._lines, self._ids)):
-            with suppress(OSError):  # on a full disk, it fails to write what it has buffered
-                stream.close()
-            remove(Path(stream.name))
+        """Close and remove whatever drafts are left, and release the lock."""
+        for draft in filter(None, (self._jsonl_draft, self._ids_draft)):
+            with suppress(OSError):  # on a full disk, closing fails to write what is buffered
+                draft.close()
+            remove(Path(draft.name))
         self._lock.close()
+
+
+def _json_line(prediction: Prediction) -> str:
+    """Return a prediction as one line of JSON, without the fields that are empty or would repeat another."""
+    fields: dict[str, object] = {"id": prediction.id, "prompt": prediction.prompt, "prediction": prediction.prediction}
+    if prediction.answer != prediction.prediction:
+        fields |= {"reasoning": prediction.reasoning, "answer": prediction.answer}
+    if prediction.tool_calls:
+        fields["tool_calls"] = prediction.tool_calls
+    if prediction.images:
+        fields["images"] = prediction.images
+    if prediction.target is not None:
+        fields["target"] = prediction.target
+    if prediction.target_answer not in (prediction.target, None):
+        fields["target_answer"] = prediction.target_answer
+    fields |= {"finish_reason": prediction.finish_reason, **prediction.request}
+
+    line = json.dumps(fields, ensure_ascii=False)
+    for separator in _LINE_SEPARATORS:
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    return line

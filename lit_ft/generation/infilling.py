@@ -98,6 +98,7 @@ class UncachedDecoder:
         return bool(self._backend.all_reduce(torch.tensor(int(has_work))))
 
     def _first_blank_columns(self) -> Tensor:
+        """Return the position of each running sequence's first unfilled blank: (running)."""
         return self._is_blank[self._slots].int().argmax(1)
 
     def _next_blank_logits(self) -> Tensor:

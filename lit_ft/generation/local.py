@@ -24,7 +24,6 @@ from lit_ft.generation.picking import (
     SplitGlobalDraws,
     draw_by_seed,
     draw_globally,
-    draw_globally_for_unfinished,
     pick_likeliest,
     set_global_rng_state,
 )
@@ -130,6 +129,7 @@ class LocalSampler:
         return self._engine.backend.shards_weights and self._engine.backend.world_size > 1
 
     def _cache_bytes(self) -> float:
+        """Return the memory that a KV cache may take at this moment."""
         return _CACHE_SHARE * spare_memory(self._network.device, self._engine.backend.local_ranks)
 
     def _new_sequence(self, request: Request) -> SequenceState:
@@ -150,6 +150,7 @@ class LocalSampler:
         return ModelGenerate(self._network, params, self._tokenizer, self._reply_stop_ids)
 
     def _picker(self, params: SamplingParams) -> Picker:
+        """Return the function that picks each token under these parameters."""
         if not params.do_sample:
             return pick_likeliest
         return draw_globally if self._uses_global_rng else draw_by_seed
@@ -159,6 +160,7 @@ class LocalSampler:
         return request.blanks is not None or not isinstance(self._network.model, GenerationMixin)
 
     def _can_use_our_loop(self, model_generate: ModelGenerate) -> bool:
+        """Return whether our loop over the paged KV cache can do what transformers' `generate` would."""
         return supports_paged_cache(self._network) and not model_generate.is_search and not self._syncs_ranks
 
     def _continuous_rules(self, request: Request) -> Rules | None:
@@ -207,13 +209,9 @@ class LocalSampler:
                 batch = unfinished[start : start + size]
                 prompts = collate_left([sequence.request for sequence in batch], self._pad_id)
                 decoder = UncachedDecoder(self._network, backend, batch)
-                StaticScheduler(decoder, batch, prompts, rules, self._uncached_picker(params), self._pad_id).run()
+                StaticScheduler(decoder, batch, prompts, rules, self._picker(params), self._pad_id).run()
 
         UncachedDecoder(self._network, backend, []).wait_for_other_ranks(self._pad_id)
-
-    def _uncached_picker(self, params: SamplingParams) -> Picker:
-        pick = self._picker(params)
-        return draw_globally_for_unfinished if pick is draw_globally else pick
 
     def _static_batches(self, sequences: list[SequenceState]) -> list[_StaticBatch]:
         """Split sequences with equal parameters, in order, into batches whose KV cache fits at its greatest length."""

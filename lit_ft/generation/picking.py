@@ -30,14 +30,6 @@ def draw_globally(scores: Tensor, sequences: Sequence[SequenceState]) -> Tensor:
     return torch.multinomial(scores.softmax(-1), 1)[:, 0]
 
 
-def draw_globally_for_unfinished(scores: Tensor, sequences: Sequence[SequenceState]) -> Tensor:
-    """Sample as `draw_globally` does, but spend no random numbers on the sequences that have finished."""
-    unfinished = [slot for slot, sequence in enumerate(sequences) if not sequence.is_finished]
-    tokens = scores.new_zeros(len(scores), dtype=torch.long)
-    tokens[unfinished] = draw_globally(scores[unfinished], sequences)
-    return tokens
-
-
 def set_global_rng_state(device: torch.device, state: Tensor) -> None:
     """Put torch's global generator for this device in the given state."""
     if device.type == "cpu":

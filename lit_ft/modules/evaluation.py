@@ -1,17 +1,18 @@
 """The scores of each named set, over one round of validation or testing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torchmetrics import Metric
 
-from lit_ft.common.batch import MAIN, EvalBatch, Prediction
+from lit_ft.common.batch import MAIN, Batch, EvalBatch, Prediction
 from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
+from lit_ft.generation.sampler import Settings
 from lit_ft.metrics.structured import StructuredScores
 from lit_ft.metrics.text import ExactMatch, RougeL
 from lit_ft.objectives.choices import MultipleChoice
@@ -21,77 +22,136 @@ from lit_ft.objectives.supervised import Supervised
 from lit_ft.parallel import Backend
 
 _ALL_SETS = ""
-_OTHERS: dict[str, type[Objective]] = {"choices": MultipleChoice}
+"""The name under which the sums of the overall loss are kept."""
+_OBJECTIVES_BY_ROWS: dict[str, type[Objective]] = {"choices": MultipleChoice}
+"""What scores a kind of rows that the model's own objective doesn't take. The default is `Supervised`."""
+
+
+@dataclass
+class _ScoreSums:
+    """The sums of a set's scores, and the totals that they will be divided by, such as its number of tokens."""
+
+    sums: dict[tuple[str, str], float] = field(default_factory=dict)
+    """Each sum, by the name of its score and the name of its total."""
+    totals: Counter[str] = field(default_factory=Counter)
+
+    def add(self, sums: Iterable[tuple[tuple[str, str], float]], totals: Mapping[str, int]) -> None:
+        """Add the sums and totals of a pass, or of another rank."""
+        self.totals.update(totals)
+        for key, value in sums:
+            self.sums[key] = self.sums.get(key, 0.0) + value
+
+    def means(self) -> dict[str, float]:
+        """Return each score: its sums, each divided by its total, added up. A total of zero gives NaN."""
+        is_cross_entropy = ("token_accuracy", "tokens") in self.sums
+        means: dict[str, float] = {}
+        for (score, total), value in self.sums.items():
+            mean = value / self.totals[total] if self.totals[total] else torch.nan
+            means[score] = means.get(score, 0.0) + mean
+            if score == "loss" and is_cross_entropy:
+                # torch's `exp` gives infinity where Python's would raise.
+                means["perplexity"] = float(torch.tensor(means[score], dtype=torch.float64).exp())
+        return means
 
 
 class Evaluation:
-    """Not a module, so that no strategy casts or shards the metrics' sums."""
+    """Collects the losses, and the scores of generated answers, over a round of validation, testing or prediction.
 
-    def __init__(self, objective: Objective, metrics: Mapping[str, Metric], generation: dict[str, Any]) -> None:
-        self._objective, self._generation = objective, generation
+    It is not a torch module, so that no strategy casts or shards the metrics' sums.
+
+    Attributes:
+        text_metrics: The metrics of generated text, by name. Each set gets its own copies.
+        generates_in_validation: Whether validation generates answers too, as testing always does.
+    """
+
+    def __init__(self, objective: Objective, metrics: Mapping[str, Metric], generation: Settings) -> None:
+        """`metrics` are the user's own, and `generation` holds the generation settings."""
+        self._objective = objective
+        self._generation = generation
         self.text_metrics = {"exact_match": ExactMatch(), "rouge_l": RougeL(), **metrics}
         self.generates_in_validation = False
         self.reset()
 
     def reset(self) -> None:
-        self._sums: dict[str, Counter[Any]] = defaultdict(Counter)
-        """For each set: the sum for each pair of a score and a total, and the count for each total."""
-        self._texts: dict[str, dict[str, Metric]] = {}
-        self._structured: dict[str, StructuredScores] = defaultdict(StructuredScores)
+        """Forget all that has been collected, for a new round."""
+        self._sums_by_set: dict[str, _ScoreSums] = defaultdict(_ScoreSums)
+        self._text_metrics_by_set: dict[str, dict[str, Metric]] = {}
+        self._structured_by_set: dict[str, StructuredScores] = defaultdict(StructuredScores)
         self._predictor: Predictor | None = None
 
     def add(self, engine: Engine, batch: EvalBatch, generate: bool) -> list[Prediction]:
+        """Score the batch's sequences, and with `generate` also answer its prompts. Return the answers, if any."""
         if batch.scored is not None:
-            objective = self._objective if batch.rows == self._objective.rows else _OTHERS.get(batch.rows, Supervised)()
-            for part in engine.passes(batch.scored):
-                with engine.backend.inference(engine.network):
-                    _, sums = engine.network(
-                        partial(forward, engine.network, part, {MAIN: StreamLoss(objective.validate)})
-                    )
-                totals = part.select((part.streams == MAIN).nonzero()[0]).totals
-                for name in [batch.set, _ALL_SETS] if batch.in_overall_loss else [batch.set]:
-                    self._sums[name].update(totals)
-                    for score, _, total, value in sums:
-                        self._sums[name].update({(score, total): float(value)})
+            self._add_losses(engine, batch, batch.scored)
         if not generate or batch.prompts is None:
             return []
-        self._predictor = self._predictor or Predictor(engine, self._generation, run_seed())
+
+        if self._predictor is None:
+            self._predictor = Predictor(engine, self._generation, run_seed())
         predictions = self._predictor(batch)
-        if batch.set not in self._texts:
-            self._texts[batch.set] = {
-                key: one.clone().to(engine.network.device) for key, one in self.text_metrics.items()
-            }
-        for row in predictions:
-            self._structured[batch.set].update(row)
-        pairs = [(row.answer_with_calls, row.target_answer) for row in predictions if row.target is not None]
-        for metric in self._texts[batch.set].values() if pairs else ():
-            metric.update(*map(list, zip(*pairs, strict=True)))
+        self._add_predictions(batch.set, predictions, engine.network.device)
         return predictions
 
+    def _add_losses(self, engine: Engine, batch: EvalBatch, sequences: Batch) -> None:
+        """Run the objective on the batch's `sequences`, and add its sums to those of their set and of all sets."""
+        objective = self._objective
+        if batch.rows != objective.rows:
+            objective = _OBJECTIVES_BY_ROWS.get(batch.rows, Supervised)()
+        losses = {MAIN: StreamLoss(objective.validate)}
+        set_names = [batch.set, _ALL_SETS] if batch.in_overall_loss else [batch.set]
+
+        for pass_batch in engine.passes(sequences):
+            with engine.backend.inference(engine.network):
+                _, sums = engine.network(partial(forward, engine.network, pass_batch, losses))
+            values = [((score, total), float(value)) for score, _, total, value in sums]
+            without_fillers = pass_batch.select((pass_batch.streams == MAIN).nonzero()[0])
+            totals = without_fillers.totals
+            for name in set_names:
+                self._sums_by_set[name].add(values, totals)
+
+    def _add_predictions(self, set_name: str, predictions: list[Prediction], device: torch.device) -> None:
+        """Compare the predictions with their targets, as text and as structured output."""
+        if set_name not in self._text_metrics_by_set:
+            copies = {name: metric.clone().to(device) for name, metric in self.text_metrics.items()}
+            self._text_metrics_by_set[set_name] = copies
+
+        for prediction in predictions:
+            self._structured_by_set[set_name].update(prediction)
+
+        with_targets = [prediction for prediction in predictions if prediction.target is not None]
+        if with_targets:
+            for metric in self._text_metrics_by_set[set_name].values():
+                answers = [prediction.answer_with_calls for prediction in with_targets]
+                targets = [prediction.target_answer for prediction in with_targets]
+                metric.update(answers, targets)
+
     def results(self, stage: str, backend: Backend) -> dict[str, float]:
-        """The scores over all ranks, which call this together."""
-        results = {}
-        of_ranks, structured = zip(*backend.all_gather_object((self._sums, self._structured)), strict=True)
-        for name in sorted(self._sums, key=lambda name: name == _ALL_SETS):
-            sums: Counter[Any] = Counter()
-            for own in of_ranks:
-                sums.update(own[name])
-            scores = _means(sums)
-            if name == _ALL_SETS:
-                results[f"{stage}/loss"] = scores["loss"]
-                continue
-            for key, metric in self._texts.get(name, {}).items():
-                value = metric.compute()
-                scores |= {f"{key}_{part}": v for part, v in value.items()} if isinstance(value, dict) else {key: value}
-            scores |= StructuredScores.compute([own[name] for own in structured])
-            results |= {f"{stage}/{name}/{key}": float(value) for key, value in scores.items()}
+        """Return the scores over all ranks, as `<stage>/<set>/<score>` and `<stage>/loss`. All ranks call this."""
+        gathered = backend.all_gather_object((self._sums_by_set, self._structured_by_set))
+
+        def means_of(set_name: str) -> dict[str, float]:
+            merged = _ScoreSums()
+            for sums_by_set, _ in gathered:
+                merged.add(sums_by_set[set_name].sums.items(), sums_by_set[set_name].totals)
+            return merged.means()
+
+        results: dict[str, float] = {}
+        for set_name in [name for name in self._sums_by_set if name != _ALL_SETS]:
+            scores = means_of(set_name) | self._text_scores(set_name)
+            scores |= StructuredScores.compute([structured_by_set[set_name] for _, structured_by_set in gathered])
+            results |= {f"{stage}/{set_name}/{name}": float(value) for name, value in scores.items()}
+
+        if _ALL_SETS in self._sums_by_set:
+            results[f"{stage}/loss"] = means_of(_ALL_SETS)["loss"]
         return results
 
-
-def _means(sums: Mapping[Any, float]) -> dict[str, float]:
-    means: dict[str, float] = {}
-    for (score, total), value in ((key, value) for key, value in sums.items() if isinstance(key, tuple)):
-        means[score] = means.get(score, 0.0) + (value / sums[total] if sums[total] else torch.nan)
-        if score == "loss" and ("token_accuracy", "tokens") in sums:  # only then is the loss a cross-entropy
-            means["perplexity"] = float(torch.tensor(means[score], dtype=torch.float64).exp())
-    return means
+    def _text_scores(self, set_name: str) -> dict[str, float]:
+        """Return the values of a set's text metrics. One that computes a dict gives a score for each of its keys."""
+        scores: dict[str, float] = {}
+        for name, metric in self._text_metrics_by_set.get(set_name, {}).items():
+            computed = metric.compute()
+            if isinstance(computed, dict):
+                scores |= {f"{name}_{key}": float(value) for key, value in computed.items()}
+            else:
+                scores[name] = float(computed)
+        return scores

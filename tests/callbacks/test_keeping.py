@@ -1,4 +1,4 @@
-"""Text that the model writes itself, the drift check, and blending."""
+"""Self-generated data, the drift check, and blending."""
 
 import json
 from pathlib import Path

@@ -32,7 +32,7 @@ def test_a_second_run_replaces_the_first_and_needs_no_targets(llama):
     predict(llama, [{"prompt": "the"}, {"messages": [{"role": "user", "content": "hi"}]}])
     rows = tiny.read_jsonl("out/predictions/predict.jsonl")
     assert [list(row) for row in rows] == [
-        ["id", "prompt", "prediction", "finish_reason", *own] for own in ([], ["input"])
+        ["id", "prompt", "prediction", "finish_reason", *more] for more in ([], ["input"])
     ]
     assert rows[1]["prompt"] == "<s>### User:\nhi\n\n### Assistant:\n"
     assert [path.name for path in Path("out/predictions").iterdir()] == ["predict.jsonl"]

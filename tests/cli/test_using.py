@@ -47,7 +47,7 @@ def test_an_adapters_start_is_its_base(llama, cli, monkeypatch, no_pictures):
     for options in (["run", "--compare"], [llama], ["run"]):
         monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n" * 2))
         outputs.append(cli("chat", *options, "--max_new_tokens=5")[1])
-    start, final = (one[: len(one) // 2] for one in outputs[1:])
+    start, final = (output[: len(output) // 2] for output in outputs[1:])
     assert start != final and outputs[0] == f"[this model] {final}[at the start] {start}" * 2
 
 
@@ -78,7 +78,9 @@ def test_the_report_and_the_card_describe_the_run(run):
     assert all(
         sample["before"] != sample["prediction"] for sample in json.loads((run / "run.json").read_text())["samples"]
     )
-    assert all(part in card for part in ("pipeline(", "calls: 2", "built-in chat template", "| same | loss |", "0.01"))
+    assert all(
+        phrase in card for phrase in ("pipeline(", "calls: 2", "built-in chat template", "| same | loss |", "0.01")
+    )
 
 
 def test_a_diverged_run_says_so(llama, capsys, no_pictures):

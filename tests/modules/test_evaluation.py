@@ -10,11 +10,14 @@ from tests import reference, tiny
 
 @torch.no_grad()
 def plain_scores(folder, rows):
-    model, loss, correct, tokens = reference.load(folder), 0.0, 0, 0
+    model = reference.load(folder)
+    loss = correct = tokens = 0
     for row in rows:
         ids, labels = reference.encode(tiny.tokenizer(), row)
-        output, count = model(input_ids=ids, labels=labels), int((labels != -100).sum())
-        loss, tokens = loss + output.loss.item() * count, tokens + count
+        output = model(input_ids=ids, labels=labels)
+        count = int((labels != -100).sum())
+        loss += output.loss.item() * count
+        tokens += count
         correct += int((output.logits[0, :-1].argmax(-1) == labels[0, 1:]).sum())
     return {"loss": loss / tokens, "perplexity": math.exp(loss / tokens), "token_accuracy": correct / tokens}
 
@@ -38,8 +41,8 @@ def test_generation_in_a_batch_equals_one_at_a_time(saved, family):
     module = CausalLM(saved(family), generation={"max_new_tokens": 6})
     batches = tiny.trainer().predict(module, FineTuneData(predict=rows, batch_size=4))
     plain = reference.load(saved(family))
-    found = {row.id: row.token_ids for batch in batches for row in batch}
-    assert found == {row["id"]: reference.greedy(plain, tiny.tokenizer(), row["prompt"], 6) for row in rows}
+    predicted = {row.id: row.token_ids for batch in batches for row in batch}
+    assert predicted == {row["id"]: reference.greedy(plain, tiny.tokenizer(), row["prompt"], 6) for row in rows}
 
 
 def test_each_row_stops_by_itself_at_the_end_of_the_context():
@@ -125,9 +128,8 @@ def test_sampled_answers_follow_the_distribution_and_depend_on_the_seed_and_the_
         return [row.token_ids for batch in batches for row in batch]
 
     rows = [{"prompt": "the cat"}] * 600
-    top = (reference.load(saved(family))(torch.tensor([tiny.tokenizer().encode("the cat")])).logits[0, -1] / 0.1).topk(
-        3
-    )
+    logits = reference.load(saved(family))(torch.tensor([tiny.tokenizer().encode("the cat")])).logits[0, -1]
+    top = (logits / 0.1).topk(3)
     drawn = answers(rows, 600, max_new_tokens=1)
     shares = [drawn.count([token]) / 600 for token in top.indices.tolist()]
     assert shares == pytest.approx(top.values.softmax(0).tolist(), abs=0.06)

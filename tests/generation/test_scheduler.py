@@ -1,4 +1,4 @@
-"""Rows that start as others finish, on a prefix that is kept, get the answers that each would get alone."""
+"""Sequences that start as others finish, on a cached prefix, get the answers that each would get alone."""
 
 import functools
 
@@ -34,22 +34,22 @@ def alone(saved):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each pass, whether it read prompts, how many rows were running then, and the size of the cache."""
-    found = []
+    """For each pass, whether it was a prefill, how many sequences were running, and the bytes of the KV cache."""
+    recorded = []
 
     def watch(name):
         original = getattr(PagedDecoder, name)
 
         def watched(self, inputs):
             logits = original(self, inputs)
-            found.append((name == "prefill", len(self.cache.lengths), sum(pool.nbytes for pool in self.cache.pools)))
+            recorded.append((name == "prefill", len(self.cache.lengths), sum(pool.nbytes for pool in self.cache.pools)))
             return logits
 
         monkeypatch.setattr(PagedDecoder, name, watched)
 
     watch("prefill")
     watch("decode_step")
-    return found
+    return recorded
 
 
 def predict(module, trainer=None, **data):
@@ -84,17 +84,19 @@ def test_each_row_gets_the_answer_that_it_would_alone(saved, alone, passes, fami
         for family in (*architectures.HYBRIDS, "deepseek_v3", "gemma4_text")
     ],
 )
-@pytest.mark.parametrize("settings", [{}, {"min_new_tokens": 2}], ids=["refilled", "in lockstep"])
+@pytest.mark.parametrize("settings", [{}, {"min_new_tokens": 2}], ids=["continuous", "static"])
 def test_each_row_of_a_hybrid_gets_the_answer_that_it_would_alone(family, settings, passes):
-    folder, texts = architectures.save(family, "base"), [row["prompt"] for row in ROWS[:6]]
+    folder = architectures.save(family, "base")
+    texts = [row["prompt"] for row in ROWS[:6]]
     texts += [SYSTEM, SYSTEM[:24], SYSTEM * 2, " the", texts[0]]  # some end inside others
-    model, options = reference.load(folder), {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 1, **settings}
+    model = reference.load(folder)
+    options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 1, **settings}
     prompts = [torch.tensor([tiny.tokenizer().encode(text)]) for text in texts]
     stops = [model.generate(ids, **options)[0, ids.shape[1] + 2].item() for ids in prompts[::5]]
     whole = [model.generate(ids, **options, eos_token_id=stops)[0, ids.shape[1] :].tolist() for ids in prompts]
     module = CausalLM(folder, generation={"max_new_tokens": 12, "eos_token_id": stops, **settings})
     batches = tiny.trainer().predict(
-        module, FineTuneData(predict=[{"prompt": one} for one in texts], eval_batch_size=4)
+        module, FineTuneData(predict=[{"prompt": text} for text in texts], eval_batch_size=4)
     )
     assert [row.token_ids for batch in batches for row in batch] == [
         [i for i in ids if i not in stops] for ids in whole
@@ -112,13 +114,14 @@ def test_a_row_takes_cache_for_its_own_length(llama, passes):
 
 
 def test_a_long_answer_holds_up_no_other_and_the_prefix_is_computed_once(llama, alone, passes):
-    (stops, expected), tokens = alone("llama", repetition_penalty=1.3), []
+    stops, expected = alone("llama", repetition_penalty=1.3)
+    tokens = []
     module = CausalLM(llama, generation={"max_new_tokens": LIMIT, "eos_token_id": stops, "repetition_penalty": 1.3})
     module.engine.prepare("auto", training=False)
     module.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
     predict(module, eval_batch_size=4)
     steps = [min(len(ids), LIMIT - 1) for ids in expected]
-    assert sum(not reads for reads, _, _ in passes) < sum(map(max, in_batches(steps, 4)))
+    assert sum(not is_prefill for is_prefill, _, _ in passes) < sum(map(max, in_batches(steps, 4)))
     prompts = sum(len(tiny.tokenizer().encode(row["prompt"])) for row in ROWS)
     assert sum(tokens) <= prompts - 32 * (len(ROWS) - 1) + sum(steps)
 
@@ -147,12 +150,13 @@ def test_a_hook_may_change_the_prompts(llama):
         def on_predict_batch_start(self, trainer, module, batch, *_):
             batch.prompts = {name: value[:, :-1] for name, value in batch.prompts.items()}
 
-    found = predict(CausalLM(llama, generation={"max_new_tokens": 3}), {"callbacks": [Shorten()]}, batch_size=5)
-    model, prompts = reference.load(llama), (row["prompt"].rpartition(" ")[0] for row in ROWS)
-    assert found == in_batches([reference.greedy(model, tiny.tokenizer(), text, 3) for text in prompts], 5)
+    predicted = predict(CausalLM(llama, generation={"max_new_tokens": 3}), {"callbacks": [Shorten()]}, batch_size=5)
+    model = reference.load(llama)
+    prompts = [row["prompt"].rpartition(" ")[0] for row in ROWS]
+    assert predicted == in_batches([reference.greedy(model, tiny.tokenizer(), text, 3) for text in prompts], 5)
 
 
-def test_a_sampled_answer_is_the_same_with_and_without_refilling(llama):
+def test_a_sampled_answer_is_the_same_with_and_without_continuous_batching(llama):
     settings = {"max_new_tokens": 12, "do_sample": True, "repetition_penalty": 2.0, "top_p": 0.9}
     padded = predict(CausalLM(llama, generation=settings, packing=False), batch_size=3)
     assert predict(CausalLM(llama, generation=settings), eval_batch_size=3) == padded
