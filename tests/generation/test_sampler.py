@@ -218,7 +218,9 @@ def test_generate_writes_no_file(llama, monkeypatch):
 def test_sampling_inside_a_training_step_changes_nothing_of_the_run(llama, packing):
     class Samples(CausalLM):
         def training_step(self, batch, batch_idx):
+            rng_state = torch.get_rng_state()
             list(LocalSampler(self.engine).generate(requests_with(SamplingParams(max_new_tokens=3))))
+            assert torch.get_rng_state().equal(rng_state) and self.network.model.training
             return super().training_step(batch, batch_idx)
 
     class Plain(CausalLM):
