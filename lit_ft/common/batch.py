@@ -1,4 +1,4 @@
-"""The types that go from the data to the model."""
+"""The types that go from the data to the model: encoded sequences, and batches for training and evaluation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,14 +13,18 @@ from lit_ft.common.errors import UsageError
 IGNORE = -100
 """The label of a token that is not trained."""
 BLANK = "?"
-"""In the text of a query that is to be filled in, it stands for one token."""
+"""The character that stands for one token in the text of a query that is to be filled in."""
 MAIN = "loss"
-"""The stream of the sequences that the model's own objective is given."""
+"""The stream of the sequences that the model's own objective is given. A stream names the loss that they are for."""
+FILLER = ""
+"""The stream of a filler: a sequence that no loss reads, which keeps a rank with no work in step with the others."""
 
 Tensors = dict[str, Any]
 """A model's inputs by name: `input_ids`, `attention_mask` and any others. A collator's result has `labels` too."""
 FieldValue = float | Sequence[float]
 """A value that only the loss reads: a number, a list of numbers for the sequence, or one number for each token."""
+Totals = dict[str, int]
+"""The counts that a loss may be divided by, under names such as `tokens` or `pairs`."""
 
 
 @dataclass
@@ -32,15 +36,15 @@ class Encoded:
     labels: list[int]
     """`input_ids` where they are trained and -100 elsewhere, not shifted."""
     extras: dict[str, list[int]] = field(default_factory=dict)
-    """Further inputs with one value for each token, such as `position_ids`."""
+    """Further inputs of the model with one value for each token, such as `position_ids`."""
     images: list[Any] = field(default_factory=list)
-    """Its images. The extra `image_keys` has an image's key at each of its tokens, and 0 elsewhere."""
+    """The sequence's images. The extra `image_keys` has an image's key at each of its tokens, and 0 elsewhere."""
     role: str = ""
-    """`chosen` or `rejected`, if it is one of the answers to a prompt."""
+    """`chosen` or `rejected`, if the sequence is one of the answers to a prompt."""
     fields: dict[str, FieldValue] = field(default_factory=dict)
     """Values that only the loss reads, through `Batch.sequence_field` or `Batch.token_field`. The model gets none."""
     columns: dict[str, object] = field(default_factory=dict)
-    """The cells of its row that `Objective.columns` asks for, as JSON values. They are in no hash of the data."""
+    """The cells of the row that `Objective.columns` asks for, as JSON values. They are in no hash of the data."""
 
 
 Group = list[Encoded]
@@ -49,64 +53,95 @@ Group = list[Encoded]
 
 @dataclass
 class Batch:
-    """Right-padded sequences: one rank's share of a step, or a part of that. It stays on the host."""
+    """Right-padded sequences: one rank's micro-batch, or one pass of that. A batch stays on the host."""
 
     inputs: Tensors
+    """The model's inputs, of which `input_ids` and `attention_mask` are (sequences, width)."""
     labels: Tensor
+    """The labels, (sequences, width), not shifted."""
     groups: np.ndarray
-    """For each sequence, the number of its group. Those of a group are adjacent."""
+    """For each sequence, the number of its group. The sequences of a group are adjacent."""
     roles: np.ndarray
+    """For each sequence, its `Encoded.role`."""
     streams: np.ndarray
-    """For each sequence, the name of the objective that it is there for, or "" for a filler."""
-    step_totals: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each sequence, the name of the loss that it is there for, or `FILLER`."""
+    step_totals: dict[str, Totals] = field(default_factory=dict)
     """For each stream, the `totals` of the whole optimizer step, over all micro-batches and ranks."""
     fields: Sequence[dict[str, FieldValue]] = ()
     """For each sequence, its `Encoded.fields`. It is empty if no sequence has any."""
-
-    mismatched: "Batch | None" = None
-    """With a step's first micro-batch of verdicts: this rank's share of its prompts, each with another row's answer."""
+    group_counts: Sequence[Totals] = ()
+    """What `Objective.counts` gave for each group, by the group's number. It is empty for most objectives."""
 
     @classmethod
     def of(cls, collated: Tensors, groups: Sequence[Group] | None = None, streams: Sequence[str] | None = None) -> Self:
-        """Without `groups`, each sequence is one. Without `streams`, all belong to the main one."""
+        """Make a batch from a collator's result.
+
+        Args:
+            collated: The model's inputs and `labels`.
+            groups: The groups that were collated. By default each sequence is a group of its own.
+            streams: The stream of each group. By default all are in the main one.
+        """
         inputs = {name: value for name, value in collated.items() if name != "labels"}
-        roles = [[""]] * len(inputs["input_ids"]) if groups is None else [[s.role for s in own] for own in groups]
-        numbers = np.repeat(np.arange(len(roles)), [len(own) for own in roles])
-        own_streams = np.array(streams or [MAIN] * len(roles))[numbers]
-        fields = [sequence.fields for group in groups or () for sequence in group]
+        if groups is None:
+            roles_by_group = [[""]] * len(inputs["input_ids"])
+            fields = []
+        else:
+            roles_by_group = [[sequence.role for sequence in group] for group in groups]
+            fields = [sequence.fields for group in groups for sequence in group]
+
+        group_count = len(roles_by_group)
+        group_numbers = np.repeat(np.arange(group_count), [len(roles) for roles in roles_by_group])
+        group_streams = np.array(streams or [MAIN] * group_count)
         return cls(
-            inputs, collated["labels"], numbers, np.concatenate(roles), own_streams, {}, fields if any(fields) else ()
+            inputs,
+            collated["labels"],
+            groups=group_numbers,
+            roles=np.concatenate(roles_by_group),
+            streams=group_streams[group_numbers],
+            fields=fields if any(fields) else (),
         )
 
     def __len__(self) -> int:
+        """Return the number of sequences."""
         return len(self.labels)
 
     def to(self, *_: object, **__: object) -> Self:
-        """Lightning calls this. The packed row is worked out on the host, and only that is sent to the device."""
+        """Return the batch unmoved, when Lightning tries to move it to the device.
+
+        Packing is worked out on the host, and only the packed sequence is sent to the device.
+        """
         return self
 
     @property
     def trained(self) -> Tensor:
-        """For each sequence and position, whether the next token is trained."""
+        """A mask, (sequences, width), of the positions whose next token is trained."""
         return torch.nn.functional.pad(self.labels[:, 1:] != IGNORE, (0, 1))
 
     @property
     def targets(self) -> Tensor:
-        """The trained tokens, one sequence after another."""
+        """The ids of the trained tokens, (trained tokens,), one sequence after another."""
         return self.labels[:, 1:][self.labels[:, 1:] != IGNORE]
 
     @property
     def chosen(self) -> list[int]:
-        """The indices of the preferred answers. Of pairs, the n-th belongs with the n-th of `rejected`."""
+        """The indices of the preferred answers. In pairs, the n-th belongs with the n-th of `rejected`."""
         return np.flatnonzero(self.roles == "chosen").tolist()
 
     @property
     def rejected(self) -> list[int]:
+        """The indices of the answers that are not preferred."""
         return np.flatnonzero(self.roles == "rejected").tolist()
 
     @property
-    def totals(self) -> dict[str, int]:
-        return totals_of(self.trained.sum(1).numpy(), self.roles, len(np.unique(self.groups)))
+    def totals(self) -> Totals:
+        """This batch's own counts of what a loss may be divided by: the built-in ones, and the objective's."""
+        group_numbers = np.unique(self.groups)
+        totals = totals_of(self.trained.sum(1).numpy(), self.roles, len(group_numbers))
+        if self.group_counts:
+            for number in group_numbers:
+                for name, count in self.group_counts[number].items():
+                    totals[name] = totals.get(name, 0) + count
+        return totals
 
     def sequence_field(self, name: str) -> Tensor:
         """Return a field's value for each sequence, on the host: (sequences,), or (sequences, size) for lists."""
@@ -121,42 +156,78 @@ class Batch:
         return values[:, 1:][self.labels[:, 1:] != IGNORE]
 
     def _field_values(self, name: str) -> list[FieldValue]:
+        """Return each sequence's value of a field, and refuse a field that some sequence lacks."""
         values = [fields[name] for fields in self.fields if name in fields]
         if len(values) != len(self):
             raise UsageError(f"The objective reads the field {name!r}, which not every sequence has.")
         return values
 
     def select(self, sequences: Sequence[int] | np.ndarray) -> Self:
-        """Some of the sequences, with no more padding than they need."""
-        index = np.asarray(sequences, dtype=int)
-        width = max(self.inputs["attention_mask"][index].sum(1).tolist(), default=1)
-        inputs, labels = select_inputs(self.inputs, index.tolist(), width), self.labels[index, :width]
-        per_sequence = {name: getattr(self, name)[index] for name in ("groups", "roles", "streams")}
-        fields = [self.fields[sequence] for sequence in index] if self.fields else ()
-        return replace(self, inputs=inputs, labels=labels, fields=fields, **per_sequence)
+        """Return a batch of the sequences with these indices, with no more padding than they need."""
+        indices = np.asarray(sequences, dtype=int)
+        width = max(self.inputs["attention_mask"][indices].sum(1).tolist(), default=1)
+        return replace(
+            self,
+            inputs=select_inputs(self.inputs, indices.tolist(), width),
+            labels=self.labels[indices, :width],
+            groups=self.groups[indices],
+            roles=self.roles[indices],
+            streams=self.streams[indices],
+            fields=[self.fields[index] for index in indices] if self.fields else (),
+        )
+
+    def in_stream(self, stream: str) -> Self:
+        """Return a batch of the sequences that belong to one stream. It may have none."""
+        return self.select(np.flatnonzero(self.streams == stream))
 
     def filler(self) -> Self:
-        """One token that trains nothing, for a rank that has fewer passes than another."""
+        """Return a batch of one token that trains nothing, for a rank that has fewer passes than another."""
         inputs: Tensors = {
             name: value.new_zeros(1, 1, *value.shape[2:]) for name, value in per_token(self.inputs).items()
         }
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if len(self):
             inputs["input_ids"] += plain_token(self.inputs)
-            inputs = select_inputs(self.inputs, [0], 1) | inputs
-        nothing = np.array([""])
-        return type(self)(inputs, torch.tensor([[IGNORE]]), np.array([0]), nothing, nothing, self.step_totals)
+            inputs = select_inputs(self.inputs, [0], 1) | inputs  # the first sequence lends its other inputs
+
+        return type(self)(
+            inputs,
+            labels=torch.tensor([[IGNORE]]),
+            groups=np.array([0]),
+            roles=np.array([""]),
+            streams=np.array([FILLER]),
+            step_totals=self.step_totals,
+        )
 
 
-def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> dict[str, int]:
-    """What a loss may be divided by, from each sequence's count of trained tokens and its role."""
-    chosen, rejected = (int((roles == role).sum()) for role in ("chosen", "rejected"))
-    tokens = {"tokens": int(trained.sum()), "chosen_tokens": int(trained[roles == "chosen"].sum())}
-    return {**tokens, "rows": rows, "pairs": len(roles) - rows, "chosen": chosen, "rejected": rejected}
+BUILT_IN_TOTALS = ("tokens", "chosen_tokens", "rows", "pairs", "chosen", "rejected")
+"""The names of the totals that `totals_of` counts for every objective."""
+
+
+def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> Totals:
+    """Count the built-in totals of some sequences.
+
+    Args:
+        trained: Each sequence's number of trained tokens.
+        roles: Each sequence's role.
+        rows: The number of groups that the sequences make up.
+    """
+    is_chosen = roles == "chosen"
+    return {
+        "tokens": int(trained.sum()),
+        "chosen_tokens": int(trained[is_chosen].sum()),
+        "rows": rows,
+        "pairs": len(roles) - rows,
+        "chosen": int(is_chosen.sum()),
+        "rejected": int((roles == "rejected").sum()),
+    }
 
 
 def per_token(inputs: Tensors) -> Tensors:
-    """The inputs that have a value for each token. Two tokens can be shared only if they agree in all of them."""
+    """Return the inputs that have a value for each token, apart from the labels and the attention mask.
+
+    Two sequences can share a token only if they agree on it in all of these.
+    """
     shape = inputs["input_ids"].shape
     return {
         name: value
@@ -166,30 +237,35 @@ def per_token(inputs: Tensors) -> Tensors:
 
 
 def plain_token(inputs: Tensors) -> Tensor:
-    """A token of the batch's text, to pad with. A pad token's embedding may be zero, which gives some models NaN."""
+    """Return the id of the first text token in a batch, (1,), to pad with.
+
+    The real pad token's embedding may be zero, which gives some models NaN.
+    """
     is_text = inputs["attention_mask"].bool() & (inputs.get("image_keys", 0) == 0)
     first = is_text.flatten().int().argmax(keepdim=True)
     return (inputs["input_ids"] * is_text).flatten()[first]
 
 
 def select_inputs(inputs: Tensors, sequences: list[int], width: int) -> Tensors:
+    """Return the model's inputs for the sequences with these indices, cut to their first `width` positions."""
     shape = inputs["input_ids"].shape
 
-    def part(value: object) -> object:
+    def selected(value: object) -> object:
         if isinstance(value, list):
             return [value[sequence] for sequence in sequences]
-        if isinstance(value, Tensor):
-            return value[sequences, :width] if value.shape[:2] == shape else value[sequences]
-        return value
+        if not isinstance(value, Tensor):
+            return value
+        is_per_token = value.shape[:2] == shape
+        return value[sequences, :width] if is_per_token else value[sequences]
 
-    return {name: part(value) for name, value in inputs.items()}
+    return {name: selected(value) for name, value in inputs.items()}
 
 
 class Query(NamedTuple):
     """A row that generation is to answer."""
 
     number: int
-    """Its index among the queries of its set."""
+    """The query's index among the queries of its set."""
     id: str | int
     prompt: str
     target: str | None
@@ -202,8 +278,9 @@ class EvalBatch:
     """One rank's share of a round of evaluation: sequences to score, prompts to answer, or both."""
 
     set: str
+    """The name of the set that the batch comes from."""
     rows: str = "examples"
-    """The kind of its set's rows."""
+    """The kind of the set's rows."""
     in_overall_loss: bool = True
     scored: Batch | None = None
     prompts: Tensors | None = None
@@ -211,17 +288,18 @@ class EvalBatch:
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
     queries: list[Query] = field(default_factory=list)
     most_rows: int | None = None
-    """How many rows may be answered at once, if the user has said."""
+    """How many queries may be answered at once, if the user has said."""
     later: Callable[[], Iterable["EvalBatch"]] = tuple
-    """The prompts of this rank's next batches, which may take the places of rows that finish early."""
+    """Gives this rank's next batches, with prompts only. They may take the slots of requests that finish early."""
 
     def to(self, *_: object, **__: object) -> Self:
+        """Return the batch unmoved, when Lightning tries to move it to the device."""
         return self
 
 
 @dataclass
 class Prediction:
-    """What `Trainer.predict` returns for each row."""
+    """The model's answer to one row, as `Trainer.predict` returns it."""
 
     set: str
     number: int
@@ -231,25 +309,26 @@ class Prediction:
     target: str | None
     token_ids: list[int]
     images: tuple[str, ...] = ()
-    """The paths of those that are files."""
+    """The paths of the row's images that are files."""
     reasoning: str = ""
     answer: str = ""
     """The prediction without its reasoning and calls, and without what the template has a model write around it."""
     target_answer: str | None = None
     """The target without its reasoning."""
     finish_reason: str = "stop"
-    """`stop` if the model ended it, and `length` if it ran out of tokens."""
+    """`stop` if the model ended the prediction, and `length` if it ran out of tokens."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """Each with a `name` and `arguments`."""
+    """The calls in the prediction, each with a `name` and `arguments`."""
     request: dict[str, Any] = field(default_factory=dict)
     """For a dialogue: its `input` messages, and any `tools`, `chat_template_kwargs` and `target_calls`."""
     answer_with_calls: str = ""
-    """What is compared with `target_answer` as text."""
+    """The text that is compared with `target_answer`."""
     has_unread_calls: bool = False
     """Whether even the target's calls can't be parsed."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for it to finish its work."""
-    pins = device.type == "cuda" and tensor.is_cpu  # a copy from pageable memory would wait
-    return tensor.contiguous().pin_memory().to(device, non_blocking=True) if pins else tensor.to(device)
+    """Copy a tensor to a device without waiting for the device to finish its work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)  # a copy from pageable memory would wait
+    return tensor.to(device)

@@ -1,7 +1,7 @@
 """What every data module does once it has its sets: hold out, sample, plan and load."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
@@ -9,21 +9,28 @@ from typing import Any, Protocol, Self, cast
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lit_ft.common.batch import Batch
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed, to_serializable
 from lit_ft.data.preview import Preview
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
-from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, Stream, TrainLoader
+from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, Stream, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.objectives.objective import Objective
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.inputs import InputSpec
 
-_STAGES = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_LEAST = {"batch_size": 1, "eval_batch_size": 1, "max_length": 2, "eval_size": 1, "num_workers": 0, "seed": 0}
-_REPLAY_SHARE = 0.25
-_OBJECTIVES = {
+SetsByStage = dict[str, list[SequenceSet]]
+"""Sets under the name of the option that gives them: `train`, `val`, `test`, `predict` or `replay`."""
+
+# The sets that each of a trainer's calls loads. It can't do without the first.
+_STAGES_OF_CALL = {"fit": ("train", "val", "replay"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_MINIMUMS = {"batch_size": 1, "eval_batch_size": 1, "max_length": 2, "eval_size": 1, "num_workers": 0, "seed": 0}
+_DEFAULT_REPLAY_SHARE = 0.25
+_NOTES_LOGGED = 5
+_ADVICE_FOR_KIND = {
     "examples": "Leave model.objective out, or give rows with chosen and rejected, or for KTO with a label",
     "pairs": "Set model.objective to DPO, ORPO or SimPO",
     "verdicts": "Set model.objective to KTO, or remove the column label or kto_tag to train every answer",
@@ -32,15 +39,37 @@ _OBJECTIVES = {
 
 
 class HasInputSpec(Protocol):
-    def input_spec(self, default_tokenizer: str | None = None) -> InputSpec: ...
+    """What encoding needs of a model."""
+
+    def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
+        """Return the facts that decide how rows are encoded. A model with no tokenizer takes the default one."""
 
     @property
     def author(self) -> Any:
-        """What has the starting model write rows."""
+        """The object that has the starting model write self-generated data."""
+
+
+class StepPreparer(Protocol):
+    """The training step, as a loader sees it."""
+
+    def prepare(self, share: StepShare, step: int) -> list[Batch]:
+        """Return a step's micro-batches as the objective prepares them. All ranks call this together."""
+
+
+class TrainedModule(HasInputSpec, Protocol):
+    """What the loaders need of the module that a trainer runs."""
+
+    objective: Objective
+    step: StepPreparer
+    """It exists once a fit has built its optimizer."""
 
 
 class PlannedData(LightningDataModule):
-    """A subclass documents the options and reads the sets. Options that it doesn't have keep these defaults."""
+    """The base class of our data modules, whose steps follow from a seed.
+
+    A subclass documents the options, passes its arguments here, and reads the sets. An option that it doesn't have
+    keeps the default below.
+    """
 
     batch_size: int = 8
     eval_batch_size: int | None = None
@@ -65,63 +94,89 @@ class PlannedData(LightningDataModule):
         self._arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         self.options = to_serializable(self._arguments)
         self.sources = {stage: arguments.get(stage) for stage in ("train", "val", "test", "predict", "replay")}
-        vars(self).update({name: arguments[name] for name in PlannedData.__annotations__ if name in arguments})
+        for name in PlannedData.__annotations__:
+            if name in arguments:
+                setattr(self, name, arguments[name])
+        self._check_options()
+
+        self.sets: SetsByStage = {}
+        self.streams: dict[str, Stream] = {}
+        """Data that callbacks send along with each step, by the name of its loss."""
+        self.written: list[Path] = []
+        """The files of self-generated data that the model has written for this run."""
+        self._logged: set[str] = set()
+
+    def _check_options(self) -> None:
+        """Refuse options that are out of range or don't fit together."""
         check_choice("data.long_rows", self.long_rows, ("cut", "skip", "error"))
         check_choice("data.bad_rows", self.bad_rows, ("error", "skip"))
         check_choice("data.replay_source", self.replay_source, ("examples", "generated"))
         if self.replay_source == "generated" and (self.replay_memory < 1 or not self.replay_share):
             raise UsageError("data.replay_source=generated needs data.replay_share, and replay_memory as a number.")
-        for name, least in _LEAST.items():
-            if arguments.get(name) is not None and arguments[name] < least:
-                raise UsageError(f"data.{name} must be at least {least}, not {arguments[name]}.")
+
+        for name, minimum in _MINIMUMS.items():
+            value = self._arguments.get(name)
+            if value is not None and value < minimum:
+                raise UsageError(f"data.{name} must be at least {minimum}, not {value}.")
         for name, value in (("val_split", self.val_split), ("replay_memory", self.replay_memory)):
             if value is not None and (value < 0 or (value >= 1 and value != int(value))):
                 raise UsageError(f"data.{name} must be a share below 1 or a whole number, not {value}.")
+
         if self.replay_memory == 1 and isinstance(self.replay_memory, float):
             raise UsageError("data.replay_memory=1.0 could mean one example or all. Give a number of examples.")
-        if self.replay_share is not None and not (self.replay_share == 0 or 0.001 <= self.replay_share <= 0.99):
+        if self.replay_share and not 0.001 <= self.replay_share <= 0.99:
             raise UsageError(f"data.replay_share must be 0, or from 0.001 to 0.99, not {self.replay_share}.")
-        self.sets: dict[str, list[SequenceSet]] = {}
-        self.streams: dict[str, Stream] = {}
-        """Data that callbacks send along with each step, by name."""
-        self.written: list[Path] = []
-        """The files that the model has written for this run."""
-        self._said: set[str] = set()
 
     def connect(self, model: HasInputSpec, default_tokenizer: str | None = None) -> None:
-        """Learn what is needed of the model, which takes its tokenizer and no weights."""
-        self.spec, self.model = model.input_spec(default_tokenizer), model
-        if self.max_length and (context := self.spec.context_length) and self.max_length > context:
-            raise UsageError(f"data.max_length is {self.max_length:,}, but the model takes {context:,} tokens at most.")
+        """Learn what encoding needs to know of a model. This loads its tokenizer, and no weights."""
+        self.spec = model.input_spec(default_tokenizer)
+        self.model = model
+        context_length = self.spec.context_length
+        if self.max_length and context_length and self.max_length > context_length:
+            raise UsageError(
+                f"data.max_length is {self.max_length:,}, but the model takes {context_length:,} tokens at most."
+            )
 
-    def read(self, given: Any, stage: str) -> list[SequenceSet]:
-        """Check and encode the sets that an option names."""
+    def read(self, sources: Any, stage: str, /) -> list[SequenceSet]:
+        """Check and encode the sets that the value of an option such as `train` names."""
         raise NotImplementedError
 
-    def read_reference(self, given: Any, option: str) -> list[SequenceSet]:
-        sets = self.read(given, option)
+    def read_reference(self, sources: object, option: str) -> list[SequenceSet]:
+        """Check, encode and log the sets that a callback's option names."""
+        sets = self.read(sources, option)
         for data in sets:
             self.describe("reference", data)
         return sets
 
-    def changed(self, **arguments: Any) -> Self:
-        """A new module with some other options."""
+    def changed(self, **arguments: object) -> Self:
+        """Return a new data module with some other options."""
         if unknown := arguments.keys() - self._arguments.keys():
             raise UsageError(f"{type(self).__name__} has no option {min(unknown)}.")
         return type(self)(**{**self._arguments, **arguments})
 
     def set_batch_size(self, size: int) -> None:
-        self.batch_size = self._arguments["batch_size"] = self.options["batch_size"] = size
+        """Change the batch size, in the options that a run records too."""
+        self.batch_size = size
+        self._arguments["batch_size"] = size
+        self.options["batch_size"] = size
 
     @property
     def seed(self) -> int:
+        """The seed of the order, the split and the samples: the data's own, or else the run's."""
         return run_seed() if self._arguments["seed"] is None else self._arguments["seed"]
 
+    @property
+    def _trained_module(self) -> TrainedModule:
+        """The connected model, as the loaders see it."""
+        return cast(TrainedModule, self.model)
+
     def setup(self, stage: str) -> None:
+        """Load the sets of a trainer's call (`fit`, `validate`, `test` or `predict`), and refuse one that has none."""
         assert self.trainer is not None
         self.streams = {}
-        self.load(cast(HasInputSpec, self.trainer.lightning_module), _STAGES[stage])
-        needed = _STAGES[stage][0]
+        self.load(cast(HasInputSpec, self.trainer.lightning_module), _STAGES_OF_CALL[stage])
+
+        needed = _STAGES_OF_CALL[stage][0]
         if not self.sets[needed]:
             raise UsageError(f"There is nothing to {stage} on: set data.{needed}.")
         if stage == "fit" and self.replay_source == "generated":
@@ -130,10 +185,12 @@ class PlannedData(LightningDataModule):
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
 
     def load(self, model: HasInputSpec, stages: tuple[str, ...]) -> None:
+        """Encode the sets of some stages for a model into `sets`, hold out and sample as the options say, and log."""
         self.connect(model)
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self.read(self.sources[stage], stage) for stage in stages}
+
         if loaded.get("train"):
             self.check(loaded)
             if self.val_split:
@@ -143,130 +200,157 @@ class PlannedData(LightningDataModule):
         if "replay" in loaded:
             loaded["replay"] = [self.remember(data) for data in loaded["replay"]]
         self.sets.update(loaded)
-        for sets in loaded.values():  # scores of different kinds have no mean
-            for data in sets if any(one.kind == self.spec.rows for one in sets) else ():
-                data.in_overall_loss &= data.kind == self.spec.rows
+
         for stage, sets in loaded.items():
+            self._leave_other_kinds_out_of_overall_loss(sets)
             for data in sets:
                 self.describe(stage, data)
 
+    def _leave_other_kinds_out_of_overall_loss(self, sets: list[SequenceSet]) -> None:
+        """Keep the loss over all sets to the objective's kind of rows, if any has it: different losses have no mean."""
+        if any(data.kind == self.spec.rows for data in sets):
+            for data in sets:
+                if data.kind != self.spec.rows:
+                    data.in_overall_loss = False
+
     def preview(self, model: HasInputSpec, examples: int = 3) -> Preview:
-        """Sequences with their trained tokens marked, lengths, and every row that is cut or skipped."""
-        stages = tuple(stage for stage, given in self.sources.items() if given is not None)
+        """Return sequences with their trained tokens marked, lengths, and every row that is cut or skipped."""
+        stages = [stage for stage, sources in self.sources.items() if sources is not None]
         if not stages:
             raise UsageError("There is nothing to preview: set data.train.")
         self.load(model, ("train", *(stage for stage in stages if stage != "train")))
         return Preview(self.sets, self.spec.tokenizer, examples)
 
-    def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
+    def check(self, loaded: SetsByStage) -> None:
+        """Refuse training sets that don't suit the objective or `weights`, and warn of labels that go unused."""
         for data in [*loaded["train"], *loaded.get("replay", [])]:
             if data.kind != self.spec.rows:
                 raise UsageError(
                     f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}. "
-                    f"{_OBJECTIVES[data.kind]}."
+                    f"{_ADVICE_FOR_KIND[data.kind]}."
                 )
-            if "text" in data.summary.used_columns and "label" in {*data.summary.columns} - {
-                *data.summary.used_columns
-            }:
+            if "text" in data.summary.used_columns and "label" in _unused_columns(data.summary):
                 log.warning(
                     f"The rows of {data.name} are trained as plain text, and their label is not. To train the model "
                     "to answer with it, set data.columns='{prompt: text, completion: label}'."
                 )
+
+        if self.weights is None:
+            return
         names = [data.name for data in loaded["train"]]
-        if self.weights is not None and sorted(self.weights) != sorted(names):
+        if sorted(self.weights) != sorted(names):
             raise UsageError(f"data.weights must name each training set and no other. The sets are {', '.join(names)}.")
-        if self.weights is not None and (min(self.weights.values()) < 0 or not sum(self.weights.values()) > 0):
+        if min(self.weights.values()) < 0 or not sum(self.weights.values()) > 0:
             raise UsageError("data.weights can't be negative, and one must be above 0.")
 
     def held_out_count(self, total: int, what: str | None) -> int:
-        """How many of `total` things `val_split` takes. If it says `what` they are, taking all is an error."""
+        """Return how many of `total` rows, or other units, `val_split` holds out.
+
+        Given `what` they are, for the message, it refuses to hold out all of them.
+        """
         split = self.val_split or 0
-        taken = int(split) if split >= 1 or not split else max(1, round(split * total))
-        if what and taken >= total:
+        is_share = 0 < split < 1
+        held_out = max(1, round(split * total)) if is_share else int(split)
+        if what and held_out >= total:
             raise UsageError(f"data.val_split would take all {total:,} {what}.")
-        return taken
+        return held_out
 
     def split(self, data: SequenceSet) -> tuple[SequenceSet, list[SequenceSet]]:
-        """What is left of a training set, and the validation sets that are held out of it."""
+        """Return what is left of a training set, and the validation sets that `val_split` holds out of it."""
         rows = self.held_out_count(data.row_count, f"rows of {data.name}")
         held_out, train = data.split(rows, self.seed)
-        held_out.summary = Summary(
-            rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder
-        )  # cuts are reported with the rest
+        # Without the notes, because cut rows are reported with the training set.
+        held_out.summary = Summary(rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder)
         return train, [held_out]
 
     def _hold_out(self, train: list[SequenceSet], val: list[SequenceSet]) -> None:
+        """Move the held-out rows of each training set into new validation sets. Both lists are changed in place."""
         for index, data in enumerate(train):
             train[index], held_out = self.split(data)
-            if twice := {one.name for one in held_out} & {one.name for one in val}:
-                raise UsageError(f"data.val_split makes a set called {min(twice)!r}, and data.val has one. Rename it.")
+            taken_names = {new_set.name for new_set in held_out} & {val_set.name for val_set in val}
+            if taken_names:
+                raise UsageError(
+                    f"data.val_split makes a set called {min(taken_names)!r}, and data.val has one. Rename it."
+                )
             val += held_out
 
     def remember(self, data: SequenceSet) -> SequenceSet:
-        """A seeded sample. It leaves out the rows that `val_split` held out while the set was trained on."""
+        """Return the seeded sample of a set that the replay memory keeps.
+
+        It leaves out the rows that `val_split` held out while the set was trained on.
+        """
         if 0 < self.held_out_count(data.row_count, None) < data.row_count:
-            data = self.split(data)[0]
+            data, _ = self.split(data)
         return data.sample(self.memory_size(data), self.seed)
 
     def memory_size(self, data: SequenceSet) -> int:
+        """Return the most examples of a set that the replay memory keeps."""
         size = int(self.replay_memory if self.replay_memory >= 1 else self.replay_memory * len(data))
         if not size:
             raise UsageError(f"data.replay_memory keeps none of the {count(len(data), 'example')} of {data.name}.")
         return size
 
     def describe(self, stage: str, data: SequenceSet) -> None:
-        is_sample = self.streaming and stage == "train"
-        line = f"{stage} set {data.name}: {'a stream that begins with ' * is_sample}{count(data.row_count, 'row')}"
+        """Log a set's size, its unused columns and its changed rows, unless the same has been logged before."""
+        message = f"{stage} set {data.name}: "
+        if self.streaming and stage == "train":
+            message += "a stream that begins with "
+        message += count(data.row_count, "row")
         if len(data) != data.row_count:
-            line += f" in {count(len(data), 'sequence')}"
+            message += f" in {count(len(data), 'sequence')}"
         if stage != "predict":
-            line += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
-        if unused := [name for name in data.summary.columns if name not in data.summary.used_columns]:
-            line += f" (columns not used: {', '.join(unused)})"
-        for action in dict.fromkeys(note[0] for note in data.summary.notes):
-            notes = list(
-                {place: f"{place}: {why}" for kind, place, why in data.summary.notes if kind == action}.values()
-            )
-            more = [f"and {len(notes) - 5:,} more, which `lit-ft preview` lists"] if len(notes) > 5 else []
-            line += "\n    ".join([f"\n  {count(len(notes), 'row')} {action}:", *notes[:5], *more])
-        if line not in self._said:
-            self._said.add(line)
-            log.info(line)
+            message += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
+        if unused := _unused_columns(data.summary):
+            message += f" (columns not used: {', '.join(unused)})"
+        message += _describe_notes(data.summary)
+
+        if message not in self._logged:
+            self._logged.add(message)
+            log.info(message)
 
     def leaks(self) -> dict[str, int]:
-        """For each validation set that has any, the number of its rows that are trained on too."""
-        trained = [own for one in (*self.sets["train"], *self.sets["replay"]) if (own := one.hashes()) is not None]
-        scored = ((one, one.hashes()) for one in self.sets["val"] if trained)
-        found = {
-            one.name: len(np.unique(one.rows[np.isin(own, np.concatenate(trained))]))
-            for one, own in scored
-            if own is not None
-        }
-        return {name: rows for name, rows in found.items() if rows}
+        """Return for each validation set that has any the number of its rows that are trained on too."""
+        hashes_by_set = [data.hashes() for data in (*self.sets["train"], *self.sets["replay"])]
+        known_hashes = [hashes for hashes in hashes_by_set if hashes is not None]
+        if not known_hashes:
+            return {}
+
+        trained_hashes = np.concatenate(known_hashes)
+        leaked_rows = {}
+        for data in self.sets["val"]:
+            hashes = data.hashes()
+            if hashes is not None:
+                leaked_rows[data.name] = len(np.unique(data.rows[np.isin(hashes, trained_hashes)]))
+        return {name: rows for name, rows in leaked_rows.items() if rows}
 
     @property
     def _replay_share(self) -> float:
-        return 0 if not self.sets.get("replay") else _REPLAY_SHARE if self.replay_share is None else self.replay_share
+        """The share of each step that is replayed, which is 0 if there is nothing to replay."""
+        if not self.sets.get("replay"):
+            return 0
+        return _DEFAULT_REPLAY_SHARE if self.replay_share is None else self.replay_share
 
     def plan(self, step_size: int) -> Plan:
-        sets, memory = self.sets["train"], self.sets.get("replay", [])
+        """Return the order of the training and replay examples, for steps of this many over all ranks."""
+        sets = self.sets["train"]
         return Plan(
             sizes=[len(data) for data in sets],
             step_size=step_size,
             seed=self.seed,
             shuffle=self.shuffle,
             weights=[self.weights[data.name] for data in sets] if self.weights else None,
-            replay_size=sum(map(len, memory)),
+            replay_size=sum(map(len, self.sets.get("replay", []))),
             replay_share=self._replay_share,
         )
 
     def train_dataloader(self) -> TrainLoader:
+        """Return the loader of this rank's micro-batches."""
         assert self.trainer is not None
-        sharing, config = (
-            self.spec.sequence_parallel,
-            self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches),
-        )
+        config = self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches)
         plan = self.plan(config.batch_size * config.micro_batches * config.ranks)
+
+        # Ranks that share their passes load as one rank, with the examples of all of them.
+        sharing = self.spec.sequence_parallel
         config = replace(
             config,
             batch_size=config.batch_size * sharing,
@@ -274,64 +358,139 @@ class PlannedData(LightningDataModule):
             ranks=max(1, config.ranks // sharing),
         )
         sets = [*self.sets["train"], *self.sets.get("replay", [])]
-        config.mismatches = self.spec.rows == "verdicts"
-        return self.train_loader(sets, plan, config, self.train_collator or pad_right, self.streams)
+        return self.train_loader(sets, plan, self.with_objective_hooks(config), self.train_collator or pad_right)
 
-    def train_loader(self, *arguments: Any) -> TrainLoader:
-        return TrainLoader(*arguments)
+    def train_loader(
+        self, sets: Sequence[SequenceSet], plan: Plan, config: LoaderConfig, collator: Collator
+    ) -> TrainLoader:
+        """Build the training loader. A subclass may build another kind."""
+        return TrainLoader(sets, plan, config, collator, self.streams)
+
+    def with_objective_hooks(self, config: LoaderConfig) -> LoaderConfig:
+        """Return a loader's config with the objective's `counts` and `prepare_step`, if it overrides either."""
+        objective = self._trained_module.objective
+        return replace(
+            config,
+            count_group=objective.counts if objective.has_own_counts else None,
+            prepare_step=self._prepare_step if objective.prepares_steps else None,
+        )
+
+    def _prepare_step(self, share: StepShare) -> list[Batch]:
+        """Return this rank's micro-batches of the coming step, as the objective prepares them.
+
+        Lightning asks for a batch only once the step before it has been taken, so the weights are the present ones.
+        """
+        assert self.trainer is not None
+        if not self.trainer.training:  # someone is looking at the batches, and the model must not run for that
+            return share.as_planned()
+        return self._trained_module.step.prepare(share, self.trainer.global_step)
 
     def val_dataloader(self) -> list[EvalLoader]:
+        """Return a loader for each validation set."""
         return [self.eval_loader(data, "val") for data in self.sets["val"]]
 
     def test_dataloader(self) -> list[EvalLoader]:
+        """Return a loader for each test set."""
         return [self.eval_loader(data, "test") for data in self.sets["test"]]
 
     def predict_dataloader(self) -> list[EvalLoader]:
+        """Return a loader for each set of prompts."""
         return [self.eval_loader(data, "predict") for data in self.sets["predict"]]
 
     def eval_loader(self, data: SequenceSet, stage: str = "val") -> EvalLoader:
-        config, collator = self.loader_config(self.eval_batch_size or self.batch_size), self.eval_collator or pad_right
-        loader = EvalLoader(data, config, None if stage == "predict" else collator, self.test_collator or pad_left)
-        loader.most_rows, loader.limit = self.eval_batch_size, getattr(self.trainer, f"limit_{stage}_batches")
+        """Return a loader of a set's prompts and, unless the stage is `predict`, of its sequences to score."""
+        config = self.loader_config(self.eval_batch_size or self.batch_size)
+        collator = None
+        if stage != "predict":
+            collator = self.eval_collator or pad_right
+            objective = self._trained_module.objective
+            if objective.has_own_counts and data.kind == objective.rows:
+                config.count_group = objective.counts
+
+        loader = EvalLoader(data, config, collator, self.test_collator or pad_left)
+        loader.most_rows = self.eval_batch_size
+        loader.limit = getattr(self.trainer, f"limit_{stage}_batches")
         return loader
 
     def example_loader(self, data: SequenceSet) -> EvalLoader:
-        """Each sequence once, in batches that are made as in training."""
+        """Return a loader that gives each of a set's sequences once, in batches that are collated as in training."""
         return EvalLoader(data, self.loader_config(self.batch_size), self.train_collator or pad_right, None)
+
+    def all_batches(self, kind: str) -> Iterator[Batch]:
+        """Return this rank's share of all the rows of one kind that a run or a later test will score."""
+        sets = [data for stage_sets in self.sets.values() for data in stage_sets if data.lengths.any()]
+        if "test" not in self.sets:  # by the time of a test, the weights have moved
+            sets += self.read(self.sources["test"], "test")
+
+        loaders = (self.example_loader(data) for data in sets if data.kind == kind)
+        return (batch.scored for loader in loaders for batch in loader if batch.scored)
 
     @property
     def pad_id(self) -> int:
+        """The id that batches are padded with: the pad token's, or else the end token's."""
         tokenizer = self.spec.tokenizer
         return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def loader_config(self, batch_size: int, micro_batches: int = 1) -> LoaderConfig:
+        """Return the settings of a loader for this rank of the trainer."""
         assert self.trainer is not None
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        return LoaderConfig(batch_size, self.pad_id, rank, ranks, micro_batches, self.num_workers, self.spec.vision)
+        return LoaderConfig(
+            batch_size,
+            self.pad_id,
+            rank=self.trainer.global_rank,
+            ranks=self.trainer.world_size,
+            micro_batches=micro_batches,
+            workers=self.num_workers,
+            vision=self.spec.vision,
+        )
 
     @property
     def chat_template(self) -> str | None:
-        """The template that training rows were rendered with, which the export must carry."""
-        used = any(data.summary.used_template for data in self.sets.get("train", []))
-        return Chat(self.spec.tokenizer).template if used else None
+        """The template that training rows were rendered with, if any were. The export must carry it."""
+        used_template = any(data.summary.used_template for data in self.sets.get("train", []))
+        return Chat(self.spec.tokenizer).template if used_template else None
 
     @property
     def template_tokens(self) -> list[int]:
+        """The ids of the chat template's own tokens that the training sets, or else the validation sets, have."""
         sets = self.sets.get("train") or self.sets.get("val", [])
         return sorted({token for data in sets for token in data.summary.template_tokens})
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to be resumed."""
-        sets = self.sets["train"]
+    def identity(self) -> dict[str, object]:
+        """Return what must stay the same for a run to be resumed."""
         return {
-            **{f"{stage}_hash": _digest(self.sets[stage]) for stage in ("train", "val", "replay")},
-            **{f"{name}_hash": _digest(stream.sets) for name, stream in self.streams.items()},
+            **{f"{stage}_hash": _hash_of_sets(self.sets[stage]) for stage in ("train", "val", "replay")},
+            **{f"{name}_hash": _hash_of_sets(stream.sets) for name, stream in self.streams.items()},
             "data.seed": self.seed,
             "data.shuffle": self.shuffle,
-            "data.weights": self.weights and [self.weights[data.name] for data in sets],
+            "data.weights": self.weights and [self.weights[data.name] for data in self.sets["train"]],
             "data.replay_share": self._replay_share,
         }
 
 
-def _digest(sets: Sequence[SequenceSet]) -> str | None:
-    return hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()[:16] if sets else None
+def _unused_columns(summary: Summary) -> list[str]:
+    """Return the columns of a set that nothing has read."""
+    return [name for name in summary.columns if name not in summary.used_columns]
+
+
+def _describe_notes(summary: Summary) -> str:
+    """Return indented lines that count a set's cut, skipped or otherwise changed rows, and list the first few."""
+    causes_by_action: dict[str, dict[str, str]] = {}
+    for action, place, cause in summary.notes:
+        causes_by_action.setdefault(action, {})[place] = cause
+
+    text = ""
+    for action, cause_by_place in causes_by_action.items():
+        text += f"\n  {count(len(cause_by_place), 'row')} {action}:"
+        for place, cause in list(cause_by_place.items())[:_NOTES_LOGGED]:
+            text += f"\n    {place}: {cause}"
+        if len(cause_by_place) > _NOTES_LOGGED:
+            text += f"\n    and {len(cause_by_place) - _NOTES_LOGGED:,} more, which `lit-ft preview` lists"
+    return text
+
+
+def _hash_of_sets(sets: Sequence[SequenceSet]) -> str | None:
+    """Return a short hash of the tokens of some sets, or None if there are no sets."""
+    if not sets:
+        return None
+    return hashlib.sha256(" ".join(data.fingerprint for data in sets).encode()).hexdigest()[:16]

@@ -1,24 +1,28 @@
 """The data module for dialogues, pairs and text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.data.base import PlannedData
+from lit_ft.data.base import PlannedData, SetsByStage
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
 from lit_ft.data.encoding.prepare import Preparation, default_cache
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source, find_sources
 from lit_ft.data.sampling.collate import Collator
-from lit_ft.data.sampling.loaders import TrainLoader
-from lit_ft.data.sampling.streaming import RowStream, StreamLoader
+from lit_ft.data.sampling.loaders import LoaderConfig, TrainLoader
+from lit_ft.data.sampling.plan import Plan
+from lit_ft.data.sampling.streaming import StreamingLoader, StreamingRows
 from lit_ft.data.sets import SequenceSet
 
-_TEXT_WINDOW, _SAMPLED_ROWS = 1024, 500
+_DEFAULT_TEXT_WINDOW = 1024
+_NO_LENGTH_LIMIT = 2**31 - 1
+_STREAMING_SAMPLE_ROWS = 500
+_ENTRIES_CHECKED_FOR_NAMES = 100
 
 
 class FineTuneData(PlannedData):
@@ -91,98 +95,140 @@ class FineTuneData(PlannedData):
         test_collator: Collator | None = None,
     ) -> None:
         super().__init__(locals())
-        for ours in columns or {}:
-            check_choice("data.columns maps our names to yours", ours, COLUMNS)
+        for our_name in columns or {}:
+            check_choice("data.columns maps our names to yours", our_name, COLUMNS)
         check_choice("data.documents", documents, ("lines", "files"))
-        ways = {"val_split": "name data.val", "replay": "mix by data.weights", "num_workers": "remove it"}
-        if streaming and (name := next((name for name in ways if getattr(self, name, replay)), None)):
-            raise UsageError(f"data.streaming takes no data.{name}: {ways[name]}.")
-        self.columns, self.raw_prompts, self.documents = dict(columns or {}), raw_prompts, documents
+        if streaming:
+            self._check_streaming_options()
+
+        self.columns = dict(columns or {})
+        self.raw_prompts = raw_prompts
+        self.documents = documents
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache()
 
-    def read(self, given: Any, stage: str) -> list[SequenceSet]:
-        spec, given = self.spec, self._with_own_rows(given, stage)
-        max_length = self.max_length or spec.context_length or 2**31 - 1
-        window = self.max_length or min(max_length, _TEXT_WINDOW)
-        encoder = Encoder(spec, max_length, window, self.long_rows, self.raw_prompts)
-        preparation = Preparation(
-            encoder,
-            self.columns,
-            self.bad_rows == "skip",
-            stage == "predict",
-            spec.rows,
-            stage in ("val", "test"),
-            spec.kept_columns,
-        )
-        streams = self.streaming and stage == "train"
-        sources = [replace(one, whole_files=self.documents == "files") for one in find_sources(given, stage, streams)]
-        if streams and sources:
-            self._stream = self._stream_of(sources, preparation)
-            sources = [source.sample(self.columns, _SAMPLED_ROWS) for source in sources]
-        return [preparation.load(source, self.cache_dir) for source in sources]
+    def _check_streaming_options(self) -> None:
+        """Refuse the options that streaming data can't have, and say what to do instead."""
+        advice_by_option = {"val_split": "name data.val", "replay": "mix by data.weights", "num_workers": "remove it"}
+        for name, advice in advice_by_option.items():
+            if self._arguments[name]:
+                raise UsageError(f"data.streaming takes no data.{name}: {advice}.")
 
-    def read_reference(self, given: Any, option: str) -> list[SequenceSet]:
-        """The starting model answers any prompts that have no answers."""
+    def read(self, sources: object, stage: str) -> list[SequenceSet]:
+        """Check and encode the sets that the value of an option such as `train` names.
+
+        Of streaming data, only the first rows are encoded here. They stand for it in checks, messages and hashes.
+        """
+        sources = self._with_self_generated_data(sources, stage)
+        preparation = self._preparation(stage)
+        is_streaming = self.streaming and stage == "train"
+        set_sources = [
+            replace(source, whole_files=self.documents == "files")
+            for source in find_sources(sources, stage, is_streaming)
+        ]
+
+        if is_streaming and set_sources:
+            self._start_streaming(set_sources, preparation)
+            set_sources = [source.sample(self.columns, _STREAMING_SAMPLE_ROWS) for source in set_sources]
+        return [preparation.load(source, self.cache_dir) for source in set_sources]
+
+    def _preparation(self, stage: str) -> Preparation:
+        """Return the settings with which the rows of a stage are encoded."""
+        max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
+        text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
+        return Preparation(
+            Encoder(self.spec, max_length, text_window, self.long_rows, self.raw_prompts),
+            self.columns,
+            skip_bad_rows=self.bad_rows == "skip",
+            prompts_only=stage == "predict",
+            rows=self.spec.rows,
+            is_scored=stage in ("val", "test"),
+            kept_columns=self.spec.kept_columns,
+        )
+
+    def read_reference(self, sources: object, option: str) -> list[SequenceSet]:
+        """Check, encode and log the sets that a callback's option names. The starting model answers bare prompts."""
         sets = []
-        for source in find_sources(self._with_own_rows(given, option), option):
-            given = {source.name: source.files or source.objects}
+        for source in find_sources(self._with_self_generated_data(sources, option), option):
+            rows = source.files or source.objects
             if source.has_only_prompts(self.columns):
-                [prompts] = self.read(given, "predict")
-                given = {source.name: self._kept(self.model.author.answers(prompts, self))}
-            sets += super().read_reference(given, option)
+                [prompts] = self.read({source.name: rows}, "predict")
+                rows = self._note_written(self.model.author.answers(prompts, self))
+            sets += super().read_reference({source.name: rows}, option)
         return sets
 
-    def _with_own_rows(self, given: Any, stage: str) -> Any:
-        """With a file of the starting model's own text wherever `self` is named."""
-        if isinstance(given, str) and given == "self":
-            return self._kept(self.model.author.own_text(self, held_out=stage in ("val", "test", "predict")))
-        if type(given) is dict:
-            return {name: self._with_own_rows(one, stage) for name, one in given.items()}
-        is_several = isinstance(given, list | tuple) and any(isinstance(one, str) for one in given[:100])
-        return [self._with_own_rows(one, stage) for one in given] if is_several else given
+    def _with_self_generated_data(self, sources: object, stage: str) -> object:
+        """Return an option's value with a file of the starting model's own text wherever it names the source `self`."""
+        if isinstance(sources, str) and sources == "self":
+            is_held_out = stage in ("val", "test", "predict")
+            return self._note_written(self.model.author.own_text(self, held_out=is_held_out))
+        if type(sources) is dict:  # a `DatasetDict` is a subclass, and names no sources
+            return {name: self._with_self_generated_data(source, stage) for name, source in sources.items()}
 
-    def _kept(self, path: Path) -> Path:
-        self.written += [] if path in self.written else [path]
+        # A list without strings holds rows, and may be long.
+        if isinstance(sources, list | tuple) and any(
+            isinstance(entry, str) for entry in sources[:_ENTRIES_CHECKED_FOR_NAMES]
+        ):
+            return [self._with_self_generated_data(source, stage) for source in sources]
+        return sources
+
+    def _note_written(self, path: Path) -> Path:
+        """Add a file that the model has written to `written`, and return its path."""
+        if path not in self.written:
+            self.written.append(path)
         return path
 
-    def _stream_of(self, sources: list[Source], preparation: Preparation) -> RowStream:
+    def _start_streaming(self, sources: list[Source], preparation: Preparation) -> None:
+        """Set up the endless mixture of the training sources' rows, and note the sizes of their files."""
         if self.spec.vision is not None:
             raise UsageError("data.streaming takes no images. Without it, only their paths are kept anyway.")
         if len(sources) > 1 and self.weights is None:
             raise UsageError("The sizes of streamed sets are not known. Give their shares in data.weights.")
 
-        def rows(source: Source, epoch: int) -> Iterator[Row]:
-            return (source.reordered([self.seed, epoch]) if self.shuffle else source).rows(self.columns)
+        def rows_in_epoch(source: Source, epoch: int) -> Iterator[Row]:
+            ordered = source.reordered([self.seed, epoch]) if self.shuffle else source
+            return ordered.rows(self.columns)
 
-        weights = [(self.weights or {}).get(source.name, 1) for source in sources]
-        self._sizes = [[path.stat().st_size for path in source.files] for source in sources]
-        return RowStream([partial(rows, one) for one in sources], weights, self.seed, self.shuffle, preparation.groups)
+        self._streamed_file_sizes = [[path.stat().st_size for path in source.files] for source in sources]
+        self._streaming_rows = StreamingRows(
+            sources=[partial(rows_in_epoch, source) for source in sources],
+            weights=[(self.weights or {}).get(source.name, 1) for source in sources],
+            seed=self.seed,
+            shuffle=self.shuffle,
+            encode=preparation.groups,
+        )
 
     def setup(self, stage: str) -> None:
+        """Load the sets of a trainer's call, and refuse a fit on streaming data that would never end."""
         if self.streaming and stage == "fit" and self.trainer is not None and self.trainer.max_steps < 1:
             raise UsageError("A stream has no epochs, so data.streaming needs trainer.max_steps.")
         super().setup(stage)
 
-    def train_loader(self, *arguments: Any) -> TrainLoader:
+    def train_loader(
+        self, sets: Sequence[SequenceSet], plan: Plan, config: LoaderConfig, collator: Collator
+    ) -> TrainLoader:
+        """Build the training loader, which for streaming data encodes rows as it goes."""
+        if not self.streaming:
+            return super().train_loader(sets, plan, config, collator)
         assert self.trainer is not None
-        return (
-            StreamLoader(self._stream, self.trainer.max_steps, *arguments)
-            if self.streaming
-            else TrainLoader(*arguments)
-        )
+        return StreamingLoader(self._streaming_rows, self.trainer.max_steps, sets, plan, config, collator, self.streams)
 
-    def identity(self) -> dict[str, Any]:
-        """A stream is known by the tokens of its first rows, and by the sizes of its files."""
-        return (
-            super().identity()
-            | ({"the size of the streamed files": self._sizes} if self.streaming else {})
-            | {"data.streaming": self.streaming}
-        )
+    def identity(self) -> dict[str, object]:
+        """Return what must stay the same for a run to be resumed.
 
-    def check(self, loaded: dict[str, list[SequenceSet]]) -> None:
+        Streaming data is known by the tokens of its first rows, and by the sizes of its files.
+        """
+        identity = super().identity()
+        if self.streaming:
+            identity["the size of the streamed files"] = self._streamed_file_sizes
+        identity["data.streaming"] = self.streaming
+        return identity
+
+    def check(self, loaded: SetsByStage) -> None:
+        """Make the checks of every data module, and refuse a column in `columns` that no set has."""
         super().check(loaded)
-        sets = [data for own in loaded.values() for data in own]
-        mapped = {ours for data in sets for ours in data.summary.mapped_columns}
-        if missing := [repr(theirs) for ours, theirs in self.columns.items() if ours not in mapped]:
-            found = dict.fromkeys(name for data in sets for name in data.summary.columns)
-            raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(found)}.")
+        summaries = [data.summary for sets in loaded.values() for data in sets]
+        mapped = {our_name for summary in summaries for our_name in summary.mapped_columns}
+        missing = [repr(their_name) for our_name, their_name in self.columns.items() if our_name not in mapped]
+        if missing:
+            present = dict.fromkeys(name for summary in summaries for name in summary.columns)
+            raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(present)}.")

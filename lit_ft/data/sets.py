@@ -11,22 +11,29 @@ import numpy as np
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.sampling.plan import overlap
 
+# Added to the seed, so that these two samples are independent of each other and of a split.
+_SAMPLE_OF_ONE_SET = 1
+_SAMPLE_OF_ALL_SETS = 2
+
 
 @dataclass
 class Summary:
-    """What became of a set's rows."""
+    """What became of a set's rows when they were encoded."""
 
     rows: int = 0
     notes: list[tuple[str, str, str]] = field(default_factory=list)
-    """For each row that is `cut`, `skipped` or otherwise changed: that action, its place and the cause."""
+    """For each row that is `cut`, `skipped` or otherwise changed: that action, the row's place and the cause."""
     columns: list[str] = field(default_factory=list)
+    """The columns that the rows have."""
     used_columns: list[str] = field(default_factory=list)
+    """The columns that were read."""
     mapped_columns: list[str] = field(default_factory=list)
+    """Our names in `data.columns` for which some row had a cell."""
     kinds: list[str] = field(default_factory=list)
-    """The kind of its rows: `examples` or `pairs`."""
+    """The kinds of the rows, such as `examples` or `pairs`. A usable set has one."""
     used_template: bool = False
     template_tokens: list[int] = field(default_factory=list)
-    """The template's own tokens that its sequences have."""
+    """The chat template's own tokens that the set's sequences have."""
     placeholder: int | None = None
     """The id of the tokens that image features replace."""
     digest: str = ""
@@ -34,30 +41,46 @@ class Summary:
 
 
 class GroupInfo(NamedTuple):
-    """What every rank must know of a group to divide a step. Only the rank that computes it reads the rest."""
+    """What every rank must know of a group to divide a step. Only the rank that computes the group reads the rest."""
 
     tokens: np.ndarray
-    """The first sequence's, then what the others add to them. An image's tokens are told apart by the image."""
+    """The tokens that the group costs: all of the first sequence's, and the others' after the prefix they share."""
     trained: list[int]
+    """Each sequence's number of trained tokens."""
     roles: list[str]
     read: Callable[[], Group]
 
     @classmethod
     def of(cls, group: Group) -> "GroupInfo":
-        first, *others = (
-            np.where(keys := s.extras["image_keys"], keys, s.input_ids) if s.images else np.array(s.input_ids)
-            for s in group
-        )
+        """Describe a group that has been read already."""
+        first, *others = map(_distinguishing_tokens, group)
         tokens = np.concatenate([first, *(other[overlap(first, other) :] for other in others)])
-        trained = [len(s.labels) - 1 - s.labels[1:].count(IGNORE) for s in group]
+        trained = [len(sequence.labels) - 1 - sequence.labels[1:].count(IGNORE) for sequence in group]
         return cls(tokens, trained, [sequence.role for sequence in group], lambda: group)
 
 
+def _distinguishing_tokens(sequence: Encoded) -> np.ndarray:
+    """Return a sequence's ids with each image's key in place of its placeholders, so that other images differ."""
+    if not sequence.images:
+        return np.array(sequence.input_ids)
+    image_keys = sequence.extras["image_keys"]
+    return np.where(image_keys, image_keys, sequence.input_ids)
+
+
 class SequenceSet:
-    """A list of groups. A row of the user's file gives one group or, if it is split, several in a row."""
+    """A list of groups. A row of the user's data gives one group or, if it is split, several adjacent ones.
+
+    Args:
+        name: The set's name in messages and metrics.
+        summary: What became of its rows.
+        rows: For each group, the number of the row that it comes from.
+        lengths: For each group, its number of tokens.
+        trained: For each group, its number of trained tokens.
+        has_query: For each group, whether generation can answer its row. At most one group of a row says so.
+    """
 
     in_overall_loss = True
-    """Whether it counts in the loss over all sets. A second view of another set doesn't."""
+    """Whether the set counts in the loss over all sets. A second view of another set doesn't."""
 
     def __init__(
         self,
@@ -68,63 +91,83 @@ class SequenceSet:
         trained: np.ndarray,
         has_query: np.ndarray,
     ) -> None:
-        self.name, self.summary = name, summary
-        self.rows, self.lengths, self.trained, self.has_query = rows, lengths, trained, has_query
+        self.name = name
+        self.summary = summary
+        self.rows = rows
+        self.lengths = lengths
+        self.trained = trained
+        self.has_query = has_query
         self._records = np.arange(len(rows), dtype=np.int32)
-        """For each group, its number in the set that this one is a part of."""
+        """For each group, its number in the whole set, of which this one may be a selection."""
 
     def group(self, index: int, epoch: int = 0) -> Group:
+        """Return the sequences of one group. Some sets draw them anew in each epoch."""
         raise NotImplementedError
 
     def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
+        """Return what is needed of one group to divide a step among the ranks."""
         return GroupInfo.of(self.group(index, epoch))
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        """The row that generation is to answer, and its prompt."""
+        """Return a group's row as the query with this number, and the prompt that generation is given."""
         raise NotImplementedError
 
     def hashes(self) -> np.ndarray | None:
-        """Of each group's tokens, if those are the same in every epoch."""
+        """Return a hash of each group's tokens, or None if the tokens are not the same in every epoch."""
         return None
 
     def __len__(self) -> int:
+        """Return the number of groups."""
         return len(self._records)
 
     @property
     def kind(self) -> str:
-        return next(iter(self.summary.kinds), "examples")
+        """The kind of the set's rows, such as `examples` or `pairs`."""
+        return self.summary.kinds[0] if self.summary.kinds else "examples"
 
     @property
     def row_count(self) -> int:
-        return int(np.count_nonzero(np.diff(self.rows))) + bool(len(self))
+        """The number of different rows that the groups come from."""
+        if not len(self):
+            return 0
+        return 1 + int(np.count_nonzero(np.diff(self.rows)))
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the whole set's tokens, and of which of its groups this selection has."""
         return hashlib.sha256(self.summary.digest.encode() + self._records.tobytes()).hexdigest()
 
     def split(self, rows: int, seed: int) -> tuple[Self, Self]:
-        """A seeded sample of whole rows, and the rest, both in the order of the file."""
-        chosen = np.isin(self.rows, np.random.default_rng(seed).permutation(np.unique(self.rows))[:rows])
-        return self.select(chosen), self.select(~chosen)
+        """Return a seeded sample of this many whole rows, and the rest, both in the order of the file."""
+        sampled_rows = np.random.default_rng(seed).permutation(np.unique(self.rows))[:rows]
+        is_sampled = np.isin(self.rows, sampled_rows)
+        return self.select(is_sampled), self.select(~is_sampled)
 
     def sample(self, sequences: int, seed: int) -> Self:
-        """A seeded sample of at most this many sequences."""
-        return self.select(np.random.default_rng([seed, 1]).permutation(len(self)) < sequences)
+        """Return a seeded sample of at most this many groups."""
+        return self.select(np.random.default_rng([seed, _SAMPLE_OF_ONE_SET]).permutation(len(self)) < sequences)
 
     def first(self, queries: int) -> Self:
-        """The first few sequences that generation can answer, or the very first if there is none."""
-        chosen = self.has_query & (np.cumsum(self.has_query) <= queries)
-        return self.select(chosen if chosen.any() else np.arange(len(self)) == 0)
+        """Return the first few groups that generation can answer, or the very first group if there is none."""
+        is_selected = self.has_query & (np.cumsum(self.has_query) <= queries)
+        if not is_selected.any():
+            is_selected = np.arange(len(self)) == 0
+        return self.select(is_selected)
 
     def select(self, mask: np.ndarray) -> Self:
-        part = copy.copy(self)
-        for name in ("rows", "lengths", "trained", "has_query", "_records"):
-            setattr(part, name, getattr(self, name)[mask])
-        return part
+        """Return a set of the groups that a mask selects. It shares its tokens and its summary with this one."""
+        selection = copy.copy(self)
+        selection.rows = self.rows[mask]
+        selection.lengths = self.lengths[mask]
+        selection.trained = self.trained[mask]
+        selection.has_query = self.has_query[mask]
+        selection._records = self._records[mask]
+        return selection
 
 
 def sample_of(sets: list[SequenceSet], sequences: int, seed: int) -> list[SequenceSet]:
-    """A seeded sample of at most this many sequences of all the sets together."""
-    chosen = np.random.default_rng([seed, 2]).permutation(sum(map(len, sets))) < sequences
-    masks = np.split(chosen, np.cumsum([len(data) for data in sets])[:-1])
+    """Return a seeded sample of at most this many groups of all the sets together, without sets that get none."""
+    sizes = [len(data) for data in sets]
+    is_sampled = np.random.default_rng([seed, _SAMPLE_OF_ALL_SETS]).permutation(sum(sizes)) < sequences
+    masks = np.split(is_sampled, np.cumsum(sizes)[:-1])
     return [data.select(mask) for data, mask in zip(sets, masks, strict=True) if mask.any()]

@@ -1,24 +1,32 @@
-"""The training step: each objective's sums, divided by their totals over the whole optimizer step."""
+"""The training step: each objective's sums, divided by their totals over the whole optimizer step.
+
+An optimizer step has micro-batches, and a micro-batch is split into passes that fit in memory. The backward of each
+pass but the last runs here. The last is Lightning's, so that hooks get a loss with a graph and a strategy can reduce
+the gradients.
+"""
 
 import gc
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lit_ft._compat.lightning.closures import MicroBatchRun, closure_override
 from lit_ft.common.batch import MAIN, Batch, upload
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
 from lit_ft.common.overrides import in_eval_mode, overriding
 from lit_ft.compute.engine import Engine
+from lit_ft.data.sampling.loaders import StepShare
+from lit_ft.modules.step_preparation import StepPreparation
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
 from lit_ft.optim.build import build_optimizer, find_recipe
@@ -26,185 +34,296 @@ from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import Schedule, factor_by_step
-from lit_ft.training.run import callbacks_of
+
+
+class _DeferredLoss(NamedTuple):
+    """A micro-batch's loss that a subclass has been given without its graph, and what it takes to compute it again."""
+
+    value: Tensor
+    passes: list[Batch]
+    seed: int
 
 
 class TrainingStep:
-    """Carries each optimizer step of one fit from its first micro-batch to its metrics."""
+    """Carries each optimizer step of one fit from its first micro-batch to its metrics.
 
-    def __init__(self, engine: Engine, objective: Objective, optim: Optim, trainer: Trainer, sharing: int = 1) -> None:
-        self.engine, self.backend, self.trainable = engine, engine.backend, engine.trainable()
-        self._sharing, self._sequence_group = sharing, self.backend.sequence_group(sharing)
-        self._objective, lr = objective, optim.rate(engine.builder.has_adapter, objective.default_lrs)
-        described = engine.builder.describe(engine.loaded.model, self.backend, lr)
-        groups = build_groups(described, optim, lr, find_recipe(optim)[0].special)
+    Args:
+        engine: The trained model.
+        objective: The loss of the main stream.
+        optim: The options of the optimizer and its schedule, which are built here.
+        trainer: The trainer of the fit.
+        sequence_parallel: How many ranks share each pass.
+    """
+
+    def __init__(
+        self, engine: Engine, objective: Objective, optim: Optim, trainer: Trainer, sequence_parallel: int = 1
+    ) -> None:
+        self.engine = engine
+        self.backend = engine.backend
+        self.trainable = engine.trainable()
+        self._objective = objective
+        self._micro_batches = trainer.accumulate_grad_batches
+        self._sequence_parallel = sequence_parallel
+        self._sequence_group = self.backend.sequence_group(sequence_parallel)
+        self._preparation = StepPreparation(engine, objective, sequence_parallel)
+
+        lr = optim.rate(engine.builder.has_adapter, objective.default_lrs)
+        parameters = engine.builder.describe(engine.loaded.model, self.backend, lr)
+        groups = build_groups(parameters, optim, lr, find_recipe(optim)[0].special)
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
         self.schedule = Schedule(self.optimizer, factor_by_step(optim, lr, trainer.estimated_stepping_batches))
-        log.info(
-            describe_groups(groups, engine.loaded.size, f"{optim.name}, in {trainer.precision} on {self.backend.name}")
-        )
+        self._step_in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
+        setting = f"{optim.name}, in {trainer.precision} on {self.backend.name}"
+        log.info(describe_groups(groups, engine.loaded.size, setting))
+
         self.losses = {MAIN: StreamLoss(objective)}
-        """By name. A callback may add its own for this fit."""
-        self._in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
-        self._sums: dict[str, Tensor] = defaultdict(partial(torch.zeros, ()))
-        self._rates: dict[str, float] = {}
-        self._started, self._micro_batches = 0.0, trainer.accumulate_grad_batches
-        self._done: list[tuple[Batch, int, int]] = []
-        """This step's micro-batches so far, each with its place in the run."""
-        self._recovers = not (self.backend.is_parallel or _watches_backward(trainer)) and engine.splits_batches
-        self.deferred: list[tuple[Tensor, list[Batch], tuple[int, int]]] | None = None
-        """Not None inside a subclass's `training_step`."""
-        self.totals = Counter[str]()
-        """The `seconds`, `tokens` and `flops` of this fit's steps."""
+        """The losses that are added up, by name. A callback may add its own for this fit."""
+        self.totals: dict[str, float] = {"seconds": 0, "tokens": 0, "flops": 0}
+        """What this fit's steps have taken so far."""
+        self.deferred: list[_DeferredLoss] | None = None
+        """Inside a subclass's `training_step`, the losses whose gradient waits for `settle`. Otherwise it is None."""
+
+        # The rest describes the step that is under way.
+        self._start_time: float | None = None
+        self._metrics: dict[str, Tensor] = defaultdict(partial(torch.zeros, ()))
+        self._learning_rates: dict[str, float] = {}
+        self._micro_batch_runs: list[MicroBatchRun] = []
+        self._latest_batch: Batch | None = None
+
+        self._install_retries(trainer)
+
+    def _install_retries(self, trainer: Trainer) -> None:
+        """Have Lightning run this fit's micro-batches through `_run_with_retries`, where a step can start again.
+
+        With several ranks it can't, because the others would be waiting in a collective.
+        """
+        run = getattr(trainer, "lit_ft_run", None)
+        if run is not None and self.engine.splits_batches and not self.backend.is_parallel:
+            run.changes.enter_context(overriding([closure_override(trainer, self._run_with_retries)]))
+
+    def prepare(self, share: StepShare, step: int) -> list[Batch]:
+        """Return a step's micro-batches as the objective prepares them. The loader calls this, on all ranks."""
+        self._start_step()
+        return self._preparation.micro_batches(share, step)
+
+    def _start_step(self) -> None:
+        """Start the step's clock and its count of computed tokens, and give the network the step's loss scale."""
+        self._start_time = time.perf_counter()
+        self.engine.network.loss_scale = self.backend.loss_scale()
+        self.engine.network.computed.clear()
 
     def loss(self, batch: Batch, step: int, batch_idx: int) -> Tensor:
-        """One micro-batch's share of the step's loss, times the number of micro-batches, which Lightning divides by."""
-        if not self._done:
-            self._started, self.engine.network.loss_scale = time.perf_counter(), self.backend.loss_scale()
-            self.engine.network.computed.clear()
-            self._objective.begin_step(self.engine, batch)
-        self._done.append((batch, step, batch_idx))
-        if self.deferred is not None:
-            return self._for_a_subclass(batch)
-        if self._recovers:
-            return (self._with_retries() * self._micro_batches).requires_grad_()
-        self._seed(step, batch_idx)
-        return self._finished(self._all_but_last_backward(self.engine.passes(batch)) * self._micro_batches)
+        """Return a micro-batch's share of the step's loss, times the number of micro-batches.
 
-    def _forward(self, part: Batch, counts: bool = True) -> Tensor:
+        Lightning divides by that number. Only the last pass has a graph in the result, and the gradient of the others
+        has been accumulated already.
+        """
+        if self._start_time is None:
+            self._start_step()
+        self._latest_batch = batch
+
+        seed = self._dropout_seed(step, batch_idx)
+        self._set_seed(seed)
+        passes = self.engine.passes(batch)
+        if self.deferred is not None and len(passes) > 1:
+            return self._defer(passes, seed)
+
+        loss = self._run_passes(passes)
+        if self.deferred is None:  # otherwise the loss is not final before `settle`
+            self._before_last_backward(loss)
+        return loss
+
+    def _run_passes(self, passes: list[Batch], factor: Tensor | float = 1.0, reports: bool = True) -> Tensor:
+        """Run every pass forward and all but the last backward, and return their loss in the form that `loss` does.
+
+        Args:
+            passes: The parts of one micro-batch.
+            factor: What each pass's loss is multiplied by.
+            reports: Whether the passes add to the step's metrics.
+        """
+        earlier = sum(self._backward(self._forward(batch, reports) * factor) for batch in passes[:-1])
+        return (earlier + self._forward(passes[-1], reports) * factor) * self._micro_batches
+
+    def _forward(self, batch: Batch, reports: bool = True) -> Tensor:
+        """Run one pass forward, add to the step's metrics if it `reports`, and return its share of the step's loss."""
         network = self.engine.network
         mode = nullcontext() if self._objective.dropout else in_eval_mode(network)
         with mode, overriding([(network, "sequence_group", self._sequence_group)]):
-            loss, sums = network(partial(forward, network, part, self.losses))
-        if counts:
-            self._sums["tokens"] += part.inputs["attention_mask"].sum() / self._sharing
+            loss, sums = network(partial(forward, network, batch, self.losses))
+
+        if reports:
+            self._metrics["tokens"] += batch.inputs["attention_mask"].sum() / self._sequence_parallel
             for name, stream, total, value in sums:
-                self._sums[name] = self._sums[name] + value / max(1, part.step_totals[stream][total])
+                divisor = max(1, batch.step_totals[stream].get(total, 0))
+                self._metrics[name] = self._metrics[name] + value / divisor
         return loss * self.backend.world_size  # the strategy will average over the ranks
 
     def _backward(self, loss: Tensor) -> Tensor:
+        """Accumulate the gradient of a pass that is not its micro-batch's last, and return its loss without a graph."""
         with torch.autocast(self.backend.device.type, enabled=False):
             self.backend.extra_backward(loss)
         return loss.detach()
 
-    def _all_but_last_backward(self, passes: list[Batch], factor: Tensor | float = 1.0, counts: bool = True) -> Tensor:
-        """The sum of the passes' losses. The last backward is Lightning's, in which a strategy reduces gradients."""
-        earlier = sum(self._backward(self._forward(part, counts) * factor) for part in passes[:-1])
-        return earlier + self._forward(passes[-1], counts) * factor
+    def _before_last_backward(self, loss: Tensor) -> None:
+        """Show the final loss to an optimizer that steps in backward, which skips the step if it is not finite."""
+        if self._step_in_backward is not None:
+            self._step_in_backward.begin(loss)
 
-    def _finished(self, loss: Tensor) -> Tensor:
-        if self._in_backward is not None:
-            self._in_backward.begin(loss)
-        return loss
+    def _defer(self, passes: list[Batch], seed: int) -> Tensor:
+        """Return the loss of several passes for a subclass to change, and leave their gradient to `settle`.
 
-    def _with_retries(self) -> Tensor:
-        """Run every backward here. After running out of memory, start the step again with smaller passes."""
-        engine, todo = self.engine, self._done[-1:]
-        while True:
-            try:
-                for batch, *place in todo:
-                    self._seed(*place)
-                    loss = self._backward(self._all_but_last_backward(engine.passes(batch)))
-                return loss
-            except torch.OutOfMemoryError:
-                largest = min(engine.pass_tokens, batch.labels.numel())
-                if largest <= batch.labels.shape[1] or len(set(batch.groups)) == 1:
-                    raise
-            engine.pass_tokens, todo = max(largest // 2, batch.labels.shape[1]), self._done
-            log.warning(f"Out of memory. The step starts again, with passes of up to {engine.pass_tokens:,} tokens.")
-            self._sums.clear()
-            self.optimizer.zero_grad()
-            gc.collect()
-
-    def _for_a_subclass(self, batch: Batch) -> Tensor:
-        """Of several passes only the value is taken, because a subclass may yet scale it. `settle` does the rest."""
+        The subclass may yet scale the loss, and a gradient that has been accumulated can't be scaled afterwards.
+        """
         assert self.deferred is not None
-        self._seed(*self._done[-1][1:])
-        if len(passes := self.engine.passes(batch)) == 1:
-            return self._forward(passes[0]) * self._micro_batches
         with torch.no_grad():
-            value = torch.stack([self._forward(part) for part in passes]).sum() * self._micro_batches
-        self.deferred.append((value.requires_grad_(), passes, self._done[-1][1:]))
+            value = torch.stack([self._forward(batch) for batch in passes]).sum() * self._micro_batches
+        self.deferred.append(_DeferredLoss(value.requires_grad_(), passes, seed))
         return value.clone()
 
-    def settle(self, loss: Tensor) -> Tensor:
-        """What a subclass made of the loss, with the gradient of the passes that were put off."""
-        deferred, self.deferred = self.deferred or [], None
-        for value, passes, place in deferred:
-            [factor] = (
-                torch.autograd.grad(loss, value, retain_graph=True, materialize_grads=True)
-                if loss.requires_grad
-                else [0.0]
-            )
-            self._seed(*place)
-            again = self._all_but_last_backward(passes, factor, counts=False) * self._micro_batches
-            loss = loss + (again - again.detach())
-        return self._finished(loss)
+    def settle(self, loss: Tensor, deferred: list[_DeferredLoss]) -> Tensor:
+        """Run the deferred passes again, scaled as a subclass scaled their value, and return its loss with their graph.
 
-    def _seed(self, step: int, batch_idx: int) -> None:
-        """Dropout depends on the place in the run alone, so a resume needs no stored random state."""
-        seed = int(np.random.SeedSequence([run_seed(), step, batch_idx, self.backend.rank]).generate_state(1)[0])
+        Args:
+            loss: What the subclass's `training_step` returned.
+            deferred: The values that the subclass was given.
+        """
+        for value, passes, seed in deferred:
+            factor: Tensor | float = 0.0
+            if loss.requires_grad:
+                [factor] = torch.autograd.grad(loss, value, retain_graph=True, materialize_grads=True)
+
+            self._set_seed(seed)
+            recomputed = self._run_passes(passes, factor, reports=False)
+            loss = loss + (recomputed - recomputed.detach())  # adds the last pass's graph, and no value
+
+        self._before_last_backward(loss)
+        return loss
+
+    def _run_with_retries(self, run_micro_batch: MicroBatchRun) -> object:
+        """Run a micro-batch and, if memory runs out, the whole step so far again with smaller passes.
+
+        The gradients are incomplete after such a failure, so the step's earlier micro-batches are run again too, each
+        with a subclass's `training_step` and the hooks around backward.
+        """
+        self._micro_batch_runs.append(run_micro_batch)
+        earlier_runs: list[MicroBatchRun] = []
+        while True:
+            try:
+                for run_earlier in earlier_runs:
+                    run_earlier()
+                return run_micro_batch()
+            except torch.OutOfMemoryError:
+                pass_tokens = self._smaller_pass_tokens()
+                if pass_tokens is None:
+                    raise
+
+            # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            self.engine.pass_tokens = pass_tokens
+            log.warning(f"Out of memory. The step starts again, with passes of up to {pass_tokens:,} tokens.")
+            self._metrics.clear()
+            self.optimizer.zero_grad()
+            gc.collect()
+            earlier_runs = self._micro_batch_runs[:-1]
+
+    def _smaller_pass_tokens(self) -> int | None:
+        """Return about half the size of the latest micro-batch's passes, or None if it can't be split further."""
+        batch = self._latest_batch
+        if batch is None:
+            return None
+
+        width = batch.labels.shape[1]
+        largest_pass = min(self.engine.pass_tokens, batch.labels.numel())
+        if largest_pass <= width or len(set(batch.groups)) == 1:
+            return None
+        return max(largest_pass // 2, width)
+
+    def _dropout_seed(self, step: int, batch_idx: int) -> int:
+        """Return a micro-batch's seed, which follows from its place in the run, so a resume needs no random state."""
+        return int(np.random.SeedSequence([run_seed(), step, batch_idx, self.backend.rank]).generate_state(1)[0])
+
+    def _set_seed(self, seed: int) -> None:
+        """Seed torch's generators of the host and of this rank's device."""
         torch.default_generator.manual_seed(seed)
         if self.backend.device.type != "cpu":
             torch.get_device_module(self.backend.device).manual_seed(seed)
 
     def add_penalty(self, label: str, penalty: Callable[[str, nn.Parameter], tuple[Tensor, Tensor]]) -> None:
-        """Add a term that depends on the weights alone. `penalty` gives the value and gradient of a rank's shard."""
-        share = self.backend.shard_count / self.backend.world_size
-        self._sums[label] = torch.zeros((), device=self.backend.device)
+        """Add to this step's loss a term that depends on the weights alone. Call it just before the last backward.
+
+        Args:
+            label: The name of the term among the metrics.
+            penalty: Gives the term's value and gradient for this rank's shard of a named parameter.
+        """
+        share = self.backend.shard_count / self.backend.world_size  # ranks that hold the same shard count it once
+        self._metrics[label] = torch.zeros((), device=self.backend.device)
 
         def gradient(name: str, parameter: nn.Parameter) -> Tensor:
             value, grad = penalty(name, parameter)
-            self._sums[label].add_(value.to(self.backend.device), alpha=share)
+            self._metrics[label].add_(value.to(self.backend.device), alpha=share)
             return grad
 
         self.backend.add_to_gradients(self.trainable, gradient)
 
     def before_update(self) -> None:
-        if self._in_backward is not None:
-            self._in_backward.end()
+        """Measure and check the step's complete gradient, and note the learning rates that the optimizer will use."""
+        if self._step_in_backward is not None:
+            self._step_in_backward.end()
         elif self.backend.is_step_boundary():
             self.backend.check_gradients(self.trainable)
-        self._rates = {f"lr/{group['name']}": float(group["lr"]) for group in self.optimizer.param_groups}
+        self._learning_rates = {f"lr/{group['name']}": float(group["lr"]) for group in self.optimizer.param_groups}
 
     def finish(self) -> dict[str, float]:
         """Free the gradients of the step that has been taken, and return its metrics over all ranks."""
+        network = self.engine.network
         for parameter in self.trainable.values():
             parameter.grad = None
-        own = torch.stack([upload(value.float(), self.engine.network.device) for value in self._sums.values()])
-        sums = dict(zip(self._sums, self.backend.all_reduce(own).tolist(), strict=True))
-        self._sums.clear()
-        self._done, self.engine.network.loss_scale = [], None
-        sums["grad_norm"] = self._in_backward.gradient_norm if self._in_backward else self.backend.gradient_norm()
-        seconds, computed = time.perf_counter() - self._started, self.engine.network.computed
-        flops = self.engine.footprint.flops(computed["tokens"], computed["positions"])
-        self.totals.update(seconds=seconds, tokens=sums["tokens"], flops=flops)  # type: ignore[call-overload]
-        sums["tokens_per_second"] = sums.pop("tokens") / seconds
-        return {**{f"train/{name}": value for name, value in sums.items()}, **self._rates}
 
+        rank_values = torch.stack([upload(value.float(), network.device) for value in self._metrics.values()])
+        metrics = dict(zip(self._metrics, self.backend.all_reduce(rank_values).tolist(), strict=True))
+        if self._step_in_backward is not None:
+            metrics["grad_norm"] = self._step_in_backward.gradient_norm
+        else:
+            metrics["grad_norm"] = self.backend.gradient_norm()
 
-def _watches_backward(trainer: Trainer) -> bool:
-    """Whether a user's hook expects the loss to have its graph when Lightning gets it."""
-    owners = trainer.lightning_module, *callbacks_of(trainer)
-    hooks = (getattr(owner, name, None) for owner in owners for name in ("on_before_backward", "backward"))
-    return any(
-        not getattr(hook, "__module__", "").startswith(("lightning.", "lit_ft.")) for hook in filter(None, hooks)
-    )
+        assert self._start_time is not None
+        seconds = time.perf_counter() - self._start_time
+        tokens = metrics.pop("tokens")
+        metrics["tokens_per_second"] = tokens / seconds
+        self.totals["seconds"] += seconds
+        self.totals["tokens"] += tokens
+        self.totals["flops"] += self.engine.footprint.flops(network.computed["tokens"], network.computed["positions"])
+
+        self._forget_step()
+        return {f"train/{name}": value for name, value in metrics.items()} | self._learning_rates
+
+    def _forget_step(self) -> None:
+        """Drop what was kept of the finished step, so that the next micro-batch starts a new one."""
+        self._start_time = None
+        self._metrics.clear()
+        self._micro_batch_runs.clear()
+        self._latest_batch = None
+        self.engine.network.loss_scale = None
 
 
 def changing_the_loss(training_step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a subclass's `training_step`."""
+    """Wrap a subclass's `training_step`, so that the gradient of every pass is that of the loss which it returns."""
 
     @wraps(training_step)
-    def wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if module.step.deferred is not None:  # called by a subclass of the subclass
+    def wrapped(module: Any, *args: object, **kwargs: object) -> Tensor | Mapping[str, object]:
+        step: TrainingStep = module.step
+        if step.deferred is not None:  # called by a subclass of the subclass, whose own wrapper settles the loss
             return training_step(module, *args, **kwargs)
-        module.step.deferred = []
-        result = training_step(module, *args, **kwargs)
-        if result is None:
+
+        deferred = step.deferred = []
+        try:
+            output = training_step(module, *args, **kwargs)
+        finally:
+            step.deferred = None
+
+        if output is None:
             raise UsageError("Every step is planned, so training_step can't skip one. Return 0 * loss instead.")
-        if isinstance(result, Tensor):
-            return module.step.settle(result)
-        return {**result, "loss": module.step.settle(result["loss"])}
+        if isinstance(output, Tensor):
+            return step.settle(output, deferred)
+        return {**output, "loss": step.settle(output["loss"], deferred)}
 
     return wrapped

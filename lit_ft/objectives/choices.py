@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lit_ft.common.batch import Batch
 from lit_ft.compute.output import ModelOutput
@@ -9,17 +10,22 @@ from lit_ft.objectives.objective import Objective, Terms
 
 
 class MultipleChoice(Objective):
+    """Scores questions by whether the right choice is the likeliest. A group is a question, and a sequence a choice."""
+
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the right choices' loss, and the accuracy by log-probability in all and for each character."""
         is_right = batch.sequence_field("is_right").bool().numpy()
         characters = batch.sequence_field("characters").long().numpy()
-        scores = output.sequence_log_probs.cpu().numpy()
+        log_probs = output.sequence_log_probs.cpu().numpy()
         questions = [np.flatnonzero(batch.groups == group) for group in np.unique(batch.groups)]
 
-        def hits(values: np.ndarray) -> torch.Tensor:
-            return torch.tensor([bool(is_right[own[values[own].argmax()]]) for own in questions])
+        def is_best_right(scores: np.ndarray) -> Tensor:
+            """Return for each question whether the choice with the highest score is right."""
+            best_choices = [choices[scores[choices].argmax()] for choices in questions]
+            return torch.tensor([bool(is_right[choice]) for choice in best_choices])
 
         return {
-            "loss": (torch.tensor(-scores[is_right], device=output.device), "rows"),
-            "accuracy": (hits(scores), "rows"),
-            "accuracy_norm": (hits(scores / characters), "rows"),
+            "loss": (torch.tensor(-log_probs[is_right], device=output.device), "rows"),
+            "accuracy": (is_best_right(log_probs), "rows"),
+            "accuracy_norm": (is_best_right(log_probs / characters), "rows"),
         }

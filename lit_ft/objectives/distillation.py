@@ -9,43 +9,54 @@ from torch import Tensor
 
 from lit_ft.common.batch import Batch
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.overrides import overriding
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import FrozenModel
-from lit_ft.compute.head import ClosedForm, cross_entropy
+from lit_ft.compute.head import ClosedForm, LogitSum, cross_entropy
 from lit_ft.compute.output import ModelOutput
 from lit_ft.models.builder import ModelBuilder
 from lit_ft.models.source import ModelSource, resolve_path
 from lit_ft.models.vocabulary import TokenizerOptions
-from lit_ft.objectives.objective import Objective, Term, Terms
+from lit_ft.objectives.objective import Objective, RunData, Term, Terms
 from lit_ft.objectives.supervised import Supervised
 
 
 @dataclass
 class MatchTeacher(Objective):
-    """`strength × temperature² × KL(teacher ‖ student)`, as a mean over the trained positions."""
+    """The loss `strength × temperature² × KL(teacher ‖ student)`, as a mean over the trained positions."""
 
     teacher: FrozenModel
     strength: float
     temperature: float
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Run the teacher on the batch, and return the weighted divergence from it."""
         divergence = output.over_logits(ForwardKL(self.temperature), self.teacher(batch).logits)
         return {"loss": (self.strength * divergence, "tokens")}
 
 
 @dataclass
 class ForwardKL(ClosedForm):
+    """The token loss `temperature² × KL(teacher ‖ student)`, with its gradient worked out by hand."""
+
     temperature: float
 
     def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        heat = self.temperature
-        student, teacher = (part.div_(heat).log_softmax(-1) for part in (logits, targets.to(torch.float32, copy=True)))
-        wanted = teacher.exp()
-        divergence = teacher.sub_(student).mul_(wanted).nansum()  # a model may give impossible tokens −inf
-        gap = student.exp_().sub_(wanted)
+        """Return the summed loss, and its gradient with respect to the student's logits.
+
+        Args:
+            logits: The student's logits, (tokens, vocabulary), which are overwritten.
+            targets: The teacher's logits, of the same shape.
+        """
+        temperature = self.temperature
+        student_log_probs = logits.div_(temperature).log_softmax(-1)
+        teacher_log_probs = targets.to(torch.float32, copy=True).div_(temperature).log_softmax(-1)
+        teacher_probs = teacher_log_probs.exp()
+
+        # A model may give impossible tokens −inf, which makes their products NaN.
+        divergence = teacher_log_probs.sub_(student_log_probs).mul_(teacher_probs).nansum()
+        gap = student_log_probs.exp_().sub_(teacher_probs)
         # The gap sums to what rounding did to the two normalisers, which would otherwise swamp a small divergence.
-        return heat**2 * (divergence + gap.sum()), gap.mul_(heat)
+        return temperature**2 * (divergence + gap.sum()), gap.mul_(temperature)
 
 
 class Distill(Objective):
@@ -70,17 +81,24 @@ class Distill(Objective):
         quantize: Literal["nf4", "int8"] | None = None,
     ) -> None:
         check_choice("Distill.divergence", divergence, ("forward", "reverse", "jsd"))
-        if not (0 <= weight <= 1 and temperature > 0 and 0 < beta < 1) or (beta != 0.5 and divergence != "jsd"):
+        in_range = 0 <= weight <= 1 and temperature > 0 and 0 < beta < 1
+        if not in_range or (beta != 0.5 and divergence != "jsd"):
             raise UsageError(
                 "Distill takes a weight from 0 to 1, a temperature above 0, and for jsd a beta between 0 and 1."
             )
-        self.teacher, self.divergence, self.weight = resolve_path(teacher), divergence, weight
-        self.temperature, self.beta, self.quantize = temperature, beta, quantize
-        self._builder: ModelBuilder | None = None
-        self._engine: Engine | None = None
+
+        self.teacher = resolve_path(teacher)
+        self.divergence = divergence
+        self.weight = weight
+        self.temperature = temperature
+        self.beta = beta
+        self.quantize = quantize
+        self._teacher_builder: ModelBuilder | None = None
+        self._teacher_engine: Engine | None = None
 
     def other_models(self, builder: ModelBuilder) -> list[ModelBuilder]:
-        if self._builder is None:
+        """Return the teacher's builder, and refuse a student that this teacher can't teach."""
+        if self._teacher_builder is None:
             if builder.vision is not None:
                 raise UsageError("Distill's teacher reads no images. Train on its predictions instead.")
             rights = {name: getattr(builder.source, name) for name in ("trust_remote_code", "allow_pickle")}
@@ -88,56 +106,81 @@ class Distill(Objective):
             teacher = ModelBuilder(
                 source, TokenizerOptions(None, {}, None, {}), None, self.quantize, None, [], is_frozen=True
             )
-            ours, theirs = builder.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
-            if odd := next((token for token, index in ours.items() if theirs.get(token) != index), None):
-                raise UsageError(
-                    f"Distill needs one tokenizer, and that of {self.teacher} has another id for {odd!r}, or none. "
-                    "Choose a teacher of the model's family, or train on its predictions."
-                )
-            self._builder = teacher
-        return [self._builder]
+            self._check_vocabularies(builder.tokenizer.get_vocab(), teacher.tokenizer.get_vocab())
+            self._teacher_builder = teacher
+        return [self._teacher_builder]
 
-    def setup(self, engine: Engine, data: object, is_new_fit: bool) -> None:
-        [builder], student = self.other_models(engine.builder), engine.network
-        if self._engine is None or (self._engine.network.compute_dtype, self._engine.network.device) != (
-            student.compute_dtype,
-            student.device,
+    def _check_vocabularies(self, student_ids: dict[str, int], teacher_ids: dict[str, int]) -> None:
+        """Refuse a teacher that doesn't give each of the student's tokens the same id."""
+        mismatch = next((token for token, index in student_ids.items() if teacher_ids.get(token) != index), None)
+        if mismatch:
+            raise UsageError(
+                f"Distill needs one tokenizer, and that of {self.teacher} has another id for {mismatch!r}, or none. "
+                "Choose a teacher of the model's family, or train on its predictions."
+            )
+
+    def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
+        """Load the teacher in the student's precision and on its device, unless it is there already."""
+        [builder] = self.other_models(engine.builder)
+        student = engine.network
+        if (
+            self._teacher_engine is None
+            or self._teacher_engine.network.compute_dtype != student.compute_dtype
+            or self._teacher_engine.network.device != student.device
         ):
-            self._engine = Engine(builder, student.compute_dtype, engine.backend.for_another_model())
-            self._engine.to_device()
+            self._teacher_engine = Engine(builder, student.compute_dtype, engine.backend.for_another_model())
+            self._teacher_engine.to_device()
         self._student = student
-        self._engine.prepare("auto", training=False, quietly=True)
+        self._teacher_engine.prepare("auto", training=False, quietly=True)
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        assert self._engine is not None
-        network, run = self._engine.network, batch if len(batch) else batch.filler()
-        with torch.no_grad():
-            [states] = network(lambda: [network.states(run.inputs, run.trained)])
-        teacher = ModelOutput(lambda: states, batch, network.device, frozen=True)
-        is_forward = self.divergence == "forward" and states.head.vocabulary == self._student.config.vocab_size
-        divergence = output.over_logits(ForwardKL(self.temperature) if is_forward else self._divergence, teacher.logits)
-        terms: list[Term] = [
-            (self.weight * divergence, "tokens"),
-            ((1 - self.weight) * output.over_logits(cross_entropy), "tokens"),
-        ]
-        return {"loss": [term for term, share in zip(terms, (self.weight, 1 - self.weight), strict=True) if share]}
+        """Return the mixture of the divergence from the teacher and the labels' cross-entropy."""
+        divergence = self._divergence_from_teacher(output, batch)
+        loss: list[Term] = []
+        if self.weight > 0:
+            loss.append((self.weight * divergence, "tokens"))
+        if self.weight < 1:
+            loss.append(((1 - self.weight) * output.over_logits(cross_entropy), "tokens"))
+        return {"loss": loss}
 
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:
-        """The labels' loss, as without a teacher, and the divergence beside it."""
-        with overriding([(self, "weight", 1.0)]):
-            return {**Supervised().validate(output, batch), "divergence": self(output, batch)["loss"]}
+        """Return the labels' loss, as without a teacher, and the unweighted divergence beside it."""
+        supervised = Supervised().validate(output, batch)
+        return {**supervised, "divergence": (self._divergence_from_teacher(output, batch), "tokens")}
 
-    def _divergence(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Rows past the smaller vocabulary only pad a table."""
-        size = min(logits.shape[1], targets.shape[1])
-        student, teacher = ((part[:, :size].float() / self.temperature).log_softmax(-1) for part in (logits, targets))
+    def _divergence_from_teacher(self, output: ModelOutput, batch: Batch) -> LogitSum:
+        """Run the teacher on the batch, and return the student's divergence, summed over the trained positions."""
+        assert self._teacher_engine is not None
+        network = self._teacher_engine.network
+        teacher_batch = batch if len(batch) else batch.filler()  # a sharded teacher needs every rank in each pass
+        with torch.no_grad():
+            # In a list, because ZeRO 3 looks into whatever a forward pass returns.
+            [states] = network(lambda: [network.states(teacher_batch.inputs, teacher_batch.trained)])
+        teacher_output = ModelOutput(lambda: states, batch, network.device, frozen=True)
+
+        has_closed_form = self.divergence == "forward" and states.head.vocabulary == self._student.config.vocab_size
+        token_loss = ForwardKL(self.temperature) if has_closed_form else self._token_divergences
+        return output.over_logits(token_loss, teacher_output.logits)
+
+    def _token_divergences(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        """Return the divergence at each position, (tokens,), from both models' logits, (tokens, vocabulary).
+
+        Logits beyond the smaller vocabulary are left out, because they only pad an embedding matrix.
+        """
+        size = min(logits.shape[1], teacher_logits.shape[1])
+        student = (logits[:, :size].float() / self.temperature).log_softmax(-1)
+        teacher = (teacher_logits[:, :size].float() / self.temperature).log_softmax(-1)
+
         if self.divergence == "jsd":
-            mixed = torch.logaddexp(teacher + math.log(self.beta), student + math.log(1 - self.beta))
-            value = self.beta * _kl(teacher, mixed) + (1 - self.beta) * _kl(student, mixed)
+            mixture = torch.logaddexp(teacher + math.log(self.beta), student + math.log(1 - self.beta))
+            divergences = self.beta * _kl(teacher, mixture) + (1 - self.beta) * _kl(student, mixture)
+        elif self.divergence == "forward":
+            divergences = _kl(teacher, student)
         else:
-            value = _kl(teacher, student) if self.divergence == "forward" else _kl(student, teacher)
-        return self.temperature**2 * value
+            divergences = _kl(student, teacher)
+        return self.temperature**2 * divergences
 
 
-def _kl(first: Tensor, second: Tensor) -> Tensor:
-    return (first.exp() * (first - second)).nansum(-1)
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """Return KL(p ‖ q) at each position, from two sets of log-probabilities, (tokens, vocabulary)."""
+    return (log_p.exp() * (log_p - log_q)).nansum(-1)

@@ -1,23 +1,31 @@
 """The base class of objectives."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol
 
 from torch import Tensor
 
-from lit_ft.common.batch import Batch
+from lit_ft.common.batch import Batch, Group
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import LogitSum
 from lit_ft.compute.output import ModelOutput
 from lit_ft.models.builder import ModelBuilder
-
-if TYPE_CHECKING:
-    from lit_ft.data.base import PlannedData
+from lit_ft.objectives.step_context import StepContext
 
 Term = tuple[Tensor | LogitSum, str]
 """Values to sum, and the name of the step's total that divides the sum, such as `tokens` or `pairs`."""
 Terms = dict[str, Term | list[Term]]
-"""`loss` is minimised, and the others are reported. The terms of a list are added."""
+"""An objective's terms by name. `loss` is minimised, and the others are reported. The terms of a list are added."""
+
+
+class RunData(Protocol):
+    """What an objective may ask of the data module before a run."""
+
+    streaming: bool
+    """Whether the training rows are read as the run goes, so that they can't be read ahead."""
+
+    def all_batches(self, kind: str) -> Iterable[Batch]:
+        """Return this rank's share of all the rows of one kind that a run or a later test will score."""
 
 
 class Objective:
@@ -27,6 +35,7 @@ class Objective:
     """
 
     rows: Literal["examples", "pairs", "verdicts"] = "examples"
+    """The kind of rows that it takes: single sequences, preference pairs, or unpaired preferences."""
     columns: Sequence[str] = ()
     """The columns whose cells are kept in `Encoded.columns`. `*` stands for all that don't become tokens."""
     dropout = True
@@ -35,18 +44,45 @@ class Objective:
     """The default learning rates under LoRA and otherwise, if they are not those of supervised training."""
 
     def other_models(self, builder: ModelBuilder) -> list[ModelBuilder]:
-        """Models that it runs besides. This is called before any weights load, and may refuse them."""
+        """Return the builders of the models that the objective runs beside the trained one, such as a teacher.
+
+        This is called before any weights load, and may refuse the trained model.
+        """
         return []
 
-    def setup(self, engine: Engine, data: "PlannedData", is_new_fit: bool) -> None:
-        """Called on all ranks before each run, while the model has the weights that it started with."""
+    def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
+        """Get ready for a run, on all ranks, while the model has the weights that it started with."""
 
-    def begin_step(self, engine: Engine, batch: Batch) -> None:
-        """Called on all ranks with the first micro-batch of each step."""
+    def prepare_step(self, groups: list[Group], context: StepContext) -> list[Group]:
+        """Return the groups that this rank trains on in an optimizer step, given those that the data planned for it.
+
+        All ranks call this together, once for each step, with their groups of all its micro-batches. That may be
+        none. It may return other groups, more, fewer or none; the totals are counted from what it returns. With this
+        method or `counts` overridden, batches are made in the training process, and not in `data.num_workers` others.
+        """
+        return groups
+
+    def counts(self, group: Group) -> dict[str, int]:
+        """Return what one group adds to each of the objective's own totals, which terms may name like built-in ones.
+
+        Give every name for every group, even where its count is 0.
+        """
+        return {}
+
+    @property
+    def has_own_counts(self) -> bool:
+        """Whether the class overrides `counts`."""
+        return type(self).counts is not Objective.counts
+
+    @property
+    def prepares_steps(self) -> bool:
+        """Whether the class overrides `prepare_step` or `counts`, and so must see each step's groups."""
+        return self.has_own_counts or type(self).prepare_step is not Objective.prepare_step
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the terms of one pass, from the model's output for its sequences."""
         raise NotImplementedError
 
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:
-        """What validation and testing report."""
+        """Return the terms that validation and testing report, which by default are those of training."""
         return self(output, batch)

@@ -1,28 +1,32 @@
 """Preference losses. Each is a mean over the pairs, or the rows, of the whole step."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_ft.common.batch import Batch, upload
+from lit_ft.common.batch import Batch, Group, upload
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.output import ModelOutput
-from lit_ft.objectives.objective import Objective, Terms
-from lit_ft.objectives.reference import Reference, log_probs
+from lit_ft.objectives.kto_baseline import estimate_baseline
+from lit_ft.objectives.objective import Objective, RunData, Term, Terms
+from lit_ft.objectives.reference import Reference
+from lit_ft.objectives.step_context import StepContext
 
-if TYPE_CHECKING:
-    from lit_ft.data.base import PlannedData
-
-_TIE = 1e-4  # at the start all rewards are 0 but for rounding, which depends on how a step is divided
+# Rewards closer than this are a tie. At the start all are 0 but for rounding, which depends on how a step is divided.
+_TIE = 1e-4
+# A mean log-probability is held below this, so that its odds stay finite.
+_MAX_MEAN_LOG_PROB = -1e-7
 
 
 class Preference(Objective):
+    """The base class of preference losses, which train without dropout and at a low learning rate."""
+
     rows: Literal["examples", "pairs", "verdicts"] = "pairs"
-    dropout, default_lrs = False, (5e-5, 1e-6)
+    dropout = False
+    default_lrs = (5e-5, 1e-6)
 
     def __init__(self, beta: float) -> None:
         if not beta > 0:
@@ -31,47 +35,54 @@ class Preference(Objective):
 
 
 class WithReference(Preference):
+    """The base class of preference losses that compare the model with itself as the fit found it: the reference."""
+
     precompute = False
     reference: Reference | None = None
 
     @property
     def weight_copies(self) -> int:
-        return int(not self.precompute)
+        """How many copies of the trained weights the objective keeps, for the estimate of memory."""
+        return 0 if self.precompute else 1
 
-    def setup(self, engine: Engine, data: "PlannedData", is_new_fit: bool) -> None:
-        if is_new_fit or self.reference is None or self.reference.engine is not engine:
-            if self.precompute and data.streaming:
-                raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
-            sets = [one for own in data.sets.values() for one in own if one.kind == self.rows and one.lengths.any()]
-            if self.precompute and "test" not in data.sets:  # by the time of a test, the weights have moved
-                sets += [one for one in data.read(data.sources["test"], "test") if one.kind == self.rows]
-            batches = (batch.scored for one in sets for batch in data.example_loader(one) if batch.scored)
-            self.reference = Reference(engine, batches if self.precompute else None)
+    def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
+        """Take the model's present weights as the reference, unless this run goes on with an earlier fit's."""
+        if not is_new_fit and self.reference is not None and self.reference.engine is engine:
+            return
+        if self.precompute and data.streaming:
+            raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
+        self.reference = Reference(engine, data.all_batches(self.rows) if self.precompute else None)
 
     def log_ratios(self, output: ModelOutput, batch: Batch) -> Tensor:
+        """Return each sequence's log-probability under the model less that under the reference, (sequences,)."""
         assert self.reference is not None
-        start = self.reference(batch)  # first, while the model's activations take no room
-        return output.sequence_log_probs - start
+        reference_log_probs = self.reference(batch)  # first, while the model's activations take no room
+        return output.sequence_log_probs - reference_log_probs
 
 
-def sides(values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The values of the chosen answers, and those of the rejected."""
-    chosen, rejected = (
-        upload(torch.tensor(own, dtype=torch.long), values.device) for own in (batch.chosen, batch.rejected)
-    )
+def split_by_role(values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Split one value for each sequence into those of the chosen answers and those of the rejected ones."""
+    chosen = upload(torch.tensor(batch.chosen, dtype=torch.long), values.device)
+    rejected = upload(torch.tensor(batch.rejected, dtype=torch.long), values.device)
     return values[chosen], values[rejected]
 
 
-def reported(output: ModelOutput, batch: Batch, rewards: Tensor, is_paired: bool = True) -> Terms:
-    chosen, rejected = sides(rewards.detach(), batch)
+def preference_metrics(output: ModelOutput, batch: Batch, rewards: Tensor, is_paired: bool = True) -> Terms:
+    """Return the terms that every preference loss reports, given each sequence's reward, (sequences,).
+
+    A pair counts as right if its chosen answer leads, and an unpaired answer if its reward has the right sign.
+    """
+    chosen, rejected = split_by_role(rewards.detach(), batch)
     terms: Terms = {"reward_margin": [(chosen, "chosen"), (-rejected, "rejected")]}
     if is_paired:
-        terms["reward_accuracy"] = chosen - rejected > _TIE, "pairs"
+        terms["reward_accuracy"] = (chosen - rejected > _TIE, "pairs")
     else:
-        terms["reward_accuracy"] = torch.cat([chosen > _TIE, rejected < -_TIE]), "rows"
-    for name, values in (("log_prob", output.sequence_log_probs.detach()), ("length", output.lengths)):
-        for side, own in zip(("chosen", "rejected"), sides(values, batch), strict=True):
-            terms[f"{side}_{name}"] = own, side
+        terms["reward_accuracy"] = (torch.cat([chosen > _TIE, rejected < -_TIE]), "rows")
+
+    for name, values in {"log_prob": output.sequence_log_probs.detach(), "length": output.lengths}.items():
+        chosen_values, rejected_values = split_by_role(values, batch)
+        terms[f"chosen_{name}"] = (chosen_values, "chosen")
+        terms[f"rejected_{name}"] = (rejected_values, "rejected")
     return terms
 
 
@@ -96,25 +107,36 @@ class DPO(WithReference):
     ) -> None:
         super().__init__(beta)
         check_choice("DPO.loss_type", loss_type, ("sigmoid", "robust", "ipo", "hinge"))
-        if not (0 <= label_smoothing < 0.5 and sft_weight >= 0) or (label_smoothing and loss_type in ("ipo", "hinge")):
+        in_range = 0 <= label_smoothing < 0.5 and sft_weight >= 0
+        if not in_range or (label_smoothing and loss_type in ("ipo", "hinge")):
             raise UsageError("DPO takes an sft_weight from 0, and for sigmoid and robust a label_smoothing below 0.5.")
-        self.loss_type, self.label_smoothing = loss_type, label_smoothing
-        self.sft_weight, self.precompute = sft_weight, precompute
+
+        self.loss_type = loss_type
+        self.label_smoothing = label_smoothing
+        self.sft_weight = sft_weight
+        self.precompute = precompute
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        ratios = self.log_ratios(output, batch)
-        chosen, rejected = sides(ratios / output.lengths if self.loss_type == "ipo" else ratios, batch)
-        z, noise = self.beta * (chosen - rejected), self.label_smoothing
+        """Return the pairs' loss, the chosen answers' weighted token loss, and the preference metrics."""
+        log_ratios = self.log_ratios(output, batch)
+        compared = log_ratios / output.lengths if self.loss_type == "ipo" else log_ratios
+        chosen, rejected = split_by_role(compared, batch)
+        pair_losses = self._pair_losses(self.beta * (chosen - rejected))
+
+        chosen_log_probs, _ = split_by_role(output.sequence_log_probs, batch)
+        loss: list[Term] = [(pair_losses, "pairs"), (-self.sft_weight * chosen_log_probs, "chosen_tokens")]
+        return {"loss": loss, **preference_metrics(output, batch, self.beta * log_ratios)}
+
+    def _pair_losses(self, margins: Tensor) -> Tensor:
+        """Return each pair's loss, from how far its chosen answer's reward leads, (pairs,)."""
+        noise = self.label_smoothing
         if self.loss_type == "ipo":
-            loss = ((z - 0.5) / self.beta).square()
-        elif self.loss_type == "hinge":
-            loss = F.relu(1 - z)
-        elif self.loss_type == "robust":
-            loss = ((1 - noise) * F.softplus(-z) - noise * F.softplus(z)) / (1 - 2 * noise)
-        else:
-            loss = (1 - noise) * F.softplus(-z) + noise * F.softplus(z)
-        supervised = -self.sft_weight * sides(output.sequence_log_probs, batch)[0]
-        return {"loss": [(loss, "pairs"), (supervised, "chosen_tokens")], **reported(output, batch, self.beta * ratios)}
+            return ((margins - 0.5) / self.beta).square()
+        if self.loss_type == "hinge":
+            return F.relu(1 - margins)
+        if self.loss_type == "robust":
+            return ((1 - noise) * F.softplus(-margins) - noise * F.softplus(margins)) / (1 - 2 * noise)
+        return (1 - noise) * F.softplus(-margins) + noise * F.softplus(margins)
 
 
 class ORPO(Preference):
@@ -130,11 +152,16 @@ class ORPO(Preference):
         super().__init__(beta)
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        means = output.sequence_log_probs / output.lengths
-        chosen, rejected = sides(means - (-means.clamp(max=-1e-7).expm1()).log(), batch)
-        supervised = -sides(output.sequence_log_probs, batch)[0]
-        loss = [(self.beta * F.softplus(rejected - chosen), "pairs"), (supervised, "chosen_tokens")]
-        return {"loss": [*loss], **reported(output, batch, self.beta * means)}
+        """Return the odds ratio's penalty, the chosen answers' token loss, and the preference metrics."""
+        mean_log_probs = output.sequence_log_probs / output.lengths
+        log_complements = (-mean_log_probs.clamp(max=_MAX_MEAN_LOG_PROB).expm1()).log()  # log(1 − p)
+        chosen_log_odds, rejected_log_odds = split_by_role(mean_log_probs - log_complements, batch)
+
+        chosen_log_probs, _ = split_by_role(output.sequence_log_probs, batch)
+        token_losses = -chosen_log_probs
+        penalties = self.beta * F.softplus(rejected_log_odds - chosen_log_odds)
+        loss: list[Term] = [(penalties, "pairs"), (token_losses, "chosen_tokens")]
+        return {"loss": loss, **preference_metrics(output, batch, self.beta * mean_log_probs)}
 
 
 class SimPO(Preference):
@@ -150,9 +177,11 @@ class SimPO(Preference):
         self.gamma = gamma
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the pairs' loss and the preference metrics."""
         rewards = self.beta * output.sequence_log_probs / output.lengths
-        chosen, rejected = sides(rewards, batch)
-        return {"loss": (F.softplus(rejected - chosen + self.gamma), "pairs"), **reported(output, batch, rewards)}
+        chosen, rejected = split_by_role(rewards, batch)
+        pair_losses = F.softplus(rejected - chosen + self.gamma)
+        return {"loss": (pair_losses, "pairs"), **preference_metrics(output, batch, rewards)}
 
 
 class KTO(WithReference):
@@ -170,32 +199,29 @@ class KTO(WithReference):
         super().__init__(beta)
         if not min(desirable_weight, undesirable_weight) >= 0:
             raise UsageError("KTO's weights can't be negative.")
-        self.desirable_weight, self.undesirable_weight = desirable_weight, undesirable_weight
+
+        self.desirable_weight = desirable_weight
+        self.undesirable_weight = undesirable_weight
         self.baseline: Tensor | float = 0.0
+        """The log-ratio that a good answer should exceed in the present step, and a bad one stay below."""
 
-    def begin_step(self, engine: Engine, batch: Batch) -> None:
-        """The baseline is the mean log-ratio of each of the step's prompts with the answer of the row before."""
-        assert batch.mismatched is not None and self.reference is not None and self.reference.model is not None
-        frozen, sums = self.reference.model, torch.zeros(2, device=engine.network.device)
-
-        def ratios(part: Batch) -> Tensor:
-            return log_probs(engine, part) - frozen(part).sequence_log_probs
-
-        for part in engine.passes(batch.mismatched):
-            sums[0] += engine.infer(partial(ratios, part)).sum()
-            sums[1] += int((part.streams != "").sum())
-        total, count = engine.backend.all_reduce(sums)
-        self.baseline = (total / count).clamp(min=0)
+    def prepare_step(self, groups: list[Group], context: StepContext) -> list[Group]:
+        """Estimate the step's baseline, and return the groups unchanged."""
+        assert self.reference is not None and self.reference.model is not None
+        self.baseline = estimate_baseline(context, self.reference.model)
+        return groups
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the answers' loss against the step's baseline, and the preference metrics."""
         return self._terms(output, batch, self.baseline)
 
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:
-        """Outside a step there is no baseline."""
+        """Return the terms of training against a baseline of 0, since there is no step to estimate one from."""
         return self._terms(output, batch, 0.0)
 
     def _terms(self, output: ModelOutput, batch: Batch, baseline: Tensor | float) -> Terms:
-        ratios = self.log_ratios(output, batch)
-        good, bad = sides(self.beta * (ratios - baseline), batch)
-        loss = torch.cat([self.desirable_weight * (-good).sigmoid(), self.undesirable_weight * bad.sigmoid()])
-        return {"loss": (loss, "rows"), **reported(output, batch, self.beta * ratios, is_paired=False)}
+        """Return the answers' loss against a baseline, and the preference metrics."""
+        log_ratios = self.log_ratios(output, batch)
+        good, bad = split_by_role(self.beta * (log_ratios - baseline), batch)
+        losses = torch.cat([self.desirable_weight * (-good).sigmoid(), self.undesirable_weight * bad.sigmoid()])
+        return {"loss": (losses, "rows"), **preference_metrics(output, batch, self.beta * log_ratios, is_paired=False)}

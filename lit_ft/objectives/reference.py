@@ -13,46 +13,74 @@ from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import FrozenModel
 from lit_ft.compute.output import ModelOutput
 
-_MOST_KEPT = 2**21
+_MAX_CACHED_SEQUENCES = 2**21
+_KEY_BYTES = 12
 
 
 class Reference:
-    """With `everything` that it will be asked about, it works that out at once, and keeps no copy of the weights."""
+    """The reference model of a preference loss, which gives each sequence's log-probability under the first weights.
 
-    def __init__(self, engine: Engine, everything: Iterable[Batch] | None = None) -> None:
-        self.engine, self._known = engine, dict[bytes, Tensor | float]()
-        self.model = FrozenModel(engine) if everything is None else None
-        for batch in everything or ():
-            for part in engine.passes(batch):
-                values = engine.infer(partial(log_probs, engine, part))
-                self._known.update(zip(_keys(part), values.tolist(), strict=True))
-        for known in engine.backend.all_gather_object(self._known) if everything is not None else ():
-            self._known = known | self._known
+    Args:
+        engine: The trained model, which must still have those weights.
+        precomputed: This rank's share of all the batches that will be asked about. They are scored at once, and no
+            copy of the weights is kept. Without them, a frozen copy scores each sequence when it first comes.
+    """
+
+    def __init__(self, engine: Engine, precomputed: Iterable[Batch] | None = None) -> None:
+        self.engine = engine
+        self._cache: dict[bytes, Tensor | float] = {}
+        self.model = FrozenModel(engine) if precomputed is None else None
+        if precomputed is not None:
+            self._precompute(precomputed)
+
+    def _precompute(self, batches: Iterable[Batch]) -> None:
+        """Score this rank's batches, and then give every rank the scores of all."""
+        engine = self.engine
+        for batch in batches:
+            for pass_batch in engine.passes(batch):
+                values = engine.infer(partial(log_probs, engine, pass_batch))
+                self._cache.update(zip(_cache_keys(pass_batch), values.tolist(), strict=True))
+
+        for rank_cache in engine.backend.all_gather_object(self._cache):
+            self._cache = rank_cache | self._cache
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Each sequence's. Call it inside the network's forward pass, on all ranks."""
-        keys, device = _keys(batch), self.engine.network.device
-        in_step = self.engine.backend.shards_weights or self.engine.network.sequence_group is not None
-        if self.model is None or (not in_step and all(key in self._known for key in keys)):
-            if not all(key in self._known for key in keys):
+        """Return each sequence's log-probability, (sequences,). Call it inside the forward pass, on all ranks."""
+        keys = _cache_keys(batch)
+        is_cached = all(key in self._cache for key in keys)
+        if self.model is None:
+            if not is_cached:
                 raise UsageError("These answers were not there when the reference was computed. Turn precompute off.")
-            return upload(torch.tensor([float(self._known[key]) for key in keys]), device)
+            return self._from_cache(keys)
+
+        # Where a pass needs all ranks, none may skip it for having the answer already.
+        may_skip_pass = not self.engine.backend.shards_weights and self.engine.network.sequence_group is None
+        if may_skip_pass and is_cached:
+            return self._from_cache(keys)
+
         values = self.model(batch).sequence_log_probs
-        if not in_step and len(self._known) < _MOST_KEPT:  # for later epochs
-            self._known.update(zip(keys, values.tolist() if values.is_cpu else values, strict=True))
+        if may_skip_pass and len(self._cache) < _MAX_CACHED_SEQUENCES:  # for later epochs
+            # Reading a GPU's values here would wait for it, so they stay tensors.
+            self._cache.update(zip(keys, values.tolist() if values.is_cpu else values, strict=True))
         return values
+
+    def _from_cache(self, keys: list[bytes]) -> Tensor:
+        """Return the cached log-probabilities of these sequences, on the model's device."""
+        return upload(torch.tensor([float(self._cache[key]) for key in keys]), self.engine.network.device)
 
 
 def log_probs(engine: Engine, batch: Batch) -> Tensor:
-    """Each sequence's, under the model as it is."""
+    """Return each sequence's log-probability, (sequences,), under the model's present weights."""
     states = partial(engine.network.states, batch.inputs, batch.trained)
     return ModelOutput(states, batch, engine.network.device).sequence_log_probs
 
 
-def _keys(batch: Batch) -> list[bytes]:
-    columns = torch.stack([batch.labels, *(value for value in per_token(batch.inputs).values() if value.ndim == 2)], -1)
+def _cache_keys(batch: Batch) -> list[bytes]:
+    """Return a hash of each sequence's labels and per-token inputs, without its padding."""
+    inputs = [value for value in per_token(batch.inputs).values() if value.ndim == 2]
+    stacked = torch.stack([batch.labels, *inputs], -1)  # (sequences, width, 1 + inputs)
     lengths = batch.inputs["attention_mask"].sum(1).tolist()
     return [
-        hashlib.blake2b(row[:length].tobytes(), digest_size=12).digest()
-        for row, length in zip(columns.numpy(), lengths, strict=True)
+        hashlib.blake2b(sequence[:length].tobytes(), digest_size=_KEY_BYTES).digest()
+        for sequence, length in zip(stacked.numpy(), lengths, strict=True)
     ]

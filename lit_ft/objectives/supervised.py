@@ -18,13 +18,17 @@ class Supervised(Objective):
     def __init__(self, loss: TokenLoss | None = None, label_smoothing: float = 0.0) -> None:
         if not 0 <= label_smoothing < 1 or (label_smoothing and loss is not None):
             raise UsageError("model.label_smoothing must be from 0 to below 1, and is for the built-in loss only.")
-        smoothed = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
-        self.loss: TokenLoss = smoothed if label_smoothing else loss or cross_entropy
+
+        self.loss: TokenLoss = loss or cross_entropy
+        if label_smoothing:
+            self.loss = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the trained tokens' loss."""
         return {"loss": (output.over_logits(self.loss), "tokens")}
 
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:
+        """Return the trained tokens' cross-entropy, and the share of them that are the model's likeliest."""
         return {
             "loss": (output.over_logits(cross_entropy), "tokens"),
             "token_accuracy": (output.over_logits(_is_correct), "tokens"),
@@ -32,4 +36,5 @@ class Supervised(Objective):
 
 
 def _is_correct(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return whether each label, (tokens,), has the highest of its logits, (tokens, vocabulary)."""
     return logits.argmax(-1) == labels

@@ -50,11 +50,9 @@ def test_a_subclass_may_scale_the_loss_add_a_term_and_log(llama, pass_tokens):
 
 
 def test_lr_find_leaves_the_weights_and_sets_the_rate_that_the_fit_takes(llama):
-    module, data, trainer = (
-        CausalLM(llama, **SHORT),
-        FineTuneData(ROWS, batch_size=2),
-        tiny.trainer("run", max_epochs=5),
-    )
+    module = CausalLM(llama, **SHORT)
+    data = FineTuneData(ROWS, batch_size=2)
+    trainer = tiny.trainer("run", max_epochs=5)
     start = tiny.weights(module)
     finder = Tuner(trainer).lr_find(module, data, min_lr=1e-5, num_training=25)
     assert tiny.largest_difference(tiny.weights(module), start) == 0 and 1e-4 < finder.suggestion() < 0.3
@@ -76,9 +74,13 @@ def test_scale_batch_size_gives_the_largest_batch_of_one_pass(llama):
 
 def loader(rows=ROWS, side="right", batch_size=2, **options):
     def collate(examples):
-        ids, labels = ([one[0] for one in part] for part in zip(*examples, strict=True))
-        parts = {"input_ids": (ids, 1), "labels": (labels, -100), "attention_mask": ([*map(torch.ones_like, ids)], 0)}
-        return {name: pad_sequence(own, True, pad, side) for name, (own, pad) in parts.items()}
+        ids = [example_ids[0] for example_ids, _ in examples]
+        labels = [example_labels[0] for _, example_labels in examples]
+        return {
+            "input_ids": pad_sequence(ids, True, 1, side),
+            "labels": pad_sequence(labels, True, -100, side),
+            "attention_mask": pad_sequence([*map(torch.ones_like, ids)], True, 0, side),
+        }
 
     return DataLoader(
         [reference.encode(tiny.tokenizer(), row) for row in rows], batch_size, collate_fn=collate, **options
@@ -127,7 +129,7 @@ def test_what_an_own_loader_cant_do_is_refused(llama, batch, callbacks, message)
 
 def test_generate_and_forward_are_the_models_own(llama):
     module, plain, prompts = CausalLM(llama), reference.load(llama), [row["prompt"] for row in ROWS[:3]]
-    expected = [tiny.tokenizer().decode(reference.greedy(plain, tiny.tokenizer(), one, 4)) for one in prompts]
+    expected = [tiny.tokenizer().decode(reference.greedy(plain, tiny.tokenizer(), prompt, 4)) for prompt in prompts]
     assert module.generate(prompts, batch_size=2, max_new_tokens=4) == expected
     assert torch.allclose(reference.logits(module), reference.logits(plain), atol=1e-5)
     dialogue = [{"role": "user", "content": "the cat"}]

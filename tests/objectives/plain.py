@@ -19,13 +19,13 @@ def of_pairs(name, model, start, rows):
         (c, n_c), (r, n_r) = (log_prob(model, row["prompt"], row[side]) for side in ("chosen", "rejected"))
         c0, r0 = (log_prob(start, row["prompt"], row[side])[0].detach() for side in ("chosen", "rejected"))
         odds = [x - torch.log1p(-x.exp()) for x in (c / n_c, r / n_r)]
-        each = {
+        loss_by_name = {
             "dpo": -logsigmoid(0.1 * (c - c0 - r + r0)),
             "ipo": ((c - c0) / n_c - (r - r0) / n_r - 5) ** 2,
             "orpo": -0.1 * logsigmoid(odds[0] - odds[1]),
             "simpo": -logsigmoid(2 * (c / n_c - r / n_r) - 0.5),
         }
-        losses.append(each[name.removesuffix("+sft")])
+        losses.append(loss_by_name[name.removesuffix("+sft")])
         chosen.append((-c, n_c))
     supervised = sum(value for value, _ in chosen) / sum(length for _, length in chosen)
     return torch.stack(losses).mean() + {"orpo": 1, "dpo+sft": 0.3}.get(name, 0) * supervised
@@ -37,11 +37,11 @@ def kto(model, start, rows):
 
     others = [ratio(row["prompt"], rows[at - 1]["completion"]) for at, row in enumerate(rows)]
     baseline = torch.stack(others).mean().clamp(min=0).detach()
-    signs = [(1.5, 1) if row["label"] else (1, -1) for row in rows]
-    own = [ratio(row["prompt"], row["completion"]) for row in rows]
-    return torch.stack(
-        [w * torch.sigmoid(0.1 * s * (baseline - x)) for (w, s), x in zip(signs, own, strict=True)]
-    ).mean()
+    losses = []
+    for row in rows:
+        weight, sign = (1.5, 1) if row["label"] else (1, -1)
+        losses.append(weight * torch.sigmoid(0.1 * sign * (baseline - ratio(row["prompt"], row["completion"]))))
+    return torch.stack(losses).mean()
 
 
 def distill(divergence, model, teacher, rows, heat=2.0, weight=0.7):
@@ -49,7 +49,8 @@ def distill(divergence, model, teacher, rows, heat=2.0, weight=0.7):
     for row in rows:
         ids, labels = reference.encode(tiny.tokenizer(), row)
         trained, size = labels[0, 1:] != -100, model.config.vocab_size
-        logits, wanted = (one(input_ids=ids).logits[0, :-1][trained] for one in (model, teacher))
+        logits = model(input_ids=ids).logits[0, :-1][trained]
+        wanted = teacher(input_ids=ids).logits[0, :-1][trained]
         q, p = (logits / heat).softmax(-1), (wanted[:, :size].detach() / heat).softmax(-1)
         m = (p + q) / 2
         pairs = {"forward": [(1, p, q)], "reverse": [(1, q, p)], "jsd": [(0.5, p, m), (0.5, q, m)]}[divergence]

@@ -28,13 +28,12 @@ def test_accuracies_are_those_of_one_sequence_at_a_time(llama):
             ids = torch.tensor(tokenizer.encode(row["prompt"] + choice))
             scores.append(model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[start - 1 :].sum())
         lengths = torch.tensor([len(choice) - 1 for choice in row["choices"]])
-        hits.append(
-            [int(one.argmax()) == row["answer"] for one in (torch.stack(scores), torch.stack(scores) / lengths)]
-        )
+        best_choices = [torch.stack(scores).argmax(), (torch.stack(scores) / lengths).argmax()]
+        hits.append([int(choice) == row["answer"] for choice in best_choices])
     trainer, saved = tiny.trainer(), [{**rows[0], "answer": float(rows[0]["answer"])}, *rows[1:]]
     trainer.validate(CausalLM(llama, pass_tokens=40), FineTuneData(val={"quiz": saved}), verbose=False)
-    found = [trainer.lit_ft_run.scores[f"val/quiz/{name}"] for name in ("accuracy", "accuracy_norm")]
-    assert found == pytest.approx(torch.tensor(hits).float().mean(0).tolist()) and found[0] != found[1]
+    accuracies = [trainer.lit_ft_run.scores[f"val/quiz/{name}"] for name in ("accuracy", "accuracy_norm")]
+    assert accuracies == pytest.approx(torch.tensor(hits).float().mean(0).tolist()) and accuracies[0] != accuracies[1]
 
 
 def test_questions_are_not_trained_on_and_an_answer_must_name_a_choice(llama):

@@ -14,7 +14,7 @@ ROWS = tiny.rows(8)
 @pytest.mark.parametrize(("divergence", "expected"), [("forward", 0.183787), ("reverse", 0.192042), ("jsd", 0.046201)])
 def test_worked_values(divergence, expected):
     teacher, student = torch.tensor([[0.7, 0.2, 0.1]]).log(), torch.tensor([[0.4, 0.4, 0.2]]).log()
-    assert float(Distill("any", divergence)._divergence(student, teacher)) == pytest.approx(expected, abs=1e-6)
+    assert float(Distill("any", divergence)._token_divergences(student, teacher)) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_small_divergence_is_not_lost_in_rounding():

@@ -67,7 +67,7 @@ def test_only_the_columns_asked_for_are_kept_and_they_are_in_no_hash(llama, colu
     assert rows.group(0)[0].columns == rows.query(0, 0)[1].columns == expected
     assert rows.fingerprint == loaded(llama, ()).sets["train"][0].fingerprint
 
-    streaming = loaded(llama, columns, streaming=True)._stream
+    streaming = loaded(llama, columns, streaming=True)._streaming_rows
     assert streaming.groups(next(streaming.rows()))[0][0].columns == expected
 
 

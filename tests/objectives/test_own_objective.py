@@ -34,11 +34,10 @@ def test_an_objective_over_pairs_equals_the_plain_loop_however_a_step_is_divided
     tiny.trainer("run", accumulate_grad_batches=accumulation).fit(module, data)
     assert tiny.largest_difference(tiny.weights(module), reference.trained(plain)) < 1e-5
     _, *steps = history("run")
-    found = [row[name] for row in steps for name in ("train/loss", "train/right")]
-    found += [steps[-1][name] for name in ("val/pairs/loss", "val/pairs/right")]
-    assert found == pytest.approx(
-        [x.item() for own in [*expected, plain_ranking(plain, ROWS[:5])] for x in own], abs=1e-5
-    )
+    logged = [row[name] for row in steps for name in ("train/loss", "train/right")]
+    logged += [steps[-1][name] for name in ("val/pairs/loss", "val/pairs/right")]
+    expected.append(plain_ranking(plain, ROWS[:5]))
+    assert logged == pytest.approx([value.item() for values in expected for value in values], abs=1e-5)
     assert steps[-1]["val/loss"] == steps[-1]["val/pairs/loss"] and "val/plain/perplexity" in steps[-1]
 
 

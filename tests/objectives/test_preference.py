@@ -46,8 +46,8 @@ def test_worked_values(objective, expected):
     output = SimpleNamespace(sequence_log_probs=torch.tensor([-10.0, -15.0]), lengths=torch.tensor([5, 6]))
     terms = objective(output, Batch({}, None, np.zeros(2), np.array(["chosen", "rejected"]), None))["loss"]
     totals = {"pairs": 1, "rows": 2, "chosen_tokens": 5}
-    found = sum(value.sum() / totals[total] for value, total in (terms if isinstance(terms, list) else [terms]))
-    assert float(found) == pytest.approx(expected, abs=2e-6)
+    loss = sum(value.sum() / totals[total] for value, total in (terms if isinstance(terms, list) else [terms]))
+    assert float(loss) == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -74,11 +74,9 @@ def test_ktos_baseline_is_above_zero_in_that_comparison(llama):
 def test_dpo_gives_trls_update(llama, loss_type):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     rows, model, tokenizer = pairs(4), reference.load(llama), tiny.tokenizer(pad_token="</s>")
-    start, smoothing, lr = (
-        reference.trained(model),
-        0.1 * (loss_type == "robust"),
-        0.002 if loss_type == "ipo" else 0.05,
-    )
+    start = reference.trained(model)
+    smoothing = 0.1 if loss_type == "robust" else 0.0
+    lr = 0.002 if loss_type == "ipo" else 0.05
     options = {"optim": "sgd", "learning_rate": lr, "lr_scheduler_type": "constant", "max_grad_norm": 0, "bf16": False}
     config = trl.DPOConfig(
         "trl", loss_type=loss_type, label_smoothing=smoothing, max_steps=3, use_cpu=True, save_strategy="no", **options
@@ -154,7 +152,7 @@ ASKED, GOOD, BAD = turn("user", "the cat"), turn("assistant", "sat"), turn("assi
 def test_every_form_of_a_pair_gives_the_tokens_of_its_two_dialogues(llama, row):
     def tokens(rows, objective=None):
         [data] = FineTuneData(rows).preview(CausalLM(llama, objective=objective)).sets["train"]
-        return [(one.input_ids, one.labels) for index in range(len(data)) for one in data.group(index)]
+        return [(answer.input_ids, answer.labels) for index in range(len(data)) for answer in data.group(index)]
 
     assert tokens([row], DPO()) == tokens([{"messages": [ASKED, GOOD]}, {"messages": [ASKED, BAD]}])
 
@@ -205,7 +203,8 @@ def test_each_recipe_runs_and_its_checkpoint_exports(llama, cli, name):
         f"--model.pretrained={llama}",
         f"--data.train={tiny.write_jsonl('a.jsonl', rows)}",
     ]
-    options += [f"--model.objective.teacher={llama}"] * (name == "distill")
+    if name == "distill":
+        options.append(f"--model.objective.teacher={llama}")
     status, _, messages = cli("fit", *options, "--trainer.default_root_dir=run", "--drift=false")
     assert status == 0, messages
     assert history("run")[1]["lr/decay"] == {"orpo": 1e-4, "distill": 5e-4}.get(name, 5e-5)
@@ -218,8 +217,8 @@ def test_a_resumed_second_fit_has_its_own_reference_and_a_precomputed_one_serves
     def script(prefix, *more):
         module = CausalLM(llama, objective=DPO(precompute=True), optim=SGD, **SHORT)
         data = FineTuneData(pairs(6), test={"held": pairs(8)[6:]}, batch_size=2)
-        for name, own in (("a", ()), ("b", more)):
-            trainer = tiny.trainer(prefix + name, callbacks=[Checkpoints(every_steps=1), *own])
+        for name, callbacks in (("a", ()), ("b", more)):
+            trainer = tiny.trainer(prefix + name, callbacks=[Checkpoints(every_steps=1), *callbacks])
             trainer.fit(module, data, ckpt_path="last")
         return trainer.test(module, data, verbose=False)[0]["test/held/reward_margin"]
 

@@ -43,6 +43,7 @@ from lit_ft.training import export
 from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.modules.test_lightning import loader
+from tests.objectives.best_of_two import BestOfTwo
 from tests.objectives.ranking import Ranking, pairs, verdicts
 from tests.own_model import Own
 from tests.training.helpers import KillAt, Killed
@@ -245,6 +246,10 @@ CASES = {
         callbacks=lambda ranks: [*ewc(ranks), LwF(), Fuses()],
     ),
     "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
+    "sampled": Case({**FULL, "objective": BestOfTwo(), "pass_tokens": 40}, resume),
+    "sampled_shared": Case(
+        {**LORA, "objective": BestOfTwo()}, callbacks=lambda ranks: [LwF(reference=OTHERS)], on_ranks=SHARING
+    ),
     "dpo": Case({**FULL, "objective": DPO(), "pass_tokens": 40}, resume, make=preferences),
     "dpo_precomputed": Case({**LORA, "objective": DPO(precompute=True)}, make=preferences),
     "kto": Case({**LORA, "objective": KTO(), "pass_tokens": 10}, make=partial(text, rows=verdicts(17))),

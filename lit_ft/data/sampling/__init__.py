@@ -1,1 +1,1 @@
-"""Encoded sets to the steps of a run, and to each rank's batches."""
+"""The division of encoded sets into the steps of a run, and of each step into the batches of its ranks."""

@@ -31,10 +31,10 @@ def test_any_division_of_a_step_has_the_same_examples_and_count(seed):
     ]
     assert {len(batches) for batches in assigned} == {len(whole) * micro_batches}
     for step, batch in enumerate(whole):
-        parts = [part for batches in assigned for part in batches[step * micro_batches :][:micro_batches]]
-        assert Counter(row for part in parts for row in trained_rows(part)) == Counter(trained_rows(batch))
-        assert {part.step_totals["loss"]["tokens"] for part in parts} == {int((batch.labels != -100).sum())}
-        assert max(len(part) for part in parts) <= batch_size
+        shares = [share for batches in assigned for share in batches[step * micro_batches :][:micro_batches]]
+        assert Counter(row for share in shares for row in trained_rows(share)) == Counter(trained_rows(batch))
+        assert {share.step_totals["loss"]["tokens"] for share in shares} == {int((batch.labels != -100).sum())}
+        assert max(len(share) for share in shares) <= batch_size
     assert sum(len(batch) for batch in whole) == len(data[0])
 
 
@@ -147,15 +147,17 @@ def test_assignment_gives_each_example_once_and_ranks_about_equal_tokens(seed):
     rng = random.Random(seed)
     ranks, micro_batches, batch_size = (rng.randint(1, 4) for _ in range(3))
     examples = [[index] * rng.randint(1, 50) for index in range(rng.randint(0, ranks * micro_batches * batch_size))]
-    hands = assign(examples, ranks, micro_batches, batch_size)
-    assert sorted(index for hand in hands for batch in hand for index in batch) == list(range(len(examples)))
-    assert max(len(batch) for hand in hands for batch in hand) <= batch_size
-    loads = [sum(len(examples[index]) for batch in hand for index in batch) for hand in hands]
+    assignment = assign(examples, ranks, micro_batches, batch_size)
+    assert sorted(index for rank_batches in assignment for batch in rank_batches for index in batch) == list(
+        range(len(examples))
+    )
+    assert max(len(batch) for rank_batches in assignment for batch in rank_batches) <= batch_size
+    loads = [sum(len(examples[index]) for batch in rank_batches for index in batch) for rank_batches in assignment]
     assert max(loads) - min(loads) <= 50
 
 
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 1), (1, 2)])
 def test_examples_with_a_common_prefix_are_assigned_together(ranks, micro_batches):
     examples = [[kind] * 100 + [9] * extra + [8] for extra, kind in enumerate([1, 2, 2, 1, 1, 2, 2, 1])]
-    batches = [batch for hand in assign(examples, ranks, micro_batches, 4) for batch in hand]
+    batches = [batch for rank_batches in assign(examples, ranks, micro_batches, 4) for batch in rank_batches]
     assert [len({examples[index][0] for index in batch}) for batch in batches] == [1, 1]

@@ -52,7 +52,9 @@ def test_sets_are_mixed_by_weight_and_an_endless_one_is_not_read_to_its_end(llam
 @pytest.mark.slow
 def test_a_resume_is_exact_and_encodes_nothing_that_was_consumed(llama, restarts, monkeypatch):
     def run(folder, *callbacks):
-        scripted = [Scripted([5, 4, 3, 9], [1]), EarlyStopWithRestart("val/val/scripted", patience=2)] * restarts
+        scripted = []
+        if restarts:
+            scripted = [Scripted([5, 4, 3, 9], [1]), EarlyStopWithRestart("val/val/scripted", patience=2)]
         data = {
             "train": [{"text": row["completion"] * 3} for row in ROWS],
             "streaming": True,
@@ -64,10 +66,12 @@ def test_a_resume_is_exact_and_encodes_nothing_that_was_consumed(llama, restarts
             fit(llama, folder, [*scripted, Checkpoints(every_steps=1), *callbacks], data=data, **options)
         )
 
-    unbroken, encoded, own = run("unbroken"), [], Encoder.for_training
+    unbroken = run("unbroken")
+    encoded = []
+    for_training = Encoder.for_training
     with pytest.raises(Killed):
         run("run", KillAt(7))
-    monkeypatch.setattr(Encoder, "for_training", lambda *arguments: encoded.append(1) or own(*arguments))
+    monkeypatch.setattr(Encoder, "for_training", lambda *arguments: encoded.append(1) or for_training(*arguments))
     assert tiny.largest_difference(run("run"), unbroken) == 0 and 0 < len(encoded) <= 4
 
 

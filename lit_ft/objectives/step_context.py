@@ -1,0 +1,50 @@
+"""What `Objective.prepare_step` is told about an optimizer step."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lit_ft.common.batch import Batch, Group
+from lit_ft.common.options import run_seed
+from lit_ft.compute.engine import Engine
+from lit_ft.generation.sampler import Sampler
+
+
+@dataclass
+class StepContext:
+    """One optimizer step as one rank sees it, before its groups are counted and collated.
+
+    A *position* is a group's place in the whole step. It is the same however the step is divided.
+    """
+
+    step: int
+    """The number of optimizer steps that have been taken."""
+    step_size: int
+    """The number of groups that the data planned for the whole step, over all ranks."""
+    positions: list[int]
+    """The position of each group that `prepare_step` is given."""
+    read_group: Callable[[int], Group]
+    """Gives the group at any position, whichever rank it is assigned to."""
+    collate: Callable[[list[Group]], Batch]
+    """Pads groups into a batch that the objective can run itself, without the user's collator. None give a filler."""
+    engine: Engine
+    """Runs the model. All ranks must use it together."""
+    get_sampler: Callable[[], Sampler]
+    extra_totals: Counter[str] = field(default_factory=Counter)
+    """Counts that this rank adds to the step's totals: those of groups that stay in a divisor but need no pass."""
+
+    @property
+    def sampler(self) -> Sampler:
+        """A sampler of the model with its present weights. All ranks must use it together."""
+        return self.get_sampler()
+
+    def seed(self, index: int, sample: int = 0, turn: int = 0) -> int:
+        """Return the seed of one sample of the group `groups[index]`, and of one turn of that sample.
+
+        It depends on the run's seed, the step and the group's position, and not on ranks or accumulation.
+        """
+        entropy = [run_seed(), self.step, self.positions[index], sample, turn]
+        [seed] = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+        return int(seed) >> 1  # 63 bits, so that it fits a signed integer
