@@ -1,4 +1,4 @@
-"""What else a user waits for, on SmolLM2-135M with LoRA: EWC, LwF, long examples and start-up."""
+"""Time what else a user waits for, on SmolLM2-135M with LoRA: EWC, LwF, long examples and start-up."""
 
 import argparse
 import json
@@ -10,123 +10,153 @@ import time
 from pathlib import Path
 
 import workloads
-from common import DATA, MODEL, in_own_process, machine, report, rows
+from common import MODEL, in_own_process, machine, report, rows, wikipedia_articles
+
+LONG_TOKENS = 2048
 
 
-def trainer(**options):
+def cpu_trainer(**options):
+    """Return a trainer for the CPU that writes nothing."""
     from lightning import Trainer
 
     from lit_ft.cli.parser import default_precision
 
-    return Trainer(**{"accelerator": "cpu", "barebones": True, "precision": default_precision("cpu"), **options})
+    return Trainer(accelerator="cpu", barebones=True, precision=default_precision("cpu"), **options)
 
 
 def continual():
-    """Steps of maths take turns with no method, with EWC and with LwF, each on the same eight rows."""
+    """Time steps that take turns with no method, with EWC and with LwF, each on the same eight rows of maths."""
     from lightning import Callback
 
     from lit_ft import EWC, CausalLM, FineTuneData, LwF
 
-    pairs, times = workloads.pairs("maths", 1 / 6), {"plain": [], "EWC": [], "LwF": []}
+    pairs = workloads.pairs("maths", 1 / 6)
+    step_seconds = {"plain": [], "EWC": [], "LwF": []}
+    methods = list(step_seconds)
 
     class TimedEWC(EWC):
+        """Estimates the Fisher twice, and times the second estimate."""
+
         def _estimate(self, *arguments):
             super()._estimate(*arguments)  # so that its shapes are compiled, as the steps' are
-            start, found = time.perf_counter(), super()._estimate(*arguments)
+            start = time.perf_counter()
+            fisher = super()._estimate(*arguments)
             self.seconds = time.perf_counter() - start
-            return found
+            return fisher
 
-    ewc, lwf = TimedEWC(reference=pairs * 2), LwF()
+    class TakeTurns(Callback):
+        """Switches on only the method whose turn it is, and times the step."""
 
-    class Turns(Callback):
         def on_train_batch_start(self, trainer, module, *arguments):
-            self.method, self.start = list(times)[trainer.global_step % 3], time.perf_counter()
-            ewc.strength = float(self.method == "EWC")
-            self.term = module.step.losses.pop("lwf", None) or self.term
-            module.step.losses |= {"lwf": self.term} if self.method == "LwF" else {}
+            self.method = methods[trainer.global_step % len(methods)]
+            self.start = time.perf_counter()
+
+            ewc.strength = 1.0 if self.method == "EWC" else 0.0
+            if "lwf" in module.step.losses:
+                self.lwf_loss = module.step.losses.pop("lwf")
+            if self.method == "LwF":
+                module.step.losses["lwf"] = self.lwf_loss
 
         def on_train_batch_end(self, *arguments):
-            times[self.method].append(time.perf_counter() - self.start)
+            step_seconds[self.method].append(time.perf_counter() - self.start)
 
-    trainer(max_epochs=12, callbacks=[ewc, lwf, Turns()]).fit(CausalLM(MODEL, lora={}), FineTuneData(pairs))
-    plain, with_ewc, with_lwf = (statistics.median(own[1:]) for own in times.values())
+    reference_copies = 2
+    ewc = TimedEWC(reference=pairs * reference_copies)
+    trainer = cpu_trainer(max_epochs=12, callbacks=[ewc, LwF(), TakeTurns()])
+    trainer.fit(CausalLM(MODEL, lora={}), FineTuneData(pairs))
+
+    # Each method's first step is a warm-up.
+    plain, with_ewc, with_lwf = (statistics.median(seconds[1:]) for seconds in step_seconds.values())
     added = f"EWC {with_ewc / plain - 1:+.0%}, LwF {with_lwf / plain - 1:+.0%}"
-    return (
-        f"a step takes {plain:.2f} s; {added}; the Fisher of its examples takes {ewc.seconds / 2 / plain:.1f}× a step"
-    )
+    fisher_in_steps = ewc.seconds / reference_copies / plain
+    return f"a step takes {plain:.2f} s; {added}; the Fisher of its examples takes {fisher_in_steps:.1f}× a step"
 
 
 def long_examples():
+    """Train one step on eight long examples, so that its peak memory is reported."""
     from lit_ft import CausalLM, FineTuneData
 
-    texts = [{"text": text} for text in (DATA / "chat/wiki_demo.txt").read_text(encoding="utf-8").splitlines()[:3]]
-    data = FineTuneData(texts, max_length=2048, shuffle=False)
+    articles = [{"text": text} for text in wikipedia_articles()[:3]]
+    data = FineTuneData(articles, max_length=LONG_TOKENS, shuffle=False)
     module = CausalLM(MODEL, lora={})
     data.load(module, ("train",))
+
     [windows] = data.sets["train"]
-    whole = [
-        {"text": module.tokenizer.decode(windows.group(i)[0].input_ids[:-1])}
-        for i in (windows.lengths == 2048).nonzero()[0][:8]
-    ]
-    data = FineTuneData(whole, max_length=2048)
-    trainer(max_steps=1).fit(module, data)
-    return f"one step of {len(data.sets['train'][0])} examples and {data.sets['train'][0].lengths.sum():,} tokens"
+    [full_windows] = (windows.lengths == LONG_TOKENS).nonzero()
+    texts = [module.tokenizer.decode(windows.group(index)[0].input_ids[:-1]) for index in full_windows[:8]]
+
+    data = FineTuneData([{"text": text} for text in texts], max_length=LONG_TOKENS)
+    cpu_trainer(max_steps=1).fit(module, data)
+    examples = data.sets["train"][0]
+    return f"one step of {len(examples)} examples and {examples.lengths.sum():,} tokens"
 
 
 def growth():
+    """Compare the time of an epoch with that of an epoch on a quarter of the rows."""
     from lit_ft import CausalLM, FineTuneData
 
-    module, times = CausalLM(MODEL, lora={}), []
-    for share in (1 / 4, 1 / 4, 1):  # the first loads the model
+    module = CausalLM(MODEL, lora={})
+
+    def time_epoch(share):
         start = time.perf_counter()
-        trainer(max_epochs=1).fit(module, FineTuneData(workloads.pairs("labels", share)))
-        times.append(time.perf_counter() - start)
-    return f"four times the examples take {times[2] / times[1]:.1f}× the time"
+        cpu_trainer(max_epochs=1).fit(module, FineTuneData(workloads.pairs("labels", share)))
+        return time.perf_counter() - start
+
+    time_epoch(1 / 4)  # this loads the model
+    quarter_seconds = time_epoch(1 / 4)
+    whole_seconds = time_epoch(1)
+    return f"four times the examples take {whole_seconds / quarter_seconds:.1f}× the time"
+
+
+def time_python(*arguments, status=0):
+    """Return the seconds that Python takes with these arguments. It must exit with `status`."""
+    start = time.perf_counter()
+    assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == status
+    return time.perf_counter() - start
 
 
 def start_up():
+    """Time short commands from start to exit, beside the imports that a fit cannot avoid."""
     imports = "import lightning, peft; from transformers import LlamaForCausalLM"
-
-    def seconds(*arguments, status=0):
-        start = time.perf_counter()
-        assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == status
-        return f"{time.perf_counter() - start:.2f} s"
-
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "a.json").write_text(json.dumps(rows("continual/banking77/train.jsonl", 8)), encoding="utf-8")
-        fit = [
-            "fit",
+        options = [
             "--drift=false",
             f"--model.pretrained={MODEL}",
             "--model.lora.r=16",
             f"--data.train={folder}/a.json",
             "--trainer.fast_dev_run=1",
         ]
-        commands = {
-            "importing Lightning, peft and transformers": ["-c", imports],
-            "a fit of one step": ["-m", "lit_ft", *fit],
-            "preview": ["-m", "lit_ft", "preview", *fit[1:]],
-            "plan": ["-m", "lit_ft", "plan", *fit[1:]],
-            "--help": ["-m", "lit_ft", "--help"],
+        seconds = {
+            "importing Lightning, peft and transformers": time_python("-c", imports),
+            "a fit of one step": time_python("-m", "lit_ft", "fit", *options),
+            "preview": time_python("-m", "lit_ft", "preview", *options),
+            "plan": time_python("-m", "lit_ft", "plan", *options),
+            "--help": time_python("-m", "lit_ft", "--help"),
+            "a mistyped option": time_python("-m", "lit_ft", "fit", *options, "--data.batchsize=2", status=2),
         }
-        times = {name: seconds(*command) for name, command in commands.items()}
-        times["a mistyped option"] = seconds("-m", "lit_ft", *fit, "--data.batchsize=2", status=2)
-    return "; ".join(f"{name} {time}" for name, time in times.items())
+    return "; ".join(f"{name} {duration:.2f} s" for name, duration in seconds.items())
 
 
-PARTS = {part.__name__: part for part in (continual, long_examples, growth, start_up)}
+# Each returns its result as a line of text.
+MEASUREMENTS = {measure.__name__: measure for measure in (continual, long_examples, growth, start_up)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(MEASUREMENTS))
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        measure = MEASUREMENTS[args.parts[0]]
+        report(text=measure())
+        return
+
+    results = {name: in_own_process(__file__, "--child", "--parts", name)[0] for name in args.parts}
+    print(machine())
+    for name, result in results.items():
+        print(f"{name}: {result['text']} (peak {result['peak_gib']:.1f} GiB)")
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=list(PARTS))
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.child:
-        report(text=PARTS[given.parts[0]]())
-    else:
-        found = {part: in_own_process(__file__, "--child", "--parts", part)[0] for part in given.parts}
-        print(
-            machine(),
-            *(f"{part}: {one['text']} (peak {one['peak_gib']:.1f} GiB)" for part, one in found.items()),
-            sep="\n",
-        )
+    main()

@@ -1,4 +1,4 @@
-"""The GPU tests, then the timing of `gpu_step.py`, into one result file. It downloads nothing."""
+"""Run the GPU tests, then the timing of `gpu_step.py`, and write one result file. It downloads nothing."""
 
 import argparse
 import json
@@ -13,9 +13,11 @@ from xml.etree import ElementTree
 import gpu_step
 from common import ROOT, machine
 
+REHEARSAL_OPTIONS = ["--device", "cpu", "--models", "tiny", "--batch_size", "4", "--steps", "1"]
+
 
 def run_tests(rehearse):
-    """The names of the tests by outcome, and why each failed."""
+    """Run `tests/gpu`, and return the names of its tests by outcome, with the reason for each failure."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "tests.xml")
         # Most of their time goes into compiling on the host, so several share the device.
@@ -23,38 +25,53 @@ def run_tests(rehearse):
         command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "--tb=short", f"--junitxml={log}", *options]
         subprocess.run(command, cwd=ROOT)
         cases = list(ElementTree.parse(log).iter("testcase"))
+
     outcomes = {"passed": [], "skipped": [], "failed": {}}
     for case in cases:
         faults = [*case.iter("failure"), *case.iter("error")]
         if faults:
             outcomes["failed"][case.get("name")] = faults[0].text
+        elif case.find("skipped") is not None:
+            outcomes["skipped"].append(case.get("name"))
         else:
-            outcomes["passed" if case.find("skipped") is None else "skipped"].append(case.get("name"))
+            outcomes["passed"].append(case.get("name"))
     return outcomes
+
+
+def use_this_checkout():
+    """Make this process and its children import lit-ft from this checkout, whether or not it is installed."""
+    paths = [str(ROOT)]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    sys.path.insert(0, str(ROOT))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="On the CPU, with tiny models.")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    given, started = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
+    started = time.monotonic()
+
     os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    sys.path.insert(0, str(ROOT))
+    use_this_checkout()
     import torch
 
-    if not (given.rehearse or torch.cuda.is_available()):
+    if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("torch finds no CUDA device. `make gpu-rehearsal` runs the same code on the CPU.")
-    result = {"machine": machine("cpu" if given.rehearse else "cuda"), "tests": run_tests(given.rehearse)}
+
+    result = {"machine": machine("cpu" if args.rehearse else "cuda"), "tests": run_tests(args.rehearse)}
     try:
-        tiny = ["--device", "cpu", "--models", "tiny", "--batch_size", "4", "--steps", "1"]
-        result["steps"] = gpu_step.compare(gpu_step.parse(tiny if given.rehearse else []))
+        step_args = gpu_step.parse_args(REHEARSAL_OPTIONS if args.rehearse else [])
+        result["steps"] = gpu_step.compare(step_args)
     finally:
         result["minutes"] = round((time.monotonic() - started) / 60, 1)
-        given.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        args.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+
     gpu_step.print_results(result["steps"])
     counts = ", ".join(f"{len(names)} {outcome}" for outcome, names in result["tests"].items())
-    print(f"\nTests: {counts}. {result['minutes']} minutes on {result['machine']}. Results: {given.output}")
+    print(f"\nTests: {counts}. {result['minutes']} minutes on {result['machine']}. Results: {args.output}")
     sys.exit(bool(result["tests"]["failed"]) or not result["tests"]["passed"])
 
 

@@ -1,4 +1,4 @@
-"""A LoRA step of random models on one GPU, beside transformers with peft. It downloads nothing.
+"""Time a LoRA step of random models on one GPU, beside transformers with peft. It downloads nothing.
 
 The peer gets flattened batches, FlashAttention, a bf16 base, fused AdamW and a bare loop. It is timed as it is, with
 Liger's kernels if they are installed, and with compiled blocks. Every contender trains on the same tokens.
@@ -8,6 +8,7 @@ import argparse
 import gc
 import importlib.util
 import itertools
+import math
 import statistics
 import tempfile
 import time
@@ -27,29 +28,40 @@ MODELS = {
     "8B": {**LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "tiny": {**LLAMA, "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2},
 }
-# The tokens that all examples share, then the range of a prompt's own and of an answer's.
+# The length of the prefix that all examples share, then the range of lengths of the rest of a prompt and of an answer.
 WORKLOADS = {"maths": (1, (40, 100), (60, 220)), "tools": (1000, (10, 30), (20, 40))}
-WORDS, WARM_UP, PEER_TOKENS = 1000, 3, 8192
+TOKEN_IDS = 1000  # the data uses only the ids below this
+END_TOKEN = 0
+WARM_UP_STEPS = 3
+PEER_PASS_TOKENS = 8192  # the peer splits a step into forward passes of about this size
 
 
-def steps_of(workload, given):
-    """Each step is a list of prompts and answers, as token ids."""
-    (shared, *ranges), random = WORKLOADS[workload], np.random.default_rng(0)
-    scale = 10 if given.models == ["tiny"] else 1
+def random_steps(workload, args):
+    """Return a workload's steps, warm-up included. Each is a list of (prompt, answer) pairs of token ids."""
+    prefix_length, prompt_lengths, answer_lengths = WORKLOADS[workload]
+    rng = np.random.default_rng(0)
+    shorten_by = 10 if args.models == ["tiny"] else 1
 
-    def words(count):
-        return random.integers(1, WORDS, max(1, count // scale)).tolist()
+    def random_tokens(count):
+        return rng.integers(1, TOKEN_IDS, max(1, count // shorten_by)).tolist()
 
-    prefix = words(shared)
+    prefix = random_tokens(prefix_length)
 
-    def example():
-        prompt, answer = (words(random.integers(*bounds)) for bounds in ranges)
+    def random_example():
+        prompt = random_tokens(rng.integers(*prompt_lengths))
+        answer = random_tokens(rng.integers(*answer_lengths))
         return prefix + prompt, answer
 
-    return [[example() for _ in range(given.batch_size)] for _ in range(WARM_UP + given.steps)]
+    return [[random_example() for _ in range(args.batch_size)] for _ in range(WARM_UP_STEPS + args.steps)]
+
+
+def count_tokens(step):
+    """Return the number of tokens in a step's prompts and answers, with an end token for each answer."""
+    return sum(len(prompt) + len(answer) + 1 for prompt, answer in step)
 
 
 def random_model(name, device, **options):
+    """Build one of `MODELS` on the device, with random weights in bf16."""
     import torch
     import transformers
 
@@ -59,137 +71,192 @@ def random_model(name, device, **options):
 
 
 class Stopwatch:
-    """Takes the end of each step, and reports each workload once its steps are done."""
+    """Notes when each step ends, and reports a workload's median step time once its steps are done."""
 
-    def __init__(self, model, given):
-        self.model, self.given, self.workloads, self.ends = model, given, iter(WORKLOADS), []
+    def __init__(self, model_name, args):
+        self.model_name = model_name
+        self.args = args
+        self.workloads = iter(WORKLOADS)
+        self.step_ends = []
 
     def step_ended(self):
+        """Note the time, and after a workload's last step report it and start on the next workload."""
         import torch
 
-        on_gpu = self.given.device == "cuda"
+        on_gpu = self.args.device == "cuda"
         if on_gpu:
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-        if on_gpu and len(self.ends) == WARM_UP:
+        self.step_ends.append(time.perf_counter())
+
+        if on_gpu and len(self.step_ends) == WARM_UP_STEPS:
             torch.cuda.reset_peak_memory_stats()
-        if len(self.ends) == WARM_UP + self.given.steps:
-            seconds = statistics.median(np.diff(self.ends[WARM_UP - 1 :]).tolist())
-            report(model=self.model, workload=next(self.workloads), seconds=seconds)
-            self.ends = []
+        if len(self.step_ends) == WARM_UP_STEPS + self.args.steps:
+            step_seconds = np.diff(self.step_ends[WARM_UP_STEPS - 1 :]).tolist()
+            report(model=self.model_name, workload=next(self.workloads), seconds=statistics.median(step_seconds))
+            self.step_ends = []
 
 
-def run_lit_ft(name, steps, given):
+def number_tokenizer():
+    """Return a tokenizer that reads the word "17" as token 17, so that token ids can be args to lit-ft as text."""
     import transformers
-    from lightning import Callback, Trainer
     from tokenizers import Tokenizer, models, pre_tokenizers
 
+    vocabulary = {"</s>": END_TOKEN} | {str(token): token for token in range(1, TOKEN_IDS)}
+    backend = Tokenizer(models.WordLevel(vocabulary, "</s>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+def run_lit_ft(name, steps, args):
+    """Train the named model on the steps with lit-ft, and report the time of each workload."""
+    from lightning import Callback, Trainer
+
     from lit_ft import CausalLM, FineTuneData
+
+    stopwatch = Stopwatch(name, args)
 
     class Clock(Callback):
         def on_train_batch_end(self, *_):
             stopwatch.step_ended()
 
-    backend = Tokenizer(models.WordLevel({"</s>": 0, **{str(word): word for word in range(1, WORDS)}}, "</s>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer = number_tokenizer()
     rows = [
-        {"prompt": " ".join(map(str, prompt)), "completion": "".join(f" {word}" for word in answer)}
+        {"prompt": " ".join(map(str, prompt)), "completion": "".join(f" {token}" for token in answer)}
         for prompt, answer in itertools.chain(*steps)
     ]
-    module = CausalLM(random_model(name, given.device), tokenizer=tokenizer, lora={"r": 16}, optim={"lr": 1e-5})
-    stopwatch, options = Stopwatch(name, given), {"accelerator": given.device, "devices": 1, "precision": "bf16-mixed"}
+    module = CausalLM(random_model(name, args.device), tokenizer=tokenizer, lora={"r": 16}, optim={"lr": 1e-5})
+    options = {"accelerator": args.device, "devices": 1, "precision": "bf16-mixed"}
     with tempfile.TemporaryDirectory() as cache:
-        data = FineTuneData(rows, batch_size=given.batch_size, shuffle=False, cache_dir=cache)
+        data = FineTuneData(rows, batch_size=args.batch_size, shuffle=False, cache_dir=cache)
         Trainer(**options, max_epochs=1, barebones=True, callbacks=[Clock()]).fit(module, data)
 
 
 def flash_attention(module, query, key, value, attention_mask, scaling, cu_seq_lens_q, max_length_q, **_):
-    """What `flash_attention_2` computes, through the copy of that kernel that comes with torch."""
+    """Compute what `flash_attention_2` does, through the copy of that kernel that comes with torch.
+
+    The inputs are `(1, heads, tokens, head_dim)`, and the output is `(1, tokens, heads, head_dim)`.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
-    grouped = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}
-    parts = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
-    bounds = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
-    return varlen_attn(*parts, *bounds, scale=scaling, window_size=(-1, 0), **grouped)[None], None
+    gqa_option = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}
+    inputs = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    bounds = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q  # the keys' are the queries'
+    causal = (-1, 0)
+    output = varlen_attn(*inputs, *bounds, scale=scaling, window_size=causal, **gqa_option)
+    return output[None], None
 
 
-def peer_model(name, given):
+def peer_model(name, args):
+    """Build the named model with peft's LoRA, and with Liger or compiled blocks if the contender has them."""
     import peft
     import torch
     import transformers
 
     transformers.AttentionInterface.register("varlen", flash_attention)
-    model = random_model(name, given.device, attn_implementation="varlen" if given.device == "cuda" else "sdpa")
-    if given.contender == "peft, Liger":
+    model = random_model(name, args.device, attn_implementation="varlen" if args.device == "cuda" else "sdpa")
+    if args.contender == "peft, Liger":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model)
+
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    if given.contender == "peft, compiled":
+    if args.contender == "peft, compiled":
         for block in model.model.layers:
             block.compile(dynamic=True)
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
     return adapted.train()
 
 
-def run_peer(name, steps, given):
+def peer_example(prompt, answer):
+    """Return the ids and labels of an example for transformers, which train the answer and the end token."""
+    reply = [*answer, END_TOKEN]
+    return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
+
+
+def run_peer(name, steps, args):
+    """Train the named model on the steps in a bare loop with peft, and report the time of each workload."""
     import torch
     import transformers
     from peft.helpers import disable_input_dtype_casting
 
-    model, stopwatch = peer_model(name, given), Stopwatch(name, given)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+    model = peer_model(name, args)
+    stopwatch = Stopwatch(name, args)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, 1e-5, fused=True)
     flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+
     for step in steps:
-        examples = [{"input_ids": [*p, *a, 0], "labels": [*[-100] * len(p), *a, 0]} for p, a in step]
-        trained = sum(len(answer) + 1 for _, answer in step)
-        passes = -(-sum(len(example["input_ids"]) for example in examples) // PEER_TOKENS)
+        examples = [peer_example(prompt, answer) for prompt, answer in step]
+        trained_tokens = sum(len(answer) + 1 for _, answer in step)
+        passes = math.ceil(count_tokens(step) / PEER_PASS_TOKENS)
         for start in range(passes):
-            batch = transformers.BatchEncoding(flatten(examples[start::passes])).to(given.device)
-            with torch.autocast(given.device, torch.bfloat16), disable_input_dtype_casting(model):
-                loss = model(**batch, num_items_in_batch=trained).loss
+            batch = transformers.BatchEncoding(flatten(examples[start::passes])).to(args.device)
+            with torch.autocast(args.device, torch.bfloat16), disable_input_dtype_casting(model):
+                loss = model(**batch, num_items_in_batch=trained_tokens).loss
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         stopwatch.step_ended()
 
 
-def contenders(device):
-    has_liger = importlib.util.find_spec("liger_kernel") is not None
-    return ["lit-ft", "peft", *(["peft, Liger"] * has_liger + ["peft, compiled"]) * (device == "cuda")]
+def available_contenders(device):
+    """Return the names of the contenders that can run on this device with what is installed."""
+    names = ["lit-ft", "peft"]
+    if device == "cuda":
+        if importlib.util.find_spec("liger_kernel") is not None:
+            names.append("peft, Liger")
+        names.append("peft, compiled")
+    return names
 
 
-def compare(given):
-    """For each model and workload, every contender's seconds a step and peak GiB."""
-    options = ["--device", given.device, "--batch_size", given.batch_size, "--steps", given.steps]
+def speedup(by_contender):
+    """Return how many times as fast lit-ft is as the fastest peer, or None if either side was not run."""
+    peer_seconds = [figures["seconds"] for name, figures in by_contender.items() if name != "lit-ft"]
+    if not peer_seconds or "lit-ft" not in by_contender:
+        return None
+    return min(peer_seconds) / by_contender["lit-ft"]["seconds"]
+
+
+def compare(args):
+    """Run each contender in a child process, and return their seconds a step and peak GiB by model and workload."""
+    options = ["--device", args.device, "--batch_size", args.batch_size, "--steps", args.steps]
     cases = {}
-    for contender in given.contenders or contenders(given.device):
-        for result in in_own_process(__file__, *options, "--models", *given.models, "--contender", contender):
-            cases.setdefault((result.pop("model"), result.pop("workload")), {})[contender] = result
+    for contender in args.contenders or available_contenders(args.device):
+        for figures in in_own_process(__file__, *options, "--models", *args.models, "--contender", contender):
+            case = (figures.pop("model"), figures.pop("workload"))
+            cases.setdefault(case, {})[contender] = figures
+
     results = []
-    for (model, workload), own in cases.items():
-        tokens = statistics.median(sum(len(p) + len(a) + 1 for p, a in step) for step in steps_of(workload, given))
-        peers = [result["seconds"] for name, result in own.items() if name != "lit-ft"]
-        ratio = min(peers) / own["lit-ft"]["seconds"] if peers and "lit-ft" in own else None
-        results.append({"model": model, "workload": workload, "tokens": int(tokens), "ratio": ratio, "contenders": own})
+    for (model, workload), by_contender in cases.items():
+        tokens = statistics.median(count_tokens(step) for step in random_steps(workload, args))
+        results.append(
+            {
+                "model": model,
+                "workload": workload,
+                "tokens": int(tokens),
+                "ratio": speedup(by_contender),
+                "contenders": by_contender,
+            }
+        )
     return results
 
 
 def print_results(results):
-    lines = [
-        [
-            *(result[name] for name in ("model", "workload", "tokens")),
-            *(f"{own['seconds'] * 1000:.0f} ({own['peak_gib']:.1f})" for own in result["contenders"].values()),
-            f"{result['ratio']:.2f}×" if result["ratio"] else "",
-        ]
-        for result in results
-    ]
+    """Print the results of `compare` as a table, with a column for each contender."""
+    lines = []
+    for result in results:
+        cells = [result["model"], result["workload"], result["tokens"]]
+        for figures in result["contenders"].values():
+            cells.append(f"{figures['seconds'] * 1000:.0f} ({figures['peak_gib']:.1f})")
+        cells.append(f"{result['ratio']:.2f}×" if result["ratio"] else "")
+        lines.append(cells)
+
     print("Milliseconds a step (peak GiB)\n")
     print_table(["model", "workload", "tokens", *results[0]["contenders"], "against the fastest"], lines)
 
 
-def parse(arguments=None):
+def parse_args(arguments=None):
+    """Parse a list of arguments, or the command line if there is none."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["1B", "8B"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -201,13 +268,15 @@ def parse(arguments=None):
 
 
 def main():
-    given = parse()
-    if given.contender is None:
-        print_results(compare(given))
+    args = parse_args()
+    if args.contender is None:
+        print_results(compare(args))
         return
-    steps = [step for workload in WORKLOADS for step in steps_of(workload, given)]
-    for name in given.models:
-        (run_lit_ft if given.contender == "lit-ft" else run_peer)(name, steps, given)
+
+    run = run_lit_ft if args.contender == "lit-ft" else run_peer
+    steps = [step for workload in WORKLOADS for step in random_steps(workload, args)]
+    for name in args.models:
+        run(name, steps, args)
         gc.collect()
 
 

@@ -1,4 +1,4 @@
-"""DPO steps of SmolLM2-135M-Instruct under LoRA, beside TRL's `DPOTrainer`. Both take the same eight pairs a step.
+"""Time DPO steps of SmolLM2-135M-Instruct under LoRA beside TRL's `DPOTrainer`, on the same eight pairs a step.
 
 TRL gets a bf16 base, no activation checkpointing, no clipping, and the fastest of several micro-batch sizes. The first
 step is not timed. Both work out the reference's log-probabilities in every step, as in a first epoch.
@@ -10,54 +10,88 @@ import sys
 import tempfile
 
 from common import MODEL, in_own_process, machine, print_table, report, rows
-from speed import LORA, STEP, now, peer_options
+from speed import BATCH_SIZE, LORA, now, peer_options
 
-CHAT_MODEL, STEPS = f"{MODEL}-Instruct", {"pandalm": 7, "qa_feedback": 3}
-
-
-def pairs(given):
-    name = given.workloads[0]
-    every = rows(f"preferences/{name}/pairs.jsonl", None)
-    if given.shuffle:
-        random.Random(0).shuffle(every)
-    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    own = every[: STEP * STEPS[name]]
-    return [{key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in own]
+CHAT_MODEL = f"{MODEL}-Instruct"
+STEPS = {"pandalm": 7, "qa_feedback": 3}
+ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+LIT_FT = 0  # as a value of `--contender`; any other is TRL with that micro-batch size
 
 
-def run_lit_ft(given, folder, ends):
+def preference_pairs(args):
+    """Return the pairs of the first workload in `args`, with each cell as a dialogue of one message."""
+    workload = args.workloads[0]
+    pairs = rows(f"preferences/{workload}/pairs.jsonl", None)
+    if args.shuffle:
+        random.Random(0).shuffle(pairs)
+    pairs = pairs[: BATCH_SIZE * STEPS[workload]]
+    return [{column: [{"role": role, "content": row[column]}] for column, role in ROLES.items()} for row in pairs]
+
+
+def run_lit_ft(args):
+    """Train with lit-ft, and return the time at which each step ended."""
     from lightning import Callback, Trainer
 
     from lit_ft import DPO, CausalLM, FineTuneData
 
+    step_ends = []
+
     class Clock(Callback):
         def on_train_batch_end(self, *_):
-            ends.append(now())
+            step_ends.append(now())
 
     model = CausalLM(CHAT_MODEL, lora={"r": 16, "alpha": 32}, objective=DPO(), optim={"lr": 1e-5})
-    trainer = Trainer(devices=1, max_epochs=1, precision=given.precision, barebones=True, callbacks=[Clock()])
-    trainer.fit(model, FineTuneData(pairs(given), batch_size=STEP, shuffle=False))
+    trainer = Trainer(devices=1, max_epochs=1, precision=args.precision, barebones=True, callbacks=[Clock()])
+    trainer.fit(model, FineTuneData(preference_pairs(args), batch_size=BATCH_SIZE, shuffle=False))
+    return step_ends
 
 
-def run_trl(given, folder, ends):
+def run_trl(args, folder):
+    """Train with TRL, and return the time at which each step ended."""
     import torch
     import transformers
     from datasets import Dataset
     from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer
 
+    step_ends = []
+
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            ends.append(now())
+            step_ends.append(now())
 
-    given.bf16, given.device = given.precision == "bf16-mixed", "cuda" if torch.cuda.is_available() else "cpu"
-    sizes = {"per_device_train_batch_size": given.contender, "gradient_accumulation_steps": STEP // given.contender}
+    args.bf16 = args.precision == "bf16-mixed"
+    args.device = "cuda" if torch.cuda.is_available() else "cpu"
+    micro_batch = args.contender
+    sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH_SIZE // micro_batch}
     plain = {"gradient_checkpointing": False, "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
-    config = DPOConfig(**peer_options(given, folder, num_train_epochs=1, max_length=None, **sizes, **plain))
-    dtype = torch.bfloat16 if given.bf16 else torch.float32
+    config = DPOConfig(**peer_options(args, folder, num_train_epochs=1, max_length=None, **sizes, **plain))
+
+    dtype = torch.bfloat16 if args.bf16 else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=dtype, use_cache=False)
-    examples = Dataset.from_list(pairs(given))
+    examples = Dataset.from_list(preference_pairs(args))
     DPOTrainer(model, None, config, train_dataset=examples, peft_config=LoraConfig(**LORA), callbacks=[Clock()]).train()
+    return step_ends
+
+
+def time_contender(args):
+    """Train with the contender that `args` names, and report its mean seconds a step after the first."""
+    with tempfile.TemporaryDirectory() as folder:
+        step_ends = run_lit_ft(args) if args.contender == LIT_FT else run_trl(args, folder)
+    report(seconds=(step_ends[-1] - step_ends[0]) / (len(step_ends) - 1))
+
+
+def compare(workload, micro_batches):
+    """Time lit-ft and TRL at each micro-batch size in child processes, and return the workload's line of the table."""
+
+    def run_in_child(contender):
+        return in_own_process(__file__, *sys.argv[1:], "--workloads", workload, "--contender", contender)[0]
+
+    ours = run_in_child(LIT_FT)
+    trl_results = [run_in_child(size) for size in micro_batches]
+    fastest_trl = min(trl_results, key=lambda result: result["seconds"])
+    cells = [f"{result['seconds']:.1f} ({result['peak_gib']:.1f})" for result in (ours, fastest_trl)]
+    return [workload, *cells, f"{fastest_trl['seconds'] / ours['seconds']:.1f}×"]
 
 
 def main():
@@ -69,21 +103,14 @@ def main():
     parser.add_argument("--shuffle", action="store_true", help="In the file's order, a prompt's pairs are adjacent.")
     parser.add_argument("--precision", default=default_precision("auto"))
     parser.add_argument("--contender", type=int, help=argparse.SUPPRESS)
-    given, lines = parser.parse_args(), []
-    if given.contender is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            (run_trl if given.contender else run_lit_ft)(given, folder, ends := [])
-        return report(seconds=(ends[-1] - ends[0]) / (len(ends) - 1))
-    for name in given.workloads:
-        ours, *theirs = (
-            in_own_process(__file__, *sys.argv[1:], "--workloads", name, "--contender", size)[0]
-            for size in (0, *given.micro_batches)
-        )
-        best = min(theirs, key=lambda one: one["seconds"])
-        cells = [f"{one['seconds']:.1f} ({one['peak_gib']:.1f})" for one in (ours, best)]
-        lines.append([name, *cells, f"{best['seconds'] / ours['seconds']:.1f}×"])
+    args = parser.parse_args()
+    if args.contender is not None:
+        time_contender(args)
+        return
+
+    lines = [compare(workload, args.micro_batches) for workload in args.workloads]
     print(f"Seconds a step (peak GiB) on {machine()}\n")
-    return print_table(["pairs", "lit-ft", "TRL", "ratio"], lines)
+    print_table(["pairs", "lit-ft", "TRL", "ratio"], lines)
 
 
 if __name__ == "__main__":

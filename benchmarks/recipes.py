@@ -1,6 +1,6 @@
-"""Each config in `configs/recipe/` on SmolLM2-135M: peak memory, optimizer state, speed and validation loss.
+"""Measure peak memory, optimizer state, speed and validation loss for each config in `configs/recipe/`.
 
-Twelve steps of eight banking77 rows. That shows that a recipe learns, and is too short to rank them.
+SmolLM2-135M takes twelve steps of eight banking77 rows. That shows that a recipe learns, and is too short to rank them.
 """
 
 import argparse
@@ -21,25 +21,28 @@ RECIPES = ROOT / "configs" / "recipe"
 
 
 def predicted_bytes(module):
-    """What the method's own arithmetic says that its state takes."""
-    name, total = module.optim.name, 0
-    for key, parameter in module.engine.trainable().items():
-        size, is_table = parameter.numel(), "embed" in key
-        is_matrix = parameter.ndim == 2 and not is_table
-        if name == "adamw_8bit" and is_matrix:
+    """Return the bytes that the optimizer's state should take, by the arithmetic of its method."""
+    optimizer = module.optim.name
+    total = 0
+    for name, parameter in module.engine.trainable().items():
+        size = parameter.numel()
+        is_linear_weight = parameter.ndim == 2 and "embed" not in name
+        if optimizer == "adamw_8bit" and is_linear_weight:
             total += 2 * size + 2 * 4 * size // 256  # a byte for each moment, and a scale for each block
-        elif name == "galore" and is_matrix:
+        elif optimizer == "galore" and is_linear_weight:  # two low-rank moments, and the projection
             total += 4 * module.optim.args["rank"] * (2 * max(parameter.shape) + min(parameter.shape))
-        elif name == "muon" and is_matrix:
-            total += 4 * size
-        elif name == "adafactor":
-            total += 4 * sum(parameter.shape)
-        elif name != "lomo":
-            total += 8 * size
+        elif optimizer == "muon" and is_linear_weight:
+            total += 4 * size  # the momentum
+        elif optimizer == "adafactor":
+            total += 4 * sum(parameter.shape)  # the factored second moment
+        elif optimizer != "lomo":  # which has no state
+            total += 8 * size  # AdamW's two moments
     return total
 
 
 class Measure(Callback):
+    """Reports a fit's peak memory up to its last step, the size of its optimizer state, its speed and its losses."""
+
     def on_train_batch_end(self, *arguments):
         self.peak = peak_gib()
 
@@ -51,31 +54,43 @@ class Measure(Callback):
             peak_gib=self.peak,
             state=sum(tensor.nbytes for tensor in tensors.values()),
             predicted=predicted_bytes(module),
-            speed=statistics.median(row["train/tokens_per_second"] for row in history[1:]),
+            speed=statistics.median(record["train/tokens_per_second"] for record in history[1:]),
             losses=[history[0]["val/loss"], history[-1]["val/loss"]],
         )
+
+
+def run_recipe(recipe):
+    """Train with the named recipe in a child process, and return what `Measure` reports."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["-c", RECIPES / f"{recipe}.yaml", f"--model.pretrained={MODEL}", "--trainer.accelerator=cpu"]
+        for stage, count in (("train", 96), ("val", 24)):
+            path = Path(folder, f"{stage}.json")
+            path.write_text(json.dumps(rows(f"continual/banking77/{stage}.jsonl", count)), encoding="utf-8")
+            options.append(f"--data.{stage}={path}")
+        options += ["--trainer.callbacks=recipes.Measure", "--trainer.enable_checkpointing=false"]
+        options += ["--model.generation.max_new_tokens=1", f"--trainer.default_root_dir={folder}/run"]
+        [result] = in_own_process(__file__, "fit", *options)
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", default=sorted(path.stem for path in RECIPES.glob("*.yaml")))
+    args = parser.parse_args()
+
     lines = []
-    for recipe in parser.parse_args().recipes:
-        with tempfile.TemporaryDirectory() as folder:
-            options = ["-c", RECIPES / f"{recipe}.yaml", f"--model.pretrained={MODEL}", "--trainer.accelerator=cpu"]
-            for stage, count in (("train", 96), ("val", 24)):
-                path = Path(folder, f"{stage}.json")
-                path.write_text(json.dumps(rows(f"continual/banking77/{stage}.jsonl", count)), encoding="utf-8")
-                options.append(f"--data.{stage}={path}")
-            options += ["--trainer.callbacks=recipes.Measure", "--trainer.enable_checkpointing=false"]
-            options += ["--model.generation.max_new_tokens=1", f"--trainer.default_root_dir={folder}/run"]
-            [found] = in_own_process(__file__, "fit", *options)
-        sizes = [f"{found[key] / 2**20:,.1f}" for key in ("state", "predicted")]
-        losses = "{:.2f} → {:.2f}".format(*found["losses"])
-        lines.append([f"`{recipe}`", f"{found['peak_gib']:.2f}", *sizes, f"{found['speed']:.0f}", losses])
+    for recipe in args.recipes:
+        result = run_recipe(recipe)
+        sizes = [f"{result[key] / 2**20:,.1f}" for key in ("state", "predicted")]
+        losses = "{:.2f} → {:.2f}".format(*result["losses"])
+        lines.append([f"`{recipe}`", f"{result['peak_gib']:.2f}", *sizes, f"{result['speed']:.0f}", losses])
+
     print(f"{machine()}\n")
     print_table(["recipe", "peak GiB", "state MiB", "predicted MiB", "tokens/s", "validation loss"], lines)
 
 
 if __name__ == "__main__":
-    cli() if sys.argv[1:2] == ["fit"] else main()
+    if sys.argv[1:2] == ["fit"]:  # a child process of `run_recipe`
+        cli()
+    else:
+        main()

@@ -1,6 +1,7 @@
-"""The rows that speed is measured on."""
+"""The speed benchmarks take their rows and their random models from this module."""
 
 import json
+from functools import partial
 
 from common import MODEL, rows
 
@@ -9,36 +10,82 @@ NAMES = ["maths", "instructions", "labels", "tools"]
 UNTUNED = ["answers", "intents"]
 
 
+def _maths(count):
+    """Return GSM8K's questions with their worked answers."""
+    return [(row["question"] + "\n", row["answer"]) for row in rows("gsm8k/train.jsonl", count)]
+
+
+def _instructions(count):
+    """Return instructions, each with the input and the output of its first instance."""
+    examples = []
+    for task in rows("instructions/user_oriented_instructions.jsonl", count):
+        instance = task["instances"][0]
+        examples.append((f"{task['instruction']}\n{instance['input']}\n", instance["output"]))
+    return examples
+
+
+def _classification(task, count):
+    """Return the prompts of a classification task, with their labels."""
+    return [(row["prompt"], " " + row["completion"]) for row in rows(f"continual/{task}/train.jsonl", count)]
+
+
+def _answers(count):
+    """Return distinct questions, each with an answer that was preferred."""
+    preferred = {row["prompt"] + "\n": row["chosen"] for row in rows("preferences/qa_feedback/pairs.jsonl", 328)}
+    return list(preferred.items())[:count]
+
+
+def _tools(count):
+    """Return requests that follow a long list of tools, each with the call that answers it."""
+    examples = []
+    for row in rows("chat/drone_training.jsonl", count):
+        system, user, reply = row["messages"]
+        prompt = f"{system['content']}\n{json.dumps(row['tools'])}\n{user['content']}\n"
+        examples.append((prompt, json.dumps(reply["tool_calls"][0]["function"])))
+    return examples
+
+
+# Each workload's reader of (prompt, completion) tuples, and its number of rows.
+_WORKLOADS = {
+    "maths": (_maths, 48),
+    "instructions": (_instructions, 48),
+    "labels": (partial(_classification, "banking77"), 192),
+    "tools": (_tools, 16),
+    "answers": (_answers, 16),
+    "intents": (partial(_classification, "snips"), 192),
+}
+
+
 def pairs(workload, share=1):
-    if workload == "maths":
-        found = [(row["question"] + "\n", row["answer"]) for row in rows("gsm8k/train.jsonl", int(48 * share))]
-    elif workload == "instructions":
-        tasks = rows("instructions/user_oriented_instructions.jsonl", int(48 * share))
-        found = [(f"{t['instruction']}\n{t['instances'][0]['input']}\n", t["instances"][0]["output"]) for t in tasks]
-    elif workload == "labels":
-        found = [
-            (r["prompt"], " " + r["completion"]) for r in rows("continual/banking77/train.jsonl", int(192 * share))
-        ]
-    elif workload == "answers":
-        best = {row["prompt"] + "\n": row["chosen"] for row in rows("preferences/qa_feedback/pairs.jsonl", 328)}
-        found = list(best.items())[: int(16 * share)]
-    elif workload == "intents":
-        found = [(r["prompt"], " " + r["completion"]) for r in rows("continual/snips/train.jsonl", int(192 * share))]
-    else:
-        found = []
-        for row in rows("chat/drone_training.jsonl", int(16 * share)):
-            system, user, reply = row["messages"]
-            prompt = f"{system['content']}\n{json.dumps(row['tools'])}\n{user['content']}\n"
-            found.append((prompt, json.dumps(reply["tool_calls"][0]["function"])))
-    return [{"prompt": prompt, "completion": completion} for prompt, completion in found]
+    """Return the named workload's rows of a prompt and a completion. `share` scales their number."""
+    read, count = _WORKLOADS[workload]
+    return [{"prompt": prompt, "completion": completion} for prompt, completion in read(int(count * share))]
 
 
-_SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "head_dim": 64, "num_attention_heads": 8}
-_SMALL |= {"num_key_value_heads": 4, "intermediate_size": 1536, "tie_word_embeddings": True, "vocab_size": 49152}
-_DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-_DELTA |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
-_MAMBA = {"mamba_n_heads": 16, "mamba_d_state": 128, "num_local_experts": 0, "shared_intermediate_size": 1536}
-_MAMBA |= {"mamba_chunk_size": 64}  # Granite's 256 would pad the peer's short rows
+_SMALL = {
+    "hidden_size": 512,
+    "num_hidden_layers": 12,
+    "head_dim": 64,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "intermediate_size": 1536,
+    "tie_word_embeddings": True,
+    "vocab_size": 49152,
+}
+_DELTA = {
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+}
+_MAMBA = {
+    "mamba_n_heads": 16,
+    "mamba_d_state": 128,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 1536,
+    "mamba_chunk_size": 64,  # Granite's 256 would pad the peer's short sequences
+}
+# Each random model's `model_type` and config.
 RANDOM_MODELS = {
     "large-vocabulary": ("qwen3", {**_SMALL, "vocab_size": 151936}),
     "hybrid": ("qwen3_5_text", {**_SMALL, **_DELTA, "num_hidden_layers": 24}),
@@ -50,7 +97,10 @@ RANDOM_MODELS = {
 
 
 def random_model(name, folder):
-    """Of about SmolLM2-135M's size or less. Time doesn't depend on the weights' values."""
+    """Save the named model with random weights in `folder`, and return the folder.
+
+    Each is of about SmolLM2-135M's size or less. Time doesn't depend on the weights' values.
+    """
     import transformers
 
     family, sizes = RANDOM_MODELS[name]

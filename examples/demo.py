@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to write café orders as tickets, and shows its answers to unseen orders before and after."""
+"""Teach SmolLM2-135M to write café orders as tickets, and show its answers to unseen orders before and after."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,14 @@ from lit_ft.cli.parser import default_precision
 from lit_ft.common.console import quieten_dependencies
 
 quieten_dependencies()
-rows = [json.loads(line) for line in Path(__file__).with_name("orders.jsonl").read_text(encoding="utf-8").splitlines()]
+lines = Path(__file__).with_name("orders.jsonl").read_text(encoding="utf-8").splitlines()
+rows = [json.loads(line) for line in lines]
+
 data = FineTuneData(train={"orders": rows[4:]}, val_split=16, predict=rows[:4])
 model = CausalLM("HuggingFaceTB/SmolLM2-135M", lora={"r": 16}, optim={"lr": 2e-3}, generation={"max_new_tokens": 32})
 trainer = Trainer(max_epochs=2, devices=1, precision=default_precision("auto"), logger=False)
 
+# `predict` returns a list of batches, and the four orders fit in one.
 [before] = trainer.predict(model, data)
 trainer.fit(model, data)
 [after] = trainer.predict(model, data)

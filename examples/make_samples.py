@@ -1,4 +1,4 @@
-"""Generates the small samples that the docs and notebooks use, in `samples/`: tasks, text, images and proteins."""
+"""Generate the small samples that the docs and notebooks use, in `samples/`: tasks, text, images and proteins."""
 
 import itertools
 import json
@@ -15,51 +15,100 @@ TASKS = {
     "place": {"kitchen": "kettle oven spoon pan", "garden": "hedge hose lawn shed", "office": "desk pen printer file"},
 }
 FRAMES = ["I saw {} {}.", "Where is {} {}?", "Look at {} {}!", "She drew {} {}.", "We need {} {}."]
+RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
+MUTATION_PROBABILITY = 0.15
 
 
 def write(path, text):
+    """Write a file under `samples/`, making its folder if need be."""
     (ROOT / path).parent.mkdir(parents=True, exist_ok=True)
     (ROOT / path).write_text(text, encoding="utf-8")
 
 
+def write_jsonl(path, rows):
+    write(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
 def write_splits(folder, rows):
+    """Shuffle the rows, and write 16 of them for testing, 8 for validation and the rest for training."""
     rng.shuffle(rows)
-    for split, part in (("test", rows[:16]), ("val", rows[16:24]), ("train", rows[24:])):
-        write(f"{folder}/{split}.jsonl", "".join(json.dumps(row) + "\n" for row in part))
+    write_jsonl(f"{folder}/test.jsonl", rows[:16])
+    write_jsonl(f"{folder}/val.jsonl", rows[16:24])
+    write_jsonl(f"{folder}/train.jsonl", rows[24:])
 
 
-for task, classes in TASKS.items():
-    rows = [
-        {"prompt": f"{frame.format(article, word)}\nIts {task}:", "completion": f" {label}"}
-        for label, words in classes.items()
-        for word, frame, article in itertools.product(words.split(), FRAMES, ("the", "that"))
+def write_tasks():
+    """Write two classification tasks, which ask for the kind or the place of the noun in a sentence."""
+    for task, classes in TASKS.items():
+        rows = []
+        for label, words in classes.items():
+            for word, frame, article in itertools.product(words.split(), FRAMES, ("the", "that")):
+                rows.append({"prompt": f"{frame.format(article, word)}\nIts {task}:", "completion": f" {label}"})
+        write_splits(task, rows)
+
+
+def write_general_text():
+    """Write sentences about sums, as text that has nothing to do with the tasks."""
+    addends = itertools.product(range(1, 7), repeat=2)
+    lines = [f"{a} and {b} make {a + b}, which is more than {max(a, b)}.\n" for a, b in addends]
+    write("general.txt", "".join(lines))
+
+
+def draw_shape(colour, shape):
+    """Return an image of a circle or a square, of a random size and in a random place."""
+    left = rng.randint(2, 24)
+    top = rng.randint(2, 24)
+    size = rng.randint(20, 36)
+    box = (left, top, left + size, top + size)
+
+    image = Image.new("RGB", (64, 64), "white")
+    if shape == "circle":
+        ImageDraw.Draw(image).ellipse(box, fill=colour)
+    else:
+        ImageDraw.Draw(image).rectangle(box, fill=colour)
+    return image
+
+
+def write_shapes():
+    """Write images of coloured shapes, and rows that ask what each image shows."""
+    (ROOT / "shapes").mkdir(exist_ok=True)
+    rows = []
+    for number in range(120):
+        colour = rng.choice(COLOURS)
+        shape = rng.choice(["circle", "square"])
+        draw_shape(colour, shape).save(ROOT / f"shapes/{number}.png")
+        rows.append({"image": f"{number}.png", "prompt": "What is this?", "completion": f"{colour} {shape}"})
+    write_splits("shapes", rows)
+
+
+def mutate(protein):
+    """Return a protein with some of its residues drawn anew."""
+    return "".join(rng.choice(RESIDUES) if rng.random() < MUTATION_PROBABILITY else residue for residue in protein)
+
+
+def write_proteins():
+    """Write three families of related proteins, and a member of the last family with a gap to fill in."""
+    for family in range(3):
+        ancestor = rng.choices(RESIDUES, k=60)
+        members = [mutate(ancestor) for _ in range(40)]
+        write(f"families/{family}.fasta", "".join(f">p{number}\n{member}\n" for number, member in enumerate(members)))
+
+    homologue, wanted = members[:2]
+    write("infill.fasta", f">homologue\n{homologue}\n>wanted\n{wanted[:20]}????{wanted[24:]}\n")
+
+
+def write_preferences():
+    """Write preference pairs in which the polite reply is chosen."""
+    pairs = [
+        {"prompt": f"Pass the {colour} pen.", "chosen": " Here it is.", "rejected": " Get it yourself."}
+        for colour in COLOURS
     ]
-    write_splits(task, rows)
+    write_jsonl("pairs.jsonl", pairs * 4)
 
-write(
-    "general.txt",
-    "".join(f"{a} and {b} make {a + b}, which is more than {max(a, b)}.\n" for a in range(1, 7) for b in range(1, 7)),
-)
 
-rows = []
-(ROOT / "shapes").mkdir(exist_ok=True)
-for number in range(120):
-    image, colour, shape = Image.new("RGB", (64, 64), "white"), rng.choice(COLOURS), rng.choice(["circle", "square"])
-    x, y, size = rng.randint(2, 24), rng.randint(2, 24), rng.randint(20, 36)
-    draw = ImageDraw.Draw(image)
-    (draw.ellipse if shape == "circle" else draw.rectangle)((x, y, x + size, y + size), fill=colour)
-    image.save(ROOT / f"shapes/{number}.png")
-    rows.append({"image": f"{number}.png", "prompt": "What is this?", "completion": f"{colour} {shape}"})
-write_splits("shapes", rows)
-
-RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
-for family in range(3):
-    ancestor = rng.choices(RESIDUES, k=60)
-    members = ["".join(rng.choice(RESIDUES) if rng.random() < 0.15 else r for r in ancestor) for _ in range(40)]
-    write(f"families/{family}.fasta", "".join(f">p{number}\n{member}\n" for number, member in enumerate(members)))
-write("infill.fasta", f">homologue\n{members[0]}\n>wanted\n{members[1][:20]}????{members[1][24:]}\n")
-
-polite = [
-    {"prompt": f"Pass the {word} pen.", "chosen": " Here it is.", "rejected": " Get it yourself."} for word in COLOURS
-]
-write("pairs.jsonl", "".join(json.dumps(row) + "\n" for row in polite * 4))
+# They draw from one generator, so another order would give other samples.
+write_tasks()
+write_general_text()
+write_shapes()
+write_proteins()
+write_preferences()
