@@ -1,10 +1,11 @@
-"""Tiny models of current architectures, made by shrinking each one's default config."""
+"""Build tiny models of current architectures, by shrinking each one's default config."""
 
 import torch
 import transformers
 
 from tests import tiny
 
+# A config takes those of these fields that it has.
 _SMALL = {
     **dict.fromkeys(("hidden_size", "n_embd"), 32),
     **dict.fromkeys(("num_hidden_layers", "n_layer"), 4),
@@ -28,6 +29,7 @@ _WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _LATENT = {"num_key_value_heads": 4}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
+# The families that can be packed, and then the hybrids, each with what its config needs besides `_SMALL`.
 PACKED = {
     **{name: {} for name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "glm4", "gemma2")},
     **{name: {} for name in ("smollm3", "starcoder2", "seed_oss", "apertus", "ernie4_5", "ministral3", "gpt_neox")},
@@ -44,29 +46,36 @@ HYBRIDS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "mamba_dt_rank": 4, "num_experts": 1},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
     "nemotron_h": {
-        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8},
-        **{"layers_block_type": ["mamba", "moe", "attention", "mlp"], "moe_shared_expert_intermediate_size": 16},
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 4,
+        "n_groups": 1,
+        "chunk_size": 8,
+        "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+        "moe_shared_expert_intermediate_size": 16,
     },
 }
-# Llama 4 scales its queries by their place in the row.
-ALL = (
-    PACKED | HYBRIDS | {"llama4_text": {"no_rope_layers": [1, 0] * 2, "floor_scale": 4, "interleave_moe_layer_step": 2}}
-)
+# Llama 4 scales its queries by their position in the sequence, so it can't be packed.
+_PADDED = {"llama4_text": {"no_rope_layers": [1, 0] * 2, "floor_scale": 4, "interleave_moe_layer_step": 2}}
+ALL = PACKED | HYBRIDS | _PADDED
 
 
 def config(family, **changes):
+    """Return a tiny config of a family in `ALL`, with `changes` on top."""
     default = transformers.AutoConfig.for_model(family).to_dict()
     small = {name: value for name, value in _SMALL.items() if name in default}
     return transformers.AutoConfig.for_model(family, **{**small, **ALL[family], **changes})
 
 
 def model(family, **changes):
+    """Build a tiny model of a family, with the same random weights every time."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return transformers.AutoModelForCausalLM.from_config(config(family, **changes))
 
 
 def save(family, folder, **changes):
+    """Save a tiny model and the tiny tokenizer in `folder`, and return the folder as a string."""
     model(family, **changes).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)

@@ -1,3 +1,5 @@
+"""These fixtures and skip rules apply to all tests."""
+
 import functools
 import os
 from pathlib import Path
@@ -36,6 +38,7 @@ def _can_download():
 
 
 def pytest_runtest_setup(item):
+    """Skip a test whose marker asks for data, a GPU or the Hub, where that is missing."""
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip(f"needs the public data in {SHARED}")
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("rehearse")):
@@ -46,6 +49,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, tmp_path_factory, monkeypatch):
+    """Run every test in an empty folder with a fixed seed, and keep lit-ft's cache out of the user's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LIT_FT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
@@ -53,7 +57,7 @@ def own_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """From a family's name to the folder of a tiny model of it."""
+    """Return a function from a family's name to the folder of a tiny model of that family."""
 
     @functools.cache
     def folder(family):
@@ -64,12 +68,13 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(saved):
+    """Return the folder of a tiny Llama."""
     return saved("llama")
 
 
 @pytest.fixture
 def cli(capsys):
-    """Runs `lit-ft` in this process, and returns its exit status, output and messages."""
+    """Return a function that runs `lit-ft` in this process, and returns its exit status, stdout and stderr."""
     from lit_ft.cli import main
 
     def run(*arguments):
@@ -86,5 +91,5 @@ def cli(capsys):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    """Drawing takes longer than these runs do."""
+    """Leave out the HTML report, whose plots take longer to draw than a tiny run takes to train."""
     monkeypatch.setattr(report, "write_report", lambda folder: None)

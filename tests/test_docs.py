@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.fixture(scope="module")
 def shrink(tmp_path_factory):
+    """Return a function that puts tiny models, and their vocabulary size, in place of the real ones in a text."""
     folder = tmp_path_factory.mktemp("models")
     models = {
         "HuggingFaceTB/SmolLM2-135M": tiny.save("llama", folder / "llama"),
@@ -30,11 +31,12 @@ def shrink(tmp_path_factory):
         "facebook/dinov2-small": tiny_vision.save_encoder(folder / "encoder", image_size=56, patch_size=14),
         "49152": str(len(tiny.tokenizer())),
     }
-    return lambda text: re.sub("|".join(models), lambda name: models[name[0]], text)
+    return lambda text: re.sub("|".join(models), lambda match: models[match[0]], text)
 
 
 @pytest.fixture
 def clone(shrink):
+    """Copy the configs and the examples into the test's folder, with tiny models in them."""
     for name in ("configs", "examples"):
         shutil.copytree(ROOT / name, name)
     for path in [*Path("configs").rglob("*.yaml"), Path("examples/demo.py")]:
@@ -42,6 +44,7 @@ def clone(shrink):
 
 
 def blocks(page):
+    """Return the language and the text of each console, Python and YAML block of a page."""
     return re.findall(r"^```(console|python|yaml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
@@ -50,14 +53,18 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_commands_and_code_run(page, shrink, cli, monkeypatch):
     runpy.run_path("examples/make_samples.py")
-    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+
     for language, text in blocks(page):
         if language == "python":
             exec(shrink(text), vars(module))
         elif language == "yaml":
             Path("part.yaml").write_text(yaml.safe_dump(yaml.safe_load(text)))
             assert cli("fit", "-c", "part.yaml", "--print_config")[0] == 0
-        for line in re.findall(r"^\$ lit-ft (.*)", shrink(text).replace("\\\n", ""), re.M):
+
+        unwrapped = shrink(text).replace("\\\n", "")
+        for line in re.findall(r"^\$ lit-ft (.*)", unwrapped, re.M):
             if "--trainer.devices 2" in line:
                 done = processes.python("-m", "lit_ft", *shlex.split(line))
                 assert done.returncode == 0, done.stderr
@@ -78,9 +85,9 @@ def test_the_demo_runs(capsys):
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_with_each_cell_twice(path, shrink):
     notebook = nbformat.reads(shrink(path.read_text(encoding="utf-8")), as_version=4)
-    notebook.cells = [
-        nbformat.v4.new_code_cell(c.source) for c in notebook.cells if c.cell_type == "code" for _ in "12"
-    ]
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources for _ in range(2)]
+
     Path("notebooks").mkdir()
     nbclient.execute(notebook, cwd="notebooks", timeout=300)
     shown = {kind for cell in notebook.cells for output in cell.outputs for kind in output.get("data", ())}
@@ -88,9 +95,8 @@ def test_a_notebook_runs_with_each_cell_twice(path, shrink):
 
 
 def test_the_reference_is_up_to_date():
-    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == runpy.run_path(ROOT / "docs/make_reference.py")[
-        "text"
-    ]()
+    generate_text = runpy.run_path(ROOT / "docs/make_reference.py")["text"]
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == generate_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

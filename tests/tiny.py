@@ -1,4 +1,4 @@
-"""Tiny models, a tiny tokenizer and generated rows."""
+"""Build tiny models, a tiny tokenizer and generated rows, and compare the weights that training gives."""
 
 import functools
 import json
@@ -46,8 +46,10 @@ NOT_PACKABLE = {"bloom": "ALiBi", "mamba": "recurrent"}
 
 @functools.cache
 def _trained_tokenizer():
+    """Train a byte-level BPE tokenizer on `WORDS`, and return it as JSON."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([" ".join(WORDS), *WORDS, "\n\n"], trainer)
@@ -56,12 +58,13 @@ def _trained_tokenizer():
 
 
 def tokenizer(**options):
-    """Adds a start token and has no pad token, as Llama's does."""
+    """Return a new tiny tokenizer, which adds a start token and has no pad token, as Llama's does."""
     options = {"bos_token": "<s>", "eos_token": "</s>", **options}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_trained_tokenizer()), **options)
 
 
 def model(family="llama", **changes):
+    """Build a tiny model of a family, with the same random weights every time. `changes` go to its config."""
     ids = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **{**(FAMILIES | _RELATIVES)[family], **ids, **changes})
     with torch.random.fork_rng():
@@ -70,36 +73,42 @@ def model(family="llama", **changes):
 
 
 def save(family, folder, **changes):
+    """Save a tiny model and the tiny tokenizer in `folder`, and return the folder as a string."""
     model(family, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 
 
 def rows(count, seed=0, longest=12):
-    """Of very uneven lengths. Most begin with one of two prefixes, and one prompt comes twice."""
+    """Generate rows of very uneven lengths, whose completions have at most `longest` words.
+
+    Most prompts begin with one of two prefixes, and the last prompt repeats the first.
+    """
     rng = random.Random(seed)
 
     def words(most):
         return "".join(f" {word}" for word in rng.choices(WORDS, k=rng.randint(1, most)))
 
     prefixes = ["the red cat sat on a very blue mat and", "the red dog ran", ""]
-    made = [
+    generated = [
         {"id": f"r{i}", "prompt": rng.choice(prefixes) + words(6), "completion": words(longest)} for i in range(count)
     ]
-    made[-1]["prompt"] = made[0]["prompt"]
-    return made
+    generated[-1]["prompt"] = generated[0]["prompt"]
+    return generated
 
 
 def write_jsonl(path, rows):
+    """Write the rows to a JSONL file, and return its path as a string."""
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)
 
 
 def write_task(folder, seed, count=12):
+    """Write a task's folder with `count` training, two validation and four test rows, and return its path."""
     Path(folder).mkdir()
-    made = rows(count + 6, seed, longest=2)
-    for stage, part in (("train", made[6:]), ("val", made[:2]), ("test", made[2:6])):
-        write_jsonl(Path(folder, f"{stage}.jsonl"), part)
+    generated = rows(count + 6, seed, longest=2)
+    for stage, stage_rows in (("train", generated[6:]), ("val", generated[:2]), ("test", generated[2:6])):
+        write_jsonl(Path(folder, f"{stage}.jsonl"), stage_rows)
     return str(folder)
 
 
@@ -108,35 +117,49 @@ def read_jsonl(path):
 
 
 def trainer(folder=None, **options):
-    """Without a folder it writes nothing, which is quicker."""
-    quiet = {"default_root_dir": str(folder), "logger": False, "enable_progress_bar": False}
-    return Trainer(**{"accelerator": "cpu", "max_epochs": 1, **(quiet if folder else {"barebones": True}), **options})
+    """Return a quiet trainer for one epoch on the CPU. Without a folder it writes nothing, which is quicker."""
+    defaults = {"accelerator": "cpu", "max_epochs": 1}
+    if folder:
+        defaults |= {"default_root_dir": str(folder), "logger": False, "enable_progress_bar": False}
+    else:
+        defaults["barebones"] = True
+    return Trainer(**(defaults | options))
 
 
 def weights(module):
+    """Return copies of the module's trained weights by name, whole and on every rank."""
     backend = module.engine.backend
-    return {name: tensor.clone() for name, tensor in backend.broadcast(backend.gather(module.engine.weights())).items()}
+    gathered = backend.broadcast(backend.gather(module.engine.weights()))
+    return {name: tensor.clone() for name, tensor in gathered.items()}
 
 
 def exported(folder):
-    return {
-        name: tensor for path in Path(folder, "model").glob("*.safetensors") for name, tensor in load_file(path).items()
-    }
+    """Return the tensors, by name, of the model that a run exported into `folder/model`."""
+    tensors = {}
+    for path in Path(folder, "model").glob("*.safetensors"):
+        tensors.update(load_file(path))
+    return tensors
 
 
 def largest_difference(first, second):
+    """Return the largest absolute difference between two dicts of tensors that have the same names."""
     assert first.keys() == second.keys()
     gaps = torch.stack([(first[name].float() - second[name].float()).abs().max() for name in first])
     assert not gaps.isnan().any()  # NaN would pass a test for a gap and one against it alike
     return float(gaps.max())
 
 
-def update_error(start, found, expected):
-    """How far an update is from the expected one, as a share of that one's size. No update at all gives 1."""
-    assert start.keys() == found.keys() == expected.keys()
-    error, size = (
-        torch.cat([(expected[name].double() - other[name].double()).flatten() for name in start]).norm()
-        for other in (found, start)
-    )
+def update_error(start, actual, expected):
+    """Return how far an update is from the expected update, as a share of the expected update's size.
+
+    Each argument is a dict of weights by name. No update at all gives 1.
+    """
+    assert start.keys() == actual.keys() == expected.keys()
+
+    def distance_from_expected(tensors):
+        return torch.cat([(expected[name].double() - tensors[name].double()).flatten() for name in start]).norm()
+
+    error = distance_from_expected(actual)
+    size = distance_from_expected(start)
     assert size > 0 and not error.isnan()
     return float(error / size)

@@ -1,10 +1,11 @@
-"""Tiny vision-language models with their real processors, and generated images."""
+"""Build tiny vision-language models with their real processors, and generate images and rows for them."""
 
 import random
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import transformers as t
+import transformers
 from PIL import Image
 
 from tests import tiny
@@ -20,8 +21,20 @@ _SQUARE = {**_VISION, "image_size": 16, "patch_size": 4, "initializer_range": 0.
 _SIZE = {"height": 16, "width": 16}
 
 
+@dataclass
+class _Family:
+    """The processor of a family of models, and what its config is built from."""
+
+    processor: transformers.ProcessorMixin
+    image_marker: str  # what the chat template writes for an image
+    config_class: type
+    vision_config: dict
+    language_type: str | None = None  # the language model's `model_type`; Qwen's configs choose their own
+    extra_config: dict = field(default_factory=dict)
+
+
 class _NoVideo:
-    """Qwen's processors demand a video processor, which needs torchvision."""
+    """Lets a Qwen processor do without its video processor, which would need torchvision."""
 
     def check_argument_for_proper_class(self, name, argument):
         return None
@@ -29,48 +42,62 @@ class _NoVideo:
 
 def _llava():
     tokenizer = tiny.tokenizer(extra_special_tokens={"image_token": "<image>"})
-    images = t.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SIZE)
-    processor = t.LlavaProcessor(images, tokenizer, 4, "default", num_additional_image_tokens=1)
-    return processor, "<image>", t.LlavaConfig, {"model_type": "clip_vision_model", **_SQUARE}, "llama", {}
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SIZE)
+    processor = transformers.LlavaProcessor(images, tokenizer, 4, "default", num_additional_image_tokens=1)
+    vision = {"model_type": "clip_vision_model", **_SQUARE}
+    return _Family(processor, "<image>", transformers.LlavaConfig, vision, "llama")
 
 
 def _idefics3():
     tags = ["<global-img>", *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2))]
-    images = t.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-    processor = t.Idefics3Processor(images, tiny.tokenizer(extra_special_tokens=tags), image_seq_len=4)
-    return processor, "<image>", t.Idefics3Config, _SQUARE, "llama", {"scale_factor": 2, "pad_token_id": None}
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    processor = transformers.Idefics3Processor(images, tiny.tokenizer(extra_special_tokens=tags), image_seq_len=4)
+    extra_config = {"scale_factor": 2, "pad_token_id": None}
+    return _Family(processor, "<image>", transformers.Idefics3Config, _SQUARE, "llama", extra_config)
 
 
 def _gemma3():
     tokens = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
-    processor = t.Gemma3Processor(
-        t.Gemma3ImageProcessorPil(size=_SIZE), tiny.tokenizer(extra_special_tokens=tokens), image_seq_length=4
-    )
-    return processor, "<boi>", t.Gemma3Config, _SQUARE, "gemma3_text", {"mm_tokens_per_image": 4}
+    images = transformers.Gemma3ImageProcessorPil(size=_SIZE)
+    processor = transformers.Gemma3Processor(images, tiny.tokenizer(extra_special_tokens=tokens), image_seq_length=4)
+    return _Family(processor, "<boi>", transformers.Gemma3Config, _SQUARE, "gemma3_text", {"mm_tokens_per_image": 4})
 
 
-def _qwen(kind, config, vision):
+def _qwen(processor_class, config_class, vision):
     tags = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    images = t.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
-    processor = type(kind.__name__, (_NoVideo, kind), {})(images, tiny.tokenizer(extra_special_tokens=tags))
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
+    without_video = type(processor_class.__name__, (_NoVideo, processor_class), {})
+    processor = without_video(images, tiny.tokenizer(extra_special_tokens=tags))
     vision = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4, **vision}
-    return processor, "<|vision_start|><|image_pad|><|vision_end|>", config, {**vision, "out_hidden_size": 32}, None, {}
+    image_marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    return _Family(processor, image_marker, config_class, {**vision, "out_hidden_size": 32})
 
 
-_PARTS = {
+def _qwen2_5_vl():
+    vision = {"window_size": 16, "fullatt_block_indexes": [2]}
+    return _qwen(transformers.Qwen2_5_VLProcessor, transformers.Qwen2_5_VLConfig, vision)
+
+
+def _qwen3_vl():
+    vision = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+    return _qwen(transformers.Qwen3VLProcessor, transformers.Qwen3VLConfig, vision)
+
+
+def _qwen3_5():
+    return _qwen(transformers.Qwen3VLProcessor, transformers.Qwen3_5Config, {"num_position_embeddings": 16})
+
+
+_BUILDERS = {
     "llava": _llava,
     "idefics3": _idefics3,
     "gemma3": _gemma3,
-    "qwen2_5_vl": lambda: _qwen(
-        t.Qwen2_5_VLProcessor, t.Qwen2_5_VLConfig, {"window_size": 16, "fullatt_block_indexes": [2]}
-    ),
-    "qwen3_vl": lambda: _qwen(
-        t.Qwen3VLProcessor, t.Qwen3VLConfig, {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
-    ),
-    "qwen3_5": lambda: _qwen(t.Qwen3VLProcessor, t.Qwen3_5Config, {"num_position_embeddings": 16}),
+    "qwen2_5_vl": _qwen2_5_vl,
+    "qwen3_vl": _qwen3_vl,
+    "qwen3_5": _qwen3_5,
 }
-_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0}
-_HYBRID |= {
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "partial_rotary_factor": 1.0,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
@@ -79,28 +106,40 @@ _HYBRID |= {
 
 
 def processor(family):
-    made, image, *_ = _PARTS[family]()
-    made.chat_template = _TEMPLATE.replace("IMAGE", image)
-    return made
+    """Return a new processor for a family, with the tiny tokenizer and a short chat template."""
+    spec = _BUILDERS[family]()
+    spec.processor.chat_template = _TEMPLATE.replace("IMAGE", spec.image_marker)
+    return spec.processor
+
+
+def _config(family, vision_changes):
+    """Return the config of a family's tiny model."""
+    spec = _BUILDERS[family]()
+    tokenizer = spec.processor.tokenizer
+
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    text = {**tiny.FAMILIES["llama"], **ids, "head_dim": 8}
+    if family == "qwen3_5":
+        text |= _HYBRID
+    if spec.language_type:
+        text["model_type"] = spec.language_type
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 100.0}
+
+    image_token = tokenizer.image_token_id if family == "gemma3" else spec.processor.image_token_id
+    image_token_field = "image_token_index" if family in ("llava", "gemma3") else "image_token_id"
+    vision = {**spec.vision_config, **vision_changes}
+    return spec.config_class(
+        vision_config=vision, text_config=text, **{image_token_field: image_token}, **spec.extra_config
+    )
 
 
 def model(family, **changes):
-    made, _, kind, vision, language, more = _PARTS[family]()
-    vision = {**vision, **changes}
-    ids = {"vocab_size": len(made.tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    text = {**tiny.FAMILIES["llama"], **ids, "head_dim": 8, **(_HYBRID if family == "qwen3_5" else {})}
-    text |= (
-        {"model_type": language}
-        if language
-        else {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 100.0}}
-    )
-    token = made.tokenizer.image_token_id if family == "gemma3" else made.image_token_id
-    named = "image_token_index" if family in ("llava", "gemma3") else "image_token_id"
+    """Build a tiny model of a family, with the same random weights every time. `changes` go to its vision config."""
+    config = _config(family, changes)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        built = t.AutoModelForImageTextToText.from_config(
-            kind(vision_config=vision, text_config=text, **{named: token}, **more)
-        )
+        built = transformers.AutoModelForImageTextToText.from_config(config)
         if family == "gemma3":  # it starts at zero, where images would not matter
             torch.nn.init.normal_(built.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
         for layer in built.modules():
@@ -110,6 +149,7 @@ def model(family, **changes):
 
 
 def save(family, folder, **changes):
+    """Save a tiny model in `folder`, with its processor unless that is Qwen's, and return the folder as a string."""
     model(family, **changes).save_pretrained(folder)
     if "qwen" not in family:
         processor(family).save_pretrained(folder)
@@ -117,43 +157,50 @@ def save(family, folder, **changes):
 
 
 def save_encoder(folder, **changes):
+    """Save a tiny DINOv2 image encoder and its image processor in `folder`, and return the folder as a string."""
     torch.manual_seed(0)
-    t.Dinov2Model(t.Dinov2Config(**{**_SQUARE, **changes})).save_pretrained(folder)
-    t.BitImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SIZE).save_pretrained(folder)
+    transformers.Dinov2Model(transformers.Dinov2Config(**{**_SQUARE, **changes})).save_pretrained(folder)
+    transformers.BitImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SIZE).save_pretrained(folder)
     return str(folder)
 
 
 def image(seed, size=None):
+    """Return an image of noise that follows from the seed, as does its size if there is no `(width, height)`."""
     width, height = size or random.Random(seed).choice([(24, 16), (16, 32), (24, 24)])
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
 def rows(count):
-    """With no image, one or two. Some have the same text and other images, and some the same image."""
-    made = tiny.rows(count, longest=4)
-    for index, row in enumerate(made):
-        row["images"] = [image(seed) for seed in ([0], [1], [], [0], [2, 2], [3, 0], [])[index % 7]]
+    """Generate rows with no image, one or two. Some have the same text and other images, and some the same image."""
+    image_seeds = ([0], [1], [], [0], [2, 2], [3, 0], [])
+    generated = tiny.rows(count, longest=4)
+    for index, row in enumerate(generated):
+        row["images"] = [image(seed) for seed in image_seeds[index % len(image_seeds)]]
         row["prompt"] = "the cat" + "<image>" * len(row["images"]) + row["prompt"]
-    return made
+    return generated
 
 
 def encode(processor, row, reply=True):
-    """As transformers documents it: the processor's own template and batch."""
+    """Encode a row as transformers documents it, with the processor's own template and batch.
+
+    Return the ids, the labels and the model's other inputs. With `reply=False`, return the prompt's inputs alone.
+    """
     first, *rest = row["prompt"].split("<image>")
     content = [{"type": "text", "text": first}]
     for text in rest:
         content += [{"type": "image"}, {"type": "text", "text": text}]
     question = [{"role": "user", "content": content}]
     answer = [{"role": "assistant", "content": [{"type": "text", "text": row["completion"]}]}]
-    texts = [
-        processor.apply_chat_template(question, add_generation_prompt=True),
-        processor.apply_chat_template(question + answer),
-    ]
     images = [row["images"]] if row["images"] else None
-    prompt, whole = (
-        processor(images=images, text=[text], add_special_tokens=False, return_tensors="pt") for text in texts
-    )
+
+    def process(text):
+        return processor(images=images, text=[text], add_special_tokens=False, return_tensors="pt")
+
+    prompt = process(processor.apply_chat_template(question, add_generation_prompt=True))
     if not reply:
         return prompt
+
+    whole = process(processor.apply_chat_template(question + answer))
     ids = whole.pop("input_ids")
-    return ids, ids.where(torch.arange(ids.shape[1]) >= prompt["input_ids"].shape[1], -100), dict(whole)
+    is_reply = torch.arange(ids.shape[1]) >= prompt["input_ids"].shape[1]
+    return ids, ids.where(is_reply, -100), dict(whole)

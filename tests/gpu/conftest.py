@@ -1,6 +1,9 @@
+"""The GPU tests take their device from this fixture."""
+
 import pytest
 
 
 @pytest.fixture(scope="session")
 def device(pytestconfig):
+    """Return `cuda`, or `cpu` under `--rehearse`."""
     return "cpu" if pytestconfig.getoption("rehearse") else "cuda"

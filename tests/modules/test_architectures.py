@@ -1,4 +1,4 @@
-"""Current architectures give the loss and the gradient of plain transformers, with windows shorter than the rows."""
+"""Current architectures give the loss and gradient of plain transformers, with windows shorter than the sequences."""
 
 import pytest
 import torch
@@ -17,12 +17,16 @@ EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for
 
 
 def step(folder, precision="32-true", **options):
-    module, data = CausalLM(folder, optim=SGD, tokenizer=tiny.tokenizer(), **options), FineTuneData(ROWS)
+    """Take one SGD step on `ROWS` with lit-ft, and return the module."""
+    module = CausalLM(folder, optim=SGD, tokenizer=tiny.tokenizer(), **options)
+    data = FineTuneData(ROWS)
     tiny.trainer(precision=precision).fit(module, data)
     return module
 
 
 def plain_step(model, dtype=torch.float32):
+    """Take one SGD step on `ROWS` in plain PyTorch, autocast to `dtype`, and return the trained weights."""
+
     def loss(*arguments):
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             return reference.own_loss(*arguments)
@@ -33,33 +37,40 @@ def plain_step(model, dtype=torch.float32):
 
 
 def step_in_bf16(folder, start):
+    """Return the weights `start` after one SGD step whose gradient comes from a model that is wholly in bf16."""
     model = reference.load(folder, dtype=torch.bfloat16)
-    found = dict(start)
+    updated = dict(start)
 
     def update():
-        found.update({name: start[name] - p.grad for name, p in model.named_parameters() if p.grad is not None})
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None:
+                updated[name] = start[name] - parameter.grad
 
     reference.train(model, tiny.tokenizer(), ROWS, len(ROWS), [], before_step=update)
-    return found
+    return updated
 
 
 def trained(module):
+    """Return the module's trainable weights by name."""
     return {name: parameter.detach() for name, parameter in module.engine.trainable().items()}
 
 
 @pytest.mark.parametrize("family", EVERY)
 def test_a_step_equals_plain_transformers(family):
     folder = architectures.save(family, "base")
-    start, expected = reference.trained(reference.load(folder)), plain_step(reference.load(folder))
+    start = reference.trained(reference.load(folder))
+    expected = plain_step(reference.load(folder))
     rounded = plain_step(reference.load(folder), torch.bfloat16)
     rounding = tiny.update_error(start, rounded, expected)
     if any(".experts." in name for name in start):  # autocast leaves them in fp32, and we compute them in bf16
         one_flip = 0.04  # about what it costs when rounding sends one token to another expert
         rounding = max(rounding, one_flip, tiny.update_error(start, step_in_bf16(folder, start), expected))
-    for precision, wanted, most in (("32-true", expected, 1e-4), ("bf16-mixed", rounded, min(0.4, 2.5 * rounding))):
+
+    cases = [("32-true", expected, 1e-4), ("bf16-mixed", rounded, min(0.4, 2.5 * rounding))]
+    for precision, wanted, tolerance in cases:
         module = step(folder, precision)
         assert module.network.route is (Route.PADDED if family == "llama4_text" else Route.PACKED)
-        assert tiny.update_error(start, trained(module), wanted) < most
+        assert tiny.update_error(start, trained(module), wanted) < tolerance
 
 
 @pytest.mark.parametrize("family", EVERY)
@@ -91,15 +102,21 @@ def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_f
 
     def fisher(packing):
         fit(packing, 1e-9, EWC(labels="empirical"))  # at the same weights: it magnifies their rounding a hundredfold
-        return {name: one for name, one in load_file(f"{packing}1e-09/ewc.safetensors").items() if "fisher" in name}
+        stored = load_file(f"{packing}1e-09/ewc.safetensors")
+        return {name: tensor for name, tensor in stored.items() if "fisher" in name}
 
-    (start, packed, flops), (_, padded, more) = fit(True, 0.01), fit(False, 0.01)
-    assert tiny.update_error(start, packed, padded) < 1e-4 and flops < 0.4 * more
-    found = fisher(True)
-    assert tiny.update_error({name: 0 * one for name, one in found.items()}, found, fisher(False)) < 1e-4
+    start, packed, packed_flops = fit(True, 0.01)
+    _, padded, padded_flops = fit(False, 0.01)
+    assert tiny.update_error(start, packed, padded) < 1e-4
+    assert packed_flops < 0.4 * padded_flops
+
+    packed_fisher = fisher(True)
+    zeros = {name: 0 * tensor for name, tensor in packed_fisher.items()}
+    assert tiny.update_error(zeros, packed_fisher, fisher(False)) < 1e-4
 
 
 def after_a_shared_prompt(shared):
+    """Return rows whose prompts go on from `shared`, equal it, stop short of its end, or have nothing of it."""
     rows = [{**row, "prompt": shared + row["prompt"]} for row in tiny.rows(4)]
     return [
         *rows,
@@ -114,7 +131,8 @@ def after_a_shared_prompt(shared):
 def test_a_hybrids_step_after_a_long_shared_prompt_equals_plain_transformers(family, monkeypatch):
     monkeypatch.setitem(globals(), "ROWS", after_a_shared_prompt(" the cat" * 40))
     folder = architectures.save(family, "base")
-    start, module = reference.trained(reference.load(folder)), step(folder)
+    start = reference.trained(reference.load(folder))
+    module = step(folder)
     assert module.network.route is Route.PACKED
     assert tiny.update_error(start, trained(module), plain_step(reference.load(folder))) < 1e-4
 
@@ -125,14 +143,20 @@ def test_a_mixers_own_kernels_go_on_from_the_state_of_a_shared_prompt(family, mo
     shared = " the cat" * 20
     monkeypatch.setitem(globals(), "ROWS", after_a_shared_prompt(shared))
     monkeypatch.setattr(mixers, "runs_on_row", lambda *_: False)  # as on a GPU that has them
-    folder, cells, made = architectures.save(family, "base"), [], paths._Paths.__init__
+    folder = architectures.save(family, "base")
+    prefix_tokens = []
+    branch_tokens = []
+    original_init = paths._Paths.__init__
 
     def watched(self, *arguments):
-        made(self, *arguments)
-        cells.append((self.prefix.numel(), sum(index.numel() for index, _ in self.batches)))
+        original_init(self, *arguments)
+        prefix_tokens.append(self.prefix.numel())
+        branch_tokens.append(sum(index.numel() for index, _ in self.batches))
 
     monkeypatch.setattr(paths._Paths, "__init__", watched)
-    start, module = reference.trained(reference.load(folder)), step(folder)
-    assert module.network.route is Route.PACKED and all(prefix for prefix, _ in cells)  # the trials too
-    assert cells[-1][0] == len(tiny.tokenizer().encode(shared)) > cells[-1][1] / 4
+    start = reference.trained(reference.load(folder))
+    module = step(folder)
+    assert module.network.route is Route.PACKED
+    assert all(prefix_tokens)  # the trials too
+    assert prefix_tokens[-1] == len(tiny.tokenizer().encode(shared)) > branch_tokens[-1] / 4
     assert tiny.update_error(start, trained(module), plain_step(reference.load(folder))) < 1e-4

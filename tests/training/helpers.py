@@ -1,3 +1,5 @@
+"""The tests of resuming and stopping share this small run, and these ways to kill it and to read its folder."""
+
 from pathlib import Path
 
 from lightning import Callback
@@ -10,6 +12,8 @@ ROWS = tiny.rows(14)  # four steps an epoch, the last one short
 
 
 class Killed(Exception):
+    """Stands for the sudden death of a run's process."""
+
     pass
 
 
@@ -25,7 +29,10 @@ class KillAt(Callback):
 
 
 def fit(llama, folder, callbacks=(), model=None, data=None, ckpt_path=None, **options):
-    """Three epochs with dropout, shuffling, accumulation, clipping and a schedule."""
+    """Train three epochs with dropout, shuffling, accumulation, clipping and a schedule, and return the module.
+
+    `model`, `data` and `options` override the arguments of the module, the data module and the trainer.
+    """
     defaults = {
         "lora": {"r": 2, "dropout": 0.2},
         "optim": {"lr": 1e-2, "warmup": 2},
@@ -39,11 +46,11 @@ def fit(llama, folder, callbacks=(), model=None, data=None, ckpt_path=None, **op
 
 
 def history(folder):
-    """`metrics.csv`, less the clock."""
-    return [
-        {k: v for k, v in row.items() if k != "train/tokens_per_second"} for row in History.of_run(Path(folder)).rows
-    ]
+    """Return the records of a run's `metrics.csv` without the speed, which differs between equal runs."""
+    records = History.of_run(Path(folder)).rows
+    return [{key: value for key, value in record.items() if key != "train/tokens_per_second"} for record in records]
 
 
 def saved_steps(folder):
-    return sorted(int(path.stem[5:]) for path in Path(folder, "checkpoints").iterdir())
+    """Return the steps at which a run has checkpoints, in order."""
+    return sorted(int(path.stem[len("step-") :]) for path in Path(folder, "checkpoints").iterdir())

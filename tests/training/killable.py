@@ -1,8 +1,9 @@
-"""Kills a run with SIGKILL again and again, then lets it finish. Each life is a fork, so imports are paid once."""
+"""Kill a run with SIGKILL again and again, then let it finish. Each attempt is a fork, so imports are paid once."""
 
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,8 @@ from tests.training.helpers import fit
 
 
 class Announce(Callback):
+    """Sets an event when training starts."""
+
     def __init__(self, started):
         self.started = started
 
@@ -23,35 +26,45 @@ class Announce(Callback):
         self.started.set()
 
 
-def live(llama, folder, started):
+def train(llama, folder, started):
+    """Start or resume the run in `folder`, which saves a checkpoint after every step."""
     model = {"lora": None, "config": {"attention_dropout": 0.1}}
     fit(llama, folder, [Checkpoints(every_steps=1), Announce(started)], model, ckpt_path="last", max_epochs=25)
 
 
 def main(llama, kills, one_file_bytes):
+    """Train in `unbroken/`, and in `run/` with kills, and print how many kills came in the middle of a save."""
     checkpointer.ONE_FILE_BYTES["replicated"] = one_file_bytes
     report.write_report = lambda folder: None
-    fork, rng, inside_a_save = multiprocessing.get_context("fork"), random.Random(0), 0
-    live(llama, "unbroken", fork.Event())
+    fork = multiprocessing.get_context("fork")
+    rng = random.Random(0)
+    train(llama, "unbroken", fork.Event())
+
+    inside_a_save = 0
     for kill in range(kills):
         started = fork.Event()
-        process = fork.Process(target=live, args=(llama, "run", started))
+        process = fork.Process(target=train, args=(llama, "run", started))
         for stale in Path("run/checkpoints").glob(".*.partial"):
-            os.utime(stale, (0, 0))
+            os.utime(stale, (0, 0))  # so that `is_saving` overlooks what an earlier kill left
         process.start()
         assert started.wait(120)
+
         time.sleep(rng.uniform(0, 0.1))
-        while kill % 2 and process.is_alive() and not is_saving():
+        waits_for_a_save = kill % 2 == 1
+        while waits_for_a_save and process.is_alive() and not is_saving():
             pass
         process.kill()
         process.join()
-        assert process.exitcode == -9, "the run ended before it could be killed"
-        inside_a_save += is_saving()
-    live(llama, "run", fork.Event())
+        assert process.exitcode == -signal.SIGKILL, "the run ended before it could be killed"
+        if is_saving():
+            inside_a_save += 1
+
+    train(llama, "run", fork.Event())
     print(inside_a_save)
 
 
 def is_saving():
+    """Return whether the run has a partial checkpoint that is not marked as stale by a zero timestamp."""
     try:
         return any(path.stat().st_mtime for path in Path("run/checkpoints").glob(".*.partial"))
     except FileNotFoundError:

@@ -19,24 +19,30 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 QUIET = {"accelerator": "cpu", "max_epochs": 1, "logger": False, "enable_progress_bar": False}
 
 
-def small(llama, **options):
+def quick_module(llama, **options):
+    """Return a module that generates only one token for each answer."""
     return CausalLM(llama, generation={"max_new_tokens": 1}, **options)
 
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_run_undoes_its_changes(llama, killed):
     Path("rows.csv").write_text("text\n" + "the cat\n" * 20)
-    trainer, module = (
-        Trainer(**QUIET, callbacks=[KillAt(1 if killed else 99)]),
-        small(llama, lora={}, activation_checkpointing=True),
-    )
+    trainer = Trainer(**QUIET, callbacks=[KillAt(1 if killed else 99)])
+    module = quick_module(llama, lora={}, activation_checkpointing=True)
 
     def state():
-        layers = [(type(layer), "forward" in vars(layer)) for layer in module.model.modules()]
-        callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Checkpoints)]
-        parts = type(trainer.fit_loop.epoch_loop), type(trainer._checkpoint_connector), trainer.num_sanity_val_steps
-        process = list(warnings.filters), torch.get_rng_state().tolist(), csv.field_size_limit()
-        return layers, callbacks, parts, trainer.test_loop.inference_mode, process, signal.getsignal(signal.SIGTERM)
+        return {
+            "layers": [(type(layer), "forward" in vars(layer)) for layer in module.model.modules()],
+            "callbacks": [callback for callback in trainer.callbacks if not isinstance(callback, Checkpoints)],
+            "epoch loop": type(trainer.fit_loop.epoch_loop),
+            "checkpoint connector": type(trainer._checkpoint_connector),
+            "sanity steps": trainer.num_sanity_val_steps,
+            "inference mode": trainer.test_loop.inference_mode,
+            "warning filters": list(warnings.filters),
+            "random state": torch.get_rng_state().tolist(),
+            "CSV field limit": csv.field_size_limit(),
+            "SIGTERM handler": signal.getsignal(signal.SIGTERM),
+        }
 
     before = state()
     with pytest.raises(Killed) if killed else warnings.catch_warnings():
@@ -57,8 +63,9 @@ def test_the_trainer_then_serves_another_module(llama):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1)
 
-    trainer, other = Trainer(**QUIET), Other()
-    trainer.validate(small(llama), FineTuneData(val=ROWS), verbose=False)
+    trainer = Trainer(**QUIET)
+    other = Other()
+    trainer.validate(quick_module(llama), FineTuneData(val=ROWS), verbose=False)
     trainer.datamodule = None
     trainer.fit(other, torch.utils.data.DataLoader([1.0]))
     assert other.weight == 0
@@ -66,15 +73,17 @@ def test_the_trainer_then_serves_another_module(llama):
 
 
 def test_arguments_that_equal_lightnings_defaults_are_the_users_choice(llama):
-    class Count(Callback):
+    class CountSanityBatches(Callback):
         batches = 0
 
         def on_validation_batch_end(self, trainer, *_):
-            self.batches += trainer.sanity_checking
+            if trainer.sanity_checking:
+                self.batches += 1
 
     def fit(**options):
-        trainer = Trainer(**{**QUIET, "enable_progress_bar": True}, callbacks=[count := Count(), bar], **options)
-        trainer.fit(small(llama), FineTuneData(ROWS[:2], ROWS, batch_size=2))
+        count = CountSanityBatches()
+        trainer = Trainer(**{**QUIET, "enable_progress_bar": True}, callbacks=[count, bar], **options)
+        trainer.fit(quick_module(llama), FineTuneData(ROWS[:2], ROWS, batch_size=2))
         return count.batches, Path(trainer.default_root_dir)
 
     bar = TQDMProgressBar()
@@ -85,7 +94,7 @@ def test_arguments_that_equal_lightnings_defaults_are_the_users_choice(llama):
 
 
 def test_a_subclass_may_override_hooks_without_calling_ours(llama):
-    class Own(CausalLM):
+    class Subclass(CausalLM):
         def configure_callbacks(self):
             return Checkpoints(every_steps=1, keep=9)
 
@@ -95,8 +104,8 @@ def test_a_subclass_may_override_hooks_without_calling_ours(llama):
         on_fit_start = on_train_start = on_train_batch_end = on_before_optimizer_step = nothing
         on_validation_start = on_validation_epoch_end = nothing
 
-    for kind in (CausalLM, Own):
-        module = kind(llama, generation={"max_new_tokens": 1})
-        tiny.trainer(kind.__name__).fit(module, FineTuneData(ROWS, ROWS[:2], batch_size=4))
-    assert history("Own") == history("CausalLM")
-    assert len(list(Path("Own/checkpoints").iterdir())) == 5
+    for module_class in (CausalLM, Subclass):
+        module = module_class(llama, generation={"max_new_tokens": 1})
+        tiny.trainer(module_class.__name__).fit(module, FineTuneData(ROWS, ROWS[:2], batch_size=4))
+    assert history("Subclass") == history("CausalLM")
+    assert len(list(Path("Subclass/checkpoints").iterdir())) == 5

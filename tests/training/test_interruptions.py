@@ -1,4 +1,4 @@
-"""Signals, a second writer and a full disk."""
+"""A run copes with signals, a second writer and a full disk."""
 
 import os
 import resource
@@ -18,30 +18,31 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 class During(Callback):
-    """Does something in the second batch."""
+    """Calls `action` once, at the start of the second batch."""
 
     def __init__(self, action):
         self.action = action
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         if index == 1 and self.action:
-            action, self.action = self.action, None
+            action = self.action
+            self.action = None
             action()
 
     on_predict_batch_start = on_test_batch_start = on_train_batch_start
 
 
 def answer(llama, stage="predict", folder="run", callbacks=(), **writer):
-    module, data = (
-        CausalLM(llama, generation={"max_new_tokens": 4}),
-        FineTuneData(**{stage: tiny.rows(6)}, batch_size=2),
-    )
-    getattr(tiny.trainer(folder, callbacks=[PredictionWriter(**writer), *callbacks]), stage)(module, data)
+    """Write the answers to six rows with `trainer.predict` or `trainer.test`, whichever `stage` names."""
+    module = CausalLM(llama, generation={"max_new_tokens": 4})
+    data = FineTuneData(**{stage: tiny.rows(6)}, batch_size=2)
+    trainer = tiny.trainer(folder, callbacks=[PredictionWriter(**writer), *callbacks])
+    getattr(trainer, stage)(module, data)
 
 
 @contextmanager
 def full_disk(size=64):
-    """The kernel refuses to let any file grow past this size."""
+    """Yield a function after whose call the kernel lets no file grow past `size` bytes, until the block ends."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
@@ -51,6 +52,7 @@ def full_disk(size=64):
 
 @pytest.fixture
 def ctrl_c():
+    """Install Python's default handler for Ctrl-C, and check that the test leaves it in place."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     yield
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
@@ -88,6 +90,8 @@ def test_last_without_a_checkpoint_says_that_it_starts_anew(llama, capsys):
 
 def test_a_folder_and_a_file_of_predictions_have_one_writer(llama):
     def refused(second):
+        """Return callbacks that start `second` in the middle of a run, and check that it is refused."""
+
         def attempt():
             with pytest.raises(UsageError, match="Another process is writing to"):
                 second()
@@ -98,17 +102,21 @@ def test_a_folder_and_a_file_of_predictions_have_one_writer(llama):
     seen = []
     fit(llama, "run", refused(lambda: fit(llama, "run", ckpt_path="last")), max_epochs=1)
     answer(llama, callbacks=refused(lambda: answer(llama)))
-    other = CausalLM(llama, generation={"max_new_tokens": 1}), FineTuneData(predict=tiny.rows(2))
-    answer(
-        llama,
-        callbacks=refused(lambda: tiny.trainer("b", callbacks=PredictionWriter("run/predictions")).predict(*other)),
-    )
+
+    other_module = CausalLM(llama, generation={"max_new_tokens": 1})
+    other_data = FineTuneData(predict=tiny.rows(2))
+
+    def predict_from_another_folder():
+        tiny.trainer("b", callbacks=PredictionWriter("run/predictions")).predict(other_module, other_data)
+
+    answer(llama, callbacks=refused(predict_from_another_folder))
     assert len(seen) == 3 and len(tiny.read_jsonl("run/predictions/predict.jsonl")) == 6
     assert not list(Path("run").rglob(".*"))
 
 
 def test_a_full_disk_is_an_error_without_a_traceback(llama, cli):
-    fit(llama, "run", max_epochs=1), answer(llama)
+    fit(llama, "run", max_epochs=1)
+    answer(llama)
     with full_disk() as fill:
         fill()
         with pytest.raises(UsageError, match=r"Could not write .*config.yaml: file too large. Make room"):
@@ -124,8 +132,12 @@ def test_a_full_disk_is_an_error_without_a_traceback(llama, cli):
 
 
 def test_sigterm_on_a_full_disk_promises_no_resume(llama, capsys):
+    def fill_and_terminate():
+        fill()
+        signal.raise_signal(signal.SIGTERM)
+
     with full_disk(8192) as fill, pytest.raises(SystemExit):
-        fit(llama, "run", [During(lambda: (fill(), signal.raise_signal(signal.SIGTERM)))], data={"val": None})
+        fit(llama, "run", [During(fill_and_terminate)], data={"val": None})
     assert "after step 1. It has no checkpoint." in capsys.readouterr().err
 
 
