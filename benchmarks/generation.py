@@ -19,7 +19,7 @@ def run_lit_ft(arguments, prompts):
     from lit_ft import CausalLM, FineTuneData
 
     module = CausalLM(arguments.model, generation={"max_new_tokens": arguments.tokens})
-    module.builder.never_train()  # as `lit-ft predict` does
+    module.never_train()  # as `lit-ft predict` does
     trainer = Trainer(accelerator=arguments.device, devices=1, precision=arguments.precision, barebones=True)
     trainer.validate(module, FineTuneData(val=[{"text": "This loads the model."}]), verbose=False)
     data = FineTuneData(predict=[{"messages": messages} for messages in prompts])

@@ -25,7 +25,7 @@ def run(name, folder, fit_options):
     """Train and test the named run in `folder`, and return its score, its step time and what the model lost."""
     from lit_ft.cli import main as cli
     from lit_ft.reporting.history import History
-    from lit_ft.training.steps import Steps
+    from lit_ft.training.step_control import StepControl
 
     kind, guard = name.split(", ")[:2]
     model = f"{MODEL}-Instruct" if kind == "chat" else MODEL
@@ -34,7 +34,7 @@ def run(name, folder, fit_options):
         recipes += ["-c", "keep"]
 
     step_ends = []
-    Steps.on_train_batch_end = lambda *_: step_ends.append(time.process_time())
+    StepControl.on_train_batch_end = lambda *_: step_ends.append(time.process_time())
     shared = [f"--trainer.default_root_dir={folder}", "--trainer.devices=1", "--model.generation.max_new_tokens=8"]
     cli(["fit", *recipes, *fit_options, *shared, f"--model.pretrained={model}", f"--data.train={TASK}"])
     cli(["test", *shared, f"--model.pretrained={folder}", f"--data.test={TASK}", "--data.eval_batch_size=64"])

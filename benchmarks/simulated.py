@@ -26,14 +26,18 @@ from torch.utils._pytree import tree_leaves
 
 from lit_ft import CausalLM, cli
 from lit_ft.common.batch import MAIN, Batch
-from lit_ft.compute import activation_checkpointing, engine, head, network
+from lit_ft.compute import activation_checkpointing, head, memory_plan, network
 from lit_ft.compute.budget import usable_memory
 from lit_ft.compute.cuda.attention import FLASH, KernelMask
+from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig
+from lit_ft.compute.routes import RouteChoice
 from lit_ft.models import experts
+from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.source import ModelSource
-from lit_ft.modules.step import TrainingStep
+from lit_ft.models.spec import Purpose
 from lit_ft.parallel import FSDP2Strategy, FSDPBackend, backend_for
+from lit_ft.training.step import TrainingStep
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 CONFIGS = {
@@ -188,15 +192,15 @@ def build_engine(module, backend, peak):
         patch.object(ModelSource, "model", fake_model),
         patch.object(torch.nn.Module, "_apply", lambda self, *_, **__: self),
     ):
-        fake_engine = engine.Engine(module.builder, torch.bfloat16, backend, is_lazy=True)
+        fake_engine = Engine.build(module.spec, backend, Purpose.EXPORT, torch.bfloat16)  # which places nothing
 
     with peak:
         for owner in fake_engine.network.modules():
             for key, parameter in list(owner.named_parameters(recurse=False)):
                 if not isinstance(parameter, FakeTensor):
                     setattr(owner, key, torch.nn.Parameter(FAKE.from_tensor(parameter.data), parameter.requires_grad))
-        with patch.object(module.builder, "cast"):
-            fake_engine.place(torch.bfloat16, backend)
+        with patch.object(LoadedModel, "cast"):
+            fake_engine.move_to(backend, torch.bfloat16)
     return fake_engine
 
 
@@ -206,9 +210,12 @@ def prepare_as_on_gpu(fake_engine, module, case):
     config = MemoryConfig(
         "cuda", torch.bfloat16, module.optim, sharding, longest=case.tokens, batch_tokens=BATCH_SIZE * case.tokens
     )
-    with patch.object(engine, "free_memory", lambda *_: usable_memory("cuda", case.device_gb * 1e9)):
-        fake_engine.budget(module.memory, config)
-    fake_engine.network.route = network.Route.PACKED
+    with (
+        patch.object(memory_plan, "free_memory", lambda *_: usable_memory("cuda", case.device_gb * 1e9)),
+        patch.object(Engine, "_choose_route", lambda *_: RouteChoice(network.Route.PACKED)),
+        patch.object(Engine, "_fuse_layers"),
+    ):
+        fake_engine.prepare("auto", training=True, memory=(module.memory, config), quietly=True)
     fake_engine.network.fusions.find(fake_engine.network.model, None, True)
 
 

@@ -29,6 +29,9 @@ Patches that are undone:
   `ckpt_path` has been noted. Lightning resolves that path before it calls any hook.
 - `lightning/loop.py` changes the class of a trainer's epoch loop for the length of a run. Lightning has no hook
   between two optimizer steps, at which a run can be saved or moved.
+- `lightning/closures.py` replaces the function by which a trainer's loop makes each micro-batch's closure, for the
+  length of a run on one device. No public hook surrounds both the forward and the backward pass, which a step that
+  has run out of memory must repeat.
 - `lightning/tuner.py` replaces the functions `_lr_find` and `_scale_batch_size` for the length of a run that has one
   of the `Tuner`'s callbacks. Lightning's would restore the run from a checkpoint of their own.
 - `transformers.py` replaces `set_param_for_module`, `_materialize_copy` and `caching_allocator_warmup`, and sets

@@ -15,6 +15,7 @@ from lit_ft.compute.head import chunks
 from lit_ft.generation.predictor import continue_prompts
 from lit_ft.modules.causal import CausalLM
 from lit_ft.processing.chat import Chat
+from lit_ft.training.extension import Extension
 from lit_ft.training.run import run_of
 
 # Pairs of a question for a chat model, and a beginning for a base model to continue.
@@ -41,7 +42,7 @@ _MIN_CONTEXT = 4 * _ANSWER_TOKENS
 _MIN_REST_PROBABILITY = 1e-6
 
 
-class Drift(Callback):
+class Drift(Extension, Callback):
     """Logs `val/drift`: the KL divergence from the starting model, in nats a token, on its answers to general prompts.
 
     It is measured at each validation and at the end. It keeps the starting model's likeliest tokens, and no weights.
@@ -58,9 +59,9 @@ class Drift(Callback):
     @staticmethod
     def suits(module: object) -> bool:
         """Return whether the module is a pretrained text model, with room for the prompts and their answers."""
-        if not isinstance(module, CausalLM) or module.builder.source.pretrained is None or module.builder.vision:
+        if not isinstance(module, CausalLM) or module.spec.source.pretrained is None or module.spec.vision:
             return False
-        context_length = module.builder.source.context_length
+        context_length = module.spec.source.context_length
         has_room = not context_length or context_length >= _MIN_CONTEXT
         return len(module.tokenizer) >= _MIN_VOCABULARY and has_room
 
@@ -88,7 +89,7 @@ class Drift(Callback):
 
         prompts = _encode_prompts(pl_module)
         answers = _greedy_answers(pl_module.engine, prompts)
-        self._start = {"prompts": prompts, "answers": answers, "is_chat": pl_module.builder.is_chat_model}
+        self._start = {"prompts": prompts, "answers": answers, "is_chat": pl_module.spec.is_chat_model}
         self._start["log_probs"], self._start["ids"] = self._score_answers(pl_module.engine, None)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
@@ -100,10 +101,7 @@ class Drift(Callback):
             return
 
         drift = 0.0 if trainer.sanity_checking else self._measure(pl_module.engine)
-        run.scores["val/drift"] = drift
-        run.history.rows[-1]["val/drift"] = drift
-        if not trainer.barebones:
-            pl_module.log("val/drift", drift)
+        run.add_score("val/drift", drift)
 
     def on_train_end(self, trainer: Trainer, pl_module: CausalLM) -> None:
         """Give the run its final drift, with a few answers from before and after training for the report."""
@@ -118,7 +116,7 @@ class Drift(Callback):
 
         run = run_of(trainer)
         run.history.rows[-1].setdefault("val/drift", drift)
-        run.drift = {"value": drift, "samples": samples}
+        run.findings["drift"] = {"value": drift, "samples": samples}
 
     def _measure(self, engine: Engine) -> float:
         """Return the mean KL divergence from the starting model to the present one, alike on all ranks.
@@ -160,7 +158,7 @@ class Drift(Callback):
 def _encode_prompts(module: CausalLM) -> list[list[int]]:
     """Return the tokens of the questions for a chat model, or of the beginnings for a base model."""
     tokenizer = module.tokenizer
-    if not module.builder.is_chat_model:
+    if not module.spec.is_chat_model:
         return [tokenizer.encode(beginning, add_special_tokens=True) for _, beginning in _PROMPTS]
 
     chat = Chat(tokenizer)

@@ -9,9 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.training.checkpoints import checkpoints_of
+from lit_ft.training.extension import Extension
 from lit_ft.training.results import write_run
 from lit_ft.training.resume import move_to
-from lit_ft.training.run import Run, run_of
+from lit_ft.training.run import Restart, Run, run_of
 
 
 class _Validation(NamedTuple):
@@ -34,7 +36,7 @@ class _SavedState(TypedDict):
     strikes: int
 
 
-class EarlyStopWithRestart(Callback):
+class EarlyStopWithRestart(Extension, Callback):
     """Roll back to the last good validation after `patience` bad ones in a row, and go on more carefully.
 
     A bad validation is called a strike. Each restart has a lower learning rate and a new data order.
@@ -108,15 +110,16 @@ class EarlyStopWithRestart(Callback):
         if stage != "fit":
             return
         run = run_of(trainer)
-        if run.checkpoints is None:
+        checkpoints = checkpoints_of(run)
+        if checkpoints is None:
             raise UsageError("EarlyStopWithRestart goes back to checkpoints. Set trainer.enable_checkpointing=true.")
         self._check_validation_sets(trainer, run)
         if not all(run.backend.all_gather_object(run.folder.is_dir())):
             raise UsageError(f"A restart needs every node to read {run.folder}. Put the run in a shared folder.")
 
-        if run.checkpoints.monitor is None:
-            run.checkpoints.monitor = self.monitor
-            run.checkpoints.mode = self.mode
+        if checkpoints.monitor is None:
+            checkpoints.monitor = self.monitor
+            checkpoints.mode = self.mode
         self._good_validations = []
         self._strikes = 0
         self._protect_checkpoints(run)
@@ -161,8 +164,9 @@ class EarlyStopWithRestart(Callback):
 
     def _protect_checkpoints(self, run: Run) -> None:
         """Keep the first, the best and the last good checkpoint from being deleted as newer ones are saved."""
-        assert run.checkpoints is not None
-        run.checkpoints.needed = {0, self._best.step, self._last_good.step}
+        checkpoints = checkpoints_of(run)
+        assert checkpoints is not None
+        checkpoints.needed = {0, self._best.step, self._last_good.step}
 
     def between_steps(self, trainer: Trainer) -> None:
         """Restart a run that has diverged, or stop it if the restarts are used up.
@@ -200,7 +204,7 @@ class EarlyStopWithRestart(Callback):
     def _restart(self, trainer: Trainer, run: Run, cause: str) -> None:
         """Record a restart, and roll the run back to the checkpoint of the last good validation."""
         checkpoint = _open_checkpoint(run, self._last_good.step)
-        restart = {
+        restart: Restart = {
             "at_step": trainer.global_step,
             "to_step": checkpoint.step,
             "cause": cause,
@@ -235,11 +239,12 @@ def _save_rolled_back_run(run: Run, checkpoint: Checkpoint) -> None:
 
     The saved step replaces the later ones, so that a resume stays on the new course.
     """
-    assert run.checkpoints is not None
-    best_step_is_abandoned = (run.checkpoints.best_step or 0) > checkpoint.step
+    checkpoints = checkpoints_of(run)
+    assert checkpoints is not None
+    best_step_is_abandoned = (checkpoints.best_step or 0) > checkpoint.step
     if best_step_is_abandoned:
-        run.checkpoints.load_state_dict(checkpoint.contents["callbacks"][run.checkpoints.state_key])
-    run.checkpoints.save(run)
+        checkpoints.load_state_dict(checkpoint.contents["callbacks"][checkpoints.state_key])
+    checkpoints.save(run)
 
     if run.writes:
         with suppress(OSError):

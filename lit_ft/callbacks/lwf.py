@@ -8,11 +8,12 @@ from torch import Tensor
 
 from lit_ft.common.batch import MAIN
 from lit_ft.common.errors import UsageError, check_shapes
-from lit_ft.compute.frozen import FrozenModel
+from lit_ft.compute.frozen import Snapshot
 from lit_ft.data.sampling.loaders import Stream
 from lit_ft.modules.causal import CausalLM
 from lit_ft.objectives.distillation import MatchTeacher
 from lit_ft.objectives.forward import StreamLoss
+from lit_ft.training.extension import Extension
 from lit_ft.training.run import callbacks_of, run_of
 
 _LOSS_NAME = "lwf"
@@ -21,7 +22,7 @@ _REFERENCE_STREAM = "reference"
 """The stream of the reference sequences, which marks them in a batch as there for this term alone."""
 
 
-class LwF(Callback):
+class LwF(Extension, Callback):
     """Keep the model's predictions near those that it made when this fit began.
 
     It adds `strength × temperature² × KL(teacher ‖ student)`, averaged over tokens like the loss. The teacher is the
@@ -35,6 +36,8 @@ class LwF(Callback):
         examples_per_step: How many reference examples go along with each step, besides the step's own.
     """
 
+    guard_name = "LwF"
+
     def __init__(
         self, strength: float = 1.0, temperature: float = 2.0, reference: Any = None, examples_per_step: int = 2
     ) -> None:
@@ -47,7 +50,7 @@ class LwF(Callback):
         self.reference = reference
         self.examples_per_step = examples_per_step
 
-        self._teacher: FrozenModel | None = None
+        self._teacher: Snapshot | None = None
         self._resumed_teacher_weights: Mapping[str, Tensor] | None = None
 
     @property
@@ -96,7 +99,7 @@ class LwF(Callback):
             return
         if self._resumed_teacher_weights is not None:
             check_shapes("The checkpoint's teacher", self._resumed_teacher_weights, pl_module.engine.shapes())
-        self._teacher = FrozenModel(pl_module.engine, self._resumed_teacher_weights)
+        self._teacher = Snapshot(pl_module.engine, self._resumed_teacher_weights)
         self._resumed_teacher_weights = None
 
         objective = MatchTeacher(self._teacher, self.strength, self.temperature)

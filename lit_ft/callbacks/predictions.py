@@ -12,12 +12,13 @@ from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.files import atomic, draft_of, file_name, publish, remove, sole_writer, writing
 from lit_ft.modules.causal import CausalLM
+from lit_ft.training.extension import Extension
 
 _LINE_SEPARATORS = "\x85\u2028\u2029"  # legal in a JSON string, but some readers end a line there
 _ID_DTYPE = "<i4"
 
 
-class PredictionWriter(Callback):
+class PredictionWriter(Extension, Callback):
     """Writes `predictions/<set>.jsonl` in `test` and `predict`, in input order. A file of them can be trained on.
 
     Args:

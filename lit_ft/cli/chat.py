@@ -149,7 +149,7 @@ def _load_speakers(arguments: argparse.Namespace) -> list[_Speaker]:
     speaker = _Speaker("[this model] ", _load_weights(module))
     other_label = f"[{printable(arguments.compare) or 'at the start'}] "
 
-    source = module.builder.source
+    source = module.spec.source
     if source.adapter is not None and resolve_path(other_name) == source.base[0]:
         # An adapter's base needs no second copy of the weights.
         return [speaker, _Speaker(other_label, module, module.model.disable_adapter)]
@@ -170,7 +170,7 @@ def _new_module(name: str, arguments: argparse.Namespace) -> CausalLM:
 def _load_weights(module: CausalLM) -> CausalLM:
     """Load the module's weights for one device, as `lit-ft predict` would, and return the module."""
     module.trainer = Trainer(devices=1, precision=default_precision("auto"), barebones=True)  # type: ignore[arg-type]
-    module.builder.never_train()
+    module.never_train()
     module.setup("predict")
     module.configure_model()
     return module
@@ -178,7 +178,7 @@ def _load_weights(module: CausalLM) -> CausalLM:
 
 def _starting_model(module: CausalLM) -> str:
     """Return the name of the model that this one was trained from: its run's config says it, or else its adapter."""
-    source = module.builder.source
+    source = module.spec.source
     with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
         config = yaml.safe_load((Path(source.name).parent / "config.yaml").read_bytes())
         if Path(source.name).name == "model" and (start := config["model"]["init_args"]["pretrained"]):

@@ -90,7 +90,7 @@ def main(command: str, options: list[str]) -> None:
 
     # A checkpoint's weights are loaded into the fp32 master weights, so only a model without one can do without them.
     if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
-        cli.model.builder.never_train()
+        cli.model.never_train()
 
     trainer_method = getattr(trainer, command)
     trainer_method(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])

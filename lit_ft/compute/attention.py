@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from lit_ft._compat.transformers import ATTENTION_IMPLEMENTATION
+from lit_ft._compat.transformers import ATTENTION_IMPLEMENTATION, register_attention
 from lit_ft.common.batch import upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.tree import Tree
@@ -330,5 +330,4 @@ def attention_weights(scores: Tensor, scoring: Scoring) -> Tensor:
     return F.dropout(weights, scoring.dropout) if scoring.dropout else weights
 
 
-AttentionInterface.register(_IMPLEMENTATION_NAME, tree_attention)
-AttentionMaskInterface.register(_IMPLEMENTATION_NAME, _make_mask)
+register_attention(_IMPLEMENTATION_NAME, tree_attention, _make_mask)

@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_ft.compute.fused.block import is_llama_block
 from lit_ft.compute.hybrid.mixers import mixers_in
-from lit_ft.models.builder import size_of
 from lit_ft.models.experts import experts_of, stacks_of
+from lit_ft.models.loaded import size_of
 
 FP32_BYTES = 4
 _NORM_BYTES_PER_FEATURE = 6  # a norm saves an fp32 and a 16-bit form of its input

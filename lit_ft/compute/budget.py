@@ -54,13 +54,12 @@ class MemoryOptions:
         if self.activation_offload and not self.activation_checkpointing:
             raise UsageError("model.activation_offload moves what activation checkpointing keeps. Turn that on.")
 
-    def budget(self, estimator: MemoryEstimator, memory: float, splits: bool = True) -> Budget:
+    def budget(self, estimator: MemoryEstimator, memory: float) -> Budget:
         """Choose the fewest checkpointed blocks with which the smallest useful pass fits, then the largest pass.
 
         Args:
             estimator: The estimator of the run's model.
             memory: The bytes that the run may take on each device.
-            splits: Whether a micro-batch may be split into several passes.
         """
         longest = estimator.setting.longest
         batch_tokens = max(estimator.setting.batch_tokens, longest)
@@ -72,7 +71,7 @@ class MemoryOptions:
         def fits(pass_tokens: int, checkpointed: int) -> bool:
             return estimate(pass_tokens, checkpointed).total <= _USABLE_SHARE * memory
 
-        if not splits:
+        if not estimator.setting.splits_batches:
             pass_sizes = [batch_tokens]
         elif self.pass_tokens:
             pass_sizes = [self.pass_tokens]

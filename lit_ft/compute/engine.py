@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,121 +13,182 @@ from lit_ft.common.batch import Batch
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_shapes
 from lit_ft.common.overrides import in_eval_mode
-from lit_ft.compute.budget import MemoryOptions, free_memory, memory_advice
-from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
+from lit_ft.compute.budget import MemoryOptions
+from lit_ft.compute.memory import MemoryConfig
+from lit_ft.compute.memory_plan import MemoryPlan, plan_memory
 from lit_ft.compute.network import Network, Route
 from lit_ft.compute.passes import split_into_passes
-from lit_ft.compute.routes import choose_route, gradient_fault
+from lit_ft.compute.routes import RouteChoice, choose_route, gradient_fault
 from lit_ft.compute.vision.network import VisionNetwork
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.factory import load_model
+from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.quantize import prepare_for_sharding
-from lit_ft.models.structure import blocks_of
-from lit_ft.parallel import Backend, Shard, backend_for
+from lit_ft.models.spec import ModelSpec, Purpose
+from lit_ft.parallel import Backend, Shard
 
 T = TypeVar("T")
+Packing = Literal["auto"] | bool
+"""Whether batches must be packed, must not be, or are packed wherever that is exact."""
+
+_UNPLANNED_PASS_TOKENS = 2048
 
 
 class Engine:
-    """Owns the network, and is how the step, the callbacks and generation run it under any strategy."""
+    """Runs one loaded model under any strategy. The training step, callbacks and generation all go through it.
 
-    def __init__(
-        self,
-        builder: ModelBuilder,
-        dtype: torch.dtype = torch.float32,
-        backend: Backend | None = None,
-        is_lazy: bool = False,
-    ) -> None:
-        self.builder, self.backend = builder, backend or backend_for(None)
-        self.loaded = loaded = builder.load(dtype, self.backend, is_lazy)
+    Make one with `Engine.build`, after which it can run. `prepare` makes it faster for a particular run, and changes
+    no result. The engine alone decides the settings of its network.
+    """
+
+    def __init__(self, loaded: LoadedModel, backend: Backend) -> None:
+        self.loaded = loaded
+        self.backend = backend
         self.network = Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)
-        self.pass_tokens = 2048
-        self.splits_batches = True
-        """Whether a micro-batch may take more than one backward pass."""
+        self.memory_plan: MemoryPlan | None = None
+        """How the present run uses the device's memory, once `prepare` has planned that."""
         self._sharded_by: str | None = None
-        self._checked_for: set[bool] = set()
-        """Whether the route has been tried for training, and for inference."""
-        if not is_lazy:
-            self.place(dtype, self.backend)
+        """The name of the strategy that has sharded the weights, if one has."""
+        self._route_checked_for: Literal["inference", "training"] | None = None
 
-    def place(self, dtype: torch.dtype, backend: Backend) -> None:
-        """Cast and shard the model for a trainer. It may have been under another one."""
-        network, self.backend = self.network, backend
-        network.device = torch.device("cpu") if backend.device.type == "cpu" else backend.device
-        if self._sharded_by is None:
-            if not (self.builder.unlearnt or backend.shards_weights) and self.builder.find_unlearnt(network.model):
-                log.warning(
-                    "The base model never learnt some of the template's tokens, and this adapter, which was made "
-                    "before the data was known, can't train them. Let `fit` load the model."
+    @classmethod
+    def build(
+        cls, spec: ModelSpec, backend: Backend, purpose: Purpose, compute_dtype: torch.dtype = torch.float32
+    ) -> Self:
+        """Load a model, and cast and shard it for the backend. All of the backend's ranks call this together.
+
+        A model that a trainer runs is moved to its device by that trainer. One that assists is moved and prepared here.
+        """
+        engine = cls(load_model(spec, purpose, compute_dtype, backend), backend)
+        if purpose is Purpose.EXPORT:
+            return engine
+        if purpose is Purpose.ASSIST and not spec.has_files:
+            # This is the user's own object, whose weights must keep their dtype for the fit that follows.
+            engine._change_settings(device=backend.load_device, compute_dtype=compute_dtype)
+        else:
+            engine.move_to(backend, compute_dtype)
+        if purpose is Purpose.ASSIST:
+            engine.put_weights_on_device()
+            engine.network.eval()
+            engine.prepare("auto", training=False, quietly=True)
+        return engine
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The description that the model was loaded from."""
+        return self.loaded.spec
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a strategy has sharded the weights, which can't be undone."""
+        return self._sharded_by is not None
+
+    def move_to(self, backend: Backend, compute_dtype: torch.dtype) -> None:
+        """Cast and shard the model for a trainer's strategy and precision. It may have run under another trainer."""
+        self.backend = backend
+        self._change_settings(device=torch.device("cpu") if backend.device.type == "cpu" else backend.device)
+        if self.is_sharded:
+            if (self._sharded_by, self.network.compute_dtype) != (backend.name, compute_dtype):
+                raise UsageError(
+                    f"This model is sharded by {self._sharded_by}, in {self.network.compute_dtype}. "
+                    "For another strategy or precision, load the run's model/ folder into a new one."
                 )
-            self.builder.cast(network.model, dtype)
-            network.compute_dtype = dtype
-            shapes = prepare_for_sharding(network.model, dtype, network.device) if backend.shards_weights else {}
-            backend.shard_model(network, network.blocks(), dtype, has_own=self.builder.has_files)
-            for name, size in shapes.items():
-                network.model.get_parameter(name).unpacked_size = size
-            self._sharded_by = backend.name if backend.shards_weights else None
-        elif (self._sharded_by, network.compute_dtype) != (backend.name, dtype):
-            raise UsageError(
-                f"This model is sharded by {self._sharded_by}, in {network.compute_dtype}. "
-                "For another strategy or precision, load the run's model/ folder into a new one."
-            )
-
-    def budget(self, options: MemoryOptions, setting: MemoryConfig) -> None:
-        """Choose the size of a pass and the blocks to repeat, alike on all ranks."""
-        network, backend = self.network, self.backend
-        self.footprint = footprint = MemoryEstimator(self.loaded, self.builder, setting)
-        if getattr(network.model, "is_activation_checkpointing", False) and options.activation_checkpointing == "auto":
-            options = replace(options, activation_checkpointing=True)
-        if not (getattr(network.model, "supports_gradient_checkpointing", True) and footprint.blocks):
-            if options.activation_checkpointing not in ("auto", False) or options.activation_offload:
-                name = type(network.model).__name__
-                raise UsageError(f"{name} does not support model.activation_checkpointing. Turn it off.")
-            options = replace(options, activation_checkpointing=False)
-        memory = min(backend.all_gather_object(free_memory(network.device, backend.local_ranks)))
-        budget = options.budget(footprint, memory, self.splits_batches)
-        count, total = budget.checkpointed, len(footprint.blocks)
-        network.checkpointed = blocks_of(network.model) if count and count == total else footprint.blocks[:count]
-        self.pass_tokens, network.offloads = budget.pass_tokens, options.activation_offload
-        self.memory_advice = memory_advice(
-            footprint, options, self.builder.has_adapter, bool(self.builder.quantize), budget
-        )
-        if setting.optim is not None:
-            sizes = f"about {budget.estimate.total / 1e9:.1f} of {memory / 1e9:.1f} GB"
-            repeats = f", with activation checkpointing in {count} of {total} blocks" * bool(count)
-            log.info(f"Passes of up to {max(self.pass_tokens, setting.longest):,} tokens{repeats}: {sizes}.")
-            if not budget.fits:
-                log.warning(f"The run may not fit. {self.memory_advice}")
-
-    def prepare(self, packing: Literal["auto"] | bool, training: bool, quietly: bool = False) -> None:
-        """Settle how a run computes its batches, once the strategy is set up. A fall-back is always logged."""
-        network = self.network
-        saves_memory = self.backend.shards_weights or self.builder.quantize or network.checkpointed
-        prepacks = network.device.type == "cpu" and not saves_memory
-        network.fusions.find(network.model, network.compute_dtype if prepacks else None, training)
-        if self._checked_for & {True, training}:
             return
-        with self.inference():
-            # In a list, because ZeRO 3 looks into whatever a forward pass returns.
-            [reason] = self.run(lambda: [choose_route(network, packing is not False, network.device)])
-        network.route = self.backend.broadcast(network.route)
-        while training and network.route is not Route.WHOLE:
-            if (fault := self.backend.broadcast(gradient_fault(network, self._gradient))) is None:
-                break
-            reason, network.route = fault, Route.PADDED if network.route is Route.PACKED else Route.WHOLE
-        route = network.route
+
+        network, model = self.network, self.loaded.model
+        self.loaded.cast(compute_dtype)
+        self._change_settings(compute_dtype=compute_dtype)
+        unpacked_sizes = prepare_for_sharding(model, compute_dtype, network.device) if backend.shards_weights else {}
+        backend.shard_model(network, network.blocks(), compute_dtype, self.spec.has_files)
+        for name, size in unpacked_sizes.items():  # sharding has replaced the quantized parameters
+            model.get_parameter(name).unpacked_size = size
+        self._sharded_by = backend.name if backend.shards_weights else None
+
+    def put_weights_on_device(self) -> None:
+        """Get the model ready to run outside a trainer, which leaves the weights on the CPU when it has finished.
+
+        If the user has moved the weights to an accelerator, the model computes there.
+        """
+        weights_device = next(self.network.parameters()).device
+        if weights_device.type != "cpu":
+            self._change_settings(device=weights_device)
+        if not self.backend.shards_weights:
+            self.network.to(self.network.device)
+
+    def prepare(
+        self,
+        packing: Packing,
+        training: bool,
+        memory: tuple[MemoryOptions, MemoryConfig] | None = None,
+        quietly: bool = False,
+    ) -> None:
+        """Choose how a run computes its batches: the memory plan, the fused layers and the route.
+
+        All ranks call this together, once the strategy is set up.
+
+        Args:
+            packing: The user's `model.packing`.
+            training: Whether the run takes gradients.
+            memory: The user's memory options and what the run needs. Without them, any earlier plan stays.
+            quietly: Log the route only if it is not the fastest.
+        """
+        if memory is not None:
+            options, config = memory
+            plan = self.memory_plan = plan_memory(self.loaded, options, config, self.backend)
+            self._change_settings(
+                checkpointed_blocks=plan.checkpointed_blocks, offloads_activations=options.activation_offload
+            )
+        self._fuse_layers(training)
+
+        needed_check: Literal["inference", "training"] = "training" if training else "inference"
+        if self._route_checked_for in ("training", needed_check):
+            return
+        route, reason = self._choose_route(packing is not False, training)
+        self._change_settings(route=route)
         if packing is True and route is not Route.PACKED:
             raise UsageError(
                 f"Packing is not exact for this model: {reason}. Use model.packing=auto, and no sequence_parallel."
             )
-        if reason or not quietly:
-            log.info(f"Batches run {route.value}{f', because {reason}' if reason else ''}.")
-        self._checked_for.add(training)
+        if reason:
+            log.info(f"Batches run {route.value}, because {reason}.")
+        elif not quietly:
+            log.info(f"Batches run {route.value}.")
+        self._route_checked_for = needed_check
 
-    def _gradient(self, loss: Callable[[], Tensor], of: Tensor) -> Tensor:
+    def release(self) -> None:
+        """Drop the fused layers that `prepare` made, and with them any copies of the weights."""
+        self.network.fusions.clear()
+
+    def _change_settings(self, **changes: object) -> None:
+        self.network.settings = replace(self.network.settings, **changes)  # type: ignore[arg-type]
+
+    def _fuse_layers(self, training: bool) -> None:
+        """Find the layers that have a fused form. On a CPU with memory to spare, also prepack the frozen weights."""
+        network = self.network
+        is_short_of_memory = self.backend.shards_weights or self.spec.quantize or network.settings.checkpointed_blocks
+        prepacks = network.device.type == "cpu" and not is_short_of_memory
+        network.fusions.find(network.model, network.compute_dtype if prepacks else None, training)
+
+    def _choose_route(self, try_packing: bool, training: bool) -> RouteChoice:
+        """Return the fastest route whose logits, and for training whose gradient, equal the model's own.
+
+        Rank 0's trials decide, so that all ranks take the same route.
+        """
+        # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
+        [choice] = self.infer(lambda: [choose_route(self.network, try_packing)])
+        choice = self.backend.broadcast(choice)
+        while training and choice.route is not Route.WHOLE:
+            fault = self.backend.broadcast(gradient_fault(self.network, choice.route, self._local_gradient))
+            if fault is None:
+                break
+            choice = RouteChoice(Route.PADDED if choice.route is Route.PACKED else Route.WHOLE, fault)
+        return choice
+
+    def _local_gradient(self, compute_loss: Callable[[], Tensor], tensor: Tensor) -> Tensor:
+        """Run `compute_loss` as a forward pass without dropout, and return this rank's gradient for one tensor."""
         with in_eval_mode(self.network), torch.enable_grad(), self.backend.without_reduction(self.network):
-            value = self.run(loss)
-            found = torch.autograd.grad(value, of, allow_unused=True)[0] if value.requires_grad else None
-        return torch.zeros_like(of) if found is None else found
+            loss = self.run(compute_loss)
+            gradient = torch.autograd.grad(loss, tensor, allow_unused=True)[0] if loss.requires_grad else None
+        return torch.zeros_like(tensor) if gradient is None else gradient
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work` as a forward pass of the network, in the run's precision. All ranks call this together."""
@@ -135,44 +196,62 @@ class Engine:
             return self.network(work)
 
     def infer(self, work: Callable[[], T]) -> T:
+        """Call `work` as `run` does, in eval mode and without gradients."""
         with self.inference():
             return self.run(work)
 
-    def to_device(self) -> None:
-        """For a model that no trainer moves."""
-        if not self.backend.shards_weights:
-            self.network.to(self.network.device)
-        self.network.eval()
-
     @contextmanager
     def inference(self) -> Iterator[None]:
+        """Enter eval mode, turn gradients off, and tell the strategy that no optimizer step follows."""
         with in_eval_mode(self.network), torch.no_grad(), self.backend.inference(self.network):
             yield
 
+    @property
+    def pass_tokens(self) -> int:
+        """The most tokens that are computed in one forward and backward pass."""
+        return _UNPLANNED_PASS_TOKENS if self.memory_plan is None else self.memory_plan.pass_tokens
+
+    def lower_pass_tokens(self, pass_tokens: int) -> None:
+        """Use smaller passes than were planned, for the rest of the run."""
+        assert self.memory_plan is not None
+        self.memory_plan = replace(self.memory_plan, pass_tokens=pass_tokens)
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether a micro-batch may take more than one backward pass."""
+        return self.memory_plan is None or self.memory_plan.splits_batches
+
     def passes(self, batch: Batch) -> list[Batch]:
-        """The batch in parts that fit. Where ranks must keep in step, each gets as many as any other."""
+        """Split a micro-batch into passes that fit in memory.
+
+        Where ranks must run their passes together, a rank with fewer gets fillers, so all ranks call this together.
+        """
         if not self.splits_batches:
             return [batch]
-        multiple = self.network.multiple if self.pass_tokens > self.network.multiple else 1
-        passes = split_into_passes(
-            batch, self.pass_tokens // multiple * multiple, packed=self.network.route is Route.PACKED
-        )
-        return [batch.filler() for _ in range(self.backend.passes_for_all(len(passes)) - len(passes))] + passes
+        # A packed sequence is rounded up, and must stay within the limit after that.
+        limit, multiple = self.pass_tokens, self.network.length_multiple
+        if limit > multiple:
+            limit -= limit % multiple
+        passes = split_into_passes(batch, limit, packed=self.network.route is Route.PACKED)
+        missing = self.backend.passes_for_all(len(passes)) - len(passes)
+        return [batch.filler() for _ in range(missing)] + passes
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """The parameters that are trained, under the names that they have in the model."""
-        return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        """Return the parameters that are trained, under the names that they have in the model."""
+        parameters = self.loaded.model.named_parameters()
+        return {name: parameter for name, parameter in parameters if parameter.requires_grad}
 
     def shapes(self) -> dict[str, torch.Size]:
-        """The whole shapes of the trainable parameters, however they are sharded."""
+        """Return the unsharded shape of each trainable parameter, by name."""
         return {name: self.backend.shape(parameter) for name, parameter in self.trainable().items()}
 
     def weights(self) -> dict[str, Shard | Tensor]:
-        """What a checkpoint holds of the model: the trained weights and the buffers."""
-        return {**self.backend.shards(self.trainable()), **persistent_buffers(self.network.model)}
+        """Return what a checkpoint holds of the model: this rank's shards of the trained weights, and the buffers."""
+        return {**self.backend.shards(self.trainable()), **persistent_buffers(self.loaded.model)}
 
     def load_weights(self, weights: Mapping[str, Tensor], origin: object) -> None:
-        buffers = persistent_buffers(self.network.model)
+        """Load unsharded weights and buffers, or refuse them if they don't fit. `origin` names them in the error."""
+        buffers = persistent_buffers(self.loaded.model)
         check_shapes(origin, weights, {**self.shapes(), **{name: buffer.shape for name, buffer in buffers.items()}})
         self.backend.load_weights(self.trainable(), weights)
         for name, buffer in buffers.items():

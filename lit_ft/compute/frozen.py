@@ -1,8 +1,10 @@
-"""A model that is not trained, whose predictions an objective compares with those of the one that is."""
+"""Models that score batches and are never trained: a DPO reference, LwF's teacher, or a distillation teacher."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,62 +12,139 @@ from torch import Tensor, nn
 from lit_ft.common.batch import Batch
 from lit_ft.common.overrides import Override, in_eval_mode, overriding
 from lit_ft.compute.engine import Engine
+from lit_ft.compute.network import States
 from lit_ft.compute.output import ModelOutput
+from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Shard
 
-_Slots = list[tuple[nn.Module, str, str]]
-"""Modules, an attribute of each, and the name of the parameter that it holds."""
 
+class FrozenModel(ABC):
+    """A model whose predictions an objective compares with those of the model that is being trained.
 
-class FrozenModel:
-    """The model as it was earlier, without a second model: its own layers, with copies of the trained weights."""
+    Objectives see only this interface. Its weights are either a `Snapshot` of the trained model's, or those of a
+    `SeparateModel`.
+    """
 
-    def __init__(self, engine: Engine, weights: Mapping[str, Tensor] | None = None) -> None:
-        """Without whole `weights`, it takes the model's present ones."""
-        network, backend = self._network, self._backend = engine.network, engine.backend
-        self._trainable = engine.trainable()
-        self._sharded = backend.shards_weights and not engine.builder.has_adapter
-        self._weights = {}
-        for name, parameter in self._trainable.items():
-            shard = backend.master(parameter) if weights is None else backend.shard_of(parameter, weights[name])
-            kept = shard if self._sharded else backend.all_gather(parameter, shard)
-            self._weights[name] = kept.to(backend.device, copy=True)
-        names = {parameter: name for name, parameter in self._trainable.items()}
-        slots = {
-            module: [(module, key, names[p]) for key, p in module.named_parameters(recurse=False) if p in names]
-            for module in network.model.modules()
-        }
-        self._in_blocks = {
-            block: [slot for module in block.modules() for slot in slots.pop(module, [])]
-            for block in (network.blocks() if backend.shards_weights else ())
-        }
-        self._outside = [slot for own in slots.values() for slot in own]
-
-    def state_dict(self) -> Mapping[str, Shard | Tensor]:
-        return self._backend.shards(self._trainable, self._weights) if self._sharded else self._weights
+    def __init__(self, engine: Engine) -> None:
+        self.network = engine.network
+        """The network that computes this model's forward pass."""
 
     def __call__(self, batch: Batch) -> ModelOutput:
-        """Call it inside the network's forward pass, on all ranks."""
-        run = batch if len(batch) else batch.filler()
-        with in_eval_mode(self._network), torch.no_grad(), self._in_place():
-            states = self._network.states(run.inputs, run.trained)  # its head keeps the frozen weights
-        return ModelOutput(lambda: states, batch, self._network.device, frozen=True)
+        """Score the batch's trained positions, without gradients.
+
+        All ranks call it together, inside the trained network's forward pass. A rank with an empty batch computes a
+        filler, because the others may need its shards.
+        """
+        with torch.no_grad():
+            states = self._states(batch if len(batch) else batch.filler())
+        return ModelOutput(lambda: states, batch, self.network.device, frozen=True)
+
+    @abstractmethod
+    def _states(self, batch: Batch) -> States:
+        """Run the frozen backbone on a batch that is not empty."""
+
+
+class SeparateModel(FrozenModel):
+    """Another model, loaded beside the trained one on the same devices and in the same precision."""
+
+    def __init__(self, spec: ModelSpec, beside: Engine) -> None:
+        backend = beside.backend.for_another_model()
+        super().__init__(Engine.build(spec, backend, Purpose.ASSIST, beside.network.compute_dtype))
+
+    def suits(self, engine: Engine) -> bool:
+        """Return whether this model is on the device, and in the dtype, that the engine computes with."""
+        return (self.network.device, self.network.compute_dtype) == (
+            engine.network.device,
+            engine.network.compute_dtype,
+        )
+
+    def _states(self, batch: Batch) -> States:
+        # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
+        [states] = self.network(lambda: [self.network.states(batch.inputs, batch.trained)])
+        return states
+
+
+class _Slot(NamedTuple):
+    """A place in the model that holds a trainable parameter."""
+
+    module: nn.Module
+    attribute: str
+    parameter_name: str
+
+
+class Snapshot(FrozenModel):
+    """The trained model as it was earlier.
+
+    It takes no second model. The trained model's own layers run, with copies in place of the trainable weights.
+    """
+
+    def __init__(self, engine: Engine, weights: Mapping[str, Tensor] | None = None) -> None:
+        """Copy the model's present trainable weights, or take the unsharded `weights` from a checkpoint."""
+        super().__init__(engine)
+        self._backend = engine.backend
+        self._trainable = engine.trainable()
+        # An adapter is small enough to keep whole on each rank, which saves gathering it in every pass.
+        self._is_sharded = engine.backend.shards_weights and not engine.spec.has_adapter
+        self._weights = {name: self._copy(name, weights) for name in self._trainable}
+
+        slots = self._slots_by_module()
+        self._block_slots: dict[nn.Module, list[_Slot]] = {}
+        if engine.backend.shards_weights:
+            for block in self.network.blocks():
+                self._block_slots[block] = [slot for module in block.modules() for slot in slots.pop(module, [])]
+        self._other_slots = [slot for module_slots in slots.values() for slot in module_slots]
+
+    def state_dict(self) -> Mapping[str, Shard | Tensor]:
+        """Return the frozen weights, in the form that a checkpoint takes."""
+        return self._backend.shards(self._trainable, self._weights) if self._is_sharded else self._weights
+
+    def _copy(self, name: str, weights: Mapping[str, Tensor] | None) -> Tensor:
+        """Return this rank's copy of one trainable weight, from `weights` or else from the model."""
+        backend, parameter = self._backend, self._trainable[name]
+        shard = backend.master(parameter) if weights is None else backend.shard_of(parameter, weights[name])
+        values = shard if self._is_sharded else backend.all_gather(parameter, shard)
+        return values.to(backend.device, copy=True)
+
+    def _slots_by_module(self) -> dict[nn.Module, list[_Slot]]:
+        """Return the places where each module of the model holds a trainable parameter."""
+        names = {parameter: name for name, parameter in self._trainable.items()}
+        return {
+            module: [
+                _Slot(module, attribute, names[parameter])
+                for attribute, parameter in module.named_parameters(recurse=False)
+                if parameter in names
+            ]
+            for module in self.network.model.modules()
+        }
+
+    def _states(self, batch: Batch) -> States:
+        # The head in the result holds on to the frozen weights, so it can be used after this block.
+        with in_eval_mode(self.network), self._frozen_weights_in_place():
+            return self.network.states(batch.inputs, batch.trained)
 
     @contextmanager
-    def _in_place(self) -> Iterator[None]:
-        with overriding(self._overrides(self._outside)), ExitStack() as hooks, ExitStack() as current:
+    def _frozen_weights_in_place(self) -> Iterator[None]:
+        """Make the model's layers read the frozen weights.
 
-            def enter(slots: _Slots, *_: object) -> None:
-                current.enter_context(overriding(self._overrides(slots)))
+        Under sharding, a block's are gathered just before it runs and dropped after it, as the strategy does its own.
+        """
+        with overriding(self._overrides(self._other_slots)), ExitStack() as hooks, ExitStack() as running_block:
 
-            for block, slots in self._in_blocks.items():  # one at a time, as a strategy gathers them
-                hooks.enter_context(block.register_forward_pre_hook(partial(enter, slots)))
-                hooks.enter_context(block.register_forward_hook(lambda *_: current.close(), prepend=True))
+            def enter_block(slots: list[_Slot], *_: object) -> None:
+                running_block.enter_context(overriding(self._overrides(slots)))
+
+            for block, slots in self._block_slots.items():
+                hooks.enter_context(block.register_forward_pre_hook(partial(enter_block, slots)))
+                hooks.enter_context(block.register_forward_hook(lambda *_: running_block.close(), prepend=True))
             yield
 
-    def _overrides(self, slots: _Slots) -> Iterator[Override]:
-        """An attribute of the instance hides the parameter from the layer's code, and from nothing else."""
-        for module, key, name in slots:
+    def _overrides(self, slots: list[_Slot]) -> Iterator[Override]:
+        """Yield an override that puts the whole frozen weight into each slot.
+
+        An instance attribute hides the parameter from the layer's code, and not from the optimizer or the strategy.
+        """
+        for module, attribute, name in slots:
             weight = self._weights[name]
-            whole = self._backend.all_gather(self._trainable[name], weight) if self._sharded else weight
-            yield module, key, whole.to(getattr(module, key).dtype)
+            if self._is_sharded:
+                weight = self._backend.all_gather(self._trainable[name], weight)
+            yield module, attribute, weight.to(getattr(module, attribute).dtype)

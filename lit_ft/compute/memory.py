@@ -1,7 +1,7 @@
 """The memory that a run takes on each device, estimated from the model's structure and the options."""
 
 from collections.abc import Iterable
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from lit_ft.compute.block_memory import (
 )
 from lit_ft.compute.fused.fusions import MOST_PREPACKED_BYTES
 from lit_ft.compute.head import chunk_logits
-from lit_ft.models.builder import LoadedModel, ModelBuilder, size_of
+from lit_ft.models.loaded import LoadedModel, size_of
 from lit_ft.models.structure import blocks_of, decoder_of, head_of
 from lit_ft.optim.build import find_recipe
 from lit_ft.optim.options import Optim
@@ -43,6 +43,7 @@ class MemoryConfig:
         longest: The number of tokens in the largest group of sequences, which no pass can be smaller than.
         batch_tokens: The most tokens that a micro-batch may have.
         sequence_parallel: The number of ranks that divide each pass's tokens among them.
+        splits_batches: Whether a micro-batch may be split into several passes.
     """
 
     device: str
@@ -54,13 +55,7 @@ class MemoryConfig:
     longest: int = 0
     batch_tokens: int = 0
     sequence_parallel: int = 1
-    # Another way to give `sharding`: a strategy's name and its number of shards.
-    strategy: InitVar[str | None] = None
-    shards: InitVar[int] = 1
-
-    def __post_init__(self, strategy: str | None, shards: int) -> None:
-        if strategy is not None:
-            self.sharding = Sharding.from_strategy(strategy, shards, shards)
+    splits_batches: bool = True
 
 
 class Estimate(NamedTuple):
@@ -94,7 +89,7 @@ class MemoryEstimator:
         stored: The bytes of all the model's weights, before any sharding.
     """
 
-    def __init__(self, loaded: LoadedModel, builder: ModelBuilder, setting: MemoryConfig) -> None:
+    def __init__(self, loaded: LoadedModel, setting: MemoryConfig) -> None:
         model = loaded.model
         self.setting = setting
         self.blocks = blocks_of(decoder_of(model))
@@ -103,11 +98,11 @@ class MemoryEstimator:
         self._hidden_size: int = getattr(self._text_config, "hidden_size", 0)
         self._vocab_size: int = getattr(self._text_config, "vocab_size", 0)
         self._value_bytes = setting.dtype.itemsize
-        self._quantization = builder.quantize or ("nf4" if builder.source.quantized_by else None)
-        self._is_full_fine_tune = not (builder.has_adapter or self._quantization or builder.is_frozen)
+        self._quantization = loaded.spec.quantize or ("nf4" if loaded.spec.source.quantized_by else None)
+        self._is_full_fine_tune = loaded.has_master_weights and not self._quantization
 
         self._measure_weights(model)
-        self._measure_trained_weights(model, builder)
+        self._measure_trained_weights(loaded)
         self._measure_blocks(loaded)
         self._active_weight_count = self._count_active_weights(model)
 
@@ -153,12 +148,12 @@ class MemoryEstimator:
             gradients = (FP32_BYTES + self._value_bytes) * trained_count
         return _ShardedUnit(weights, gradients)
 
-    def _measure_trained_weights(self, model: nn.Module, builder: ModelBuilder) -> None:
+    def _measure_trained_weights(self, loaded: LoadedModel) -> None:
         """Note how many weights are trained, and the bytes of their optimizer state."""
         trainables = []
         self._optimizer_state_bytes = 0.0
         if self.setting.optim:
-            trainables = list(builder.describe(model, backend_for(None), 0.0).values())
+            trainables = list(loaded.describe_trainable(backend_for(None), 0.0).values())
             recipe, arguments = find_recipe(self.setting.optim)
             self._optimizer_state_bytes = sum(recipe.state(trainable, arguments) for trainable in trainables)
 
@@ -166,7 +161,7 @@ class MemoryEstimator:
         self._trained_count = sum(counts)
         self._largest_trained_count = max(counts, default=0)
 
-        head = head_of(model)
+        head = head_of(loaded.model)
         self._trained_head_count = 0
         if head and trainables:
             self._trained_head_count = sum(size_of(weight) for weight in head.parameters() if weight.requires_grad)

@@ -1,20 +1,23 @@
-"""One forward pass, from a padded batch to the hidden states that the head needs. This is what strategies shard.
+"""One forward pass, from a padded batch to the hidden states that the LM head needs.
 
-A batch stays on the host, where the row and its indices are worked out, so a pass never waits for the device.
+`Network` is the module that strategies wrap and shard. A batch stays on the host, where the packed sequence and its
+indices are worked out, so a pass never waits for the device.
 """
 
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from types import MethodType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput as BackboneOutput
 
 from lit_ft.common.batch import Tensors, per_token, plain_token, upload
 from lit_ft.common.overrides import Override, overriding
@@ -30,43 +33,84 @@ from lit_ft.parallel import SequenceGroup
 
 T = TypeVar("T")
 
+_CPU_16_BIT_MULTIPLE = 16
+
 
 class Route(Enum):
+    """How a batch goes through the model, from the fastest way to the most general. The values are for the log."""
+
     PACKED = "packed, with shared prefixes computed once and a chunked head"
     PADDED = "padded, with a chunked head"
     WHOLE = "padded, through the model's own forward"
 
 
+@dataclass(frozen=True)
+class NetworkSettings:
+    """Where and how a network computes. The defaults are correct for any model, and the `Engine` chooses better."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    compute_dtype: torch.dtype = torch.float32
+    route: Route = Route.WHOLE
+    checkpointed_blocks: Sequence[nn.Module] = ()
+    """The blocks whose activations are recomputed in the backward pass."""
+    offloads_activations: bool = False
+    """Whether the inputs of checkpointed blocks are kept in the host's memory."""
+
+
 class States(NamedTuple):
-    """What a forward pass leaves for the head."""
+    """The hidden states that a forward pass leaves for the LM head."""
 
     hidden: Tensor
-    """One row for each wanted position, in the order of the batch."""
+    """The last hidden state at each wanted position, in the order of the batch: (positions, hidden).
+
+    On the route `WHOLE` these are the logits already, and `head` does nothing.
+    """
     head: Head | NoHead
     token_index: Tensor | None = None
-    """For each cell of the batch, its index among the tokens that the backbone computed, or -1."""
+    """Each batch position's index among the tokens that the backbone computed, or -1: (sequences, width)."""
     router_losses: Tensor | None = None
-    """For each sequence, the weighted loss that balances the load of its experts."""
+    """The weighted load-balancing loss of a mixture of experts: (sequences,)."""
     rows: Tensor | None = None
-    """For each row of `hidden`, its index among the tokens that the backbone computed. It is on the host."""
+    """Each wanted position's index among the tokens that the backbone computed, on the host: (positions,)."""
 
 
 class Network(nn.Module):
+    """Wraps a causal LM, and runs its backbone on a batch by the fastest route that is exact for it."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        self.route = Route.WHOLE
-        self.compute_dtype = torch.float32
-        self.device = torch.device("cpu")
+        self.settings = NetworkSettings()
+        """Replaced by the `Engine` that owns this network, and by nothing else."""
         self.image_layers: list[nn.Module] = []
-        self.checkpointed: Sequence[nn.Module] = ()
-        self.offloads = False
-        self.sequence_group: SequenceGroup | None = None
-        self.loss_scale: float | None = None
+        """The modules that only images go through."""
         self.computed = Counter[str]()
-        """The `tokens` that the blocks have computed, and the `positions` that reached the head."""
+        """Counts of the `tokens` that the blocks have computed, and of the `positions` that reached the head."""
         self.fusions = Fusions()
         self.mixers = mixers_of(model)
+        """The recurrent and convolutional layers of a hybrid model."""
+        self._sequence_group: SequenceGroup | None = None
+        self._loss_scale: float | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the network computes on."""
+        return self.settings.device
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype of the matmuls."""
+        return self.settings.compute_dtype
+
+    @property
+    def route(self) -> Route:
+        """The route that batches take."""
+        return self.settings.route
+
+    @property
+    def sequence_group(self) -> SequenceGroup | None:
+        """The ranks that share the tokens of the running forward pass, under sequence parallelism."""
+        return self._sequence_group
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -75,66 +119,121 @@ class Network(nn.Module):
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
     @property
-    def multiple(self) -> int:
-        """What a packed row is rounded up to. A CPU compiles a bf16 matmul for each new shape, and keeps it."""
-        return 16 if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
+    def length_multiple(self) -> int:
+        """The multiple that a packed sequence's length is rounded up to.
+
+        A CPU compiles a 16-bit matmul for each new shape and keeps it, so the number of shapes must stay small.
+        """
+        return _CPU_16_BIT_MULTIPLE if self.device.type == "cpu" and self.compute_dtype != torch.float32 else 1
 
     def blocks(self) -> list[nn.Module]:
-        """What strategies gather one at a time. Every pass runs each of them once."""
+        """Return the transformer blocks that a sharding strategy gathers one at a time. Each pass runs each once."""
         return blocks_of(self.model)
 
-    def forward(self, work: Callable[[], T]) -> T:
-        """Run `work` with the weights outside the blocks gathered, and with our forms of the layers in place."""
-        with overriding(self.fusions.overrides()), overriding(checkpointed(self.checkpointed, self.offloads)):
-            return work()
+    def forward(
+        self, work: Callable[[], T], sequence_group: SequenceGroup | None = None, loss_scale: float | None = None
+    ) -> T:
+        """Call `work` as one forward pass, with fused layers and activation checkpointing in place.
 
-    def states(self, inputs: Tensors, wanted: Tensor) -> States:
-        """Run the backbone. `wanted` marks the cells of the batch whose hidden states are needed."""
-        with overriding([(self.config, "use_cache", False)] if self.config else []):  # a repeated block would add to it
-            return self._states(inputs, wanted)
+        A sharding strategy gathers the weights outside the blocks around this call, so `states` and the LM head may
+        only be used inside it.
 
-    def _states(self, inputs: Tensors, wanted: Tensor) -> States:
-        real = inputs["attention_mask"].bool()
-        inputs = self.with_positions({**inputs, "input_ids": inputs["input_ids"].where(real, plain_token(inputs))})
-        if self.route is Route.WHOLE:
-            arguments = self.arguments_for(self.model, inputs)
-            output = self.model(arguments.pop("input_ids", upload(inputs["input_ids"], self.device)), **arguments)
-            logits = output if isinstance(output, Tensor) else output[0] if type(output) is tuple else output.logits
-            return States(self._rows(logits.flatten(0, 1), wanted.flatten().nonzero()[:, 0]), NoHead(logits.shape[-1]))
-        if self.route is Route.PACKED:
-            # Nothing after the last wanted position matters, except to a router's statistics.
-            output, index = self.run_packed(inputs, real if self._router_weight else wanted)
+        Args:
+            work: The computation, which typically calls `states` and takes a loss.
+            sequence_group: The ranks that divide this pass's tokens among them.
+            loss_scale: The factor by which fp16 training will scale the loss. The head needs it, because it takes its
+                gradient during the forward pass.
+        """
+        outer_pass = self._sequence_group, self._loss_scale
+        self._sequence_group = sequence_group
+        self._loss_scale = loss_scale
+        checkpointing = checkpointed(self.settings.checkpointed_blocks, self.settings.offloads_activations)
+        try:
+            with overriding(self.fusions.overrides()), overriding(checkpointing):
+                return work()
+        finally:
+            self._sequence_group, self._loss_scale = outer_pass
+
+    def states(self, inputs: Tensors, wanted: Tensor, route: Route | None = None) -> States:
+        """Run the backbone on a right-padded batch, and return the hidden states at the wanted positions.
+
+        Args:
+            inputs: The model's inputs on the host, each (sequences, width).
+            wanted: Whether the hidden state at each position is needed: (sequences, width).
+            route: A route to try in place of the network's own.
+        """
+        # A checkpointed block would add its keys to a KV cache a second time when it is recomputed.
+        without_kv_cache = [(self.config, "use_cache", False)] if self.config else []
+        with overriding(without_kv_cache):
+            is_real = inputs["attention_mask"].bool()
+            input_ids = inputs["input_ids"].where(is_real, plain_token(inputs))
+            inputs = self.with_positions({**inputs, "input_ids": input_ids})
+            route = route or self.route
+            if route is Route.WHOLE:
+                return self._logits_from_model(inputs, wanted)
+            return self._states_from_backbone(inputs, wanted, is_real, packs=route is Route.PACKED)
+
+    def _logits_from_model(self, inputs: Tensors, wanted: Tensor) -> States:
+        """Run the model's own `forward`, which computes the logits of every position, and keep the wanted ones."""
+        arguments = self.arguments_for(self.model, inputs)
+        arguments.pop("input_ids", None)  # a user's module may have another name for its first argument
+        output = self.model(upload(inputs["input_ids"], self.device), **arguments)
+        if isinstance(output, Tensor):
+            logits = output
+        elif type(output) is tuple:
+            logits = output[0]
         else:
-            # No token sees the padding after it. Told of it, the model would build a mask of width × width.
-            output = self.run_backbone({**inputs, "attention_mask": torch.ones_like(inputs["attention_mask"])})
-            index = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-        hidden, head = output.last_hidden_state.flatten(0, 1), Head(self.model, output, self.loss_scale)
-        head.share = (self.sequence_group.rank, self.sequence_group.size) if self.sequence_group else (0, 1)
-        self.computed.update(tokens=len(hidden) // head.share[1], positions=int(wanted.sum()) // head.share[1])
-        router_losses = self._router_losses(head, output, index, real) if self._router_weight else None
-        return States(self._rows(hidden, index[wanted]), head, index, router_losses, index[wanted])
+            logits = output.logits
+        wanted_logits = self._select(logits.flatten(0, 1), wanted.flatten().nonzero()[:, 0])
+        return States(wanted_logits, NoHead(logits.shape[-1]))
 
-    def _rows(self, tensor: Tensor, index: Tensor) -> Tensor:
-        return tensor[upload(index, self.device)]
+    def _states_from_backbone(self, inputs: Tensors, wanted: Tensor, is_real: Tensor, packs: bool) -> States:
+        """Run the backbone alone, packed or padded, and leave the logits to a head that works in chunks."""
+        if packs:
+            # Nothing after the last wanted position matters, except to a router's statistics.
+            output, token_index = self.run_packed(inputs, is_real if self._router_loss_weight else wanted)
+        else:
+            # No token attends to the padding after it. Told of the padding, the model would build a width × width mask.
+            output = self.run_backbone({**inputs, "attention_mask": torch.ones_like(inputs["attention_mask"])})
+            token_index = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
+        hidden = output.last_hidden_state.flatten(0, 1)
+
+        group = self._sequence_group
+        rank, ranks = (group.rank, group.size) if group else (0, 1)
+        head = Head(self.model, output, self._loss_scale, share=(rank, ranks))
+        self.computed.update(tokens=len(hidden) // ranks, positions=int(wanted.sum()) // ranks)
+
+        router_losses = self._router_losses(head, output, token_index, is_real) if self._router_loss_weight else None
+        wanted_index = token_index[wanted]
+        return States(self._select(hidden, wanted_index), head, token_index, router_losses, wanted_index)
+
+    def _select(self, tensor: Tensor, host_index: Tensor) -> Tensor:
+        """Index a tensor on the device by indices on the host, without waiting for the device."""
+        return tensor[upload(host_index, self.device)]
 
     def with_positions(self, inputs: Tensors) -> Tensors:
-        """The inputs with `position_ids`, where they don't follow from a token's place in its example."""
+        """Return the inputs with `position_ids` added, if the model can't work them out for itself."""
         if self.config is not None:
             return inputs
-        ids = inputs["input_ids"]  # a user's module may have no defaults for them
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        return {"position_ids": positions, "seq_position_ids": torch.zeros_like(ids), **inputs}
+        # A user's own module may have no defaults for these.
+        input_ids = inputs["input_ids"]
+        position_ids = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
+        return {"position_ids": position_ids, "seq_position_ids": torch.zeros_like(input_ids), **inputs}
 
     def arguments_for(self, module: nn.Module, inputs: Tensors) -> Tensors:
-        """The arguments of the model or of its backbone, for a padded batch or a packed row."""
+        """Return the inputs that the module's `forward` names, on the device."""
         arguments = accepted(module, {**inputs, "use_cache": False})
-        return {name: upload(v, self.device) if isinstance(v, Tensor) else v for name, v in arguments.items()}
+        return {
+            name: upload(value, self.device) if isinstance(value, Tensor) else value
+            for name, value in arguments.items()
+        }
 
     def generate_arguments(self, prompts: Tensors) -> Tensors:
-        """The arguments of the model's own `generate`."""
+        """Return the arguments of transformers' `generate` for a batch of left-padded prompts."""
         return prompts
 
-    def run_backbone(self, inputs: Tensors) -> ModelOutput:
+    def run_backbone(self, inputs: Tensors) -> BackboneOutput:
+        """Run the model without its LM head."""
         backbone = backbone_of(self.model)
         return backbone(**self.arguments_for(backbone, inputs))
 
@@ -144,50 +243,77 @@ class Network(nn.Module):
         needed: Tensor,
         mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for,
         mix: Callable[[Tree], Iterable[Override]] | None = None,
-    ) -> tuple[ModelOutput, Tensor]:
-        """The backbone's output for the row, which holds for the `needed` cells only, and each cell's index in it."""
-        is_needed, ranks = needed.cpu().numpy(), self.sequence_group
-        lengths = (is_needed * np.arange(1, needed.shape[1] + 1)).max(1)
-        tree = build_tree(keys_of(inputs), lengths, self.multiple * (ranks.size if ranks else 1))
-        tree.outputs = tree.index[is_needed]
-        row = {**inputs, **{name: tree.flatten(value) for name, value in per_token(inputs).items()}}
-        row["input_ids"][:, tree.real :] = plain_token(inputs)
-        row.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
-        make_mask, index = partial(mask, tree), torch.from_numpy(tree.index).to(needed.device)
-        if ranks is None:
-            with overriding(mix(tree) if mix else on_tree(self.mixers, tree, self.device)):
-                return self.run_row(row, make_mask), index
-        row |= {name: value.chunk(ranks.size, 1)[ranks.rank] for name, value in per_token(row).items()}
-        output = self.run_row(row, partial(SharedMask, make_mask, ranks))
-        output.last_hidden_state = ranks.all_tokens(output.last_hidden_state[0])[None]
-        return output, index
+    ) -> tuple[BackboneOutput, Tensor]:
+        """Pack a batch into one sequence, in which each shared prefix occurs once, and run the backbone on that.
 
-    def run_row(self, row: Tensors, make_mask: MaskMaker) -> ModelOutput:
+        Args:
+            inputs: The model's right-padded inputs, each (sequences, width).
+            needed: The positions whose output is read: (sequences, width). Tokens after a sequence's last needed one
+                are left out, and the output is valid at the needed positions only.
+            mask: Makes the attention mask for the prefix tree.
+            mix: Makes the overrides by which recurrent layers follow the tree. Generation brings its own.
+
+        Returns:
+            The backbone's output for the packed sequence, and each batch position's index in that sequence.
+        """
+        group = self._sequence_group
+        is_needed = needed.cpu().numpy()
+        lengths = (is_needed * np.arange(1, needed.shape[1] + 1)).max(1)
+        tree = build_tree(keys_of(inputs), lengths, self.length_multiple * (group.size if group else 1))
+        tree.outputs = tree.index[is_needed]
+
+        packed = {**inputs, **{name: tree.flatten(value) for name, value in per_token(inputs).items()}}
+        packed["input_ids"][:, tree.real :] = plain_token(inputs)
+        packed.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
+        make_mask = partial(mask, tree)
+        token_index = torch.from_numpy(tree.index).to(needed.device)
+
+        if group is not None:
+            return self._run_sequence_parallel(packed, make_mask, group), token_index
+        with overriding(mix(tree) if mix else on_tree(self.mixers, tree, self.device)):
+            return self.run_row(packed, make_mask), token_index
+
+    def _run_sequence_parallel(self, packed: Tensors, make_mask: MaskMaker, group: SequenceGroup) -> BackboneOutput:
+        """Run the backbone on this rank's slice of a packed sequence, and gather the hidden states of all slices."""
+        rank_slice = {name: value.chunk(group.size, 1)[group.rank] for name, value in per_token(packed).items()}
+        output = self.run_row(packed | rank_slice, partial(SharedMask, make_mask, group))
+        output.last_hidden_state = group.all_tokens(output.last_hidden_state[0])[None]
+        return output
+
+    def run_row(self, packed: Tensors, make_mask: MaskMaker) -> BackboneOutput:
+        """Run the backbone on inputs that are packed already, with our attention in place of the model's."""
         with attending_with(make_mask, self.config):
-            # With a mask, transformers doesn't take a drop in the positions for the start of an example.
-            return self.run_backbone({**row, "attention_mask": torch.ones_like(row["input_ids"])})
+            # Without a mask, transformers would take each drop in `position_ids` for the start of a new sequence.
+            return self.run_backbone({**packed, "attention_mask": torch.ones_like(packed["input_ids"])})
 
     @property
-    def _router_weight(self) -> float:
+    def _router_loss_weight(self) -> float:
+        """The weight of a mixture of experts' load-balancing loss, or 0 if this pass has no such loss."""
         if not (self.training and getattr(self.config, "output_router_logits", False)):
             return 0.0
         return getattr(self.config, "router_aux_loss_coef", None) or getattr(self.config, "aux_loss_coef", 0.0)
 
-    def _router_losses(self, head: Head, output: ModelOutput, index: Tensor, real: Tensor) -> Tensor:
-        """The load is balanced within each example. Over a micro-batch, the result would depend on the split."""
-        hidden, losses = output.last_hidden_state.flatten(0, 1)[:1].detach(), []
-        for own, is_real in zip(index, real, strict=True):
-            logits = tuple(self._rows(layer.flatten(0, -2), own[is_real]) for layer in output.router_logits)
-            losses.append(head.run(hidden, router_logits=logits).aux_loss.float())
-        return self._router_weight * torch.stack(losses)
+    def _router_losses(self, head: Head, output: BackboneOutput, token_index: Tensor, is_real: Tensor) -> Tensor:
+        """Compute each sequence's weighted load-balancing loss with the model's own code: (sequences,).
+
+        The load is balanced within each sequence. Over a micro-batch, the loss would depend on how a step is divided.
+        """
+        any_hidden_state = output.last_hidden_state.flatten(0, 1)[:1].detach()
+        losses = []
+        for sequence_index, sequence_is_real in zip(token_index, is_real, strict=True):
+            tokens = sequence_index[sequence_is_real]
+            router_logits = tuple(self._select(logits.flatten(0, -2), tokens) for logits in output.router_logits)
+            losses.append(head.run(any_hidden_state, router_logits=router_logits).aux_loss.float())
+        return self._router_loss_weight * torch.stack(losses)
 
 
-def accepted(callee: Any, inputs: Tensors) -> Tensors:
-    """The inputs that a method, or a module's `forward`, names."""
-    names = _parameter_names(type(callee).forward if isinstance(callee, nn.Module) else callee.__func__)
+def accepted(callee: nn.Module | MethodType, inputs: Tensors) -> Tensors:
+    """Return the inputs that are named in the signature of a method, or of a module's `forward`."""
+    function = type(callee).forward if isinstance(callee, nn.Module) else callee.__func__
+    names = _parameter_names(function)
     return {name: value for name, value in inputs.items() if name in names}
 
 
 @cache
-def _parameter_names(forward: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters)
+def _parameter_names(function: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

@@ -41,6 +41,11 @@ class ModelOutput:
         """The hidden states at the trained positions, and the head that turns them into logits."""
         return self._forward()
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits at each position."""
+        return self.states.head.vocabulary
+
     @cached_property
     def labels(self) -> Tensor:
         """The ids of the trained tokens, one sequence after another, (trained tokens,)."""

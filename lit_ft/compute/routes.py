@@ -1,10 +1,14 @@
-"""The fastest route that is exact for a model: ruled out from its structure, then checked against its own forward."""
+"""Choosing the fastest route that is exact for a model.
 
+Packing is first ruled out from the model's structure where that is possible. Each remaining route is then tried on a
+small batch, and compared with the model's own forward pass. Every function here is called by all ranks together.
+"""
+
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
@@ -12,7 +16,6 @@ from transformers import PreTrainedModel
 from lit_ft._compat.transformers import can_replace_attention
 from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError, as_usage_error, first_line
-from lit_ft.common.overrides import overriding
 from lit_ft.compute.attention import NotPackable
 from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
 from lit_ft.compute.network import Network, Route, accepted
@@ -20,173 +23,239 @@ from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.processing.images import LazyImage
 
-_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
-_IN_HYBRIDS = {"linear_attention", "conv", "hybrid", "moe", "mlp"}
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+_PACKABLE_HYBRID_LAYERS = {"linear_attention", "conv", "hybrid", "moe", "mlp"}
+
+# The relative errors that rounding may cause, in fp32 and in 16 bits.
+_LOGIT_TOLERANCE_FP32 = 1e-4
+_LOGIT_TOLERANCE_16_BIT = 0.08
+_GRADIENT_TOLERANCE_FP32 = 1e-2
+_GRADIENT_TOLERANCE_16_BIT = 0.7
+_LEAK_TOLERANCE = 1e-4
+_LEAK_TOLERANCE_16_BIT_EXPERTS = 0.02
+
+_SHIFT_SIZE = 64
+_SCORED_IMAGE_TOKENS = 3
+
+GradientOf = Callable[[Callable[[], Tensor], Tensor], Tensor]
+"""Runs a function that returns a loss as a forward pass, and returns the loss's gradient for a tensor."""
 
 
-def choose_route(network: Network, try_packing: bool, device: torch.device) -> str | None:
-    """Set `network.route`. If it is not the packed one, return why. All ranks call this together."""
-    reason = _try_routes(network, try_packing, device)
-    if network.route is Route.WHOLE and getattr(network.config, "output_router_logits", False):
+class RouteChoice(NamedTuple):
+    """A route, and why no faster one was taken. The packed route has no reason."""
+
+    route: Route
+    reason: str | None = None
+
+
+def choose_route(network: Network, try_packing: bool) -> RouteChoice:
+    """Return the fastest route whose logits equal the model's own. Call it inside a forward pass of the network."""
+    choice = _fastest_exact_route(network, try_packing)
+    if choice.route is Route.WHOLE and getattr(network.config, "output_router_logits", False):
         raise UsageError(
-            f"This model's router loss can't be computed, because {reason}. "
+            f"This model's router loss can't be computed, because {choice.reason}. "
             "To train without it, set model.config='{output_router_logits: false}'."
         )
-    return reason
+    return choice
 
 
-def gradient_fault(network: Network, gradient: Callable[[Callable[[], Tensor], Tensor], Tensor]) -> str | None:
-    """Compare the gradient that reaches the embeddings with the model's own. `gradient` runs a pass and backward."""
-    probe, route, found = _probe(network.config.vocab_size), network.route, []
-    table = network.model.get_input_embeddings()
-    shift = torch.zeros(64, device=network.device, requires_grad=True)
+def gradient_fault(network: Network, route: Route, gradient_of: GradientOf) -> str | None:
+    """Return why a route can't be trained on, if its gradient at the embeddings differs from the model's own.
 
-    def shifted(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return output + shift.repeat(-(-output.shape[-1] // len(shift)))[: output.shape[-1]].to(output.dtype)
+    The embeddings may be frozen, so the gradient is taken for a zero vector that is added to their output.
+    """
+    trial = _trial_batch(network.config.vocab_size)
+    embeddings = network.model.get_input_embeddings()
+    shift = torch.zeros(_SHIFT_SIZE, device=network.device, requires_grad=True)
 
-    def loss() -> Tensor:
-        with table.register_forward_hook(shifted):
-            hidden, head, *_ = network.states(probe.inputs, probe.trained)
-        labels = LogitSum(cross_entropy, probe.targets.to(network.device).__getitem__)
-        return sum_over_logits(head, hidden, [labels])[0]
+    def add_shift(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        hidden_size = output.shape[-1]
+        return output + shift.repeat(math.ceil(hidden_size / _SHIFT_SIZE))[:hidden_size].to(output.dtype)
 
-    for one in (Route.WHOLE, route):
-        with overriding([(network, "route", one)]):
-            found.append(gradient(loss, shift))
-    gap, size = (found[1] - found[0]).norm(), found[0].norm()
-    is_off = size.isfinite() and not gap <= (1e-2 if _is_precise(network) else 0.7) * size
-    return "it gave another gradient than its own forward on a trial batch" if is_off else None
+    def trial_loss(tried_route: Route) -> Tensor:
+        with embeddings.register_forward_hook(add_shift):
+            states = network.states(trial.inputs, trial.trained, tried_route)
+        targets = trial.targets.to(network.device)
+        return sum_over_logits(states.head, states.hidden, [LogitSum(cross_entropy, targets.__getitem__)])[0]
+
+    expected = gradient_of(lambda: trial_loss(Route.WHOLE), shift)
+    actual = gradient_of(lambda: trial_loss(route), shift)
+    tolerance = _GRADIENT_TOLERANCE_FP32 if _computes_in_fp32(network) else _GRADIENT_TOLERANCE_16_BIT
+    agrees = (actual - expected).norm() <= tolerance * expected.norm()
+    if expected.norm().isfinite() and not agrees:
+        return "it gave another gradient than its own forward on a trial batch"
+    return None
 
 
-def _try_routes(network: Network, try_packing: bool, device: torch.device) -> str | None:
-    network.route = Route.WHOLE
+def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
+    """Try the packed route and then the padded one, and fall back on the model's own forward pass."""
     model = network.model
     if not isinstance(model, PreTrainedModel) or backbone_of(model) is model:
-        return "its backbone can't be told from its head"
-    probe = _image_probe(network, device) if isinstance(network, VisionNetwork) else _probe(network.config.vocab_size)
-    expected = network.states(probe.inputs, probe.trained).hidden.float()
-    reason = _structural_reason(network) if try_packing else "model.packing is false"
-    for route in (Route.PADDED,) if reason else (Route.PACKED, Route.PADDED):
-        network.route = route
-        fault = _fault(network, probe, expected) or (_leak(network) if route is Route.PACKED else None)
-        if fault is None:
-            return reason
-        reason = reason or fault
-    network.route = Route.WHOLE
-    return fault
+        return RouteChoice(Route.WHOLE, "its backbone can't be told from its head")
+    if isinstance(network, VisionNetwork):
+        trial = _image_trial_batch(network)
+    else:
+        trial = _trial_batch(network.config.vocab_size)
+    expected = _logits(network, trial, Route.WHOLE)
+
+    why_not_packed = _structural_obstacle(network) if try_packing else "model.packing is false"
+    if why_not_packed is None:
+        why_not_packed = _logit_fault(network, Route.PACKED, trial, expected) or _leak_fault(network)
+    if why_not_packed is None:
+        return RouteChoice(Route.PACKED)
+
+    if why_not_padded := _logit_fault(network, Route.PADDED, trial, expected):
+        return RouteChoice(Route.WHOLE, why_not_padded)
+    return RouteChoice(Route.PADDED, why_not_packed)
 
 
-def _structural_reason(network: Network) -> str | None:
-    model = network.model
-    in_blocks = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
-    in_mixers = {module for mixer in network.mixers for module in mixer.modules()}
-    takes_positions = accepted(backbone_of(model), {"position_ids": None})
-    if any(isinstance(one, nn.Conv1d) and not (takes_positions and one in in_mixers) for one in in_blocks):
+def _structural_obstacle(network: Network) -> str | None:
+    """Return what in the model's structure rules packing out, if anything does."""
+    model, config = network.model, network.config
+    block_layers = [module for block in blocks_of(model.get_decoder()) for module in block.modules()]
+    mixer_layers = {module for mixer in network.mixers for module in mixer.modules()}
+    takes_positions = bool(accepted(backbone_of(model), {"position_ids": None}))
+
+    convolutions = [layer for layer in block_layers if isinstance(layer, nn.Conv1d)]
+    if convolutions and not (takes_positions and mixer_layers.issuperset(convolutions)):
         return "its convolution or recurrent layers mix neighbouring tokens outside attention"
-    known = _KNOWN_LAYERS | (_IN_HYBRIDS if in_mixers else set())
-    if other := set(getattr(network.config, "layer_types", None) or ()) - known:
-        return f"it has {min(other)} layers"
-    by_place = any(getattr(network.config, name, False) for name in ("alibi", "attn_temperature_tuning"))
-    if by_place or not takes_positions:
+
+    packable_layers = _PACKABLE_LAYERS | _PACKABLE_HYBRID_LAYERS if mixer_layers else _PACKABLE_LAYERS
+    if unknown_layers := set(getattr(config, "layer_types", None) or ()) - packable_layers:
+        return f"it has {min(unknown_layers)} layers"
+
+    ignores_positions = any(getattr(config, name, False) for name in ("alibi", "attn_temperature_tuning"))
+    if ignores_positions or not takes_positions:
         return "it takes positions from a token's place in the row, as ALiBi does"
-    if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_types:
+    if isinstance(network, VisionNetwork) and "token_type_ids" in network.token_type_names:
         return "the tokens of an image attend to each other in both directions"
     if not can_replace_attention(model):
         return "its attention can't be replaced"
     return None
 
 
-def _probe(vocabulary: int, seed: int = 0) -> Batch:
-    """Four examples of unequal length, three of which share a prefix. Their first tokens are not trained."""
-    lowest = min(5, vocabulary - 2)
-    ids = torch.randint(lowest + 1, min(256, vocabulary), (4, 12), generator=torch.Generator().manual_seed(seed))
-    ids[0, [0, 3, 5]] = lowest  # so that the first example comes first in a packed row
-    ids[1, :5], ids[3, :3] = ids[0, :5], ids[0, :3]
-    mask = torch.arange(12) < torch.tensor([[12], [9], [11], [7]])
-    labels = ids.where(mask & (torch.arange(12) > 2), IGNORE)
-    return Batch.of({"input_ids": ids, "attention_mask": mask.long(), "labels": labels})
+def _trial_batch(vocabulary_size: int, seed: int = 0) -> Batch:
+    """Return four random sequences of unequal length, three of which share a prefix and none trained at its start."""
+    lowest_id = min(5, vocabulary_size - 2)
+    rng = torch.Generator().manual_seed(seed)
+    input_ids = torch.randint(lowest_id + 1, min(256, vocabulary_size), (4, 12), generator=rng)
+    input_ids[0, [0, 3, 5]] = lowest_id  # so that the first sequence comes first when they are packed
+    input_ids[1, :5] = input_ids[0, :5]
+    input_ids[3, :3] = input_ids[0, :3]
+
+    positions = torch.arange(12)
+    is_real = positions < torch.tensor([[12], [9], [11], [7]])
+    labels = input_ids.where(is_real & (positions > 2), IGNORE)
+    return Batch.of({"input_ids": input_ids, "attention_mask": is_real.long(), "labels": labels})
 
 
-def _image_probe(network: VisionNetwork, device: torch.device) -> Batch:
-    """Two examples that share an image, and one without. The first must equal the processor's own batch."""
-    vision, model = network.vision, network.model
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 84, 3), dtype=np.uint8))
-    own = vision.process(image, " Is it a cat or a dog?").to(device)
-    network.token_types = list(accepted(model, {n: None for n in ("token_type_ids", "mm_token_type_ids") if n in own}))
-    first, picture = own["input_ids"][0], LazyImage(b"", key=-1)
-    picture.inputs, picture.tokens = vision.image_inputs(own), int((first == vision.placeholder).sum())
-    rows = [first, torch.cat([first[:-3], first[-2:]]), first[-4:]]
-    ids, mask = (pad_sequence(list(parts), batch_first=True) for parts in (rows, map(torch.ones_like, rows)))
-    collated = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "labels": ids.where(mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - 3), IGNORE),
-        "image_keys": picture.key * (ids == vision.placeholder).long(),
-        "images": [[picture], [picture], []],
-    }
-    probe = Batch.of({name: v.cpu() if isinstance(v, Tensor) else v for name, v in collated.items()})
+def _image_trial_batch(network: VisionNetwork) -> Batch:
+    """Return two sequences that share an image and one without, having checked the first against the processor."""
+    vision = network.vision
+    processed = network.processed_example().to(network.device)
+    example_ids = processed["input_ids"][0]
+    image = LazyImage(b"", key=-1)
+    image.inputs = vision.image_inputs(processed)
+    image.tokens = int((example_ids == vision.placeholder).sum())
+
+    sequences = [example_ids, torch.cat([example_ids[:-3], example_ids[-2:]]), example_ids[-4:]]
+    input_ids = pad_sequence(sequences, batch_first=True).cpu()
+    mask = pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True).cpu()
+    is_trained = mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - _SCORED_IMAGE_TOKENS)
+    trial = Batch.of(
+        {
+            "input_ids": input_ids,
+            "attention_mask": mask,
+            "labels": input_ids.where(is_trained, IGNORE),
+            "image_keys": image.key * (input_ids == vision.placeholder).long(),
+            "images": [[image], [image], []],
+        }
+    )
+
+    model = network.model
     with as_usage_error(f"{type(model).__name__} fails on its processor's own output; check model.processor"):
-        expected = model(**accepted(model, {**own, "use_cache": False})).logits[0, -4:-1].float()
-    if not _agree(network, network.states(probe.inputs, probe.trained).hidden[:3].float(), expected):
+        model_logits = model(**accepted(model, {**processed, "use_cache": False})).logits
+    expected = model_logits[0, -_SCORED_IMAGE_TOKENS - 1 : -1].float()
+    if not _logits_agree(network, _logits(network, trial, Route.WHOLE)[:_SCORED_IMAGE_TOKENS], expected):
         raise UsageError(
             f"{type(model).__name__} is not supported: with its image features made apart, "
             "it gave other logits than with its processor's own batch."
         )
-    return probe
+    return trial
 
 
-def _agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
+def _logits(network: Network, batch: Batch, route: Route) -> Tensor:
+    """Compute the fp32 logits at a batch's trained positions, by a route: (positions, vocabulary)."""
+    states = network.states(batch.inputs, batch.trained, route)
+    logits = states.hidden if route is Route.WHOLE else states.head(states.hidden)
+    return logits.float()
+
+
+def _logits_agree(network: Network, logits: Tensor, expected: Tensor) -> bool:
+    """Return whether two sets of logits differ by no more than rounding would explain."""
     if logits.shape != expected.shape:
         return False
     errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
-    # In 16 bits, rounding now and then sends a token to another expert.
-    return bool(errors.max() < 1e-4 if _is_precise(network) else errors.quantile(0.7) < 0.08)
+    if _computes_in_fp32(network):
+        return bool(errors.max() < _LOGIT_TOLERANCE_FP32)
+    # In 16 bits, rounding now and then sends a token to another expert, so the worst positions don't count.
+    return bool(errors.quantile(0.7) < _LOGIT_TOLERANCE_16_BIT)
 
 
-def _is_precise(network: Network) -> bool:
-    """`set_float32_matmul_precision` lets fp32 matmuls round as 16 bits do."""
+def _computes_in_fp32(network: Network) -> bool:
+    """Return whether matmuls have fp32's precision, which `set_float32_matmul_precision` may have lowered."""
     matmul = (torch.backends.cuda if network.device.type == "cuda" else torch.backends.mkldnn).matmul
     return network.compute_dtype == torch.float32 and matmul.fp32_precision in ("ieee", "none")
 
 
-def _fault(network: Network, probe: Batch, expected: Tensor) -> str | None:
+def _has_16_bit_router(network: Network) -> bool:
+    """Return whether the model is a mixture of experts whose choice of experts rounding may change."""
+    return not _computes_in_fp32(network) and any(hasattr(module, "experts") for module in network.model.modules())
+
+
+def _logit_fault(network: Network, route: Route, trial: Batch, expected: Tensor) -> str | None:
+    """Return why a route can't be used, if it fails on the trial batch or gives other logits than `expected`."""
     try:
-        hidden, head, *_ = network.states(probe.inputs, probe.trained)
-        logits = head(hidden).float()
+        logits = _logits(network, trial, route)
     except NotPackable as error:
         return str(error)
     except Exception as error:  # any model code may run here; the next route is the answer to all its errors
         return f"it failed on a trial batch ({first_line(error)})"
-    if _agree(network, logits, expected) or _agrees_on_other_tokens(network):
+    if _logits_agree(network, logits, expected) or _agrees_on_second_trial(network, route):
         return None
     return "it gave other logits than its own forward on a trial batch"
 
 
-def _agrees_on_other_tokens(network: Network) -> bool:
-    """If rounding sends a token of the shared prefix to another expert, most of one trial's logits move."""
-    if not _routes_in_16_bits(network) or isinstance(network, VisionNetwork):
+def _agrees_on_second_trial(network: Network, route: Route) -> bool:
+    """Give a 16-bit mixture of experts another trial batch, and return whether the route is exact on that.
+
+    If rounding sends one token of the shared prefix to another expert, most of a trial's logits move.
+    """
+    if not _has_16_bit_router(network) or isinstance(network, VisionNetwork):
         return False
-    probe = _probe(network.config.vocab_size, seed=1)
-    hidden, head, *_ = network.states(probe.inputs, probe.trained)
-    logits = head(hidden).float()
-    with overriding([(network, "route", Route.WHOLE)]):
-        return _agree(network, logits, network.states(probe.inputs, probe.trained).hidden.float())
+    trial = _trial_batch(network.config.vocab_size, seed=1)
+    return _logits_agree(network, _logits(network, trial, route), _logits(network, trial, Route.WHOLE))
 
 
-def _routes_in_16_bits(network: Network) -> bool:
-    return not _is_precise(network) and any(hasattr(module, "experts") for module in network.model.modules())
+def _leak_fault(network: Network) -> str | None:
+    """Return why packing can't be used, if changing the end of one sequence changes the states of the others.
 
+    In 16 bits, rounding can hide such a leak from a comparison of logits. Here the others must not move at all.
+    """
+    trial = _trial_batch(network.config.vocab_size)
+    changed_ids = trial.inputs["input_ids"].clone()
+    changed_ids[0, 6:] = changed_ids[2, :6]
+    first_sequence_positions = int(trial.trained[0].sum())
 
-def _leak(network: Network) -> str | None:
-    """Change the end of one example. Rounding can hide a leak in 16 bits, but here the others must not move at all."""
-    probe = _probe(network.config.vocab_size)
-    changed = probe.inputs["input_ids"].clone()
-    changed[0, 6:] = changed[2, :6]
-    before, after = (
-        network.states({**probe.inputs, "input_ids": ids}, probe.trained).hidden[int(probe.trained[0].sum()) :].float()
-        for ids in (probe.inputs["input_ids"], changed)
-    )
+    def states_of_others(input_ids: Tensor) -> Tensor:
+        states = network.states({**trial.inputs, "input_ids": input_ids}, trial.trained, Route.PACKED)
+        return states.hidden[first_sequence_positions:].float()
+
+    before = states_of_others(trial.inputs["input_ids"])
+    after = states_of_others(changed_ids)
     errors = (before - after).norm(dim=-1) / before.norm(dim=-1)
-    # An expert's matmul rounds differently when it is given other numbers of tokens.
-    leaks = errors.median() > 0.02 if _routes_in_16_bits(network) else errors.max() > 1e-4
+    if _has_16_bit_router(network):  # an expert's matmul rounds differently when its number of tokens changes
+        leaks = errors.median() > _LEAK_TOLERANCE_16_BIT_EXPERTS
+    else:
+        leaks = errors.max() > _LEAK_TOLERANCE
     return "one example changed the others in a trial batch" if leaks else None

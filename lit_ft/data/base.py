@@ -18,6 +18,7 @@ from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, Stream, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.generation.own_text import Author
 from lit_ft.objectives.objective import Objective
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.inputs import InputSpec
@@ -45,7 +46,7 @@ class HasInputSpec(Protocol):
         """Return the facts that decide how rows are encoded. A model with no tokenizer takes the default one."""
 
     @property
-    def author(self) -> Any:
+    def author(self) -> Author:
         """The object that has the starting model write self-generated data."""
 
 
@@ -302,8 +303,10 @@ class PlannedData(LightningDataModule):
             message += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
         if unused := _unused_columns(data.summary):
             message += f" (columns not used: {', '.join(unused)})"
-        message += _describe_notes(data.summary)
+        self._log_once(message + _describe_notes(data.summary))
 
+    def _log_once(self, message: str) -> None:
+        """Log a message, unless an earlier run or loader of this data module has."""
         if message not in self._logged:
             self._logged.add(message)
             log.info(message)
@@ -369,6 +372,9 @@ class PlannedData(LightningDataModule):
     def with_objective_hooks(self, config: LoaderConfig) -> LoaderConfig:
         """Return a loader's config with the objective's `counts` and `prepare_step`, if it overrides either."""
         objective = self._trained_module.objective
+        if objective.prepares_steps and config.workers:
+            name = type(objective).__name__
+            self._log_once(f"{name} prepares each step in this process, so data.num_workers serves evaluation alone.")
         return replace(
             config,
             count_group=objective.counts if objective.has_own_counts else None,

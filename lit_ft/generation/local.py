@@ -68,8 +68,8 @@ class LocalSampler:
         self.max_running = max_running
         self._engine = engine
         self._network = engine.network
-        self._tokenizer = engine.builder.tokenizer
-        self._context_length = engine.builder.source.context_length
+        self._tokenizer = engine.spec.tokenizer
+        self._context_length = engine.spec.source.context_length
         self._reply_stop_ids = Chat(self._tokenizer).stop_ids(engine.network.model)
         self._uses_global_rng = uses_global_rng
         self._is_in_session = False

@@ -4,15 +4,12 @@ Training on it holds a model close to how it started. A base model writes docume
 writes a question after the header of a user's turn (Magpie, Xu et al. 2024), and then answers it.
 """
 
-import copy
 import gc
 import hashlib
 import json
-import secrets
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from filelock import FileLock
@@ -27,7 +24,8 @@ from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.generation.predictor import continue_prompts
 from lit_ft.generation.sampler import FinishReason
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.factory import load_skeleton
+from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Backend, single_device
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
 from lit_ft.processing.reasoning import Reasoning
@@ -46,6 +44,7 @@ _MAX_WEIGHTS_SHARE = 0.8  # of the device's free memory
 # Each kind of data has random numbers of its own, from one of these offsets to the run's seed.
 _SEED_OFFSETS = _TRAINING_OFFSET, _HELD_OUT_OFFSET, _ANSWERS_OFFSET = range(3)
 
+T = TypeVar("T")
 Rows = list[Mapping[str, object]]
 
 
@@ -79,32 +78,34 @@ class Author:
     It loads its own copy of the model on one device, so that the rows are the same under any strategy.
     """
 
-    def __init__(self, builder: ModelBuilder, dtype: torch.dtype, backend: Backend, folder: Path | None) -> None:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, backend: Backend, folder: Path | None) -> None:
         """`folder` is the run's. Rows that it already holds, as when the run is resumed, are not written again."""
-        self._builder = builder
+        self._spec = spec
         self._dtype = dtype
         self._backend = backend
         self._run_folder = folder
-        self._chat = Chat(builder.tokenizer)
+        self._chat = Chat(spec.tokenizer)
 
     def own_text(self, data: HasCacheDir, held_out: bool) -> Path:
         """Return the file of the source `self`: the rows for training, or the other ones that are `held_out`."""
-        if self._builder.vision is not None or self._builder.source.pretrained is None:
+        if self._spec.vision is not None or self._spec.source.pretrained is None:
             raise UsageError("`self` is text that a pretrained text model writes. Name a file instead.")
         name = "self_held_out" if held_out else "self"
         return self._cached_file(data.cache_dir, name, "", lambda: self._write_general_rows(held_out))
 
     def answers(self, prompts: PromptSet, data: HasCacheDir) -> Path:
         """Return a file in which the starting model has answered the prompts. Empty answers are left out."""
-        if self._builder.vision is not None:
+        if self._spec.vision is not None:
             raise UsageError(f"{prompts.name} has no answers. Have `lit-ft predict` write them, and name its file.")
         queries = [prompts.query(index, index) for index in range(len(prompts))]
         prompt_ids = [encoded.input_ids for _, encoded in queries]
 
+        def sample_answers(engine: Engine) -> list[_Sample]:
+            _, answer_tokens = _sizes_for(engine)
+            return self._sample(engine, prompt_ids, answer_tokens)
+
         def write_rows() -> Rows:
-            with self.engine(_ANSWERS_OFFSET) as engine:
-                _, answer_tokens = _sizes_for(engine)
-                samples = self._sample(engine, prompt_ids, answer_tokens)
+            samples = self.with_model(_ANSWERS_OFFSET, sample_answers)
             return [
                 {"prompt": query.prompt, "prediction": sample.text, "finish_reason": sample.finish_reason}
                 for (query, _), sample in zip(queries, samples, strict=True)
@@ -113,37 +114,27 @@ class Author:
 
         return self._cached_file(data.cache_dir, f"{prompts.name}_answered", json.dumps(prompt_ids), write_rows)
 
-    @contextmanager
-    def engine(self, seed_offset: int) -> Iterator[Engine]:
-        """Load a frozen copy of the model on this rank's device alone, and free it afterwards.
+    def with_model(self, seed_offset: int, generate: Callable[[Engine], T]) -> T:
+        """Load a frozen copy of the model on this rank's device alone, call `generate` with it, and free it.
 
-        Inside the block, torch's global generator is seeded from the run's seed and `seed_offset`, which is 0, 1 or 2.
+        For that call, torch's global generator is seeded from the run's seed and `seed_offset`, which is 0, 1 or 2.
         """
-        builder = copy.copy(self._builder)
-        builder.lora = None
-        builder.freeze_layers = None
-        builder.is_frozen = True
-        builder.freeze = []
-        builder.unlearnt = []
-
+        spec = self._spec.starting_model()
         backend = single_device(self._backend)
-        if builder.has_files:
-            config = MemoryConfig(backend.device.type, self._dtype)
-            estimator = MemoryEstimator(builder.skeleton(self._dtype), builder, config)
+        if spec.has_files:
+            skeleton = load_skeleton(spec, Purpose.ASSIST, self._dtype)
+            estimator = MemoryEstimator(skeleton, MemoryConfig(backend.device.type, self._dtype))
             if estimator.stored > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
                 raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
 
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
-            engine = Engine(builder, self._dtype, backend, is_lazy=not builder.has_files)
-            engine.network.device = backend.load_device
-            engine.network.compute_dtype = self._dtype
-            engine.to_device()
-            engine.prepare("auto", training=False, quietly=True)
+            engine = Engine.build(spec, backend, Purpose.ASSIST, self._dtype)
             torch.manual_seed(len(_SEED_OFFSETS) * run_seed() + seed_offset)
-            yield engine
+            generated = generate(engine)
 
-        vars(engine).clear()  # the weights go at once, whoever still refers to the engine
-        gc.collect()
+        del engine
+        gc.collect()  # the modules have reference cycles, and the trained model is about to need their memory
+        return generated
 
     def _cached_file(self, cache_dir: Path, name: str, prompts: str, write_rows: Callable[[], Rows]) -> Path:
         """Return a file with the rows, on this rank's node. Rank 0 calls `write_rows` if nothing holds them yet.
@@ -168,30 +159,33 @@ class Author:
 
     def _cache_key(self, prompts: str) -> str:
         """Return a hash of everything that decides the rows."""
-        builder = self._builder
-        adapter_files = builder.source.adapter.glob("adapter_model.*") if builder.source.adapter else ()
+        spec = self._spec
+        adapter_files = spec.source.adapter.glob("adapter_model.*") if spec.source.adapter else ()
         adapter_hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in adapter_files]
-        model = [builder.identity() | {"model.lora": None}, adapter_hashes]
+        model = [spec.identity() | {"model.lora": None}, adapter_hashes]
 
         # A model that was given as an object has no files to be known by, so it gets a random token.
-        token = builder.has_files or vars(builder).setdefault("token", secrets.token_hex())
-        key = [_VERSION, model, token, self._chat.source, builder.source.overrides, run_seed(), prompts]
+        token = spec.has_files or spec.nonce
+        key = [_VERSION, model, token, self._chat.source, spec.source.overrides, run_seed(), prompts]
         return _short_hash(json.dumps(key, default=str))
 
     def _write_general_rows(self, held_out: bool) -> Rows:
         """Return documents from a base model, or dialogues of one turn from a chat model."""
-        with self.engine(_HELD_OUT_OFFSET if held_out else _TRAINING_OFFSET) as engine:
+
+        def write_rows(engine: Engine) -> Rows:
             row_count, answer_tokens = _sizes_for(engine)
             if held_out:
                 row_count = _HELD_OUT_ROWS
 
             log.info(f"The starting model writes {count(row_count, 'row')} of its own.")
-            write = self._write_dialogues if self._builder.is_chat_model else self._write_documents
+            write = self._write_dialogues if self._spec.is_chat_model else self._write_documents
             return write(engine, row_count, answer_tokens)
+
+        return self.with_model(_HELD_OUT_OFFSET if held_out else _TRAINING_OFFSET, write_rows)
 
     def _write_documents(self, engine: Engine, row_count: int, max_tokens: int) -> Rows:
         """Return rows of text that the model writes from its start token. Empty ones are left out."""
-        tokenizer = self._builder.tokenizer
+        tokenizer = self._spec.tokenizer
         start = start_ids(tokenizer)
         if not start:
             start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
@@ -222,13 +216,13 @@ class Author:
         return rows
 
     def _encode(self, text: str) -> list[int]:
-        return self._builder.tokenizer.encode(text, add_special_tokens=False)
+        return self._spec.tokenizer.encode(text, add_special_tokens=False)
 
     def _sample(self, engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[_Sample]:
         """Return a sampled continuation of each prompt."""
         samples = []
         for token_ids in continue_prompts(engine, prompts, {**SAMPLING, "max_new_tokens": max_tokens}):
-            text = self._builder.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+            text = self._spec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
             samples.append(_Sample(text, "length" if len(token_ids) >= max_tokens else "stop"))
         return samples
 

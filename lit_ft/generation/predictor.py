@@ -42,8 +42,8 @@ class Predictor:
         self._seed = seed or 0
         self._on_token = on_token
 
-        self._context_length = engine.builder.source.context_length or math.inf
-        self._tokenizer = engine.builder.tokenizer
+        self._context_length = engine.spec.source.context_length or math.inf
+        self._tokenizer = engine.spec.tokenizer
         self._chat = Chat(self._tokenizer)
         self._reasoning = Reasoning(self._chat)
         self._has_warned_of_calls = False

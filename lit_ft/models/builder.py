@@ -1,238 +1,181 @@
-"""From a model's source to one that is ready to train: load, adapt, freeze, cast."""
+"""Building the model that a spec describes: read its weights, add tokens and an adapter, and freeze the rest."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from lit_ft._compat.bitsandbytes import keep_from_hub_kernel, unseen_by_peft
-from lit_ft._compat.deepspeed import whole_shape
-from lit_ft._compat.transformers import fp32_modules
 from lit_ft.common.console import log
-from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
 from lit_ft.models import experts, quantize
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
+from lit_ft.models.loaded import LoadedModel, size_of
 from lit_ft.models.loading import Placement
-from lit_ft.models.lora import LoRA, add_adapter, describe_adapter, linear_layers, resume_adapter
-from lit_ft.models.source import ModelSource
-from lit_ft.models.structure import blocks_of, embeddings_of, head_of
+from lit_ft.models.lora import add_adapter, describe_adapter, linear_layers, resume_adapter
+from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.models.tables import stored_tables, unlearnt_tokens
-from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
-from lit_ft.optim.groups import Trainable
+from lit_ft.models.vocabulary import fit_vocabulary
 from lit_ft.parallel import Backend
-from lit_ft.processing.images import Vision
 
 
-class ImageTowers(NamedTuple):
-    vision: Vision
-    encoders: list[nn.Module]
-    aligners: list[nn.Module]
-    cache_bytes: int
-
-
-@dataclass
-class LoadedModel:
-    model: PreTrainedModel
-    adapter: PeftModel | None
-    """peft's wrapper, kept apart so that parameters have the model's own names."""
-    size: int
-    towers: ImageTowers | None
-    brings_tables: bool
-    """Whether the adapter came with embeddings of its own, which its export must keep."""
-
-
-@dataclass
 class ModelBuilder:
-    """Knows the tokenizer and the config without loading any weights."""
+    """Builds one text model from a spec. A subclass overrides single steps for other kinds of model."""
 
-    source: ModelSource
-    tokenizer_options: TokenizerOptions
-    lora: LoRA | None
-    quantize: str | None
-    freeze_layers: int | None
-    freeze: list[str]
-    is_frozen: bool = False
-    """Whether it only runs forward, as a teacher does."""
-    template_tokens: Sequence[int] = ()
-    """The template's tokens in the data. A new adapter trains the rows of those that the base never learnt."""
-    unlearnt: list[int] | None = None
-    """Those rows, once they have been found or a checkpoint has named them."""
+    def __init__(self, spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype) -> None:
+        self.spec = spec
+        self.purpose = purpose
+        self.compute_dtype = compute_dtype
 
-    def __post_init__(self) -> None:
-        if self.source.pretrained is None and (self.lora is not None or self.source.revision is not None):
-            raise UsageError("A model from scratch has no pretrained weights. Remove model.lora and model.revision.")
-        if self.quantize is not None:
-            check_choice("model.quantize", self.quantize, ["nf4", "int8"])
-        if self.freeze_layers is not None and self.freeze_layers < 0:
-            raise UsageError(f"model.freeze_layers can't be negative, and is {self.freeze_layers}.")
+    def load(self, backend: Backend) -> LoadedModel:
+        """Build the model with its weights.
 
-    @property
-    def has_adapter(self) -> bool:
-        return self.lora is not None or self.source.has_adapter
-
-    @property
-    def exports_merged(self) -> bool:
-        """Whether it has an adapter that would be of no use apart from its base."""
-        return False
-
-    @property
-    def is_chat_model(self) -> bool:
-        """Whether it came with a template. One that the user gives a base model is still to be learnt."""
-        return bool(self.tokenizer.chat_template) and self.tokenizer_options.chat_template is None
-
-    @property
-    def has_files(self) -> bool:
-        return isinstance(self.source.pretrained, str)
-
-    @cached_property
-    def _tokenizer_and_new_tokens(self) -> tuple[PreTrainedTokenizerBase, list[int]]:
-        return self.source.tokenizer(self.tokenizer_options)
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.vision.processor.tokenizer if self.vision else self._tokenizer_and_new_tokens[0]
-
-    @cached_property
-    def vision(self) -> Vision | None:
-        return self.source.vision(self._tokenizer_and_new_tokens[0])
-
-    def never_train(self) -> None:
-        """Hold a full model in the dtype that it is computed in: with no update, it needs no fp32 masters."""
-        if self.has_files and not self.has_adapter:
-            self.is_frozen = True
-
-    def identity(self) -> dict[str, object]:
-        """What must be the same for a checkpoint's weights to mean the same, under the names that a user knows."""
-        lora, base = self.lora, self.source.fingerprint()  # an object that was made on the spot has none
-        return {
-            **({"model.pretrained": base} if base else {}),
-            "model.revision": self.source.base[1],
-            "model.quantize": self.quantize,
-            "model.lora": lora and {name: lora.peft_arguments()[name] for name in ("r", "lora_alpha", "use_rslora")},
-        }
-
-    def load(self, dtype: torch.dtype, backend: Backend, is_lazy: bool = False) -> LoadedModel:
-        """Under sharding, a rank reads its own part of a model's files. Any other model comes from rank 0."""
-        if self.quantize and not isinstance(self.source.pretrained, str):
+        If the strategy shards weights, each rank reads only its own shard from the model's files. A model from scratch
+        is initialized on rank 0 alone, and the other ranks receive their values when it is sharded.
+        """
+        spec = self.spec
+        if spec.quantize and not spec.has_files:
             raise UsageError("model.quantize applies as weights load. Give a name or a folder, not an object.")
-        placement = Placement(dtype, backend.load_device, self.quantize, is_lazy=is_lazy)
-        if backend.shards_weights and not (self.lora and self.lora.use_dora):  # which starts from whole rows' norms
-            placement.own_part = backend.own_part
-        awaits_values = backend.shards_weights and backend.rank > 0 and self.source.pretrained is None
-        loaded = self._build(dtype, None if awaits_values else placement)
-        if awaits_values:
-            _give_storage(loaded.model)
-        if loaded.adapter is not None and not self.is_frozen:
+
+        if backend.shards_weights and backend.rank > 0 and spec.source.pretrained is None:
+            loaded = self._build(placement=None)
+            _allocate_parameters(loaded.model)
+        else:
+            loaded = self._build(self._placement(backend))
+
+        if loaded.adapter is not None and not self.purpose.is_frozen:
             log.info(describe_adapter(loaded.model))
-        if names := self.tokenizer.convert_ids_to_tokens(self.unlearnt or []):
-            log.info(f"The base model never learnt {', '.join(names)}, so their embeddings are trained too.")
+        if tokens := spec.tokenizer.convert_ids_to_tokens(loaded.spec.untrained_tokens or []):
+            log.info(f"The base model never learnt {', '.join(tokens)}, so their embeddings are trained too.")
         return loaded
 
-    def skeleton(self, dtype: torch.dtype) -> LoadedModel:
-        """The model's structure with its adapters, from its config alone."""
+    def skeleton(self) -> LoadedModel:
+        """Build the model's structure and adapters from its config alone, on the meta device."""
         with warnings.catch_warnings(action="ignore"), init_empty_weights(include_buffers=False):
-            return self._build(dtype, None)
+            return self._build(placement=None)
 
-    def _build(self, dtype: torch.dtype, placement: Placement | None) -> LoadedModel:
-        if self.has_adapter or self.quantize or self.source.quantized_by:
+    def _placement(self, backend: Backend) -> Placement:
+        """Return where the weights go as they are read, and how much of each matrix this rank reads."""
+        # DoRA is initialized from the norms of whole matrix rows, so it needs more than a rank's shard.
+        uses_dora = self.spec.lora is not None and self.spec.lora.use_dora
+        return Placement(
+            self.compute_dtype,
+            backend.load_device,
+            self.spec.quantize,
+            own_part=backend.own_part if backend.shards_weights and not uses_dora else None,
+            is_lazy=self.purpose is Purpose.EXPORT,
+        )
+
+    def _build(self, placement: Placement | None) -> LoadedModel:
+        """Run the steps of building in order. Without a placement, the parameters have no values."""
+        spec = self.spec
+        if spec.has_adapter or spec.quantize or spec.source.quantized_by:
             keep_from_hub_kernel()
-        tokenizer, new_tokens = self.tokenizer, self._tokenizer_and_new_tokens[1]
-        gpus = [placement.device] if placement and placement.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):  # adapters and added tokens start the same under every strategy
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[one.index] for one in gpus)):
-                generator.manual_seed(run_seed())
-            model = self._read_weights(dtype, placement)
-            tables = {} if self.source.adapter is None else stored_tables(model, self.source.adapter)
-            if new_tokens or self.source.adapter is not None:
-                rows = max(tables.values(), default=len(tokenizer))
-                fit_vocabulary(model, rows, has_values=placement is not None, exactly=bool(tables))
-            if self.unlearnt is None and placement is not None:
-                self.unlearnt = self.find_unlearnt(model)
+        # A model from scratch takes its vocabulary size from the tokenizer, which must therefore load first.
+        vocabulary_size = len(spec.tokenizer)
+        added_tokens = spec.preprocessor.added_tokens
+        has_values = placement is not None
+
+        with _seeded_from_run(placement.device if placement else torch.device("cpu")):
+            model = self._read_weights(placement)
+            adapter_embeddings = {} if spec.source.adapter is None else stored_tables(model, spec.source.adapter)
+            if added_tokens or spec.source.adapter is not None:
+                vocabulary_size = max(adapter_embeddings.values(), default=vocabulary_size)
+                fit_vocabulary(model, vocabulary_size, has_values=has_values, exactly=bool(adapter_embeddings))
+            if spec.untrained_tokens is None and has_values:
+                spec = replace(spec, untrained_tokens=find_untrained_tokens(spec, model))
             with unseen_by_peft():
-                adapter = self._adapt(model, sorted({*new_tokens, *(self.unlearnt or ())}))
-        model = model if adapter is None else adapter.get_base_model()
-        if not self.is_frozen:
-            self._freeze_towers(model)
-        if self.freeze_layers is not None:
-            freeze_layers(model, self.freeze_layers)
-        freeze_globs(model, self.freeze)
-        if self.is_frozen and self.has_files:
-            model.requires_grad_(False)
+                adapter = self._adapt(model, sorted({*added_tokens, *(spec.untrained_tokens or ())}))
+
+        if adapter is not None:
+            model = adapter.get_base_model()
+        self._freeze(model)
         quantize.keep_differentiable(model)
         experts.unpack_on_use(model)
-        return LoadedModel(model, adapter, sum(map(size_of, model.parameters())), self._towers(model), bool(tables))
+        size = sum(map(size_of, model.parameters()))
+        return self._finish(LoadedModel(spec, self.purpose, model, adapter, size, bool(adapter_embeddings)))
 
-    def find_unlearnt(self, model: nn.Module) -> list[int]:
-        if self.lora is None or self.source.has_adapter or "trainable_token_indices" in self.lora.args:
-            return []
-        new_tokens = self._tokenizer_and_new_tokens[1]
-        return unlearnt_tokens(model, [token for token in self.template_tokens if token not in new_tokens])
+    def _read_weights(self, placement: Placement | None) -> PreTrainedModel:
+        """Read the base model from its source."""
+        return self.spec.source.model(self._weight_dtype(), placement)
 
-    def _read_weights(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
-        return self.source.model(dtype if self.has_adapter or self.is_frozen else torch.float32, placement)
+    def _weight_dtype(self) -> torch.dtype:
+        """Return the dtype to read the weights in: the compute dtype if they stay frozen, and otherwise fp32."""
+        stays_frozen = self.spec.has_adapter or self.purpose.is_frozen
+        return self.compute_dtype if stays_frozen else torch.float32
 
-    def _freeze_towers(self, model: nn.Module) -> None:
-        freeze_other_towers(model)
+    def _adapt(self, model: PreTrainedModel, trainable_tokens: list[int]) -> PeftModel | None:
+        """Return the model's adapter: the one that it came with, a new one, or None for a full fine-tune.
 
-    def _towers(self, model: nn.Module) -> ImageTowers | None:
-        return None
-
-    def _adapt(self, model: PreTrainedModel, new_tokens: list[int]) -> PeftModel | None:
-        if self.source.has_adapter and new_tokens:
+        A new adapter also trains the embeddings of `trainable_tokens`.
+        """
+        source, lora = self.spec.source, self.spec.lora
+        if source.has_adapter and trainable_tokens:
             raise UsageError("An existing adapter can't take new tokens. Merge it first with `lit-ft export --merge`.")
         if isinstance(model, PeftModel):
-            if self.lora is not None:
+            if lora is not None:
                 raise UsageError("The model object has an adapter already. Leave model.lora out to train that one.")
             return model
-        if self.source.adapter is not None:
-            return resume_adapter(model, self.source.adapter, self.lora)
-        if self.lora is None:
+        if source.adapter is not None:
+            return resume_adapter(model, source.adapter, lora)
+        if lora is None:
             return None
-        return add_adapter(model, self.lora, linear_layers(model), new_tokens, revision=self.source.revision)
+        return add_adapter(model, lora, linear_layers(model), trainable_tokens, revision=source.revision)
 
-    def cast(self, model: nn.Module, dtype: torch.dtype) -> None:
-        """Trained weights are fp32 masters. Under an adapter the rest is held in the dtype that it is computed in."""
-        precise = ["lora_", *fp32_modules(model)]
-        for name, parameter in model.named_parameters():
-            if type(parameter) is nn.Parameter and parameter.is_floating_point():  # not bitsandbytes' kinds
-                is_base = (self.has_adapter or self.quantize or self.is_frozen) and not parameter.requires_grad
-                rounds = is_base and not any(part in name for part in precise)
-                parameter.data = parameter.data.to(dtype if rounds else torch.float32)
+    def _freeze(self, model: nn.Module) -> None:
+        """Turn off the gradient of every parameter that the options or the purpose leave untrained."""
+        if not self.purpose.is_frozen:
+            self._freeze_towers(model)
+        if self.spec.freeze_layers is not None:
+            freeze_layers(model, self.spec.freeze_layers)
+        freeze_globs(model, list(self.spec.freeze))
+        if self.purpose.is_frozen and self.spec.has_files:  # a user's object may be trained afterwards
+            model.requires_grad_(False)
 
-    def describe(self, model: nn.Module, backend: Backend, lr: float) -> dict[str, Trainable]:
-        """What the optimizer's groups need to know of each trainable parameter."""
-        tables = [*embeddings_of(model), *filter(None, [head_of(model)])]
-        embeddings = {parameter for module in tables for parameter in module.parameters()}
-        hidden = {parameter for block in blocks_of(model) for parameter in block.parameters()}
-        described = {}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                shape = backend.shape(parameter)
-                is_embedding = parameter in embeddings or ".trainable_tokens_" in name or ".lora_embedding_" in name
-                described[name] = Trainable(parameter, shape, is_embedding, parameter in hidden and len(shape) == 2)
-        return described
+    def _freeze_towers(self, model: nn.Module) -> None:
+        """Freeze any image or audio encoder, which text never reaches."""
+        freeze_other_towers(model)
+
+    def _finish(self, loaded: LoadedModel) -> LoadedModel:
+        """Return the result of the build. A subclass adds to it here."""
+        return loaded
 
 
-def size_of(parameter: Any) -> int:
-    """How many weights it stands for, whether or not they are packed."""
-    state = getattr(parameter, "quant_state", None)
-    return (
-        getattr(parameter, "unpacked_size", None)
-        or torch.Size(state.shape if state else whole_shape(parameter)).numel()
-    )
+def find_untrained_tokens(spec: ModelSpec, model: nn.Module) -> list[int]:
+    """Return the template tokens that pretraining never saw, if a new adapter would otherwise leave them frozen."""
+    if spec.lora is None or spec.source.has_adapter or "trainable_token_indices" in spec.lora.args:
+        return []
+    added_tokens = spec.preprocessor.added_tokens
+    return unlearnt_tokens(model, [token for token in spec.template_tokens if token not in added_tokens])
 
 
-def _give_storage(model: nn.Module) -> None:
-    """Memory that is never written is never taken."""
-    empty = {p: nn.Parameter(torch.empty_like(p, device="cpu"), p.requires_grad) for p in model.parameters()}
+@contextmanager
+def _seeded_from_run(device: torch.device) -> Iterator[None]:
+    """Draw random numbers from the run's seed for a block, so that new weights start alike under every strategy."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(run_seed())
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(run_seed())
+        yield
+
+
+def _allocate_parameters(model: nn.Module) -> None:
+    """Replace each meta parameter by an uninitialized one on the CPU, keeping tied parameters tied.
+
+    The operating system commits only the pages that are written later, so this takes no memory yet.
+    """
+    allocated = {
+        parameter: nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
+        for parameter in model.parameters()
+    }
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            module.register_parameter(name, empty[parameter])
+            module.register_parameter(name, allocated[parameter])

@@ -1,17 +1,15 @@
 """Answers to a few prompts outside any trainer, for `model.generate` and `lit-ft chat`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol
 
 from lit_ft.common.batch import Prediction
 from lit_ft.common.errors import UsageError
-from lit_ft.compute.engine import Engine
 from lit_ft.data.encoding.in_memory import encode_prompts
 from lit_ft.data.sampling.collate import pad_left
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig
 from lit_ft.generation.predictor import Predictor
 from lit_ft.generation.sampler import Settings
-from lit_ft.processing.inputs import InputSpec
+from lit_ft.training.module import TrainableModule
 
 Prompt = str | Sequence[Mapping[str, object]] | Mapping[str, object]
 """A text, a list of messages, or a row in any format."""
@@ -19,23 +17,8 @@ Prompt = str | Sequence[Mapping[str, object]] | Mapping[str, object]
 _ANY_PAD_ID = 0  # the predictor removes the padding again
 
 
-class AnsweringModule(Protocol):
-    """What answering needs of a module such as `CausalLM`."""
-
-    @property
-    def engine(self) -> Engine:
-        """The loaded model."""
-
-    @property
-    def packing(self) -> Literal["auto"] | bool:
-        """The option `model.packing`."""
-
-    def input_spec(self) -> InputSpec:
-        """Return what encoding needs to know of the model."""
-
-
 def answer(
-    module: AnsweringModule,
+    module: TrainableModule,
     prompts: Sequence[Prompt],
     settings: Settings,
     batch_size: int = 1,
@@ -62,7 +45,7 @@ def answer(
         raise UsageError(f"data.batch_size must be at least 1, not {batch_size}.")
 
     engine = module.engine
-    _move_to_device(engine)
+    engine.put_weights_on_device()
 
     queries = encode_prompts([_as_row(prompt) for prompt in prompts], module.input_spec(), raw_prompts)
     loader = EvalLoader(queries, LoaderConfig(batch_size, _ANY_PAD_ID), None, pad_left)
@@ -73,7 +56,7 @@ def answer(
         predictor = Predictor(engine, settings, on_token=on_token)
         return [prediction for batch in loader for prediction in predictor(batch)]
     finally:
-        engine.network.fusions.clear()
+        engine.release()
 
 
 def _is_message(prompt: Prompt) -> bool:
@@ -87,13 +70,3 @@ def _as_row(prompt: Prompt) -> Mapping[str, object]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     return {"messages": list(prompt)}
-
-
-def _move_to_device(engine: Engine) -> None:
-    """Put the model on the accelerator that the user has moved it to, or else on the device of its last run."""
-    network = engine.network
-    weights_device = next(network.parameters()).device
-    if weights_device.type != "cpu":
-        network.device = weights_device
-    if not engine.backend.shards_weights:  # a trainer leaves the model on the CPU when it ends
-        network.to(network.device)

@@ -1,6 +1,7 @@
-"""The Lightning module. It holds the options, and hands each of Lightning's hooks to the part that does the work."""
+"""The Lightning module for text. It holds the options, and hands each of Lightning's hooks to what does the work."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,24 +14,23 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_ft._compat.lightning.trainer import NotesCheckpointPath, trainer_of
+from lit_ft._compat.lightning.trainer import trainer_of
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict, listed, to_serializable
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
-from lit_ft.data.own_loaders import for_own_loaders
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.own_text import Author
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.builder import find_untrained_tokens
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource, ScratchSource, resolve_path
+from lit_ft.models.spec import ModelSpec, Preprocessor, Purpose
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.modules import refusals
 from lit_ft.modules.answering import Prompt, answer
-from lit_ft.modules.evaluation import Evaluation
-from lit_ft.modules.step import TrainingStep, changing_the_loss
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.optim.build import find_recipe
@@ -38,10 +38,16 @@ from lit_ft.optim.options import Optim
 from lit_ft.parallel import backend_for
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.training.attach import attach
+from lit_ft.training.evaluation import Evaluation
+from lit_ft.training.module import TrainableModule
 from lit_ft.training.resume import complete_checkpoint
+from lit_ft.training.run import active_run
+from lit_ft.training.step import TrainingStep, changing_the_loss
+
+_LIGHTNING_LOAD_ARGUMENTS = ("map_location", "strict", "weights_only")
 
 
-class CausalLM(NotesCheckpointPath):
+class CausalLM(TrainableModule):
     """A causal language model, fine-tuned in full or with LoRA.
 
     Args:
@@ -61,8 +67,8 @@ class CausalLM(NotesCheckpointPath):
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
         pass_tokens: The most tokens that are computed at once. A larger micro-batch takes several passes, with the same
             gradient. The default is what fits the device's free memory.
-        activation_checkpointing: Repeat the forward pass of all blocks, or of this many, in backward, to save memory.
-            `auto` does so for as few as it takes to fit the longest example.
+        activation_checkpointing: Gradient checkpointing: recompute all blocks, or this many, in the backward pass to
+            save memory. `auto` does so for as few as it takes to fit the longest example.
         activation_offload: Checkpoint the blocks, and keep their inputs in the host's memory. For long contexts.
         sequence_parallel: The number of ranks that share each training pass, for examples too long for one device.
         tokenizer: A Hub id, a folder, an object, or `protein`. The default is the model's own.
@@ -106,171 +112,245 @@ class CausalLM(NotesCheckpointPath):
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        pretrained = options["pretrained"] = resolve_path(pretrained)
+        pretrained = arguments["pretrained"] = resolve_path(pretrained)
         if not isinstance(packing, bool):
             check_choice("model.packing", packing, ["auto"])
         if objective is not None and (loss is not None or label_smoothing):
             raise UsageError("model.loss and model.label_smoothing are for the default objective. Remove one or other.")
-        self._keep_arguments(options)
-        source = ScratchSource if pretrained is None else ModelSource
-        self.builder = ModelBuilder(
-            source(pretrained, config or {}, revision, trust_remote_code, allow_pickle),
-            TokenizerOptions(tokenizer, special_tokens or {}, chat_template, chat_template_kwargs or {}),
-            None if lora is None else from_dict(LoRA, lora, "model.lora"),
-            quantize,
-            freeze_layers,
-            freeze or [],
+        self._keep_arguments(arguments)
+
+        source_class = ScratchSource if pretrained is None else ModelSource
+        source = source_class(pretrained, config or {}, revision, trust_remote_code, allow_pickle)
+        tokenizer_options = TokenizerOptions(tokenizer, special_tokens or {}, chat_template, chat_template_kwargs or {})
+        self.spec = ModelSpec(
+            Preprocessor(source, tokenizer_options),
+            lora=None if lora is None else from_dict(LoRA, lora, "model.lora"),
+            quantize=quantize,
+            freeze_layers=freeze_layers,
+            freeze=freeze or (),
         )
         self.optim = from_dict(Optim, optim, "model.optim")
-        find_recipe(self.optim)
+        find_recipe(self.optim)  # refuses an unknown optimizer or argument at once
         self.objective = objective or Supervised(loss, label_smoothing)
-        self.packing, self.pass_tokens, self.sequence_parallel = packing, pass_tokens, sequence_parallel
+        self.packing = packing
+        self.sequence_parallel = sequence_parallel
         self.memory = MemoryOptions(pass_tokens, activation_checkpointing, activation_offload)
         self.generation = generation_settings(generation)
         self.evaluation = Evaluation(self.objective, metrics or {}, self.generation)
-        self.strict_loading = False
-        self.last_fit_folder: Path | None = None
+
+        self.strict_loading = False  # checkpoints leave frozen weights out
+        self.last_fit_folder = None
+        self._purpose = Purpose.TRAIN
         self._engine: Engine | None = None
 
     def __init_subclass__(cls) -> None:
-        """A subclass's callbacks join ours, and what it does to the loss holds for every pass."""
-        if (own := cls.configure_callbacks) is not CausalLM.configure_callbacks:
-            cls.configure_callbacks = wraps(own)(lambda self: [*listed(own(self)), *attach(self, for_own_loaders)])  # type: ignore
+        """Wrap a subclass's hooks, so that its callbacks join ours and its changes to the loss hold for every pass."""
+        subclass_callbacks = cls.configure_callbacks
+        if subclass_callbacks is not CausalLM.configure_callbacks:
+
+            @wraps(subclass_callbacks)
+            def configure_callbacks(self: CausalLM) -> list[Callback]:
+                callbacks: list[Callback] = listed(subclass_callbacks(self))  # Lightning allows a single one, or None
+                return callbacks + attach(self)
+
+            cls.configure_callbacks = configure_callbacks  # type: ignore[method-assign]
         if "training_step" in vars(cls):
             cls.training_step = changing_the_loss(cls.training_step)  # type: ignore[method-assign]
 
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
-        self.arguments, self.options = arguments, to_serializable(arguments)
+        """Store the constructor's arguments, both as they are and in the form that configs and checkpoints hold."""
+        self.arguments = arguments
+        self.options = to_serializable(arguments)
         self.save_hyperparameters(self.options)
 
-    def changed(self, **arguments: Any) -> Self:
-        """A new module with some other options."""
+    def changed(self, **arguments: object) -> Self:
+        """Return a new, unloaded module that has these arguments in place of this one's."""
         return type(self)(**{**self.arguments, **arguments})
 
     def set_optim(self, optim: Optim) -> None:
+        """Use other optimizer options from the next fit on."""
         self.optim = optim
         self._keep_arguments({**self.arguments, "optim": optim})
 
+    def never_train(self) -> None:
+        """Promise, before the weights load, that no fit will follow.
+
+        A model without an adapter is then held in the compute dtype, and needs no fp32 master weights.
+        """
+        if self.spec.has_files and not self.spec.has_adapter:
+            self._purpose = Purpose.EVALUATE
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The transformers model's own forward pass."""
+        """Run the transformers model's own forward pass."""
         return self.model(*args, **kwargs)
 
     def generate(
         self, prompts: Sequence[Prompt], batch_size: int = 16, raw_prompts: bool = False, **generation: Any
     ) -> list[str]:
-        """The answers to strings, lists of messages or rows, each encoded as `predict` would.
+        """Return the model's answer to each prompt, which is encoded as `predict` would encode it.
 
-        `raw_prompts` is the data's option of that name.
-        Other keyword arguments, such as `max_new_tokens`, go before those of the module's `generation`.
+        Args:
+            prompts: Strings, lists of messages, or rows in any format.
+            batch_size: The most prompts that are answered at once.
+            raw_prompts: Leave the chat template out, as `data.raw_prompts` does.
+            **generation: Settings such as `max_new_tokens`, which override the module's `generation`.
         """
         settings = generation_settings({**self.generation, **generation})
-        return [row.prediction for row in answer(self, prompts, settings, batch_size, raw_prompts)]
+        return [answered.prediction for answered in answer(self, prompts, settings, batch_size, raw_prompts)]
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.builder.tokenizer
-
-    @property
-    def engine(self) -> Engine:
-        """The loaded model. This loads the weights if nothing has yet."""
-        if self._engine is None:
-            self._engine = Engine(self.builder)
-            self.network = self._engine.network
-            if trainer_of(self) is None:  # as `module.cuda()` has asked
-                self.network.to(self.device)
-        return self._engine
+        """The tokenizer, with any special tokens and chat template that the options gave it."""
+        return self.spec.tokenizer
 
     @property
     def model(self) -> PreTrainedModel:
-        """The transformers model, or peft's around it."""
+        """The transformers model, or peft's wrapper around it."""
         return self.engine.loaded.adapter or self.engine.loaded.model
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the weights have been loaded."""
+        return self._engine is not None
+
+    @property
+    def engine(self) -> Engine:
+        """The loaded model. If no trainer has loaded the weights yet, reading this loads them in fp32."""
+        if self._engine is None:
+            self._engine = self._register(Engine.build(self.spec, backend_for(None), self._purpose))
+            if trainer_of(self) is None:  # `module.cuda()` may have been called before there were any weights
+                self.network.to(self.device)
+        return self._engine
+
+    def _register(self, engine: Engine) -> Engine:
+        """Make a new engine's network a submodule, so that Lightning moves and wraps it, and return the engine."""
+        self.network = engine.network
+        self.spec = engine.spec
+        return engine
+
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
-        """What a data module needs. It may suggest a tokenizer for a model that has none."""
-        builder = self.builder
-        if builder.tokenizer_options.tokenizer is None and not builder.source.name:
-            builder.tokenizer_options.tokenizer = default_tokenizer
-        source = builder.source
+        """Return what a data module needs to know of the model. It may suggest a tokenizer for a model without one."""
+        self.spec = self.spec.with_default_tokenizer(default_tokenizer)
         return InputSpec(
-            builder.tokenizer,
-            source.context_length,
-            builder.vision,
+            self.spec.tokenizer,
+            self.spec.source.context_length,
+            self.spec.vision,
             self.objective.rows,
-            source.stop_ids,
+            self.spec.source.stop_ids,
             self.sequence_parallel,
             self.objective.columns,
         )
 
     @property
     def author(self) -> Author:
-        """What writes the rows of the source `self`."""
+        """What has the starting model write rows, for a data module that reads the source `self`."""
         trainer = trainer_of(self)
-        dtype = refusals.compute_dtype(trainer.precision) if trainer else torch.float32
-        return Author(self.builder, dtype, backend_for(trainer), Path(trainer.default_root_dir) if trainer else None)
+        run_folder = Path(trainer.default_root_dir) if trainer else None
+        return Author(self.spec, self._compute_dtype, backend_for(trainer), run_folder)
+
+    @property
+    def _compute_dtype(self) -> torch.dtype:
+        """The dtype of the matmuls under the module's trainer, or fp32 without one."""
+        trainer = trainer_of(self)
+        return refusals.compute_dtype(trainer.precision) if trainer else torch.float32
 
     def configure_callbacks(self) -> list[Callback]:
-        return attach(self, for_own_loaders)
+        """Set the trainer up for a run, with the callbacks that resume, log, save and export it."""
+        return attach(self)
 
     def setup(self, stage: str) -> None:
+        """Refuse options that can't be honoured, before any weights load."""
         refusals.check(self, fitting=stage == "fit")
 
     def configure_model(self) -> None:
-        trainer = trainer_of(self)
-        dtype, backend = refusals.compute_dtype(trainer.precision) if trainer else torch.float32, backend_for(trainer)
-        self.builder.template_tokens = getattr(getattr(trainer, "datamodule", None), "template_tokens", ())
+        """Load the model for the trainer's strategy and precision, or move one that is loaded already."""
+        backend = backend_for(trainer_of(self))
+        self.spec = self._spec_for_run()
         if self._engine is None:
-            self._engine = Engine(self.builder, dtype, backend)
+            self._engine = self._register(Engine.build(self.spec, backend, self._purpose, self._compute_dtype))
         else:
-            self._engine.place(dtype, backend)
-        self.network = self._engine.network  # a submodule, so that Lightning moves and wraps it
-        for child in self.children() if backend.shards_weights else ():  # a subclass's own, which no strategy moves
-            if child is not self.network:
-                child.to(backend.device)
-        self._engine.splits_batches = not refusals.obstacle_to_passes(self.optim, backend)
+            if not (self._engine.is_sharded or backend.shards_weights):
+                self._warn_of_frozen_template_tokens()
+            self._engine.move_to(backend, self._compute_dtype)
+
+        if backend.shards_weights:  # such a strategy moves nothing but the network, and a subclass may have more
+            for child in self.children():
+                if child is not self.network:
+                    child.to(backend.device)
+
+    def _spec_for_run(self) -> ModelSpec:
+        """Return the spec with the template tokens of the run's data, and the untrained tokens of its checkpoint."""
+        run = active_run(trainer_of(self))
+        if run is None:
+            return self.spec
+        spec = replace(self.spec, template_tokens=run.data.template_tokens)
+        return spec if run.untrained_tokens is None else replace(spec, untrained_tokens=run.untrained_tokens)
+
+    def _warn_of_frozen_template_tokens(self) -> None:
+        """Warn if the data has template tokens that need training, and that the loaded adapter leaves frozen."""
+        if not self.spec.untrained_tokens and find_untrained_tokens(self.spec, self.engine.loaded.model):
+            log.warning(
+                "The base model never learnt some of the template's tokens, and this adapter, which was made "
+                "before the data was known, can't train them. Let `fit` load the model."
+            )
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        """Build the fit's training step, and return its optimizer and learning rate schedule."""
         self.step = TrainingStep(self.engine, self.objective, self.optim, self.trainer, self.sequence_parallel)
         return {"optimizer": self.step.optimizer, "lr_scheduler": {"scheduler": self.step.schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the micro-batch's loss, weighted so that the optimizer step's gradient is that of one large batch."""
         return self.step.loss(batch, self.trainer.global_step, batch_idx)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Lightning's own would measure the norm again, and refuses a fused optimizer under bf16."""
+        """Clip the gradient by the norm that the step has measured already.
+
+        Lightning's own clipping would measure it again, and refuses a fused optimizer under bf16.
+        """
         if gradient_clip_val:
             self.engine.backend.clip(self.step.trainable, gradient_clip_val, gradient_clip_algorithm == "value")
 
-    def optimizer_zero_grad(self, *args: Any) -> None:
-        """Lightning would do this after `training_step`, and lose the earlier passes."""
+    def optimizer_zero_grad(self, *args: object) -> None:
+        """Leave the gradients alone, since the training step frees them after each update.
+
+        Lightning calls this after `training_step`, which would lose the gradient of all passes but the last.
+        """
 
     def validation_step(self, batch: EvalBatch, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Score a batch, and answer its prompts if a callback has asked for that."""
         return self.evaluation.add(self.engine, batch, generate=self.evaluation.generates_in_validation)
 
     def test_step(self, batch: EvalBatch, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Score a batch, and answer its prompts."""
         return self.evaluation.add(self.engine, batch, generate=True)
 
     def predict_step(self, batch: EvalBatch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
+        """Return the answers to a batch's prompts."""
         return self.evaluation.add(self.engine, batch, generate=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Put the checkpoint into lit-ft's form, which opens under any strategy."""
         complete_checkpoint(self, checkpoint)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Takes a checkpoint that is a folder too."""
+        """Build a module from a checkpoint as Lightning does. A sharded checkpoint, which is a folder, works too."""
         if not (isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_dir()):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        saved = Checkpoint.open(Path(checkpoint_path))
-        own = {name: value for name, value in kwargs.items() if name not in ("map_location", "strict", "weights_only")}
-        module = cls(**{**saved.contents["hyper_parameters"], **own})
-        module.engine.load_weights(saved.weights, saved.path)
+        checkpoint = Checkpoint.open(Path(checkpoint_path))
+        overrides = {name: value for name, value in kwargs.items() if name not in _LIGHTNING_LOAD_ARGUMENTS}
+        module = cls(**{**checkpoint.contents["hyper_parameters"], **overrides})
+        module.engine.load_weights(checkpoint.weights, checkpoint.path)
         return module
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Takes a checkpoint's weights too, which go by the names that they have in the model."""
-        model, is_own = self.engine.loaded.model, all(name.startswith("network.") for name in state_dict)
-        return (super().load_state_dict if is_own else model.load_state_dict)(state_dict, *args, **kwargs)
+        """Load this module's own state dict, or a checkpoint's, whose names are those of the transformers model."""
+        model = self.engine.loaded.model  # this loads the network, without which the module has no parameters
+        if all(name.startswith("network.") for name in state_dict):
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        return model.load_state_dict(state_dict, *args, **kwargs)

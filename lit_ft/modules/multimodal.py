@@ -9,8 +9,10 @@ from torch import nn
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import from_dict
 from lit_ft.models.source import ModelSource, resolve_path
+from lit_ft.models.spec import Preprocessor
 from lit_ft.models.vision.sources import ComposedSource, NativeSource
-from lit_ft.models.vision.towers import Tower, VisionModelBuilder
+from lit_ft.models.vision.spec import VisionModelSpec
+from lit_ft.models.vision.towers import Tower
 from lit_ft.modules.causal import CausalLM
 
 
@@ -41,33 +43,62 @@ class MultimodalLM(CausalLM):
         image_cache_mb: int = 2048,
         **options: Any,
     ) -> None:
-        vision_encoder = vision_encoder and resolve_path(vision_encoder)
-        own = {
-            name: value
-            for name, value in locals().items()
-            if name not in ("self", "__class__", "options", "pretrained")
-        }
         super().__init__(pretrained, **options)
-        self._keep_arguments({**self.arguments, **own})
+        vision_encoder = vision_encoder and resolve_path(vision_encoder)
+        towers = {"vision": vision, "aligner": aligner, "language": language}
+        self._keep_arguments(
+            {
+                **self.arguments,
+                "vision_encoder": vision_encoder,
+                "projector": projector,
+                **towers,
+                "processor": processor,
+                "image_cache_mb": image_cache_mb,
+            }
+        )
         check_choice("model.projector", projector, ("mlp", "linear"))
         if pretrained is None or image_cache_mb < 0:
             raise UsageError("MultimodalLM needs model.pretrained, and an image_cache_mb that is not negative.")
         if vision_encoder is None and projector != "mlp":
             raise UsageError("model.projector is for a composed model. Set model.vision_encoder, or remove it.")
-        fields = {name: value for name, value in vars(self.builder.source).items() if name != "auto_class"}
-        source: ModelSource = NativeSource(**fields, processor=processor)
-        if vision_encoder is not None and not _is_composed_of(source, vision_encoder):
-            if not isinstance(processor, Mapping | None):
-                raise UsageError("A composed model makes its own processor. Give model.processor as changes to it.")
-            source = ComposedSource(**fields, encoder=vision_encoder, projector=projector, processor=processor)
-        towers = {name: from_dict(Tower, own[name], f"model.{name}") for name in ("vision", "aligner", "language")}
-        self.builder = VisionModelBuilder(
-            **{**vars(self.builder), "source": source}, towers=towers, cache_bytes=image_cache_mb * 2**20
+
+        text_spec = self.spec
+        source = _multimodal_source(text_spec.source, vision_encoder, projector, processor)
+        self.spec = VisionModelSpec(
+            Preprocessor(source, text_spec.preprocessor.options),
+            text_spec.lora,
+            text_spec.quantize,
+            text_spec.freeze_layers,
+            text_spec.freeze,
+            towers={name: from_dict(Tower, tower, f"model.{name}") for name, tower in towers.items()},
+            image_cache_bytes=image_cache_mb * 2**20,
         )
 
 
-def _is_composed_of(source: ModelSource, encoder: str) -> bool:
-    """The config that composed a model also serves its export."""
+def _multimodal_source(
+    text_source: ModelSource, encoder: str | None, projector: str, processor: object
+) -> NativeSource | ComposedSource:
+    """Return the source of a native multimodal model, or of a text model that is to be joined to `encoder`."""
+    location = (
+        text_source.pretrained,
+        text_source.overrides,
+        text_source.revision,
+        text_source.trust_remote_code,
+        text_source.allow_pickle,
+    )
+    native = NativeSource(*location, processor=processor)
+    if encoder is None or _was_composed_with(native, encoder):
+        return native
+    if not isinstance(processor, Mapping | None):
+        raise UsageError("A composed model makes its own processor. Give model.processor as changes to it.")
+    return ComposedSource(*location, encoder=encoder, projector=projector, processor=processor)
+
+
+def _was_composed_with(source: ModelSource, encoder: str) -> bool:
+    """Return whether a model is the export of a run that joined this encoder to it, and refuse any other encoder.
+
+    The config that composed a model can then be used on its export too.
+    """
     if not hasattr(source.config, "vision_config"):
         return False
     if getattr(source.config, "vision_encoder", None) != Path(encoder).name:

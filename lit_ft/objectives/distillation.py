@@ -10,11 +10,11 @@ from torch import Tensor
 from lit_ft.common.batch import Batch
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.frozen import FrozenModel
+from lit_ft.compute.frozen import FrozenModel, SeparateModel
 from lit_ft.compute.head import ClosedForm, LogitSum, cross_entropy
 from lit_ft.compute.output import ModelOutput
-from lit_ft.models.builder import ModelBuilder
 from lit_ft.models.source import ModelSource, resolve_path
+from lit_ft.models.spec import ModelSpec, Preprocessor
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.objectives.objective import Objective, RunData, Term, Terms
 from lit_ft.objectives.supervised import Supervised
@@ -93,22 +93,25 @@ class Distill(Objective):
         self.temperature = temperature
         self.beta = beta
         self.quantize = quantize
-        self._teacher_builder: ModelBuilder | None = None
-        self._teacher_engine: Engine | None = None
+        self._teacher_spec: ModelSpec | None = None
+        self._teacher_model: SeparateModel | None = None
 
-    def other_models(self, builder: ModelBuilder) -> list[ModelBuilder]:
-        """Return the teacher's builder, and refuse a student that this teacher can't teach."""
-        if self._teacher_builder is None:
-            if builder.vision is not None:
+    def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
+        """Return the teacher's spec, and refuse a student that this teacher can't teach."""
+        if self._teacher_spec is None:
+            if spec.vision is not None:
                 raise UsageError("Distill's teacher reads no images. Train on its predictions instead.")
-            rights = {name: getattr(builder.source, name) for name in ("trust_remote_code", "allow_pickle")}
-            source = ModelSource(self.teacher, {}, option="Distill.teacher", **rights)
-            teacher = ModelBuilder(
-                source, TokenizerOptions(None, {}, None, {}), None, self.quantize, None, [], is_frozen=True
+            source = ModelSource(
+                self.teacher,
+                overrides={},
+                trust_remote_code=spec.source.trust_remote_code,
+                allow_pickle=spec.source.allow_pickle,
+                option="Distill.teacher",
             )
-            self._check_vocabularies(builder.tokenizer.get_vocab(), teacher.tokenizer.get_vocab())
-            self._teacher_builder = teacher
-        return [self._teacher_builder]
+            teacher_spec = ModelSpec(Preprocessor(source, TokenizerOptions(None, {}, None, {})), quantize=self.quantize)
+            self._check_vocabularies(spec.tokenizer.get_vocab(), teacher_spec.tokenizer.get_vocab())
+            self._teacher_spec = teacher_spec
+        return [self._teacher_spec]
 
     def _check_vocabularies(self, student_ids: dict[str, int], teacher_ids: dict[str, int]) -> None:
         """Refuse a teacher that doesn't give each of the student's tokens the same id."""
@@ -121,17 +124,10 @@ class Distill(Objective):
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Load the teacher in the student's precision and on its device, unless it is there already."""
-        [builder] = self.other_models(engine.builder)
-        student = engine.network
-        if (
-            self._teacher_engine is None
-            or self._teacher_engine.network.compute_dtype != student.compute_dtype
-            or self._teacher_engine.network.device != student.device
-        ):
-            self._teacher_engine = Engine(builder, student.compute_dtype, engine.backend.for_another_model())
-            self._teacher_engine.to_device()
-        self._student = student
-        self._teacher_engine.prepare("auto", training=False, quietly=True)
+        if self._teacher_model is None or not self._teacher_model.suits(engine):
+            [teacher_spec] = self.other_models(engine.spec)
+            self._teacher_model = SeparateModel(teacher_spec, beside=engine)
+        self._student_vocabulary: int = engine.network.config.vocab_size
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
         """Return the mixture of the divergence from the teacher and the labels' cross-entropy."""
@@ -150,15 +146,9 @@ class Distill(Objective):
 
     def _divergence_from_teacher(self, output: ModelOutput, batch: Batch) -> LogitSum:
         """Run the teacher on the batch, and return the student's divergence, summed over the trained positions."""
-        assert self._teacher_engine is not None
-        network = self._teacher_engine.network
-        teacher_batch = batch if len(batch) else batch.filler()  # a sharded teacher needs every rank in each pass
-        with torch.no_grad():
-            # In a list, because ZeRO 3 looks into whatever a forward pass returns.
-            [states] = network(lambda: [network.states(teacher_batch.inputs, teacher_batch.trained)])
-        teacher_output = ModelOutput(lambda: states, batch, network.device, frozen=True)
-
-        has_closed_form = self.divergence == "forward" and states.head.vocabulary == self._student.config.vocab_size
+        assert self._teacher_model is not None
+        teacher_output = self._teacher_model(batch)
+        has_closed_form = self.divergence == "forward" and teacher_output.vocabulary == self._student_vocabulary
         token_loss = ForwardKL(self.temperature) if has_closed_form else self._token_divergences
         return output.over_logits(token_loss, teacher_output.logits)
 

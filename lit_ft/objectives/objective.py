@@ -9,7 +9,7 @@ from lit_ft.common.batch import Batch, Group
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import LogitSum
 from lit_ft.compute.output import ModelOutput
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.spec import ModelSpec
 from lit_ft.objectives.step_context import StepContext
 
 Term = tuple[Tensor | LogitSum, str]
@@ -43,8 +43,18 @@ class Objective:
     default_lrs: tuple[float, float] | None = None
     """The default learning rates under LoRA and otherwise, if they are not those of supervised training."""
 
-    def other_models(self, builder: ModelBuilder) -> list[ModelBuilder]:
-        """Return the builders of the models that the objective runs beside the trained one, such as a teacher.
+    @property
+    def weight_copies(self) -> int:
+        """How many fp32 copies of the trainable weights the objective keeps, for the memory estimate."""
+        return 0
+
+    @property
+    def compares_with_start(self) -> bool:
+        """Whether its scores are relative to the model as the fit found it, and so say nothing of an untrained one."""
+        return False
+
+    def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
+        """Return the specs of the models that the objective runs beside the trained one, such as a teacher.
 
         This is called before any weights load, and may refuse the trained model.
         """

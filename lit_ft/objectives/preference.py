@@ -45,6 +45,11 @@ class WithReference(Preference):
         """How many copies of the trained weights the objective keeps, for the estimate of memory."""
         return 0 if self.precompute else 1
 
+    @property
+    def compares_with_start(self) -> bool:
+        """Rewards are log-ratios against the starting model, so this is true."""
+        return True
+
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Take the model's present weights as the reference, unless this run goes on with an earlier fit's."""
         if not is_new_fit and self.reference is not None and self.reference.engine is engine:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_ft.common.batch import Batch, per_token, upload
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.frozen import FrozenModel
+from lit_ft.compute.frozen import Snapshot
 from lit_ft.compute.output import ModelOutput
 
 _MAX_CACHED_SEQUENCES = 2**21
@@ -29,7 +29,7 @@ class Reference:
     def __init__(self, engine: Engine, precomputed: Iterable[Batch] | None = None) -> None:
         self.engine = engine
         self._cache: dict[bytes, Tensor | float] = {}
-        self.model = FrozenModel(engine) if precomputed is None else None
+        self.model = Snapshot(engine) if precomputed is None else None
         if precomputed is not None:
             self._precompute(precomputed)
 

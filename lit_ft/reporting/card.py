@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from huggingface_hub import ModelCardData
 
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.spec import ModelSpec
 from lit_ft.processing.chat import Chat
 from lit_ft.reporting import summary
 from lit_ft.reporting.history import History
@@ -23,7 +23,7 @@ _LISTED_OPTIONS = ("lora", "quantize", "optim", "chat_template_kwargs")
 
 
 def model_card(
-    builder: ModelBuilder,
+    spec: ModelSpec,
     is_adapter: bool,
     step: int,
     history: History,
@@ -34,7 +34,7 @@ def model_card(
     """Return the Markdown of an exported model's card: what it is, how to use it, its scores and how it was trained.
 
     Args:
-        builder: What loaded the model. It knows the base model and the tokenizer.
+        spec: The description of the model, which names its base and has its tokenizer.
         is_adapter: Whether the export is a LoRA adapter rather than a whole model.
         step: The optimizer step of the exported weights.
         history: The run's logged metrics.
@@ -42,9 +42,9 @@ def model_card(
         chat_template: The chat template that the model was trained with, if any.
         options: The model's options.
     """
-    paragraphs = _introduction(builder, is_adapter, step)
-    paragraphs.append(_usage(is_adapter, takes_images=builder.vision is not None, is_chat=bool(chat_template)))
-    if chat_template and Chat(builder.tokenizer).is_builtin:
+    paragraphs = _introduction(spec, is_adapter, step)
+    paragraphs.append(_usage(is_adapter, takes_images=spec.vision is not None, is_chat=bool(chat_template)))
+    if chat_template and Chat(spec.tokenizer).is_builtin:
         paragraphs.append("It was trained with lit-ft's built-in chat template, which its tokenizer carries.")
     elif options.get("chat_template") or options.get("chat_template_kwargs"):
         paragraphs.append("Its chat template is not the base model's. Use the one that its tokenizer carries.")
@@ -53,9 +53,9 @@ def model_card(
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _introduction(builder: ModelBuilder, is_adapter: bool, step: int) -> list[str]:
+def _introduction(spec: ModelSpec, is_adapter: bool, step: int) -> list[str]:
     """Return the card's YAML metadata for the Hub, and the sentence that says what the model is."""
-    base_model = builder.source.base[0]
+    base_model = spec.source.base[0]
     # A local path means nothing to others, and may be private.
     is_on_hub = bool(base_model) and not Path(base_model).exists()
     metadata = ModelCardData(

@@ -129,7 +129,8 @@ def holds_a_run(folder: Path) -> bool:
 
 def write_run(folder: Path, run: Mapping[str, object]) -> None:
     """Write the folder's `run.json`, from the fields of a `RunInfo`, and add the format's version."""
-    write_text(folder / "run.json", json.dumps({"version": RUN_VERSION, **run}, indent=1))
+    unmeasured: RunInfo = {"version": RUN_VERSION, "cost": {}, "drift": {}}
+    write_text(folder / "run.json", json.dumps({**unmeasured, **run}, indent=1))
 
 
 def read_run(folder: Path) -> RunInfo:

@@ -64,21 +64,21 @@ def write_export(
             f"{checkpoint.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
     module = getattr(lit_ft, checkpoint.model_class)(**options)
-    builder = module.builder
+    spec = module.spec
 
-    merge = merge or builder.exports_merged or (whole and builder.has_adapter)
-    checkpoint.check_model(builder.identity(), "Name the right one with --pretrained.")
-    if merge and not builder.has_adapter:
+    merge = merge or spec.exports_merged or (whole and spec.has_adapter)
+    checkpoint.check_model(spec.identity(), "Name the right one with --pretrained.")
+    if merge and not spec.has_adapter:
         raise UsageError(f"{checkpoint.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
-    if merge and builder.source.quantized_by:
+    if merge and spec.source.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
 
     chat_template = checkpoint.ours["chat_template"]
-    write_checkpoint(builder, checkpoint.weights, checkpoint.path, folder, chat_template, merge, dtype, blend)
+    write_checkpoint(spec, checkpoint.weights, checkpoint.path, folder, chat_template, merge, dtype, blend)
 
     # The history's scores are those of the trained weights, so the card of a blend leaves them out.
     history = History(checkpoint.ours["history"] if blend is None else "")
     facts = checkpoint.ours.get("facts", {}) | {"blend": blend}
-    is_adapter = builder.has_adapter and not merge
-    card = model_card(builder, is_adapter, checkpoint.step, history, facts, chat_template, options)
+    is_adapter = spec.has_adapter and not merge
+    card = model_card(spec, is_adapter, checkpoint.step, history, facts, chat_template, options)
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -59,7 +59,7 @@ class _PromptFormat(NamedTuple):
 
 def check(task: SequenceSet, model: CausalLM) -> None:
     """Refuse a task whose rows can't be generated."""
-    if model.builder.vision is not None or task.kind != "examples" or not task.has_query.any():
+    if model.spec.vision is not None or task.kind != "examples" or not task.has_query.any():
         raise UsageError(f"data.replay_source=generated needs text prompts with one answer each, unlike {task.name}.")
 
 
@@ -95,13 +95,13 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
     def generate_rows() -> None:
         row_count = data.memory_size(task)
         writer = model.changed(pretrained=writer_folder / "model")
-        prompts = _write_prompts(Author(writer.builder, dtype, backend, None), prompt_format, row_count, examples)
+        prompts = _write_prompts(Author(writer.spec, dtype, backend, None), prompt_format, row_count, examples)
         if not prompts:
             raise UsageError(
                 f"The model wrote no new prompt for {task.name}. Raise model.optim.lr, or replay examples."
             )
 
-        author = Author(model.builder, dtype, backend, None)
+        author = Author(model.spec, dtype, backend, None)
         answers = _answer_prompts(author, prompts, int(task.trained.max()), _usual_stop_token(sample))
         lines = [_json_line(model.tokenizer, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
         write_text(folder / NAME, "".join(lines))
@@ -158,8 +158,8 @@ def _write_prompts(
 ) -> list[list[int]]:
     """Return up to `row_count` distinct prompts that the writer finished, none of which is among the `examples`."""
     settings = {**SAMPLING, "eos_token_id": prompt_format.end_id, "max_new_tokens": prompt_format.max_tokens}
-    with writer.engine(seed_offset=0) as engine:
-        written = continue_prompts(engine, [prompt_format.start_ids] * int(_TRIES_PER_ROW * row_count), settings)
+    starts = [prompt_format.start_ids] * int(_TRIES_PER_ROW * row_count)
+    written = writer.with_model(seed_offset=0, generate=lambda engine: continue_prompts(engine, starts, settings))
 
     finished = (ids for ids in written if 0 < len(ids) < prompt_format.max_tokens)
     prompts = dict.fromkeys((*prompt_format.shared_ids, *ids) for ids in finished)
@@ -171,8 +171,8 @@ def _write_prompts(
 
 def _answer_prompts(author: Author, prompts: list[list[int]], max_tokens: int, stop_id: int) -> list[list[int]]:
     """Return the model's greedy answer to each prompt, followed by `stop_id` unless it was cut off."""
-    with author.engine(seed_offset=1) as engine:
-        answers = continue_prompts(engine, prompts, {"do_sample": False, "max_new_tokens": max_tokens})
+    settings = {"do_sample": False, "max_new_tokens": max_tokens}
+    answers = author.with_model(seed_offset=1, generate=lambda engine: continue_prompts(engine, prompts, settings))
     return [[*answer, stop_id] if len(answer) < max_tokens else answer for answer in answers]
 
 

@@ -10,6 +10,8 @@ from lit_ft.common.console import count, table
 from lit_ft.compute.budget import Budget, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
+from lit_ft.models.factory import load_skeleton
+from lit_ft.models.spec import Purpose
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import Sharding
 from lit_ft.training.memory import memory_setting, with_other_models
@@ -90,7 +92,7 @@ class FitPlan:
 
     def _make_estimator(self, model: CausalLM, sharding: Sharding) -> MemoryEstimator:
         config = self._memory_config(model, sharding)
-        return MemoryEstimator(model.builder.skeleton(config.dtype), model.builder, config)
+        return MemoryEstimator(load_skeleton(model.spec, Purpose.TRAIN, config.dtype), config)
 
     def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
         """Return the config of this fit with the model and the sharding given. Without data, it assumes a length."""
@@ -105,11 +107,11 @@ class FitPlan:
 
     def _choose_budget(self, model: CausalLM, estimator: MemoryEstimator) -> Budget:
         memory = usable_memory(self.hardware.device, self.hardware.capacity)
-        return model.memory.budget(estimator, memory, splits=not model.optim.steps_in_backward)
+        return model.memory.budget(estimator, memory)
 
     def _changes(self) -> Iterator[_Change]:
         """Yield the ways to take less memory, the cheapest first. The first ones don't change what is learnt."""
-        builder = self.model.builder
+        spec = self.model.spec
         ranks = self.hardware.ranks
         sharding = self.hardware.sharding
         automatic = {"pass_tokens": None, "activation_checkpointing": "auto"}
@@ -120,15 +122,15 @@ class FitPlan:
         if self.hardware.device != "cpu":
             yield _Change("model.activation_offload=true", {**automatic, "activation_offload": True}, sharding)
 
-        if builder.has_files:
+        if spec.has_files:
             with_lora: dict[str, object] = {**automatic, "lora": {}, "optim": {}}
-            if not builder.has_adapter:
+            if not spec.has_adapter:
                 # Adafactor needs whole matrices, so it runs without sharding.
                 yield _Change("model.optim.name=adafactor", {**automatic, "optim": {"name": "adafactor"}}, Sharding())
                 yield _Change("model.lora.r=16", with_lora, sharding)
 
-            can_quantize = not (builder.quantize or builder.source.quantized_by)
-            if can_quantize and builder.has_adapter:
+            can_quantize = not (spec.quantize or spec.source.quantized_by)
+            if can_quantize and spec.has_adapter:
                 yield _Change("model.quantize=nf4", {**automatic, "quantize": "nf4"}, sharding)
             elif can_quantize:
                 yield _Change("model.quantize=nf4, with model.lora.r=16", {**with_lora, "quantize": "nf4"}, sharding)

@@ -142,9 +142,9 @@ class TaskSequence:
         if not any(self.metric.startswith(f"{name}_") for name in user_metrics):
             check_choice("metric", self.metric, [*text_metrics, "token_accuracy"])
 
-        if not isinstance(self.model.builder.source.pretrained, str | None):
+        if not isinstance(self.model.spec.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
-        if self.model.builder.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
+        if self.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
             raise UsageError(
                 "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
             )
@@ -248,7 +248,7 @@ class TaskSequence:
             return self.model.changed(objective=objective)
 
         # For a model trained from scratch, `config` describes the whole architecture, and the export has that already.
-        config = self.model.arguments["config"] if self.model.builder.source.pretrained else None
+        config = self.model.arguments["config"] if self.model.spec.source.pretrained else None
         return self.model.changed(
             pretrained=self._run_folder(num_trained) / "model",
             revision=None,

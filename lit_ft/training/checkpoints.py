@@ -2,8 +2,9 @@
 
 import math
 import time
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -11,13 +12,14 @@ from lightning.pytorch.callbacks import Checkpoint
 from lit_ft._compat.lightning.trainer import dump_checkpoint
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.overrides import overriding
+from lit_ft.training.extension import Extension
+from lit_ft.training.run import Run, callbacks_of
 
-if TYPE_CHECKING:
-    from lit_ft.training.run import Run
+_DEFAULT_MINUTES = 5.0
+_TRAINING_TIME_PER_SAVE_TIME = 20
 
 
-class Checkpoints(Checkpoint):
+class Checkpoints(Extension, Checkpoint):
     """Saves at each validation, at each epoch's end and every few minutes. Every run has one with these defaults.
 
     Args:
@@ -31,7 +33,7 @@ class Checkpoints(Checkpoint):
 
     def __init__(
         self,
-        every_minutes: float = 5.0,
+        every_minutes: float = _DEFAULT_MINUTES,
         every_steps: int | None = None,
         keep: int = 2,
         monitor: str | None = None,
@@ -40,26 +42,38 @@ class Checkpoints(Checkpoint):
         check_choice("Checkpoints.mode", mode, ("min", "max"))
         if keep < 1 or every_minutes < 0 or (every_steps is not None and every_steps < 1):
             raise UsageError("Checkpoints: keep and every_steps must be at least 1, and every_minutes at least 0.")
-        self.every_minutes, self.every_steps, self.keep = every_minutes, every_steps, keep
-        self.monitor, self.mode = monitor, mode
+        self.every_minutes = every_minutes
+        self.every_steps = every_steps
+        self.keep = keep
+        self.monitor = monitor
+        self.mode = mode
+
         self.best_step: int | None = None
-        self._best = math.inf
-        self._folder = Path()
-        self._before, self._took = self.state_dict(), 0.0
-        self._spacing = 20 if every_minutes == 5 else 0
         self.needed: set[int] = set()
-        """Steps for which the newest checkpoint at or before them must stay."""
+        """Steps that a restart may go back to. For each, the newest checkpoint at or before it is kept."""
+        self._best_value = math.inf
+        """The best monitored score so far, negated if higher is better."""
+        self._state_before_save = self.state_dict()
+        self._folder = Path()
+        self._last_save_seconds = 0.0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Forget any earlier fit."""
         if stage == "fit":
-            self.best_step, self._best, self._folder = None, math.inf, Path(trainer.default_root_dir)
-            self._saved_step, self._saved_at = -1, time.monotonic()
+            self.best_step = None
+            self._best_value = math.inf
+            self._folder = Path(trainer.default_root_dir)
+            self._saved_step = -1
+            self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": self.best_step, "best": self._best}
+        """Return the best step so far and its score."""
+        return {"best_step": self.best_step, "best": self._best_value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_step, self._best = state_dict["best_step"], state_dict["best"]
+        """Restore the best step and its score."""
+        self.best_step = state_dict["best_step"]
+        self._best_value = state_dict["best"]
 
     @property
     def best_model_path(self) -> str:
@@ -68,46 +82,77 @@ class Checkpoints(Checkpoint):
 
     @property
     def is_overdue(self) -> bool:
-        return time.monotonic() - self._saved_at >= max(60 * self.every_minutes, self._spacing * self._took)
+        """Whether, by this rank's clock, it is time for the next checkpoint."""
+        interval = 60 * self.every_minutes
+        if self.every_minutes == _DEFAULT_MINUTES:
+            interval = max(interval, _TRAINING_TIME_PER_SAVE_TIME * self._last_save_seconds)
+        return time.monotonic() - self._saved_at >= interval
 
-    def after_step(self, run: "Run", scores: dict[str, float], urgent: bool) -> None:
+    def after_step(self, run: Run, scores: dict[str, float], urgent: bool) -> None:
+        """Save a checkpoint if one is due after this step, and note whether it is the best so far.
+
+        Args:
+            run: The fit.
+            scores: The scores of the validation that followed this step, if one did.
+            urgent: Whether the ranks have agreed to save, because of the clock or a signal.
+        """
         step = run.trainer.global_step
-        if scores and self.monitor is not None and self.monitor not in scores:
+        if scores and self.monitor is not None:
             check_choice("The monitored score", self.monitor, scores)
-        value = scores.get(self.monitor or "val/loss", math.nan) * (1 if self.mode == "min" else -1)
-        periods = (run.loop.steps_per_epoch, self.every_steps)
-        periodic = any(period and step % period == 0 for period in periods) and step > 0
-        if not (urgent or scores or periodic or step in self.needed):
+        periods = filter(None, (run.loop.steps_per_epoch, self.every_steps))
+        ends_a_period = step > 0 and any(step % period == 0 for period in periods)
+        if not (urgent or scores or ends_a_period or step in self.needed):
             return
-        self.finish(run)
-        self._before = self.state_dict()
-        if value < self._best and math.isfinite(value):
-            self.best_step, self._best = step, value
+
+        self.wait_for_save(run)
+        self._state_before_save = self.state_dict()
+        score = scores.get(self.monitor or "val/loss", math.nan)
+        value = score if self.mode == "min" else -score
+        if math.isfinite(value) and value < self._best_value:
+            self.best_step = step
+            self._best_value = value
         if not self.save_if_new(run):
-            self.load_state_dict(self._before)  # the best checkpoint is one that exists
+            self.load_state_dict(self._state_before_save)  # the best checkpoint must be one that exists
 
-    def finish(self, run: "Run") -> None:
-        """Wait for a save that is going on in the background."""
+    def wait_for_save(self, run: Run) -> None:
+        """Wait for any save in the background. If it has failed, its step can't be the best."""
         if not run.checkpointer.wait():
-            self.load_state_dict(self._before)
-
-    def save_if_new(self, run: "Run") -> bool:
-        return run.trainer.global_step == self._saved_step or self.save(run)
+            self.load_state_dict(self._state_before_save)
 
     def moved_to(self, step: int) -> None:
+        """Note that the run was restored from the checkpoint of this step, which need not be saved again."""
         self._saved_step = step
 
-    def save(self, run: "Run", rotate: bool = True) -> bool:
-        step, started = run.trainer.global_step, time.monotonic()
-        best, needed = self.best_step, set(self.needed)
+    def save_if_new(self, run: Run) -> bool:
+        """Save the present step unless it is saved already, and return whether it now has a checkpoint."""
+        return run.trainer.global_step == self._saved_step or self.save(run)
 
-        def keep(steps: list[int]) -> list[int | None]:
-            earlier = [one for one in steps if one <= step]  # later ones belong to a course that the run has left
-            wanted = (max((one for one in earlier if one <= last), default=None) for last in needed)
-            return [*earlier[-self.keep :], best, *wanted] if rotate else [*steps]
+    def save(self, run: Run, rotate: bool = True) -> bool:
+        """Save the present step, and return whether that worked. With `rotate`, old checkpoints are then deleted."""
+        step = run.trainer.global_step
+        started = time.monotonic()
+        # A save may finish in the background, when these have changed.
+        steps_to_keep = partial(_steps_to_keep, step, self.keep, self.best_step, set(self.needed))
+        with run.saving_shards():
+            state = dump_checkpoint(run.trainer)
+        is_saved = run.checkpointer.save(step, state, steps_to_keep if rotate else list)
 
-        with overriding([(run, "keeps_shards", True)]):
-            saved = run.checkpointer.save(step, dump_checkpoint(run.trainer), keep)
-        self._saved_step, self._saved_at = step, time.monotonic()
-        self._took = self._saved_at - started
-        return saved
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._last_save_seconds = self._saved_at - started
+        return is_saved
+
+
+def checkpoints_of(run: Run) -> Checkpoints | None:
+    """Return the run's `Checkpoints` callback, or None if checkpointing is turned off."""
+    return next((callback for callback in callbacks_of(run.trainer) if isinstance(callback, Checkpoints)), None)
+
+
+def _steps_to_keep(
+    present_step: int, newest_count: int, best_step: int | None, needed: set[int], saved_steps: list[int]
+) -> list[int | None]:
+    """Return which of the saved steps stay: the newest few, the best, and those that a restart may go back to."""
+    # Later steps belong to a course that the run has left by a rollback.
+    steps = [step for step in saved_steps if step <= present_step]
+    for_restarts = [max((step for step in steps if step <= target), default=None) for target in needed]
+    return [*steps[-newest_count:], best_step, *for_restarts]

@@ -1,10 +1,13 @@
-"""A model as a Hugging Face folder: at the end of a fit, or from a checkpoint. A large one goes a file at a time."""
+"""Writing a model as a Hugging Face folder, at the end of a fit or from a checkpoint.
 
-import copy
+The weights pass through in chunks, each a block or a single parameter, so a large model is never whole in memory.
+"""
+
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,43 +17,44 @@ from lit_ft.common.errors import check_shapes
 from lit_ft.common.files import atomic
 from lit_ft.compute.engine import Engine
 from lit_ft.models import blending, published, saving
-from lit_ft.models.builder import LoadedModel, ModelBuilder
+from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.merging import merged_weights
+from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.models.structure import blocks_of
+from lit_ft.parallel import backend_for
 from lit_ft.processing.chat import Chat
 
 FILE_BYTES = 5 * 10**9
+"""The size at which an export starts another safetensors file."""
 _LEAST_FILE_BYTES = 2**26
+
+Chunks = Iterator[dict[str, Tensor]]
+"""A model's weights by name, in groups that must each go into one file."""
 
 
 def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str) -> None:
-    """All ranks call this together."""
-    builder, backend, loaded = engine.builder, engine.backend, engine.loaded
-    if builder.exports_merged:  # in a copy, because this model may be sharded, and must stay as it is
-        weights = backend.gather(engine.weights())
+    """Export the model that an engine holds, under any strategy. All ranks call this together."""
+    backend, loaded = engine.backend, engine.loaded
 
-        def merge() -> None:
-            with atomic(folder) as draft:
-                write_checkpoint(builder, weights, "The trained model", draft, chat_template, merge=True)
-                (draft / "README.md").write_text(card, encoding="utf-8")
-
-        backend.on_rank_zero(merge)
-        return
-    exported = saving.exported_parameters(loaded.model, loaded.adapter, loaded.brings_tables)
-    share = loaded.size / backend.shard_count  # in bytes, a quarter of a rank's weights
-    limit = min(FILE_BYTES, max(_LEAST_FILE_BYTES, share)) if backend.shard_count > 1 else FILE_BYTES
-
-    def write(units: Iterator[dict[str, Tensor]]) -> None:
+    def write_merged(weights: Mapping[str, Tensor]) -> None:
         with atomic(folder) as draft:
-            _write(draft, builder, loaded, units, chat_template, limit)
+            write_checkpoint(engine.spec, weights, "The trained model", draft, chat_template, merge=True)
             (draft / "README.md").write_text(card, encoding="utf-8")
 
-    backend.feed_rank_zero(write, (backend.gather(backend.shards(unit)) for unit in _units(loaded.model, exported)))
+    def write(chunks: Chunks) -> None:
+        with atomic(folder) as draft:
+            _write_folder(draft, loaded, chunks, chat_template, _file_bytes(engine))
+            (draft / "README.md").write_text(card, encoding="utf-8")
+
+    if engine.spec.exports_merged:  # the merge is done in a copy: this model may be sharded, and must stay as it is
+        backend.on_rank_zero(write_merged, backend.gather(engine.weights()))
+    else:
+        backend.feed_rank_zero(write, (backend.gather(backend.shards(chunk)) for chunk in _exported_chunks(loaded)))
 
 
 def write_checkpoint(
-    builder: ModelBuilder,
-    weights: Mapping[str, Any],
+    spec: ModelSpec,
+    weights: Mapping[str, Tensor],
     origin: object,
     folder: Path,
     chat_template: str | None,
@@ -58,68 +62,103 @@ def write_checkpoint(
     dtype: torch.dtype = torch.float32,
     blend: float | None = None,
 ) -> None:
-    """In one process. The base's matrices stay in their files until their turn comes."""
-    plain = copy.copy(builder)
-    plain.quantize = None
-    engine = Engine(plain, is_lazy=True)
-    loaded, trainable, buffers = engine.loaded, engine.trainable(), persistent_buffers(engine.loaded.model)
+    """Export a checkpoint's weights, in one process. The base's matrices stay in their files until their turn comes.
+
+    Args:
+        spec: The model that the checkpoint was trained from.
+        weights: The checkpoint's trained weights and buffers.
+        origin: What an error calls the checkpoint.
+        folder: Where the files go.
+        chat_template: The template that the training rows were rendered with, if any were.
+        merge: Whether to add the adapter into the base's weights.
+        dtype: The dtype of the exported weights.
+        blend: The share of the fine-tuning's change to keep. By default all of it is kept.
+    """
+    backend = backend_for(None)
+    engine = Engine.build(replace(spec, quantize=None), backend, Purpose.EXPORT)
+    loaded = engine.loaded
+    buffers = persistent_buffers(loaded.model)
     check_shapes(origin, weights, engine.shapes() | {name: buffer.shape for name, buffer in buffers.items()})
 
-    is_new = not builder.source.has_adapter
+    is_new_adapter = not spec.source.has_adapter
     if blend is not None:
-        blending.prepare(loaded.adapter, is_new)
+        blending.prepare(loaded.adapter, is_new_adapter)
 
-    def value(name: str, parameter: Any) -> Tensor:
-        start = parameter.detach()
-        own = engine.backend.shard_of(parameter, weights[name]) if name in weights else start
-        changes = blend is not None and name not in buffers and (name in weights or "lora_" in name)
-        return blending.blended(name, start, own, blend or 0.0, is_new) if changes else own
+    def exported_value(name: str, tensor: Tensor) -> Tensor:
+        """Return the checkpoint's value of a parameter or buffer, blended with its starting value if asked."""
+        start = tensor.detach()
+        trained = backend.shard_of(cast(nn.Parameter, tensor), weights[name]) if name in weights else start
+        if blend is None or name in buffers or not (name in weights or "lora_" in name):
+            return trained
+        return blending.blended(name, start, trained, blend, is_new_adapter)
 
-    for name, tensor in (buffers | (trainable if merge else {})).items():
-        tensor.data = value(name, tensor).clone()
+    # A merge reads the adapter from the model, so it is loaded into that. Otherwise each value is read in its turn.
+    loaded_at_once = buffers | engine.trainable() if merge else buffers
+    for name, tensor in loaded_at_once.items():
+        tensor.data = exported_value(name, tensor).clone()
+
+    chunks: Chunks
     if merge:
-        units = merged_weights(loaded.adapter, Engine(builder).loaded.model if builder.quantize else None)
-        loaded.adapter = None
+        # An adapter that was trained on quantized weights is merged into those, and not into the originals.
+        quantized = Engine.build(spec, backend, Purpose.TRAIN).loaded.model if spec.quantize else None
+        chunks = merged_weights(loaded.adapter, quantized)
+        loaded = replace(loaded, adapter=None)
     else:
-        exported = saving.exported_parameters(loaded.model, loaded.adapter, loaded.brings_tables)
-        units = ({name: value(name, p) for name, p in unit.items()} for unit in _units(loaded.model, exported))
-    cast = ({name: tensor.to(dtype) for name, tensor in unit.items()} for unit in units)
-    _write(folder, builder, loaded, cast, chat_template, FILE_BYTES)
+        chunks = (
+            {name: exported_value(name, parameter) for name, parameter in chunk.items()}
+            for chunk in _exported_chunks(loaded)
+        )
+    cast_chunks = ({name: tensor.to(dtype) for name, tensor in chunk.items()} for chunk in chunks)
+    _write_folder(folder, loaded, cast_chunks, chat_template, FILE_BYTES)
 
 
-def _units(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> Iterator[dict[str, nn.Parameter]]:
-    """What belongs in one file: a block's parameters, which a file's layout may join, or else a single one."""
-    block_of = {parameter: block for block in blocks_of(model) for parameter in block.parameters()}
-    units: dict[object, dict[str, nn.Parameter]] = {}
+def _file_bytes(engine: Engine) -> float:
+    """Return the size of an export's files. Rank 0 holds a file in memory, so under sharding they are smaller."""
+    if engine.backend.shard_count == 1:
+        return FILE_BYTES
+    # A byte for each of a rank's weights is a quarter of what those take in fp32.
+    weights_per_rank = engine.loaded.size / engine.backend.shard_count
+    return min(FILE_BYTES, max(_LEAST_FILE_BYTES, weights_per_rank))
+
+
+def _exported_chunks(loaded: LoadedModel) -> Iterator[dict[str, nn.Parameter]]:
+    """Return the exported parameters in chunks: all those of a block, or else a single one.
+
+    A block's parameters stay together, because the published layout of a checkpoint may join several into one tensor.
+    """
+    parameters = saving.exported_parameters(loaded.model, loaded.adapter, loaded.adapter_has_embeddings)
+    block_of = {parameter: block for block in blocks_of(loaded.model) for parameter in block.parameters()}
+    chunks: dict[nn.Module | str, dict[str, nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        units.setdefault(block_of.get(parameter, name), {})[name] = parameter
-    return iter(units.values())
+        chunks.setdefault(block_of.get(parameter, name), {})[name] = parameter
+    return iter(chunks.values())
 
 
-def _write(
-    folder: Path,
-    builder: ModelBuilder,
-    loaded: LoadedModel,
-    units: Iterator[dict[str, Tensor]],
-    chat_template: str | None,
-    file_bytes: float,
+def _write_folder(
+    folder: Path, loaded: LoadedModel, chunks: Chunks, chat_template: str | None, file_bytes: float
 ) -> None:
-    model, adapter, source = loaded.model, loaded.adapter, builder.source
-    stop_ids = Chat(builder.tokenizer).stop_ids(model)
-    whole = None if builder.vision else source.published(model, with_values=adapter is None)
+    """Write the adapter or the whole model, its generation config, and its tokenizer or processor."""
+    spec, model, adapter = loaded.spec, loaded.model, loaded.adapter
+    stop_ids = Chat(spec.tokenizer).stop_ids(model)
+    # If only the language model of a multimodal checkpoint was trained, the export takes the form of the whole.
+    published_model = None if spec.vision else spec.source.published(model, with_values=adapter is None)
     folder.mkdir(exist_ok=True)
+
     if adapter is not None:
-        saving.write_adapter(folder, adapter, {name: tensor for unit in units for name, tensor in unit.items()})
-        if whole is not None:
-            published.rename_adapter(folder, model, whole)
+        saving.write_adapter(folder, adapter, {name: tensor for chunk in chunks for name, tensor in chunk.items()})
+        if published_model is not None:
+            published.rename_adapter(folder, model, published_model)
     else:
-        units = units if whole is None else published.with_towers(units, model, whole)
-        saving.write_model(folder, whole or model, units, file_bytes)
-        has_tower = builder.vision is None and hasattr(getattr(whole or model, "config", None), "vision_config")
-        for path in filter(None, map(source.file, published.PROCESSOR_FILES if has_tower else ())):
-            shutil.copyfile(path, folder / path.name)
+        if published_model is not None:
+            chunks = published.with_towers(chunks, model, published_model)
+        saving.write_model(folder, published_model or model, chunks, file_bytes)
+        has_image_encoder = hasattr(getattr(published_model or model, "config", None), "vision_config")
+        if has_image_encoder and spec.vision is None:
+            for path in filter(None, map(spec.source.file, published.PROCESSOR_FILES)):
+                shutil.copyfile(path, folder / path.name)
+
     saving.write_generation_config(folder, model, stop_ids)
-    if builder.vision is None:
-        saving.write_tokenizer(folder, builder.tokenizer, chat_template)
+    if spec.vision is None:
+        saving.write_tokenizer(folder, spec.tokenizer, chat_template)
     else:
-        builder.vision.processor.save_pretrained(folder)
+        spec.vision.processor.save_pretrained(folder)

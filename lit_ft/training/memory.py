@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,13 +10,39 @@ from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_ft.compute.budget import peak_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
+from lit_ft.data.base import PlannedData
+from lit_ft.models.factory import load_skeleton
+from lit_ft.models.spec import Purpose
+from lit_ft.optim.options import Optim
+from lit_ft.parallel import Backend
+from lit_ft.training.extension import Extension
+from lit_ft.training.module import TrainableModule
+from lit_ft.training.run import Run, callbacks_of
 
-if TYPE_CHECKING:
-    from lit_ft.data.base import PlannedData
-    from lit_ft.modules.causal import CausalLM
+
+def memory_config_of(run: Run) -> MemoryConfig:
+    """Return what decides the memory of a real run besides its model."""
+    module, backend = run.module, run.backend
+    config = replace(
+        memory_setting(module, run.data, callbacks_of(run.trainer), run.is_fit),
+        device=backend.device.type,
+        dtype=module.engine.network.compute_dtype,
+        sharding=backend.sharding,
+        splits_batches=obstacle_to_passes(module.optim, backend) is None,
+    )
+    return with_other_models(config, module)
 
 
-def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[object], trains: bool) -> MemoryConfig:
+def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
+    """Return what forbids more than one backward pass in a micro-batch, if anything does."""
+    if not backend.allows_extra_backward:
+        return "DDP's static_graph"
+    return "a step in backward" if optim.steps_in_backward else None
+
+
+def memory_setting(
+    module: TrainableModule, data: PlannedData, callbacks: Iterable[object], trains: bool
+) -> MemoryConfig:
     """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype."""
     longest = _longest_group(data, trains)
     batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
@@ -25,18 +50,20 @@ def memory_setting(module: "CausalLM", data: "PlannedData", callbacks: Iterable[
     if not trains:
         return MemoryConfig("cpu", torch.float32, longest=longest, batch_tokens=groups_per_batch * longest)
 
+    callback_copies = sum(callback.weight_copies for callback in callbacks if isinstance(callback, Extension))
     return MemoryConfig(
         "cpu",
         torch.float32,
         module.optim,
-        weight_copies=sum(getattr(plugin, "weight_copies", 0) for plugin in (*callbacks, module.objective)),
+        weight_copies=callback_copies + module.objective.weight_copies,
         longest=longest,
         batch_tokens=groups_per_batch * longest * module.sequence_parallel,  # the ranks of a group pool their batches
         sequence_parallel=module.sequence_parallel,
+        splits_batches=not module.optim.steps_in_backward,
     )
 
 
-def _longest_group(data: "PlannedData", trains: bool) -> int:
+def _longest_group(data: PlannedData, trains: bool) -> int:
     """Return the number of tokens in the run's largest group of sequences, or 0 if nothing says it."""
     stages = ("train", "replay") if trains else ("val", "test")
     datasets = [dataset for stage in stages for dataset in data.sets.get(stage, [])]
@@ -47,17 +74,19 @@ def _longest_group(data: "PlannedData", trains: bool) -> int:
     return max(longest, data.max_length or 0) if has_unread_rows else longest
 
 
-def with_other_models(setting: MemoryConfig, module: "CausalLM") -> MemoryConfig:
+def with_other_models(setting: MemoryConfig, module: TrainableModule) -> MemoryConfig:
     """Return a copy of `setting` that counts the models that the objective runs beside the trained one."""
     forward_only = replace(setting, optim=None, weight_copies=0)
-    builders = module.objective.other_models(module.builder)
-    estimators = [MemoryEstimator(builder.skeleton(setting.dtype), builder, forward_only) for builder in builders]
+    skeletons = [
+        load_skeleton(spec, Purpose.ASSIST, setting.dtype) for spec in module.objective.other_models(module.spec)
+    ]
+    estimators = [MemoryEstimator(skeleton, forward_only) for skeleton in skeletons]
     return replace(setting, other_models=estimators)
 
 
-def cost(module: "CausalLM") -> dict[str, float]:
+def cost(module: TrainableModule) -> dict[str, float]:
     """Return a fit's peak memory, its speed, and its model FLOPs utilization. All ranks call this together."""
-    network = module.network
+    network = module.engine.network
     peaks = module.engine.backend.all_gather_object(peak_memory(network.device))
     figures = {"peak_bytes": float(max(peaks))}
 

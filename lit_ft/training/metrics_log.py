@@ -1,4 +1,4 @@
-"""Each step's metrics and each evaluation's scores, to `metrics.csv` and the trainer's loggers."""
+"""Writing each step's metrics and each evaluation's scores to `metrics.csv` and to the trainer's loggers."""
 
 import math
 
@@ -11,91 +11,112 @@ from lit_ft.training.run import Run, RunCallback
 
 
 class MetricsLog(RunCallback):
-    _write_failed = _epoch_ended = False
+    """Keeps the run's history, which has a row of metrics for each optimizer step.
+
+    What a user's subclass or callback passes to `self.log` is copied into the history too.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._ours, self._by_step = {"step", "epoch", "val/drift"}, set[str]()
-
-    def _add_logged(self) -> None:
-        """What a subclass or a callback has passed to `self.log`."""
-        logged = {name: value for name, value in logged_now(self.run.trainer).items() if name not in self._ours}
-        self.run.history.rows[-1].update({name: float(value) for name, value in logged.items()})
-        self._by_step.update(logged)
-
-    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
-        """Lightning has now worked out the last epoch's means."""
-        known = self._ours | self._by_step
-        if self._epoch_ended:
-            self.run.history.rows[-1].update(
-                {n: float(v) for n, v in trainer.callback_metrics.items() if n not in known}
-            )
-        self._epoch_ended = False
-
-    on_train_end = on_train_epoch_start
-
-    def on_train_epoch_end(self, *_: object) -> None:
-        self._epoch_ended = True
+        self._user_step_metrics: set[str] = set()
+        """The names that the user logs at each step or validation, and not as an epoch's mean."""
+        self._has_epoch_ended = False
+        self._has_write_failed = False
 
     def on_fit_start(self, *_: object) -> None:
-        if not self.run.history.rows:  # a resumed run has its checkpoint's
-            baseline = History.of_run(self.run.folder).rows if self.run.writes else []
-            self.run.history.rows = [*(row for row in baseline if "epoch" not in row), {"step": 0, "epoch": 0}]
+        """Start the history with any scores that the folder has from before the fit, and a row for step 0."""
+        run = self.run
+        if run.history.rows:  # a resumed run has its checkpoint's
+            return
+        stored_rows = History.of_run(run.folder).rows if run.writes else []
+        earlier_scores = [row for row in stored_rows if "epoch" not in row]
+        run.history.rows = [*earlier_scores, {"step": 0, "epoch": 0}]
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        """Finish the optimizer step if this was its last micro-batch, and record its metrics."""
         run = self.run
         if not run.loop.is_last_micro_batch:
             return
         metrics = run.module.step.finish()
-        skipped = not math.isfinite(metrics["train/grad_norm"])
-        run.skipped_in_a_row = run.skipped_in_a_row + 1 if skipped else 0
-        marks = {"train/skipped": int(skipped), "restarts": len(run.restarts)}
-        run.history.rows.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **metrics, **marks})
-        self._log({"step": trainer.global_step, **metrics, **marks})
-        self._add_logged()
+        was_skipped = not math.isfinite(metrics["train/grad_norm"])
+        run.skipped_in_a_row = run.skipped_in_a_row + 1 if was_skipped else 0
+        metrics |= {"train/skipped": int(was_skipped), "restarts": len(run.restarts)}
+
+        run.history.rows.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **metrics})
+        self._log({"step": trainer.global_step, **metrics})
+        self._copy_user_step_metrics()
+
+    def on_train_epoch_end(self, *_: object) -> None:
+        """Note that an epoch has ended. Lightning works out its means only after this hook."""
+        self._has_epoch_ended = True
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
+        """Copy the means that the user logged for the epoch before into the history's row of its last step."""
+        if not self._has_epoch_ended:
+            return
+        self._has_epoch_ended = False
+        recorded = self.run.recorded_names | self._user_step_metrics
+        means = {name: float(value) for name, value in trainer.callback_metrics.items() if name not in recorded}
+        self.run.history.rows[-1].update(means)
+
+    on_train_end = on_train_epoch_start
 
     def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
+        """Compute the scores of a validation or test over all ranks, and record them."""
         run = self.run
-        scores = run.scores = run.module.evaluation.results("test" if trainer.testing else "val", run.backend)
+        scores = run.module.evaluation.results("test" if trainer.testing else "val", run.backend)
+        run.scores = scores
         if not run.is_fit:
             self._log(scores)
         elif not trainer.sanity_checking:
             run.history.rows[-1].update(scores)
             self._log({**scores, "step": trainer.global_step})
-        elif trainer.num_sanity_val_steps == math.inf:
+        elif trainer.num_sanity_val_steps == math.inf:  # the starting model's scores, which Lightning would not log
             run.history.rows[-1].update(scores)
             for logger in trainer.loggers:
                 logger.log_metrics(scores, step=0)
         else:
-            run.scores = {}  # of a few batches only
+            run.scores = {}  # a sanity check of a few batches can't be compared with later scores
 
     on_test_epoch_end = on_validation_epoch_end
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
-        if self.run.is_fit and not trainer.sanity_checking:
-            self._add_logged()
-        if self.run.writes and not self.run.is_fit:
-            history = History.of_run(self.run.folder)
-            history.rows.append({"step": history.rows[-1]["step"] if history.rows else 0, **self.run.scores})
-            history.write(self.run.folder / "metrics.csv")
+        """Record what the user logged in a fit's validation, or append other scores to the folder's `metrics.csv`."""
+        run = self.run
+        if run.is_fit and not trainer.sanity_checking:
+            self._copy_user_step_metrics()
+        if run.writes and not run.is_fit:
+            history = History.of_run(run.folder)
+            last_step = history.rows[-1]["step"] if history.rows else 0
+            history.rows.append({"step": last_step, **run.scores})
+            history.write(run.folder / "metrics.csv")
 
     on_test_end = on_validation_end
 
+    def between_steps(self, *_: object) -> None:
+        """Bring `metrics.csv` up to date. If that fails, training goes on, with one warning until it works again."""
+        run = self.run
+        try:
+            if run.writes and run.status:
+                run.history.write(run.folder / "metrics.csv")
+            self._has_write_failed = False
+        except OSError as error:
+            if not self._has_write_failed:
+                cause = error.strerror or "no room"
+                log.warning(f"Could not write metrics.csv: {cause}. The rows are kept for the next try.")
+            self._has_write_failed = True
+
+    on_exception = between_steps
+
     def _log(self, metrics: dict[str, float]) -> None:
-        self._ours.update(metrics)
+        """Pass our own metrics to Lightning, for its loggers and for callbacks that monitor one."""
+        self.run.recorded_names.update(metrics)
         if not self.run.trainer.barebones:
             self.run.module.log_dict({name: float(value) for name, value in metrics.items()}, batch_size=1)
 
-    def between_steps(self, *_: object) -> None:
-        try:
-            if self.run.writes and self.run.status:
-                self.run.history.write(self.run.folder / "metrics.csv")
-            self._write_failed = False
-        except OSError as error:
-            if not self._write_failed:
-                log.warning(
-                    f"Could not write metrics.csv: {error.strerror or 'no room'}. The rows are kept for the next try."
-                )
-            self._write_failed = True
-
-    on_exception = between_steps
+    def _copy_user_step_metrics(self) -> None:
+        """Copy what a subclass or a callback has just passed to `self.log` into the history's last row."""
+        logged = logged_now(self.run.trainer)
+        user_metrics = {name: float(value) for name, value in logged.items() if name not in self.run.recorded_names}
+        self.run.history.rows[-1].update(user_metrics)
+        self._user_step_metrics.update(user_metrics)

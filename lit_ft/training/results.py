@@ -12,6 +12,7 @@ from lit_ft.common.options import run_seed
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
 from lit_ft.reporting.card import model_card
+from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import config_text
 from lit_ft.training.export import write_trained
 from lit_ft.training.memory import cost
@@ -44,7 +45,7 @@ class Results(RunCallback):
 
     def on_fit_start(self, *_: object) -> None:
         """Generate the starting model's samples. A resumed model has its starting weights at this point too."""
-        is_pretrained = self.run.module.builder.source.pretrained is not None
+        is_pretrained = self.run.module.spec.source.pretrained is not None
         self._starting_samples = _generate_samples(self.run) if self.run.keeps_files and is_pretrained else []
 
     def on_train_start(self, *_: object) -> None:
@@ -64,9 +65,10 @@ class Results(RunCallback):
         run = self.run
         _refuse_if_all_steps_skipped(run)
 
-        if run.checkpoints is not None and run.keeps_files:
-            run.checkpoints.save_if_new(run)
-            run.checkpoints.finish(run)
+        checkpoints = checkpoints_of(run)
+        if checkpoints is not None and run.keeps_files:
+            checkpoints.save_if_new(run)
+            checkpoints.wait_for_save(run)
         if run.export_from is not None:
             run.module.engine.load_weights(run.export_from.weights, run.export_from.path)
         if run.status == "running":
@@ -76,18 +78,18 @@ class Results(RunCallback):
 
         self._export_model()
         self._samples = _generate_samples(run)
-        run.cost = cost(run.module)
+        run.findings["cost"] = cost(run.module)
         for sample, before in zip(self._samples, self._starting_samples, strict=False):
             sample["before"] = before["prediction"] + ("…" if before["cut"] else "")
 
     def _export_model(self) -> None:
         """Write the trained model or adapter, with its model card, to `model/`."""
         run = self.run
-        builder = run.module.builder
+        spec = run.module.spec
         step = run.export_from.step if run.export_from else run.trainer.global_step
-        is_adapter = builder.has_adapter and not builder.exports_merged
+        is_adapter = spec.has_adapter and not spec.exports_merged
         template = run.data.chat_template
-        card = model_card(builder, is_adapter, step, run.history, run.facts(), template, run.module.options)
+        card = model_card(spec, is_adapter, step, run.history, run.facts(), template, run.module.options)
 
         try:
             write_trained(run.module.engine, run.folder / "model", template, card)
@@ -134,8 +136,7 @@ def write_run(run: Run, samples: list[Sample] | None = None) -> None:
         "status": run.status,
         "exported_step": run.export_from and run.export_from.step,
         "restarts": run.restarts,
-        "cost": run.cost,
-        "drift": run.drift,
+        **run.findings,
         "leaks": run.data.leaks(),
         "data": data_sets,
         "samples": samples or [],

@@ -1,9 +1,9 @@
-"""What a checkpoint holds of a run, and putting a run where a checkpoint was."""
+"""What a checkpoint holds of a run, and putting a run back where a checkpoint was."""
 
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -14,130 +14,176 @@ from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
 from lit_ft.reporting import folder
 from lit_ft.reporting.history import History
+from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import our_class
+from lit_ft.training.module import TrainableModule
 from lit_ft.training.run import Run, RunCallback, run_of
 from lit_ft.training.signals import requeued_job
 
-if TYPE_CHECKING:
-    from lit_ft.modules.causal import CausalLM
-
 
 class Resume(RunCallback):
-    """Chooses the run's folder, and restores `ckpt_path` in the same way under every strategy."""
+    """Chooses the run's folder, and restores `ckpt_path` in the same way under every strategy.
 
-    _start: Checkpoint | None = None
+    The weights are restored last, so that callbacks and objectives can first look at the starting model.
+    """
+
+    _checkpoint: Checkpoint | None = None
+    """The checkpoint that the run starts from, until it has been restored."""
 
     def setup(self, trainer: Trainer, *_: object, stage: str) -> None:
-        run, requested, unnamed = (
-            self.run,
-            lightning.requested_checkpoint(trainer),
-            lightning.has_default_folder(trainer),
-        )
-        given = None if unnamed else trainer.default_root_dir
-        place, path = run.backend.on_rank_zero(self._choose, given, requested)
+        """Choose the folder and open the checkpoint, and refuse one that doesn't fit before any weights load."""
+        run = self.run
+        ckpt_path = lightning.requested_checkpoint(trainer)
+        named_folder = None if lightning.has_default_folder(trainer) else trainer.default_root_dir
+        run_folder, path = run.backend.on_rank_zero(self._claim_folder, named_folder, ckpt_path)
         if run.keeps_files:
-            lightning.set_folder(trainer, place)
-        if path is not None:
-            self._start, run.resumed_from = Checkpoint.open(path), path.resolve().parent.parent
-            self._start.check_model(run.module.builder.identity())
-            run.module.builder.unlearnt = self._start.ours.get("unlearnt", [])
-            if run.is_fit:
-                self._start.check_run(run.identity())
-        elif requested == "last":
-            log.info(f"{place} has no checkpoint yet, so the run starts from the beginning.")
+            lightning.set_folder(trainer, run_folder)
 
-    def _choose(self, given: str | None, requested: str | None) -> tuple[Path, Path | None]:
+        if path is None:
+            if ckpt_path == "last":
+                log.info(f"{run_folder} has no checkpoint yet, so the run starts from the beginning.")
+            return
+        self._checkpoint = Checkpoint.open(path)
+        self._checkpoint.check_model(run.module.spec.identity())
+        run.resumed_from = path.resolve().parent.parent
+        run.untrained_tokens = self._checkpoint.ours.get("unlearnt", [])
+        if run.is_fit:
+            self._checkpoint.check_run(run.identity())
+
+    def _claim_folder(self, named_folder: str | None, ckpt_path: str | None) -> tuple[Path, Path | None]:
+        """Choose and lock the run's folder, and return it with the checkpoint to start from, if there is one.
+
+        A SLURM job that is requeued gets a folder named after the job, and resumes there when it starts again.
+        """
         run = self.run
         if run.is_fit and run.keeps_files and (job := requeued_job(run.trainer)):
-            is_again, own = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0, f"runs/slurm-{job}"
-            given = given or (own if is_again or not Path(own).exists() else None)
-            requested = "last" if is_again and given else requested
-        if given is not None and run.keeps_files and "://" not in given:
-            run.changes.enter_context(folder.lock_folder(Path(given)))
-        place, path = folder.choose(given, requested, run.is_fit, run.keeps_files)
-        if given is None and run.keeps_files:
-            run.changes.enter_context(folder.lock_folder(place, is_new=True))
-        return place, path
+            was_requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+            job_folder = f"runs/slurm-{job}"
+            if not named_folder and (was_requeued or not Path(job_folder).exists()):
+                named_folder = job_folder
+            if was_requeued:
+                ckpt_path = "last"
+
+        if named_folder is not None and run.keeps_files and "://" not in named_folder:
+            run.cleanup.enter_context(folder.lock_folder(Path(named_folder)))
+        run_folder, path = folder.choose(named_folder, ckpt_path, run.is_fit, run.keeps_files)
+        if named_folder is None and run.keeps_files:
+            run.cleanup.enter_context(folder.lock_folder(run_folder, is_new=True))
+        return run_folder, path
 
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
-        run, start = self.run, self._start
-        if start is None:
+        """Restore the history and the callbacks' state. The model keeps its starting weights for now."""
+        run, checkpoint = self.run, self._checkpoint
+        if checkpoint is None:
             return
-        if start.check_run(run.identity()):  # again, now that callbacks have added their data
+        # This is checked again, now that callbacks have added their data.
+        has_other_tokens = checkpoint.check_run(run.identity())
+        if has_other_tokens:
             log.warning(
-                f"{start.path} was trained on other tokens. Its release encoded some rows differently, which would "
-                "explain that, and the run goes on. If you have changed the data, stop it and start a new run."
+                f"{checkpoint.path} was trained on other tokens. Its release encoded some rows differently, which "
+                "would explain that, and the run goes on. If you have changed the data, stop it and start a new run."
             )
-        if run.checkpoints is not None and run.keeps_files:
-            run.checkpointer.take_over(start)
-            if 0 in run.checkpoints.needed and 0 not in run.checkpointer.steps():
-                run.checkpoints.save(run, rotate=False)  # the model still has its starting weights
-        run.history, run.restarts = History(start.ours["history"]), start.ours["restarts"]
-        run.skipped_in_a_row = start.ours["skipped_in_a_row"]
-        lightning.restore_hooks(trainer, start.contents)
-        trainer.num_sanity_val_steps = 0
+
+        checkpoints = checkpoints_of(run)
+        if checkpoints is not None and run.keeps_files:
+            run.checkpointer.take_over(checkpoint)
+            if 0 in checkpoints.needed and 0 not in run.checkpointer.steps():
+                checkpoints.save(run, rotate=False)  # a restart may go back to the starting weights
+
+        run.history = History(checkpoint.ours["history"])
+        run.restarts = checkpoint.ours["restarts"]
+        run.skipped_in_a_row = checkpoint.ours["skipped_in_a_row"]
+        lightning.restore_hooks(trainer, checkpoint.contents)
+        trainer.num_sanity_val_steps = 0  # the history has the starting model's scores
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
-        start, self._start = self._start, None
-        if start is not None:
-            move_to(self.run, start)
-            lightning.set_checkpoint_path(trainer, start.path)
-            log.info(f"Resuming from {start.path}, after step {start.step}.")
+        """Restore the weights, the optimizer and the position in the data."""
+        checkpoint = self._checkpoint
+        if checkpoint is None:
+            return
+        self._checkpoint = None
+        move_to(self.run, checkpoint)
+        lightning.set_checkpoint_path(trainer, checkpoint.path)
+        log.info(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
 
     def on_validation_start(self, *_: object) -> None:
-        if self._start is not None and not self.run.is_fit:
-            self.run.module.engine.load_weights(self._start.weights, self._start.path)
-            self._start = None
+        """Restore only the weights, for a run that validates, tests or predicts."""
+        if self._checkpoint is not None and not self.run.is_fit:
+            self.run.module.engine.load_weights(self._checkpoint.weights, self._checkpoint.path)
+            self._checkpoint = None
 
     on_test_start = on_predict_start = on_validation_start
 
 
 def move_to(run: Run, checkpoint: Checkpoint) -> None:
-    """Restore the weights and the optimizer, and the data and the schedule as the restarts have changed them."""
-    trainer, step, steps_per_epoch = run.trainer, run.module.step, run.loop.steps_per_epoch
+    """Put a fit at a checkpoint's step: its weights, optimizer state, position in the data and learning rate.
+
+    Each of the run's restarts has reshuffled the data and lowered the learning rate, and those changes are kept.
+    """
+    training_step = run.module.step
     run.module.engine.load_weights(checkpoint.weights, checkpoint.path)
-    step.backend.load_optimizer_state(step.optimizer, step.trainable, checkpoint.contents["optimizer_states"][0])
+    [optimizer_state, *_] = checkpoint.contents["optimizer_states"]
+    run.backend.load_optimizer_state(training_step.optimizer, training_step.trainable, optimizer_state)
+
+    steps_per_epoch = run.loop.steps_per_epoch
+    epoch, step_in_epoch = divmod(checkpoint.step, steps_per_epoch)
     reshuffles = [divmod(restart["to_step"], steps_per_epoch) for restart in run.restarts]
-    trainer.train_dataloader.seek(*divmod(checkpoint.step, steps_per_epoch), reshuffles, checkpoint.ours.get("stream"))
+    run.trainer.train_dataloader.seek(epoch, step_in_epoch, reshuffles, checkpoint.ours.get("stream"))
     run.loop.seek(checkpoint.step)
-    step.schedule.seek(checkpoint.step, math.prod(restart["lr_factor"] for restart in run.restarts))
-    if run.checkpoints is not None:
-        run.checkpoints.moved_to(checkpoint.step)
+
+    lr_factor = math.prod(restart["lr_factor"] for restart in run.restarts)
+    training_step.schedule.seek(checkpoint.step, lr_factor)
+    if (checkpoints := checkpoints_of(run)) is not None:
+        checkpoints.moved_to(checkpoint.step)
 
 
-def complete_checkpoint(module: "CausalLM", checkpoint: dict[str, Any]) -> None:
-    """Turn what Lightning has collected into the form that is the same under every strategy."""
-    run, backend, builder = run_of(module.trainer), module.engine.backend, module.builder
+def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> None:
+    """Turn the checkpoint that Lightning has collected into ours, which is the same under every strategy."""
+    run = run_of(module.trainer)
+    backend = module.engine.backend
     checkpoint["state_dict"] = module.engine.weights()
     if "optimizer_states" in checkpoint and module.trainer.optimizers:
         checkpoint["optimizer_states"] = [backend.optimizer_state(module.step.optimizer, module.step.trainable)]
+    checkpoint["hyper_parameters"] = _options_to_rebuild(module)
+    checkpoint[checkpoint_file.KEY] = _run_record(run)
+    if not run.is_saving_shards:
+        checkpoint.update(backend.gather(checkpoint))
+
+
+def _options_to_rebuild(module: TrainableModule) -> dict[str, object]:
+    """Return the module's options in a form from which the same model can be built in another process."""
+    spec, adapter = module.spec, module.engine.loaded.adapter
     options = {name: value for name, value in module.options.items() if not is_placeholder(value)}
     if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
-        options["chat_template"] = builder.tokenizer.chat_template
-    if builder.unlearnt:  # so that the options alone rebuild the adapter
-        rows = {"trainable_token_indices": module.engine.loaded.adapter.peft_config["default"].trainable_token_indices}  # type: ignore[union-attr]
-        options["lora"] = {**options["lora"], "args": options["lora"].get("args", {}) | rows}
-    if options.get("tokenizer") is None and not builder.source.name:
+        options["chat_template"] = spec.tokenizer.chat_template
+    if spec.untrained_tokens and adapter is not None:  # they were found from the data, which may be gone too
+        token_indices = adapter.peft_config["default"].trainable_token_indices
+        lora_args = options["lora"].get("args", {}) | {"trainable_token_indices": token_indices}
+        options["lora"] = {**options["lora"], "args": lora_args}
+    if options.get("tokenizer") is None and not spec.source.name:
         options.pop("tokenizer", None)
-    names = {"pretrained": builder.source.name or None, "tokenizer": builder.tokenizer.name_or_path or None}
-    checkpoint["hyper_parameters"] = {**names, **options}  # objects are known by where they came from
-    checkpoint[checkpoint_file.KEY] = {
+    # A model or tokenizer that was given as an object is known by where it came from.
+    origins = {"pretrained": spec.source.name or None, "tokenizer": spec.tokenizer.name_or_path or None}
+    return {**origins, **options}
+
+
+def _run_record(run: Run) -> dict[str, object]:
+    """Return lit-ft's own section of a checkpoint. Its keys are a released format."""
+    module, checkpoints = run.module, checkpoints_of(run)
+    loader = run.is_fit and run.trainer.train_dataloader
+    return {
         "version": checkpoint_file.ONE_FILE,
         "class": our_class(module),
         "seed": run_seed(),
-        "model": builder.identity(),
+        "model": module.spec.identity(),
         "run": run.identity() if run.is_fit else {},
         "facts": run.facts() if run.is_fit else {},
         "chat_template": run.data.chat_template,
         "encoding": ENCODING,
-        "stream": run.is_fit
-        and module.trainer.train_dataloader
-        and module.trainer.train_dataloader.position(module.global_step),
-        "unlearnt": builder.unlearnt,
+        "stream": loader and loader.position(module.global_step),
+        "unlearnt": module.spec.untrained_tokens,
         "history": run.history.text(),
         "restarts": run.restarts,
         "skipped_in_a_row": run.skipped_in_a_row,
-        "best_step": getattr(run.checkpoints, "best_step", None),
+        "best_step": None if checkpoints is None else checkpoints.best_step,
     }
-    if not run.keeps_shards:
-        checkpoint.update(backend.gather(checkpoint))

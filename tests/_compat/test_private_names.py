@@ -40,6 +40,7 @@ def trainer():
         *names(lambda: trainer().fit_loop, "_data_fetcher epoch_loop._batches_that_stepped"),
         *names(lambda: trainer().fit_loop.epoch_loop, "_accumulated_batches_reached _num_ready_batches_reached"),
         *names(lambda: trainer().fit_loop.epoch_loop, "_should_check_val_fx _broadcast_sigterm_tensor"),
+        *names(lambda: trainer().fit_loop.epoch_loop, "automatic_optimization._make_closure"),
         *names(DDPStrategy, "_start_method _ddp_kwargs _launcher"),
         *names(ModelParallelStrategy, "_tensor_parallel_size _data_parallel_size _get_process_group_backend"),
         *names(lambda: FSDPStrategy, "_registered_strategies"),

@@ -16,7 +16,7 @@ from lit_ft.compute.cuda import attention as kernels
 from lit_ft.compute.cuda import elementwise as on_gpu
 from lit_ft.compute.cuda import trial
 from lit_ft.compute.fused import elementwise
-from lit_ft.compute.network import Route
+from lit_ft.compute.network import NetworkSettings, Route
 from lit_ft.compute.tree import build_tree
 from lit_ft.data.sampling.collate import pad_right
 from lit_ft.objectives.forward import StreamLoss, forward
@@ -168,7 +168,7 @@ def test_a_training_pass_never_reads_from_the_device(llama, lora):
     """The meta device has no values, so any copy from it to the host raises."""
     module = CausalLM(llama, lora=lora)
     network = module.engine.network.to("meta").train()
-    network.route, network.device = Route.PACKED, torch.device("meta")
+    network.settings = NetworkSettings(torch.device("meta"), route=Route.PACKED)
     batch = Batch.of(pad_right(sequences(load(tiny.rows(5))), 1))
     network.fusions.find(network.model, None, training=True)
     network(partial(forward, network, batch, {"loss": StreamLoss(module.objective)}))[0].backward()

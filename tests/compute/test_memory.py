@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.common.batch import Batch, Encoded
-from lit_ft.compute import activation_checkpointing, engine
+from lit_ft.compute import activation_checkpointing, memory_plan
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.passes import split_into_passes
 from lit_ft.data.sampling.collate import pad_right
@@ -54,22 +54,22 @@ def test_no_pass_computes_more_than_its_budget_whatever_is_shared_or_padded(seed
 
 def test_as_few_blocks_are_checkpointed_as_it_takes_and_a_users_choice_wins(llama, monkeypatch, capsys):
     roomy = fit(llama)
-    tokens = roomy.engine.footprint.setting.batch_tokens
-    needs = [roomy.engine.footprint.estimate(tokens, count).total / 0.94 + 1 for count in range(3)]
-    assert not roomy.network.checkpointed and needs[1] < needs[0]
-    monkeypatch.setattr(engine, "free_memory", lambda *_: needs[1])
+    tokens = roomy.engine.memory_plan.estimator.setting.batch_tokens
+    needs = [roomy.engine.memory_plan.estimator.estimate(tokens, count).total / 0.94 + 1 for count in range(3)]
+    assert not roomy.network.settings.checkpointed_blocks and needs[1] < needs[0]
+    monkeypatch.setattr(memory_plan, "free_memory", lambda *_: needs[1])
     tight = fit(llama)
-    assert tight.network.checkpointed == tight.network.blocks()[:1]
+    assert tight.network.settings.checkpointed_blocks == tight.network.blocks()[:1]
     assert "activation checkpointing in 1 of 2 blocks" in capsys.readouterr().err
     assert tiny.largest_difference(tiny.weights(tight), plain_loop(llama)) < 1e-5
     chosen = fit(llama, activation_checkpointing=False, pass_tokens=999)
-    assert (chosen.network.checkpointed, chosen.engine.pass_tokens) == ([], 999)
+    assert (chosen.network.settings.checkpointed_blocks, chosen.engine.pass_tokens) == ([], 999)
     assert "may not fit. These take less" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("family", "on_a_cpu"), [("llama", 2048), ("qwen3_5_text", 1024)])
 def test_a_hybrid_has_the_passes_of_fp32_on_a_cpu_alone(family, on_a_cpu):
-    estimator = fit(architectures.save(family, "base")).engine.footprint
+    estimator = fit(architectures.save(family, "base")).engine.memory_plan.estimator
     for device, tokens in [("cpu", on_a_cpu), ("cuda", 16384)]:
         estimator.setting = replace(estimator.setting, device=device, dtype=torch.bfloat16)
         assert MemoryOptions().budget(estimator, 1e12).pass_tokens == tokens

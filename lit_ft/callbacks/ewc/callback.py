@@ -17,9 +17,10 @@ from lit_ft.common.console import count, log
 from lit_ft.common.errors import UsageError, check_choice, check_shapes
 from lit_ft.compute.engine import Engine
 from lit_ft.data.sets import SequenceSet, sample_of
-from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.spec import ModelSpec
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import Shard
+from lit_ft.training.extension import Extension
 from lit_ft.training.run import callbacks_of, run_of
 
 _PENALTY_METRIC = "train/ewc"
@@ -36,7 +37,7 @@ class _FinishedFit(NamedTuple):
     state_path: Path
 
 
-class EWC(Callback):
+class EWC(Extension, Callback):
     """Hold the weights that mattered before near their old values, with the penalty `strength / 2 × Σ F (θ − θ*)²`.
 
     `F` is the diagonal Fisher information, or how much each weight mattered. `θ*`, the anchor, is its old value.
@@ -53,6 +54,7 @@ class EWC(Callback):
         decay: What the Fisher so far is multiplied by when a task's is added.
     """
 
+    guard_name = "EWC"
     weight_copies = 2
     """For the memory estimate: the Fisher and the anchor. The next Fisher takes the place of the gradients."""
 
@@ -98,7 +100,7 @@ class EWC(Callback):
         self._state_file = None if state_path is None else state_file.EWCStateFile(Path(state_path))
         self._reference_sets: list[SequenceSet] = []
         if self._state_file is not None:
-            self._state_file.check_model(_adapter_identity(pl_module.builder))
+            self._state_file.check_model(_adapter_identity(pl_module.spec))
         elif self.reference is not None:
             self._reference_sets = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
 
@@ -225,7 +227,7 @@ class EWC(Callback):
         fisher_shards = backend.shards(trainable, fisher).values()
         anchor_shards = backend.shards(trainable).values()
         whole_tensors = map(backend.gather, [*fisher_shards, *anchor_shards])  # lazy: one is gathered at a time
-        write = partial(state_file.write, path, self._engine.shapes(), _adapter_identity(pl_module.builder))
+        write = partial(state_file.write, path, self._engine.shapes(), _adapter_identity(pl_module.spec))
         backend.feed_rank_zero(write, whole_tensors)
         self._last_fit = _FinishedFit(weakref.ref(pl_module), path)
 
@@ -243,12 +245,12 @@ def _can_roll_back(trainer: Trainer) -> bool:
     return any(isinstance(callback, EarlyStopWithRestart) for callback in callbacks_of(trainer))
 
 
-def _adapter_identity(builder: ModelBuilder) -> dict[str, object]:
+def _adapter_identity(spec: ModelSpec) -> dict[str, object]:
     """Return the options that give an adapter's weights their meaning, or none if there is no adapter.
 
     An adapter's weights mean something only on their base model, and at their scale. `model.lora` is left out where it
     is unset, as it is when the adapter is loaded from a folder.
     """
-    if not builder.has_adapter:
+    if not spec.has_adapter:
         return {}
-    return {option: value for option, value in builder.identity().items() if option != "model.lora" or value}
+    return {option: value for option, value in spec.identity().items() if option != "model.lora" or value}

@@ -104,7 +104,7 @@ def _choose_method(parameters: ParameterMap, batch: Batch) -> SquaringMethod:
     The batched method goes layer by layer, and so misses a weight that is used outside its own layer.
     """
     # The batched method keeps each layer's input, which is the memory that activation checkpointing is there to save.
-    if parameters.network.checkpointed or not can_square_by_layer(parameters):
+    if parameters.network.settings.checkpointed_blocks or not can_square_by_layer(parameters):
         return _square_one_by_one
 
     trial = batch.select(range(min(_TRIAL_EXAMPLES, len(batch))))

@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput as BackboneOutput
 from lit_ft._compat.torch import without_hooks
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import accepted
-from lit_ft.models.builder import ImageTowers
+from lit_ft.models.loaded import ImageTowers
 from lit_ft.models.structure import blocks_of
 from lit_ft.processing.images import LazyImage
 

@@ -59,7 +59,7 @@ def test_every_way_of_giving_an_image_gives_the_same_example(model):
     sets = {"file": tiny.write_jsonl("set/a.jsonl", rows), "table": table, "objects": [{**PAIR, "image": IMAGE}]}
     encoded = sequences(read(model, {**sets, "parquet": "set/table.parquet", "csv": "set/sheet.csv"}))
     ids, labels, _ = tiny_vision.encode(
-        model.builder.vision.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
+        model.spec.vision.processor, {**PAIR, "prompt": "<image>the cat", "images": [IMAGE]}
     )
     assert [(sequence.input_ids, sequence.labels) for sequence in encoded] == [
         (ids[0].tolist(), labels[0].tolist())
@@ -73,7 +73,7 @@ def test_exif_rotation_decides_the_pixels_and_the_tokens(model, kind):
     exif[274] = 6
     [sequence] = sequences(read(model, [{**PAIR, "image": as_bytes(IMAGE, kind, exif=exif)}]))
     assert sequence.images[0].decode().size == (16, 24)
-    assert model.builder.vision.inputs(sequence.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
+    assert model.spec.vision.inputs(sequence.images[0])["image_grid_thw"].tolist() == [[1, 6, 4]]
 
 
 @pytest.mark.parametrize(

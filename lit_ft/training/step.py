@@ -18,15 +18,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lit_ft._compat.lightning.closures import MicroBatchRun, closure_override
+from lit_ft._compat.lightning.closures import MicroBatchRun
 from lit_ft.common.batch import MAIN, Batch, upload
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
-from lit_ft.common.overrides import in_eval_mode, overriding
+from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.engine import Engine
 from lit_ft.data.sampling.loaders import StepShare
-from lit_ft.modules.step_preparation import StepPreparation
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
 from lit_ft.optim.build import build_optimizer, find_recipe
@@ -34,6 +33,7 @@ from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import Schedule, factor_by_step
+from lit_ft.training.step_preparation import StepPreparation
 
 
 class _DeferredLoss(NamedTuple):
@@ -67,8 +67,8 @@ class TrainingStep:
         self._sequence_group = self.backend.sequence_group(sequence_parallel)
         self._preparation = StepPreparation(engine, objective, sequence_parallel)
 
-        lr = optim.rate(engine.builder.has_adapter, objective.default_lrs)
-        parameters = engine.builder.describe(engine.loaded.model, self.backend, lr)
+        lr = optim.rate(engine.spec.has_adapter, objective.default_lrs)
+        parameters = engine.loaded.describe_trainable(self.backend, lr)
         groups = build_groups(parameters, optim, lr, find_recipe(optim)[0].special)
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
         self.schedule = Schedule(self.optimizer, factor_by_step(optim, lr, trainer.estimated_stepping_batches))
@@ -85,21 +85,11 @@ class TrainingStep:
 
         # The rest describes the step that is under way.
         self._start_time: float | None = None
+        self._loss_scale: float | None = None
         self._metrics: dict[str, Tensor] = defaultdict(partial(torch.zeros, ()))
         self._learning_rates: dict[str, float] = {}
         self._micro_batch_runs: list[MicroBatchRun] = []
         self._latest_batch: Batch | None = None
-
-        self._install_retries(trainer)
-
-    def _install_retries(self, trainer: Trainer) -> None:
-        """Have Lightning run this fit's micro-batches through `_run_with_retries`, where a step can start again.
-
-        With several ranks it can't, because the others would be waiting in a collective.
-        """
-        run = getattr(trainer, "lit_ft_run", None)
-        if run is not None and self.engine.splits_batches and not self.backend.is_parallel:
-            run.changes.enter_context(overriding([closure_override(trainer, self._run_with_retries)]))
 
     def prepare(self, share: StepShare, step: int) -> list[Batch]:
         """Return a step's micro-batches as the objective prepares them. The loader calls this, on all ranks."""
@@ -107,9 +97,9 @@ class TrainingStep:
         return self._preparation.micro_batches(share, step)
 
     def _start_step(self) -> None:
-        """Start the step's clock and its count of computed tokens, and give the network the step's loss scale."""
+        """Start the step's clock and its count of computed tokens, and read its loss scale."""
         self._start_time = time.perf_counter()
-        self.engine.network.loss_scale = self.backend.loss_scale()
+        self._loss_scale = self.backend.loss_scale()
         self.engine.network.computed.clear()
 
     def loss(self, batch: Batch, step: int, batch_idx: int) -> Tensor:
@@ -148,8 +138,8 @@ class TrainingStep:
         """Run one pass forward, add to the step's metrics if it `reports`, and return its share of the step's loss."""
         network = self.engine.network
         mode = nullcontext() if self._objective.dropout else in_eval_mode(network)
-        with mode, overriding([(network, "sequence_group", self._sequence_group)]):
-            loss, sums = network(partial(forward, network, batch, self.losses))
+        with mode:
+            loss, sums = network(partial(forward, network, batch, self.losses), self._sequence_group, self._loss_scale)
 
         if reports:
             self._metrics["tokens"] += batch.inputs["attention_mask"].sum() / self._sequence_parallel
@@ -199,7 +189,7 @@ class TrainingStep:
         self._before_last_backward(loss)
         return loss
 
-    def _run_with_retries(self, run_micro_batch: MicroBatchRun) -> object:
+    def run_with_retries(self, run_micro_batch: MicroBatchRun) -> object:
         """Run a micro-batch and, if memory runs out, the whole step so far again with smaller passes.
 
         The gradients are incomplete after such a failure, so the step's earlier micro-batches are run again too, each
@@ -218,7 +208,7 @@ class TrainingStep:
                     raise
 
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
-            self.engine.pass_tokens = pass_tokens
+            self.engine.lower_pass_tokens(pass_tokens)
             log.warning(f"Out of memory. The step starts again, with passes of up to {pass_tokens:,} tokens.")
             self._metrics.clear()
             self.optimizer.zero_grad()
@@ -291,7 +281,8 @@ class TrainingStep:
         metrics["tokens_per_second"] = tokens / seconds
         self.totals["seconds"] += seconds
         self.totals["tokens"] += tokens
-        self.totals["flops"] += self.engine.footprint.flops(network.computed["tokens"], network.computed["positions"])
+        if (plan := self.engine.memory_plan) is not None:
+            self.totals["flops"] += plan.estimator.flops(network.computed["tokens"], network.computed["positions"])
 
         self._forget_step()
         return {f"train/{name}": value for name, value in metrics.items()} | self._learning_rates
@@ -302,7 +293,6 @@ class TrainingStep:
         self._metrics.clear()
         self._micro_batch_runs.clear()
         self._latest_batch = None
-        self.engine.network.loss_scale = None
 
 
 def changing_the_loss(training_step: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,25 @@
+"""Loading a spec of any kind, with its weights or without."""
+
+import torch
+
+from lit_ft.models.builder import ModelBuilder
+from lit_ft.models.loaded import LoadedModel
+from lit_ft.models.spec import ModelSpec, Purpose
+from lit_ft.models.vision.builder import VisionModelBuilder
+from lit_ft.models.vision.spec import VisionModelSpec
+from lit_ft.parallel import Backend
+
+
+def load_model(spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype, backend: Backend) -> LoadedModel:
+    """Load a model with its weights, or under sharding with this rank's share of them."""
+    return _builder_for(spec, purpose, compute_dtype).load(backend)
+
+
+def load_skeleton(spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype) -> LoadedModel:
+    """Build a model's structure and adapters from its config alone. It takes no memory and reads no weights."""
+    return _builder_for(spec, purpose, compute_dtype).skeleton()
+
+
+def _builder_for(spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype) -> ModelBuilder:
+    builder_class = VisionModelBuilder if isinstance(spec, VisionModelSpec) else ModelBuilder
+    return builder_class(spec, purpose, compute_dtype)

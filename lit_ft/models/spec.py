@@ -1,0 +1,160 @@
+"""The description of a model to load. It is made from the user's options, reads no weights, and never changes."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import Self
+
+from transformers import PreTrainedTokenizerBase
+
+from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.models.lora import LoRA
+from lit_ft.models.source import ModelSource
+from lit_ft.models.vocabulary import TokenizerOptions
+from lit_ft.processing.images import Vision
+
+
+class Purpose(Enum):
+    """What a model is loaded for, which decides the dtype of its weights and who puts it on its device."""
+
+    TRAIN = auto()
+    """A trainer runs it and may update it, so its trainable weights are held in fp32."""
+    EVALUATE = auto()
+    """A trainer runs it and never updates it, so all its weights are held in the compute dtype."""
+    ASSIST = auto()
+    """It is frozen and runs outside any trainer, as a teacher or a writer of data does."""
+    EXPORT = auto()
+    """It is never run, so its matrices stay in their files until they are written out."""
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether no weight of the model needs a gradient."""
+        return self in (Purpose.EVALUATE, Purpose.ASSIST)
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """A model's tokenizer and image processor, which are loaded on first use.
+
+    Loading adds the user's tokens to the tokenizer, which may be the user's own object. So it must happen only once,
+    and all specs that derive from one another share one `Preprocessor`.
+    """
+
+    source: ModelSource
+    options: TokenizerOptions
+
+    @cached_property
+    def _tokenizer_and_added_tokens(self) -> tuple[PreTrainedTokenizerBase, list[int]]:
+        return self.source.tokenizer(self.options)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """The image processor and its placeholder token, or None for a text model."""
+        tokenizer, _ = self._tokenizer_and_added_tokens
+        return self.source.vision(tokenizer)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The tokenizer, with the user's special tokens and chat template."""
+        tokenizer, _ = self._tokenizer_and_added_tokens
+        return self.vision.processor.tokenizer if self.vision else tokenizer
+
+    @property
+    def added_tokens(self) -> list[int]:
+        """The ids of the tokens that `model.special_tokens` added to the vocabulary."""
+        _, added_tokens = self._tokenizer_and_added_tokens
+        return added_tokens
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model to load, and how to adapt, quantize and freeze it. `Engine.build` loads it."""
+
+    preprocessor: Preprocessor
+    lora: LoRA | None = None
+    quantize: str | None = None
+    freeze_layers: int | None = None
+    freeze: Sequence[str] = ()
+    """Globs over the names of parameters to freeze."""
+    template_tokens: Sequence[int] = ()
+    """The chat template's tokens that occur in the training data."""
+    untrained_tokens: list[int] | None = None
+    """The template tokens that pretraining never saw, whose embeddings a new adapter trains.
+
+    If it is None, they are found as the weights load.
+    """
+    nonce: str = field(default_factory=secrets.token_hex, repr=False)
+    """A random name, for caching what a model object generates. Unlike files, an object has no fingerprint."""
+
+    def __post_init__(self) -> None:
+        is_from_scratch = self.source.pretrained is None
+        if is_from_scratch and (self.lora is not None or self.source.revision is not None):
+            raise UsageError("A model from scratch has no pretrained weights. Remove model.lora and model.revision.")
+        if self.quantize is not None:
+            check_choice("model.quantize", self.quantize, ["nf4", "int8"])
+        if self.freeze_layers is not None and self.freeze_layers < 0:
+            raise UsageError(f"model.freeze_layers can't be negative, and is {self.freeze_layers}.")
+
+    @property
+    def source(self) -> ModelSource:
+        """Where the config and the weights come from."""
+        return self.preprocessor.source
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The tokenizer, with the user's special tokens and chat template."""
+        return self.preprocessor.tokenizer
+
+    @property
+    def vision(self) -> Vision | None:
+        """The image processor and its placeholder token, or None for a text model."""
+        return self.preprocessor.vision
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the loaded model has a LoRA adapter, be it a new one or one that came with the source."""
+        return self.lora is not None or self.source.has_adapter
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the weights come from a folder or the Hub, and not from an object or a random initialization."""
+        return isinstance(self.source.pretrained, str)
+
+    @property
+    def exports_merged(self) -> bool:
+        """Whether the adapter must be merged on export, because no published base model would take it."""
+        return False
+
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether the model came with a chat template.
+
+        A template that the user gives to a base model doesn't count, because the model has yet to learn it.
+        """
+        return bool(self.tokenizer.chat_template) and self.preprocessor.options.chat_template is None
+
+    def with_default_tokenizer(self, name: str | None) -> Self:
+        """Return a spec that uses this tokenizer, unless the user or the model's source names one already."""
+        options = self.preprocessor.options
+        if name is None or options.tokenizer is not None or self.source.name:
+            return self
+        return replace(self, preprocessor=Preprocessor(self.source, replace(options, tokenizer=name)))
+
+    def starting_model(self) -> Self:
+        """Return the spec of the model as its source has it, without what is added or frozen for training."""
+        return replace(self, lora=None, freeze_layers=None, freeze=(), untrained_tokens=[])
+
+    def identity(self) -> dict[str, object]:
+        """Return the options that must match for a checkpoint's weights to fit, under the names that users know."""
+        identity: dict[str, object] = {}
+        if fingerprint := self.source.fingerprint():  # a model object that was made in memory has none
+            identity["model.pretrained"] = fingerprint
+        _, identity["model.revision"] = self.source.base
+        identity["model.quantize"] = self.quantize
+        identity["model.lora"] = None
+        if self.lora is not None:
+            arguments = self.lora.peft_arguments()
+            identity["model.lora"] = {name: arguments[name] for name in ("r", "lora_alpha", "use_rslora")}
+        return identity

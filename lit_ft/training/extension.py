@@ -1,0 +1,28 @@
+"""What a callback may tell a run about itself, so that the run needs to know none of them by name."""
+
+from typing import ClassVar, Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+
+
+class Extension:
+    """A mixin for the callbacks that lit-ft offers to users.
+
+    Such a callback keeps each argument of its constructor under the same name, so that a config can be written for it.
+    """
+
+    guard_name: ClassVar[str | None] = None
+    """What a model card calls the callback, if it guards against forgetting."""
+
+    @property
+    def weight_copies(self) -> int:
+        """How many fp32 copies of the trainable weights the callback keeps, for the memory estimate."""
+        return 0
+
+
+@runtime_checkable
+class ActsBetweenSteps(Protocol):
+    """A callback with a hook at the one point where a run may be saved, rolled back or stopped."""
+
+    def between_steps(self, trainer: Trainer) -> None:
+        """Act after an optimizer step and its validation and checkpoint, and once before the first step."""

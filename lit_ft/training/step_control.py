@@ -1,0 +1,106 @@
+"""What happens between optimizer steps: checkpoints, signals, and the callbacks' `between_steps` hooks."""
+
+from typing import NamedTuple, NoReturn
+
+from lightning.pytorch import Trainer
+
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
+from lit_ft.training.checkpoints import checkpoints_of
+from lit_ft.training.extension import ActsBetweenSteps
+from lit_ft.training.run import Run, RunCallback, callbacks_of
+from lit_ft.training.signals import Signals, signal_name
+
+
+class _Interruption(NamedTuple):
+    """Why the ranks must pause together."""
+
+    signal: int
+    """The number of a signal that some rank has received, or 0."""
+    is_checkpoint_due: bool
+
+
+class StepControl(RunCallback):
+    """Ends each optimizer step, and stops the run cleanly on a signal.
+
+    It goes after the user's callbacks, which may change the gradients or the trainer's settings. Because this is a
+    callback, a subclass of the module may override any of Lightning's hooks without harm.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._signals = Signals(run.trainer)
+
+    def on_validation_start(self, *_: object) -> None:
+        """Take over the signal handlers."""
+        self._signals.listen()
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        """Stop on a signal, unless this evaluation is part of a fit, which must first save."""
+        if not self.run.is_fit and (signal := self._agree_on_interruption().signal):
+            log.info(f"Stopped by {signal_name(signal)}. Earlier scores and predictions are untouched.")
+            self._signals.exit(signal)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def on_train_start(self, *_: object) -> None:
+        """Take over the signal handlers, and treat the start as the end of a step."""
+        self._signals.listen()
+        self._micro_batches = self.run.trainer.accumulate_grad_batches
+        self.after_step()
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
+        """Refuse a change of accumulation, and round a fractional validation interval to whole steps."""
+        if trainer.accumulate_grad_batches != self._micro_batches:
+            raise UsageError("Steps are planned ahead, so trainer.accumulate_grad_batches can't change during a run.")
+        interval = getattr(trainer, "val_check_interval", None)
+        if isinstance(interval, float):  # so that validation follows the same steps, however they are divided
+            steps_between_validations = max(1, int(self.run.loop.steps_per_epoch * interval))
+            trainer.val_check_batch = steps_between_validations * self._micro_batches
+
+    def on_before_optimizer_step(self, *_: object) -> None:
+        """Have the gradient measured, once the user's callbacks can no longer change it."""
+        self.run.module.step.before_update()
+
+    def after_step(self) -> None:
+        """Save if a checkpoint is due, stop on a signal, and call each callback's `between_steps`.
+
+        The save comes first, so a run that is killed and resumed calls those hooks again in the same state.
+        """
+        run, trainer = self.run, self.run.trainer
+        scores = run.scores
+        run.scores = {}
+        signal, is_checkpoint_due = self._agree_on_interruption()
+        checkpoints = checkpoints_of(run)
+        if checkpoints is not None and run.keeps_files:
+            checkpoints.after_step(run, scores, urgent=bool(signal) or is_checkpoint_due)
+        if signal:
+            self._stop_fit(signal)
+
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, ActsBetweenSteps):
+                callback.between_steps(trainer)
+        if run.is_stuck and not trainer.should_stop:
+            raise UsageError(
+                f"The loss or gradient was not finite in {run.skipped_in_a_row} steps in a row, up to step "
+                f"{trainer.global_step}. None of them reached the weights. Lower model.optim.lr, or add the "
+                "EarlyStopWithRestart callback, which rolls back and lowers it."
+            )
+
+    def _agree_on_interruption(self) -> _Interruption:
+        """Return a signal that any rank has received, and whether any rank's clock says that a checkpoint is due."""
+        checkpoints = checkpoints_of(self.run)
+        is_due_here = self.run.is_fit and checkpoints is not None and checkpoints.is_overdue
+        of_ranks = self.run.backend.all_gather_object((self._signals.received, is_due_here))
+        return _Interruption(max(signal for signal, _ in of_ranks), any(is_due for _, is_due in of_ranks))
+
+    def _stop_fit(self, signal: int) -> NoReturn:
+        """Say where the fit has stopped and how to resume it, and exit."""
+        run = self.run
+        run.status = f"stopped by {signal_name(signal)} after step {run.trainer.global_step}"
+        saved_steps = run.checkpointer.steps() if checkpoints_of(run) and run.keeps_files else []
+        advice = f"ckpt_path=last resumes it after step {saved_steps[-1]}." if saved_steps else "It has no checkpoint."
+        log.info(f"Run {run.status}. {advice}")
+        self._signals.exit(signal)
