@@ -50,12 +50,12 @@ def peak_gib():
 
 
 def report(**figures):
-    """Print a child process's figures and its peak memory, for `in_own_process` to read in the parent."""
+    """Print a child process's figures and its peak memory, for `run_in_child_process` to read in the parent."""
     line = json.dumps({"peak_gib": peak_gib(), **figures})
     print(f"{_RESULT_PREFIX}{line}\n", end="", flush=True)  # one write, so that two ranks' lines can't mix
 
 
-def in_own_process(script, *arguments):
+def run_in_child_process(script, *arguments):
     """Run a script in a child process, and return the figures of each call that it or its ranks make to `report`."""
     child = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True)
     result_lines = [line for line in child.stdout.splitlines() if line.startswith(_RESULT_PREFIX)]

@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import DATA, MODEL, ROOT, in_own_process, machine, print_table, report, wikipedia_articles
+from common import DATA, MODEL, ROOT, machine, print_table, report, run_in_child_process, wikipedia_articles
 
 TASKS = ["banking77", "goemotions", "snips", "clinc_travel"]
 PLAIN = ["--model.lora.r=16", "--data.eval_batch_size=64"]
@@ -82,7 +82,7 @@ def fit_and_test(options, tasks, folder):
     cli(["fit", *options, *shared, f"--model.pretrained={MODEL}", f"--data.train={sets}", "--ckpt_path=last"])
     cli(["test", *shared, f"--model.pretrained={folder}/model", f"--data.test={sets}", "--data.eval_batch_size=64"])
 
-    records = History.of_run(folder).rows
+    records = History.from_run_folder(folder).records
     scores = [value for key, value in records[-1].items() if key.endswith("exact_match")]
     return {
         "scores": [scores],
@@ -126,7 +126,7 @@ def load_or_run(name, folder):
     path = Path(folder, name.replace(", ", "_") + ".json")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        [result] = in_own_process(__file__, "--child", "--runs", name, "--keep", path.with_suffix(""))
+        [result] = run_in_child_process(__file__, "--child", "--runs", name, "--keep", path.with_suffix(""))
         path.write_text(json.dumps(result), encoding="utf-8")
     return json.loads(path.read_text(encoding="utf-8"))
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import workloads
-from common import MODEL, in_own_process, machine, report, rows, wikipedia_articles
+from common import MODEL, machine, report, rows, run_in_child_process, wikipedia_articles
 
 LONG_TOKENS = 2048
 
@@ -37,10 +37,10 @@ def continual():
     class TimedEWC(EWC):
         """Estimates the Fisher twice, and times the second estimate."""
 
-        def _estimate(self, *arguments):
-            super()._estimate(*arguments)  # so that its shapes are compiled, as the steps' are
+        def _estimate_fisher(self, *arguments):
+            super()._estimate_fisher(*arguments)  # so that its shapes are compiled, as the steps' are
             start = time.perf_counter()
-            fisher = super()._estimate(*arguments)
+            fisher = super()._estimate_fisher(*arguments)
             self.seconds = time.perf_counter() - start
             return fisher
 
@@ -152,7 +152,7 @@ def main():
         report(text=measure())
         return
 
-    results = {name: in_own_process(__file__, "--child", "--parts", name)[0] for name in args.parts}
+    results = {name: run_in_child_process(__file__, "--child", "--parts", name)[0] for name in args.parts}
     print(machine())
     for name, result in results.items():
         print(f"{name}: {result['text']} (peak {result['peak_gib']:.1f} GiB)")

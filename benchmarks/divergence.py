@@ -67,10 +67,10 @@ def main():
             run_folder = Path(args.keep or folder, title.replace(" ", "_"))
             cli(["fit", *SHARED_OPTIONS, *data_options, *run_options, f"--trainer.default_root_dir={run_folder}"])
 
-            records = History.of_run(run_folder).rows
+            records = History.from_run_folder(run_folder).records
             last_records[title] = records[-1]
             heading = f"{title}: ends at {records[-1]['val/loss']:.2f}"
-            plots.curves(axes, records, CURVE_LABELS, heading, explain_marks=True)
+            plots.plot_curves(axes, records, CURVE_LABELS, heading, explain_marks=True)
         args.image.write_bytes(plots.render(figure, "png"))
 
     print_results(last_records)

@@ -9,7 +9,7 @@ import sys
 import time
 
 import workloads
-from common import MODEL, in_own_process, machine, print_table, report
+from common import MODEL, machine, print_table, report, run_in_child_process
 
 
 def run_lit_ft(arguments, prompts):
@@ -81,7 +81,7 @@ def main():
 
     precision = arguments.precision or default_precision(arguments.device)
     options = [*sys.argv[1:], "--precision", precision]
-    results = {name: in_own_process(__file__, *options, "--contender", name)[0] for name in arguments.contenders}
+    results = {name: run_in_child_process(__file__, *options, "--contender", name)[0] for name in arguments.contenders}
 
     first = results[arguments.contenders[0]]
     lines = []

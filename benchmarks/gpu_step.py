@@ -14,7 +14,7 @@ import tempfile
 import time
 
 import numpy as np
-from common import in_own_process, print_table, report
+from common import print_table, report, run_in_child_process
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 MODELS = {
@@ -222,7 +222,7 @@ def compare(args):
     options = ["--device", args.device, "--batch_size", args.batch_size, "--steps", args.steps]
     cases = {}
     for contender in args.contenders or available_contenders(args.device):
-        for figures in in_own_process(__file__, *options, "--models", *args.models, "--contender", contender):
+        for figures in run_in_child_process(__file__, *options, "--models", *args.models, "--contender", contender):
             case = (figures.pop("model"), figures.pop("workload"))
             cases.setdefault(case, {})[contender] = figures
 

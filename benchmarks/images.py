@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import yaml
-from common import DATA, ROOT, in_own_process, machine, report, rows
+from common import DATA, ROOT, machine, report, rows, run_in_child_process
 from speed import now
 
 MODEL_OPTIONS = yaml.safe_load((ROOT / "configs/multimodal.yaml").read_text(encoding="utf-8"))["model"]["init_args"]
@@ -41,7 +41,7 @@ def score_recipe(name, folder):
 
     shared.append(f"--model.pretrained={folder}/run/model")
     cli(["test", *shared, f"--data.test=[{DATA}/images/test.jsonl, {folder}/shuffled.json]"])
-    scores = History.of_run(folder / "run").rows[-1]
+    scores = History.from_run_folder(folder / "run").records[-1]
 
     cli(["predict", *shared, f"--data.predict={DATA}/images/test.jsonl", "--trainer.precision=32-true"])
     lines = (folder / "run/predictions/test.jsonl").read_text().splitlines()
@@ -167,7 +167,7 @@ def main():
     print(machine())
     for name in args.parts:
         with tempfile.TemporaryDirectory() as temporary:
-            print(name, *in_own_process(__file__, "--parts", name, "--child", temporary), flush=True)
+            print(name, *run_in_child_process(__file__, "--parts", name, "--child", temporary), flush=True)
 
 
 if __name__ == "__main__":

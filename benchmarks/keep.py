@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import DATA, MODEL, in_own_process, machine, print_table, report, rows, wikipedia_articles
+from common import DATA, MODEL, machine, print_table, report, rows, run_in_child_process, wikipedia_articles
 
 RUNS = ["chat, plain", "chat, keep", "base, plain", "base, keep"]
 TASK = DATA / "continual/banking77"
@@ -39,7 +39,7 @@ def run(name, folder, fit_options):
     cli(["fit", *recipes, *fit_options, *shared, f"--model.pretrained={model}", f"--data.train={TASK}"])
     cli(["test", *shared, f"--model.pretrained={folder}", f"--data.test={TASK}", "--data.eval_batch_size=64"])
 
-    scores = History.of_run(folder).rows[-1]
+    scores = History.from_run_folder(folder).records[-1]
     return {
         "exact_match": next(value for key, value in scores.items() if key.endswith("exact_match")),
         "drift": json.loads((folder / "run.json").read_text(encoding="utf-8"))["drift"]["value"],
@@ -109,7 +109,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
 
         def run_in_child(name):
-            return in_own_process(__file__, "--child", Path(folder, name), *fit_options, "--runs", name)[0]
+            return run_in_child_process(__file__, "--child", Path(folder, name), *fit_options, "--runs", name)[0]
 
         results = dict(zip(args.runs, pool.map(run_in_child, args.runs), strict=True))
 

@@ -8,7 +8,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from common import MODEL, in_own_process, machine, peak_gib, print_table, report
+from common import MODEL, machine, peak_gib, print_table, report, run_in_child_process
 from gpu_step import MODELS
 
 PLANNED = [("135M", "lora", 1024), ("135M", "full", 1024), ("1B", "lora", 512)]
@@ -60,7 +60,7 @@ def run(command, model, recipe, tokens, folder):
 
 def measure(command, model, recipe, tokens, folder):
     """Return what `run` reports from a new process, whose peak is that of this run alone."""
-    [figures] = in_own_process(__file__, "--run", command, model, recipe, tokens, folder)
+    [figures] = run_in_child_process(__file__, "--run", command, model, recipe, tokens, folder)
     return figures
 
 
@@ -99,7 +99,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         models = {"135M": MODEL, **{name: Path(folder, name) for name in SHAPES}}
         for name in SHAPES:
-            in_own_process(__file__, "--save", name, models[name])
+            run_in_child_process(__file__, "--save", name, models[name])
         planned = compare_with_plan(models, folder)
         growth = measure_growth(models["narrow"], folder)
 

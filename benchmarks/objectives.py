@@ -13,7 +13,7 @@ from lit_ft.reporting.history import History
 def run_command(command, folder, *options):
     """Run a `lit-ft` command in `folder`, and return its last metrics without prefixes such as `val/`."""
     cli([command, *map(str, options), f"--trainer.default_root_dir={folder}", "--trainer.enable_progress_bar=false"])
-    metrics = History.of_run(folder).rows[-1]
+    metrics = History.from_run_folder(folder).records[-1]
     return {name.rpartition("/")[2]: value for name, value in metrics.items()}
 
 

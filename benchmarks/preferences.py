@@ -9,7 +9,7 @@ import random
 import sys
 import tempfile
 
-from common import MODEL, in_own_process, machine, print_table, report, rows
+from common import MODEL, machine, print_table, report, rows, run_in_child_process
 from speed import BATCH_SIZE, LORA, now, peer_options
 
 CHAT_MODEL = f"{MODEL}-Instruct"
@@ -85,7 +85,7 @@ def compare(workload, micro_batches):
     """Time lit-ft and TRL at each micro-batch size in child processes, and return the workload's line of the table."""
 
     def run_in_child(contender):
-        return in_own_process(__file__, *sys.argv[1:], "--workloads", workload, "--contender", contender)[0]
+        return run_in_child_process(__file__, *sys.argv[1:], "--workloads", workload, "--contender", contender)[0]
 
     ours = run_in_child(LIT_FT)
     trl_results = [run_in_child(size) for size in micro_batches]

@@ -62,7 +62,7 @@ def main():
         on_all_tokens, on_residues = perplexities(logits, labels)
         lines.append([name, f"{on_all_tokens:.2f}", f"{on_residues:.2f}"])
 
-    reported = run_of(cli.trainer).history.rows[-1]["val/protein_fim/perplexity"]
+    reported = run_of(cli.trainer).history.records[-1]["val/protein_fim/perplexity"]
     print(f"{machine()}\n{minutes:.1f} minutes; the run reports a FIM perplexity of {reported:.2f}\n")
     print_table(["perplexity on held-out proteins", "all FIM tokens", "their residues alone"], lines)
 

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import MODEL, ROOT, in_own_process, machine, peak_gib, print_table, report, rows
+from common import MODEL, ROOT, machine, peak_gib, print_table, report, rows, run_in_child_process
 from lightning import Callback
 
 from lit_ft.cli import main as cli
@@ -49,7 +49,7 @@ class Measure(Callback):
     def on_train_end(self, trainer, module):
         states = trainer.optimizers[0].state.values()
         tensors = {id(value): value for state in states for value in state.values() if torch.is_tensor(value)}
-        history = run_of(trainer).history.rows
+        history = run_of(trainer).history.records
         report(
             peak_gib=self.peak,
             state=sum(tensor.nbytes for tensor in tensors.values()),
@@ -69,7 +69,7 @@ def run_recipe(recipe):
             options.append(f"--data.{stage}={path}")
         options += ["--trainer.callbacks=recipes.Measure", "--trainer.enable_checkpointing=false"]
         options += ["--model.generation.max_new_tokens=1", f"--trainer.default_root_dir={folder}/run"]
-        [result] = in_own_process(__file__, "fit", *options)
+        [result] = run_in_child_process(__file__, "fit", *options)
     return result
 
 

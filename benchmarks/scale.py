@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import MODEL, in_own_process, machine, peak_gib, print_table, report
+from common import MODEL, machine, peak_gib, print_table, report, run_in_child_process
 
 NOUNS = ("card", "order", "train", "cloud", "river", "table")
 WORDS = [f"{noun}{ending}" for noun in NOUNS for ending in ("", "s", "ed")]
@@ -73,7 +73,7 @@ def print_streaming():
         first_rows = path.read_bytes()
         with path.open("ab") as file:
             file.writelines([first_rows] * 999)
-        print(in_own_process(__file__, "--child", path, "--streaming")[0])
+        print(run_in_child_process(__file__, "--child", path, "--streaming")[0])
 
 
 def print_encoding(row_counts):
@@ -84,8 +84,8 @@ def print_encoding(row_counts):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
             write_rows(path, count, rng)
-            [uncached] = in_own_process(__file__, "--child", path)
-            [cached] = in_own_process(__file__, "--child", path)
+            [uncached] = run_in_child_process(__file__, "--child", path)
+            [cached] = run_in_child_process(__file__, "--child", path)
         figures = uncached["seconds"], uncached["peak_gib"], uncached["worker_gib"], cached["seconds"]
         lines.append([f"{count:,}", *(f"{figure:.2f}" for figure in figures)])
 

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from common import in_own_process, print_table, report
+from common import print_table, report, run_in_child_process
 from gpu_step import LLAMA, MODELS
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -131,7 +131,7 @@ def fake_model(source, dtype, placement):
     from bitsandbytes import functional
 
     functional.name2qmap["dynamic"] = functional.create_dynamic_map()  # it reads real values
-    model = source._empty(dtype)
+    model = source._build_on_meta_device(dtype)
     names = [name for name, _ in model.named_parameters()] if placement else []
     for name in names:
         path, _, key = name.rpartition(".")
@@ -150,7 +150,7 @@ def quantize(model, path, key, placement):
     from bitsandbytes.nn import Linear4bit
 
     module = model.get_submodule(path)
-    if experts.is_stack(module, key):
+    if experts.is_fused_weight(module, key):
         shape = getattr(module, key).shape
         setattr(module, key, torch.nn.Parameter(torch.empty(1, shape[0] * shape[1], shape[2], dtype=torch.bfloat16)))
         experts.quantize(module, key, "nf4")
@@ -187,7 +187,7 @@ def sharding_backend(ranks):
 
 def build_engine(module, backend, peak):
     """Return an engine whose parameters, those of its adapters too, are fake and sharded."""
-    backend.own_part = None
+    backend.future_shard_of = None
     with (
         patch.object(ModelSource, "model", fake_model),
         patch.object(torch.nn.Module, "_apply", lambda self, *_, **__: self),
@@ -208,7 +208,12 @@ def prepare_as_on_gpu(fake_engine, module, case):
     """Choose the pass size, the checkpointed blocks, packing and the fused layers as a run on the case's GPUs would."""
     sharding = fake_engine.backend.sharding
     config = MemoryConfig(
-        "cuda", torch.bfloat16, module.optim, sharding, longest=case.tokens, batch_tokens=BATCH_SIZE * case.tokens
+        "cuda",
+        torch.bfloat16,
+        module.optim,
+        sharding,
+        longest_tokens=case.tokens,
+        batch_tokens=BATCH_SIZE * case.tokens,
     )
     with (
         patch.object(memory_plan, "free_memory", lambda *_: usable_memory("cuda", case.device_gb * 1e9)),
@@ -222,7 +227,7 @@ def prepare_as_on_gpu(fake_engine, module, case):
 def random_batch(sequences, tokens):
     """Return a step's only batch, of random sequences whose tokens are all trained."""
     ids = torch.randint(1000, (sequences, tokens))
-    batch = Batch.of({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
+    batch = Batch.from_collated({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
     batch.step_totals = {MAIN: batch.totals}
     return batch
 
@@ -241,9 +246,9 @@ def tensors_at_rest(model):
 def gpu_code_paths():
     """Have the head, the experts, attention and offloading take the memory that they take on a GPU."""
     with (
-        patch.dict(head._CHUNK_LOGITS, cpu=head.chunk_logits("cuda")),
+        patch.dict(head._CHUNK_LOGITS, cpu=head.logits_per_chunk("cuda")),
         patch.object(head, "_CPU_CACHE_LOGITS", 2**40),
-        patch.object(experts, "with_fillers", lambda *routing: routing),
+        patch.object(experts, "append_filler_tokens", lambda *routing: routing),
         patch.object(network.Network.run_packed, "__defaults__", (FlashMask, None)),
         patch.object(activation_checkpointing, "to_host", lambda tensor: (tensor.shape, tensor.dtype)),
         patch.object(activation_checkpointing, "from_host", lambda saved: torch.empty(saved[0], dtype=saved[1])),
@@ -308,7 +313,7 @@ def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
     lines = []
     for number, case in enumerate(CASES):
-        [figures] = in_own_process(__file__, "--case", number)
+        [figures] = run_in_child_process(__file__, "--case", number)
         devices = f"{case.ranks} × {case.device_gb}"
         sizes = [f"{size / 1e9:.1f}" for size in (figures["traced"], figures["device_bytes"]["total"])]
         lines.append([case.model, case.recipe, f"{case.tokens:,}", devices, figures["checkpointed_blocks"], *sizes])

@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import workloads
-from common import MODEL, in_own_process, machine, print_table, report
+from common import MODEL, machine, print_table, report, run_in_child_process
 
 BATCH_SIZE = 8
 PEER_PASS_TOKENS = 512  # the flattened peer gets the micro-batch size that comes nearest to this
@@ -74,7 +74,7 @@ def flops_per_token(module, experts_per_token):
 
 def needed_flops(module, batch):
     """Return the FLOPs of the matmuls that a batch's loss needs, with each shared prefix counted once."""
-    from lit_ft.compute.tree import build_tree, keys_of
+    from lit_ft.compute.tree import build_tree, token_keys
 
     network = module.network
     config = network.config
@@ -83,7 +83,7 @@ def needed_flops(module, batch):
     # A sequence is needed only as far as the last position that predicts a trained token.
     trained = batch.labels[:, 1:] != -100  # (sequences, positions)
     needed_lengths = trained.shape[1] - trained.flip(1).int().argmax(1)
-    tree = build_tree(keys_of(batch.inputs), needed_lengths.numpy())
+    tree = build_tree(token_keys(batch.inputs), needed_lengths.numpy())
 
     experts_per_token = getattr(config, "num_experts_per_tok", 0)
     block_flops = len(tree) * sum(flops_per_token(block, experts_per_token) for block in blocks)
@@ -227,7 +227,7 @@ def take_turns(workload, peer, precision, args):
     results = {}
     for name in turns:
         options = ["--contender", name, "--workloads", workload, "--precision", precision, "--model", args.model]
-        results.setdefault(name, []).extend(in_own_process(__file__, *sys.argv[1:], *options))
+        results.setdefault(name, []).extend(run_in_child_process(__file__, *sys.argv[1:], *options))
     return results
 
 

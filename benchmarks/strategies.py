@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import MODEL, in_own_process, machine, peak_gib, print_table, report, rows
+from common import MODEL, machine, peak_gib, print_table, report, rows, run_in_child_process
 from lightning import Callback
 
 from lit_ft.cli import main as cli
@@ -65,9 +65,9 @@ def run_strategy(strategy, folder):
         "--trainer.callbacks=strategies.Peak",
     ]
     fit = [f"--model.pretrained={MODEL}", f"--data.train={folder}/train.json", "--model.optim.args.eps=1e-5"]
-    ranks = in_own_process(__file__, "fit", *shared, *fit, "--drift=false")
+    ranks = run_in_child_process(__file__, "fit", *shared, *fit, "--drift=false")
     predict = [f"--model.pretrained={folder}/run/model", f"--data.predict={folder}/test.json"]
-    in_own_process(__file__, "predict", *shared, *predict)
+    run_in_child_process(__file__, "predict", *shared, *predict)
     cli(["export", f"{folder}/run", f"{folder}/export"])
 
     return {

@@ -48,7 +48,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, tmp_path_factory, monkeypatch):
+def isolated_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Run every test in an empty folder with a fixed seed, and keep lit-ft's cache out of the user's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LIT_FT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
@@ -90,6 +90,6 @@ def cli(capsys):
 
 
 @pytest.fixture
-def no_pictures(monkeypatch):
+def no_plots(monkeypatch):
     """Leave out the HTML report, whose plots take longer to draw than a tiny run takes to train."""
     monkeypatch.setattr(report, "write_report", lambda folder: None)

@@ -17,13 +17,13 @@ def encode(tokenizer, row):
     return torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])
 
 
-def own_loss(model, ids, labels):
+def model_loss(model, ids, labels):
     """Return the mean cross-entropy that the model itself computes."""
     return model(input_ids=ids, labels=labels, use_cache=False).loss
 
 
 def train(
-    model, tokenizer, rows, step_size, optimizers, epochs=1, clip=None, schedule=None, loss=own_loss, before_step=None
+    model, tokenizer, rows, step_size, optimizers, epochs=1, clip=None, schedule=None, loss=model_loss, before_step=None
 ):
     """Train on the rows in order, one example at a time, and return each step's loss.
 

@@ -49,7 +49,7 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("clone", "no_pictures")
+@pytest.mark.usefixtures("clone", "no_plots")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_commands_and_code_run(page, shrink, cli, monkeypatch):
     runpy.run_path("examples/make_samples.py")
@@ -74,7 +74,7 @@ def test_a_pages_commands_and_code_run(page, shrink, cli, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("clone", "no_pictures")
+@pytest.mark.usefixtures("clone", "no_plots")
 def test_the_demo_runs(capsys):
     runpy.run_path("examples/demo.py")
     assert capsys.readouterr().out.count("wanted") == 4

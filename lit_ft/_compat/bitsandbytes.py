@@ -14,7 +14,7 @@ from lit_ft._compat.patching import patched
 _PEFT_MODULES_THAT_CHECK = ("peft.tuners.lora.model", "peft.utils.quantization_utils")
 
 
-def keep_from_hub_kernel() -> None:
+def block_hub_kernel() -> None:
     """Make a later import of bitsandbytes do without the kernel that it would fetch from the Hub and run.
 
     Call this before anything may import bitsandbytes. It does without the kernel if it can't import `kernels`.
@@ -58,7 +58,7 @@ def _kernels_hidden() -> Iterator[None]:
 
 
 @contextmanager
-def unseen_by_peft() -> Iterator[None]:
+def hide_bitsandbytes_from_peft() -> Iterator[None]:
     """Have peft take bitsandbytes as not installed, unless it has been imported already.
 
     peft takes seconds to import it, just to look for its layers. Before any import, a model can have none.

@@ -26,7 +26,7 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module, object] = {}) -> Any:
+def copy_without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module, object] = {}) -> Any:
     """Return a copy of a module tree that shares its weights and has no forward hooks.
 
     No strategy notices calls of the copy, so ranks may make different numbers of them.
@@ -43,7 +43,7 @@ def without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module, obj
     copy = object.__new__(type(module))
     attributes = vars(copy)
     attributes.update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    attributes["_modules"] = {name: without_hooks(child, replacements) for name, child in module._modules.items()}
+    attributes["_modules"] = {name: copy_without_hooks(child, replacements) for name, child in module._modules.items()}
     attributes.pop(HOOKS_INSTALLED, None)
 
     forward = vars(module).get("forward")
@@ -160,7 +160,7 @@ def flash_backward(
     return torch.ops.aten._flash_attention_backward(*tensors, *layout, dropout, _IS_CAUSAL, *state, **options)
 
 
-def with_any_length(tensor: Tensor, dimension: int = 0) -> Tensor:
+def mark_dynamic(tensor: Tensor, dimension: int = 0) -> Tensor:
     """Return a detached alias for which `torch.compile` makes code that serves every size of this dimension."""
     tensor = tensor.detach()
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.head import chunks
+from lit_ft.compute.head import chunk_slices
 from lit_ft.generation.predictor import continue_prompts
 from lit_ft.modules.causal import CausalLM
 from lit_ft.processing.chat import Chat
@@ -115,7 +115,7 @@ class Drift(Extension, Callback):
             samples.append({"prompt": prompt, "before": decode(before), "after": decode(after)})
 
         run = run_of(trainer)
-        run.history.rows[-1].setdefault("val/drift", drift)
+        run.history.records[-1].setdefault("val/drift", drift)
         run.findings["drift"] = {"value": drift, "samples": samples}
 
     def _measure(self, engine: Engine) -> float:
@@ -141,7 +141,7 @@ class Drift(Extension, Callback):
         def score() -> None:
             hidden, head, *_ = engine.network.states(batch.inputs, batch.trained)
             start = 0
-            for chunk in chunks(head, hidden):
+            for chunk in chunk_slices(head, hidden):
                 log_probs = head(hidden[chunk]).float().log_softmax(-1)
                 if token_ids is None:
                     ids = log_probs.topk(_KEPT_TOKENS).indices
@@ -184,7 +184,9 @@ def _batch_of(prompts: list[list[int]], answers: list[list[int]]) -> Batch:
 
     pad = partial(pad_sequence, batch_first=True)
     mask = pad([torch.ones_like(ids) for ids in sequences])
-    return Batch.of({"input_ids": pad(sequences), "attention_mask": mask, "labels": pad(labels, padding_value=IGNORE)})
+    return Batch.from_collated(
+        {"input_ids": pad(sequences), "attention_mask": mask, "labels": pad(labels, padding_value=IGNORE)}
+    )
 
 
 def _probabilities_with_rest(log_probs: Tensor) -> Tensor:

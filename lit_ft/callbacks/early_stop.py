@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, TypedDict
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.extension import Extension
-from lit_ft.training.results import write_run
+from lit_ft.training.results import write_run_json
 from lit_ft.training.resume import move_to
 from lit_ft.training.run import Restart, Run, run_of
 
@@ -188,7 +188,7 @@ class EarlyStopWithRestart(Extension, Callback):
             return f"{run.skipped_in_a_row} steps in a row were not finite"
         if self._strikes >= self.patience:
             best = f"its best, {self._best.cost * self._sign:.4g}," if self._good_validations else "any number"
-            return f"{self.monitor} was worse than {best} in {count(self._strikes, 'validation')} in a row"
+            return f"{self.monitor} was worse than {best} in {format_count(self._strikes, 'validation')} in a row"
         return None
 
     def _stop(self, trainer: Trainer, run: Run, cause: str) -> None:
@@ -214,7 +214,7 @@ class EarlyStopWithRestart(Extension, Callback):
         run.restarts = [*run.restarts, restart]
         log.info(
             f"Restart {len(run.restarts)} of {self.max_restarts}, at step {trainer.global_step}: {cause}. "
-            f"Going back to {checkpoint.path} with the rate times {self.lr_factor:g}."
+            f"Going back to {checkpoint.path} with the learning rate times {self.lr_factor:g}."
         )
 
         self._good_validations = [good for good in self._good_validations if good.step <= checkpoint.step]
@@ -228,7 +228,7 @@ class EarlyStopWithRestart(Extension, Callback):
 
 def _open_checkpoint(run: Run, step: int) -> Checkpoint:
     """Open the run's newest undamaged checkpoint at or before `step`."""
-    checkpoint = run.checkpointer.newest(step)
+    checkpoint = run.checkpointer.open_newest(step)
     if checkpoint is None:
         raise UsageError(f"{run.folder} has no whole checkpoint from step {step} or before to go back to.")
     return checkpoint
@@ -248,4 +248,4 @@ def _save_rolled_back_run(run: Run, checkpoint: Checkpoint) -> None:
 
     if run.writes:
         with suppress(OSError):
-            write_run(run)
+            write_run_json(run)

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
 from lit_ft.common.console import log
-from lit_ft.common.files import atomic, draft_of, file_name, publish, remove, sole_writer, writing
+from lit_ft.common.files import atomic, draft_path, publish, remove, reporting_full_disk, safe_file_name, write_lock
 from lit_ft.modules.causal import CausalLM
 from lit_ft.training.extension import Extension
 
@@ -64,9 +64,9 @@ class PredictionWriter(Extension, Callback):
         folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
         if trainer.state.fn == "fit":
             folder /= f"step-{trainer.global_step:08d}"
-        path = folder / f"{file_name(batch.set)}.jsonl"
+        path = folder / f"{safe_file_name(batch.set)}.jsonl"
 
-        with writing(path):
+        with reporting_full_disk(path):
             if batch.set not in self._open_files:
                 self._open_files[batch.set] = _PredictionFile(path, self.token_ids)
             self._open_files[batch.set].add([prediction for of_rank in by_rank for prediction in of_rank])
@@ -76,7 +76,7 @@ class PredictionWriter(Extension, Callback):
     def _publish_files(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Complete each set's file, and put it in its place."""
         for set_name, file in list(self._open_files.items()):
-            with writing(file.path):
+            with reporting_full_disk(file.path):
                 file.finish()
             del self._open_files[set_name]  # only now, so that a file that fails is discarded
             if trainer.state.fn != "fit":
@@ -99,10 +99,10 @@ class _PredictionFile:
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock = ExitStack()
-        self._lock.enter_context(sole_writer(path, path.with_name(f".{path.name}.lock"), "write to another folder"))
+        self._lock.enter_context(write_lock(path, path.with_name(f".{path.name}.lock"), "write to another folder"))
 
-        self._jsonl_draft = draft_of(path).open("w", encoding="utf-8")
-        self._ids_draft = draft_of(path.with_suffix(".ids")).open("w+") if token_ids else None
+        self._jsonl_draft = draft_path(path).open("w", encoding="utf-8")
+        self._ids_draft = draft_path(path.with_suffix(".ids")).open("w+") if token_ids else None
         """Each prediction's ids as a line of text, since the width of their array is known only at the end."""
         self._early_predictions: dict[int, Prediction] = {}
         """Predictions that came before those of earlier rows, by their row's number."""
@@ -129,7 +129,7 @@ class _PredictionFile:
         self._jsonl_draft.close()
 
         remove(self.path.with_suffix(".npy"))  # an earlier run's ids would not match
-        publish(draft_of(self.path), self.path)
+        publish(draft_path(self.path), self.path)
         if self._ids_draft is not None:
             self._write_id_array(self._ids_draft)
         self.discard()

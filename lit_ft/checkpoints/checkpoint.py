@@ -11,7 +11,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.parts import NestedState
 from lit_ft.common.errors import UsageError
 
-ENCODING = 2
+ENCODING_VERSION = 2
 """The version of the way that rows are turned into tokens. Raise it when a release gives the same rows other tokens."""
 
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
@@ -71,14 +71,14 @@ class Checkpoint:
         return self.contents["state_dict"]
 
     @property
-    def ours(self) -> NestedState:
+    def metadata(self) -> NestedState:
         """The section that lit-ft adds to Lightning's: the model's and the run's settings, the history and more."""
-        return self.contents[checkpoint_file.KEY]
+        return self.contents[checkpoint_file.METADATA_KEY]
 
     @property
     def model_class(self) -> str:
         """The name of the lit-ft class that rebuilds the model. A user's subclass is not imported on a file's word."""
-        return "MultimodalLM" if self.ours["class"] == "MultimodalLM" else "CausalLM"
+        return "MultimodalLM" if self.metadata["class"] == "MultimodalLM" else "CausalLM"
 
     def model_options(self) -> dict[str, Any]:
         """Return the stored options that rebuild the model.
@@ -96,17 +96,17 @@ class Checkpoint:
 
     def check_model(self, identity: Mapping[str, object], way_out: str = "Use the model options that made it.") -> None:
         """Refuse a model whose settings, `identity`, differ from the stored ones. `way_out` ends the error message."""
-        self._check_unchanged(self.ours["model"], identity, way_out)
+        self._check_unchanged(self.metadata["model"], identity, way_out)
 
     def check_run(self, identity: Mapping[str, object]) -> bool:
         """Refuse to resume into a run whose settings, `identity`, differ from the stored ones.
 
         Returns:
-            Whether the data's tokens differ, which is allowed if the checkpoint is from an older `ENCODING`.
+            Whether the data's tokens differ, which is allowed if the checkpoint is from an older `ENCODING_VERSION`.
         """
-        stored = self.ours["run"]
+        stored = self.metadata["run"]
         excused_hashes = []
-        if self.ours.get("encoding", 1) < ENCODING:
+        if self.metadata.get("encoding", 1) < ENCODING_VERSION:
             excused_hashes = [name for name in stored if name.endswith("_hash") and stored[name] and identity.get(name)]
 
         compared = {name: value for name, value in identity.items() if name not in excused_hashes}

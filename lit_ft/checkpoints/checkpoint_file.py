@@ -18,9 +18,9 @@ from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic
 
-KEY = "lit_ft"
+METADATA_KEY = "lit_ft"
 """The key of lit-ft's own section in Lightning's checkpoint dict."""
-ONE_FILE = 1
+ONE_FILE_VERSION = 1
 """The format version of a checkpoint that is a single file."""
 VERSION = 2
 """The newest format version, which is that of a checkpoint that is a folder."""
@@ -64,7 +64,7 @@ def find_damage(path: Path) -> str | None:
         return first_line(error).lower()
 
 
-def newest_whole(folder: Path, up_to: int | None = None) -> Path | None:
+def newest_intact(folder: Path, up_to: int | None = None) -> Path | None:
     """Return a run's newest undamaged checkpoint at or before the step `up_to`, and warn of those passed over."""
     for step in reversed(saved_steps(folder)):
         if up_to is not None and step > up_to:
@@ -83,7 +83,7 @@ def locate(requested: str, folder: Path) -> Path | None:
     The result is None only for `last` in a folder that has no checkpoint yet, so that such a run starts afresh.
     """
     if requested == "last":
-        return newest_whole(folder)
+        return newest_intact(folder)
     if requested == "best":
         requested = str(path_for(folder, _best_step(folder)))
 
@@ -98,8 +98,8 @@ def locate(requested: str, folder: Path) -> Path | None:
 
 def _best_step(folder: Path) -> int:
     """Return the step with the best validation score, as a run's newest checkpoint records it."""
-    newest = newest_whole(folder)
-    best_step = read(newest)[KEY]["best_step"] if newest else None
+    newest = newest_intact(folder)
+    best_step = read(newest)[METADATA_KEY]["best_step"] if newest else None
     if best_step is None:
         raise UsageError(f"{folder} has no best checkpoint. That takes a fit with a validation set.")
     return best_step
@@ -115,7 +115,7 @@ def read(path: Path) -> NestedState:
 
 def _listed_pieces(index: NestedState) -> list[parts.Piece]:
     """Return the pieces that an index lists. Only a file's bare name is kept, so none points out of the folder."""
-    pieces = [parts.Piece(*fields) for fields in index[KEY]["pieces"]]
+    pieces = [parts.Piece(*fields) for fields in index[METADATA_KEY]["pieces"]]
     return [piece._replace(file=Path(piece.file).name) for piece in pieces]
 
 
@@ -128,9 +128,9 @@ def _read_file(path: Path) -> NestedState:
     except (OSError, RuntimeError) as error:
         raise UsageError(f"Can't read {path}: {first_line(error)}. Every node must be able to read it.") from None
 
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+    if not isinstance(checkpoint, dict) or METADATA_KEY not in checkpoint:
         raise UsageError(f"{path} was not written by lit-ft.")
-    version = checkpoint[KEY]["version"]
+    version = checkpoint[METADATA_KEY]["version"]
     if version > VERSION:
         raise UsageError(f"{path} has format version {version}, from a newer lit-ft. Upgrade.")
     return checkpoint

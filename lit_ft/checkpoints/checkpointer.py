@@ -19,7 +19,7 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.parts import NestedState, Piece, TensorRange
 from lit_ft.common.console import log
 from lit_ft.common.errors import first_line
-from lit_ft.common.files import NoRoom, atomic, draft_of, publish, remove, writing
+from lit_ft.common.files import DiskFullError, atomic, draft_path, publish, remove, reporting_full_disk
 from lit_ft.parallel import Backend, Shard
 
 ONE_FILE_BYTES = {"sharded": 2**28, "replicated": 2**32}
@@ -68,7 +68,7 @@ class Checkpointer:
         """Save large state as a folder, in the background if all ranks see that folder and have the memory."""
         marker = self.backend.on_rank_zero(_create_draft_folder, path)
         has_memory = self._has_host_memory_for(total_bytes)
-        sees_draft = (draft_of(path) / marker).exists()
+        sees_draft = (draft_path(path) / marker).exists()
         reports = self.backend.all_gather_object((sees_draft, has_memory), _CHANNEL)
         all_see_draft = all(sees_draft for sees_draft, _ in reports)
         all_have_memory = all(has_memory for _, has_memory in reports)
@@ -95,7 +95,7 @@ class Checkpointer:
             return
         for number, shard in enumerate(shards):
             if shard.values.numel():
-                start, _ = self.backend.span(shard.parameter)
+                start, _ = self.backend.shard_span(shard.parameter)
                 yield TensorRange(number, start, shard.values.to("cpu", copy=True))
 
     def _gathered_ranges(self, shards: list[Shard]) -> Iterator[TensorRange]:
@@ -111,8 +111,8 @@ class Checkpointer:
         """Write this rank's ranges to the draft, have rank 0 complete the checkpoint, and return whether it could."""
         outcome: list[Piece] | Exception
         try:
-            with writing(path):
-                outcome = parts.write(draft_of(path), self.backend.rank, ranges)
+            with reporting_full_disk(path):
+                outcome = parts.write(draft_path(path), self.backend.rank, ranges)
         except Exception as error:  # the other ranks must hear of it, whatever it is
             outcome = error
             for _ in ranges:  # the other ranks may be waiting to gather these with this one
@@ -129,8 +129,8 @@ class Checkpointer:
         try:
             write()
         except (OSError, RuntimeError) as error:
-            remove(draft_of(path))
-            cause = error if isinstance(error, NoRoom) else f"Could not write {path}: {first_line(error)}."
+            remove(draft_path(path))
+            cause = error if isinstance(error, DiskFullError) else f"Could not write {path}: {first_line(error)}."
             log.warning(f"{cause} Earlier checkpoints are untouched.")
             return False
 
@@ -145,23 +145,23 @@ class Checkpointer:
         self._background_save = None
         return pending is None or pending.result()
 
-    def settle(self) -> None:
+    def finish_pending_save(self) -> None:
         """Wait for the save in the background, if there is one, but leave its outcome for `wait` to report."""
         if self._background_save is not None:
             self._background_save.exception()  # this blocks as `result` does, but raises nothing
 
-    def newest(self, up_to: int) -> Checkpoint | None:
+    def open_newest(self, up_to: int) -> Checkpoint | None:
         """Open the newest undamaged checkpoint at or before the step `up_to`, if there is one."""
-        self.settle()
-        path = self.backend.on_rank_zero(checkpoint_file.newest_whole, self.folder, up_to)
+        self.finish_pending_save()
+        path = self.backend.on_rank_zero(checkpoint_file.newest_intact, self.folder, up_to)
         return None if path is None else Checkpoint.open(path)
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, in ascending order, as rank 0 sees them."""
-        self.settle()
+        self.finish_pending_save()
         return self.backend.on_rank_zero(checkpoint_file.saved_steps, self.folder)
 
-    def take_over(self, start: Checkpoint) -> None:
+    def link_earlier_checkpoints(self, start: Checkpoint) -> None:
         """Link another run's checkpoints into this run's folder, up to `start`, from which this run resumes."""
         if self.backend.rank != 0:
             return
@@ -187,8 +187,8 @@ def _create_draft_folder(path: Path) -> str:
     with suppress(OSError):  # writing will fail too, and say why
         for stale_draft in path.parent.glob(".*.partial"):
             remove(stale_draft)
-        draft_of(path).mkdir(parents=True)
-        (draft_of(path) / marker).touch()
+        draft_path(path).mkdir(parents=True)
+        (draft_path(path) / marker).touch()
     return marker
 
 
@@ -205,8 +205,8 @@ def _commit_folder(path: Path, marker: str, index: NestedState, outcomes: list[l
             raise OSError(first_line(outcome))
         pieces += [tuple(piece) for piece in outcome]  # plain tuples load without running code
 
-    draft = draft_of(path)
-    index[checkpoint_file.KEY] |= {"version": checkpoint_file.VERSION, "pieces": pieces}
+    draft = draft_path(path)
+    index[checkpoint_file.METADATA_KEY] |= {"version": checkpoint_file.VERSION, "pieces": pieces}
     checkpoint_file.write(draft / checkpoint_file.INDEX, index)
     remove(draft / marker)
     publish(draft, path)

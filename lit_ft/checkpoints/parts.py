@@ -47,7 +47,7 @@ class Piece(NamedTuple):
     checksum: int
 
 
-def replaced(state: object, change: Callable[[object], object]) -> Any:
+def map_nested(state: object, change: Callable[[object], object]) -> Any:
     """Return a copy of nested dicts and lists, with `change` applied to every value from the outside in.
 
     A dict or a list that `change` returns unchanged is descended into.
@@ -56,9 +56,9 @@ def replaced(state: object, change: Callable[[object], object]) -> Any:
     if replacement is not state:
         return replacement
     if isinstance(state, dict):
-        return {key: replaced(value, change) for key, value in state.items()}
+        return {key: map_nested(value, change) for key, value in state.items()}
     if isinstance(state, list):
-        return [replaced(value, change) for value in state]
+        return [map_nested(value, change) for value in state]
     return state
 
 
@@ -81,7 +81,7 @@ def extract_shards(
             return value.to("cpu", copy=True)
         return value
 
-    return replaced(state, to_index_entry), shards
+    return map_nested(state, to_index_entry), shards
 
 
 def insert_lazy_tensors(index: NestedState, folder: Path, pieces: list[Piece]) -> NestedState:
@@ -96,7 +96,7 @@ def insert_lazy_tensors(index: NestedState, folder: Path, pieces: list[Piece]) -
             return TensorInPieces(folder, tensor_pieces, value["shape"], value["dtype"])
         return value
 
-    return replaced(index, to_lazy_tensor)
+    return map_nested(index, to_lazy_tensor)
 
 
 def write(folder: Path, rank: int, ranges: Iterable[TensorRange]) -> list[Piece]:

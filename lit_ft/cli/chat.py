@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.cli.parser import default_precision
-from lit_ft.common.console import log, printable, quiet
+from lit_ft.common.console import escape_control_characters, log, quiet
 from lit_ft.common.errors import UsageError, as_usage_error
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.sampler import Settings
@@ -135,7 +135,7 @@ class _TokenPrinter:
 
     def _print_new(self, text: str) -> None:
         """Print the end of the reply's `text` that has not been printed yet."""
-        print(printable(text[self._printed_characters :]), end="", flush=True)
+        print(escape_control_characters(text[self._printed_characters :]), end="", flush=True)
         self._printed_characters = max(self._printed_characters, len(text))
 
 
@@ -147,7 +147,7 @@ def _load_speakers(arguments: argparse.Namespace) -> list[_Speaker]:
 
     other_name = arguments.compare or _starting_model(module)
     speaker = _Speaker("[this model] ", _load_weights(module))
-    other_label = f"[{printable(arguments.compare) or 'at the start'}] "
+    other_label = f"[{escape_control_characters(arguments.compare) or 'at the start'}] "
 
     source = module.spec.source
     if source.adapter is not None and resolve_path(other_name) == source.base[0]:

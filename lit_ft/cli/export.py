@@ -9,7 +9,7 @@ from huggingface_hub import HfApi
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import atomic, sole_writer
+from lit_ft.common.files import atomic, write_lock
 from lit_ft.reporting import sequence_file
 from lit_ft.runs import gguf
 from lit_ft.runs.export import find_checkpoint, write_export
@@ -46,7 +46,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--gguf",
         type=str.lower,
-        choices=[*gguf.CONVERTED, *gguf.QUANTIZED],
+        choices=[*gguf.CONVERTER_TYPES, *gguf.QUANTIZER_TYPES],
         metavar="TYPE",
         help="Also write model.gguf, as q8_0, q4_k_m, bf16 or another type, and a Modelfile. It merges an adapter.",
     )
@@ -88,10 +88,12 @@ def _write_folder(checkpoint_path: Path, args: argparse.Namespace) -> None:
     try:
         resolved_folder = args.folder.resolve()
         lock_file = resolved_folder.with_name(f".{resolved_folder.name}.lock")
-        with sole_writer(args.folder, lock_file, "choose another folder"), atomic(args.folder) as draft:
+        with write_lock(args.folder, lock_file, "choose another folder"), atomic(args.folder) as draft:
             checkpoint = Checkpoint.open(checkpoint_path)
             dtype = _DTYPES[args.dtype]
-            write_export(checkpoint, draft, args.merge, dtype, model_overrides, args.blend, whole=bool(args.gguf))
+            write_export(
+                checkpoint, draft, args.merge, dtype, model_overrides, args.blend, merge_any_adapter=bool(args.gguf)
+            )
             if convert_to_gguf is not None:
                 convert_to_gguf(draft, args.trust_remote_code)
     except UsageError:

@@ -12,7 +12,7 @@ from lit_ft.cli.config_files import check_yaml_syntax
 from lit_ft.cli.parser import Command
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
-from lit_ft.runs.defaults import missing_writer
+from lit_ft.runs.defaults import missing_prediction_writer
 from lit_ft.training.config import ParsedConfig
 from lit_ft.training.run import callbacks_of, run_of
 
@@ -85,7 +85,7 @@ def main(command: str, options: list[str]) -> None:
 
     callbacks = callbacks_of(trainer)
     callbacks.extend(cli.default_callbacks(callbacks))
-    callbacks.extend(missing_writer(callbacks))
+    callbacks.extend(missing_prediction_writer(callbacks))
     callbacks.append(ParsedConfig(cli.config_text()))
 
     # A checkpoint's weights are loaded into the fp32 master weights, so only a model without one can do without them.
@@ -96,4 +96,4 @@ def main(command: str, options: list[str]) -> None:
     trainer_method(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])
 
     if command in ("validate", "test") and trainer.is_global_zero:
-        print(summary.of_scores(run_of(trainer).scores))
+        print(summary.format_score_table(run_of(trainer).scores))

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
 from lit_ft.common.errors import UsageError
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 from lit_ft.compute.budget import free_memory
 from lit_ft.modules.refusals import compute_dtype
 from lit_ft.parallel import Sharding
@@ -70,7 +70,7 @@ class PlanCommand(Command):
 def main(command: str, options: list[str]) -> None:
     """Print the plan of the fit that the options describe."""
     cli = PlanCommand(command, options)
-    callbacks = listed(cli.config_init.trainer.callbacks)
+    callbacks = as_list(cli.config_init.trainer.callbacks)
     plan = FitPlan(cli.model, cli.datamodule, callbacks, cli.hardware(), cli.config.trainer)
     print(json.dumps(plan.figures()) if cli.config.json else plan.text())
 

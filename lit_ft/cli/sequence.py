@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 from lit_ft.runs.sequence import TaskSequence
 from lit_ft.runs.tasks import find_tasks
 
@@ -50,7 +50,7 @@ def main(command: str, options: list[str]) -> None:
     config = cli.config
     tasks = find_tasks(config.tasks, config.score_on)
 
-    user_callbacks = listed(cli.trainer_options.get("callbacks"))
+    user_callbacks = as_list(cli.trainer_options.get("callbacks"))
     cli.trainer_options["callbacks"] = [*user_callbacks, *cli.default_callbacks(user_callbacks)]
 
     sequence = TaskSequence(cli.model, cli.datamodule, tasks, config.metric, config.score_on, cli.trainer_options)

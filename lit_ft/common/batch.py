@@ -73,7 +73,9 @@ class Batch:
     """What `Objective.counts` gave for each group, by the group's number. It is empty for most objectives."""
 
     @classmethod
-    def of(cls, collated: Tensors, groups: Sequence[Group] | None = None, streams: Sequence[str] | None = None) -> Self:
+    def from_collated(
+        cls, collated: Tensors, groups: Sequence[Group] | None = None, streams: Sequence[str] | None = None
+    ) -> Self:
         """Make a batch from a collator's result.
 
         Args:
@@ -183,11 +185,11 @@ class Batch:
     def filler(self) -> Self:
         """Return a batch of one token that trains nothing, for a rank that has fewer passes than another."""
         inputs: Tensors = {
-            name: value.new_zeros(1, 1, *value.shape[2:]) for name, value in per_token(self.inputs).items()
+            name: value.new_zeros(1, 1, *value.shape[2:]) for name, value in per_token_inputs(self.inputs).items()
         }
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if len(self):
-            inputs["input_ids"] += plain_token(self.inputs)
+            inputs["input_ids"] += first_text_token(self.inputs)
             inputs = select_inputs(self.inputs, [0], 1) | inputs  # the first sequence lends its other inputs
 
         return type(self)(
@@ -223,7 +225,7 @@ def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> Totals:
     }
 
 
-def per_token(inputs: Tensors) -> Tensors:
+def per_token_inputs(inputs: Tensors) -> Tensors:
     """Return the inputs that have a value for each token, apart from the labels and the attention mask.
 
     Two sequences can share a token only if they agree on it in all of these.
@@ -236,7 +238,7 @@ def per_token(inputs: Tensors) -> Tensors:
     }
 
 
-def plain_token(inputs: Tensors) -> Tensor:
+def first_text_token(inputs: Tensors) -> Tensor:
     """Return the id of the first text token in a batch, (1,), to pad with.
 
     The real pad token's embedding may be zero, which gives some models NaN.
@@ -279,7 +281,7 @@ class EvalBatch:
 
     set: str
     """The name of the set that the batch comes from."""
-    rows: str = "examples"
+    kind: str = "examples"
     """The kind of the set's rows."""
     in_overall_loss: bool = True
     scored: Batch | None = None
@@ -287,9 +289,9 @@ class EvalBatch:
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
     queries: list[Query] = field(default_factory=list)
-    most_rows: int | None = None
+    max_running: int | None = None
     """How many queries may be answered at once, if the user has said."""
-    later: Callable[[], Iterable["EvalBatch"]] = tuple
+    upcoming_batches: Callable[[], Iterable["EvalBatch"]] = tuple
     """Gives this rank's next batches, with prompts only. They may take the slots of requests that finish early."""
 
     def to(self, *_: object, **__: object) -> Self:

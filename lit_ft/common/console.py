@@ -85,7 +85,7 @@ def quieten_dependencies() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Format cells as an indented text table, with the first column aligned left and the others right."""
     widths = [max(len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
     lines = []
@@ -95,12 +95,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Return the text with its control characters escaped, so that data and models can't drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-def count(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     """Format a number with its noun in the singular or the plural, such as `1 step` or `1,200 steps`."""
     plural_ending = "" if number == 1 else "s"
     return f"{number:,} {noun}{plural_ending}"

@@ -16,13 +16,13 @@ _NO_ROOM_MESSAGES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, 
 _SAFE_PUNCTUATION = " ._-+=,@()"
 
 
-class NoRoom(UsageError, OSError):
+class DiskFullError(UsageError, OSError):
     """The error for a write that failed because the disk or the user's quota is full."""
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn any library's error for a full disk, within the block, into a `NoRoom` that names `path`.
+def reporting_full_disk(path: Path) -> Iterator[None]:
+    """Turn any library's error for a full disk, within the block, into a `DiskFullError` that names `path`.
 
     torch, safetensors and tokenizers each raise a type of their own, so the error is known by the system's message.
     """
@@ -34,12 +34,12 @@ def writing(path: Path) -> Iterator[None]:
         error_text = f"{error} {error.__context__}"
         for message in _NO_ROOM_MESSAGES:
             if message in error_text:
-                raise NoRoom(f"Could not write {path}: {message.lower()}. Make room.") from None
+                raise DiskFullError(f"Could not write {path}: {message.lower()}. Make room.") from None
         raise
 
 
 @contextmanager
-def sole_writer(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
+def write_lock(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
     """Hold a lock for writing to `path` within the block, or raise a `UsageError` if another process has it.
 
     The lock is the operating system's, so it ends with its process however that ends. `way_out` tells the user what
@@ -47,7 +47,7 @@ def sole_writer(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
     """
     lock = FileLock(lock_file, timeout=0, thread_local=False)
     try:
-        with writing(path):
+        with reporting_full_disk(path):
             lock.acquire()
     except Timeout:
         raise UsageError(f"Another process is writing to {path}. Wait for it to end, or {way_out}.") from None
@@ -58,7 +58,7 @@ def sole_writer(path: Path, lock_file: Path, way_out: str) -> Iterator[None]:
         lock.release()
 
 
-def draft_of(path: Path) -> Path:
+def draft_path(path: Path) -> Path:
     """Return the hidden path beside `path` where its contents are written first.
 
     The name is fixed, so the next attempt replaces what a killed process has left.
@@ -69,8 +69,8 @@ def draft_of(path: Path) -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft path to write a file or a folder to, which becomes `path` if the block ends without an error."""
-    draft = draft_of(path)
-    with writing(path):
+    draft = draft_path(path)
+    with reporting_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(draft)
         try:
@@ -116,6 +116,6 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def file_name(name: str) -> str:
+def safe_file_name(name: str) -> str:
     """Turn a name that the user chose into one file name on any system, by percent-encoding unsafe characters."""
     return "".join(char if char.isalnum() or char in _SAFE_PUNCTUATION else quote(char, safe="") for char in name)

@@ -37,7 +37,7 @@ def from_dict(kind: type[T], value: T | Mapping[str, object], option: str) -> T:
         raise UsageError(f"{option}: {error}.") from None
 
 
-def listed(value: Sequence[T] | T | None) -> list[T]:
+def as_list(value: Sequence[T] | T | None) -> list[T]:
     """Return an option that takes one value or several as a list, which is empty for None or any other false value."""
     if isinstance(value, list | tuple):
         return list(value)

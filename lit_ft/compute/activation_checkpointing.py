@@ -16,7 +16,7 @@ from lit_ft.common.overrides import Override, active_overrides, new_forward, ove
 Output = TypeVar("Output")
 
 
-def checkpointed(blocks: Sequence[nn.Module], offload: bool) -> Iterator[Override]:
+def checkpointing_overrides(blocks: Sequence[nn.Module], offload: bool) -> Iterator[Override]:
     """Yield the overrides that checkpoint the blocks. With `offload`, the blocks' inputs wait in the host's memory."""
     for block in blocks:
         # transformers' own checkpointing would recompute the block without our overrides.

@@ -28,7 +28,7 @@ from lit_ft.parallel import SequenceGroup
 _IMPLEMENTATION_NAME = "lit_ft_tree"
 
 # How many queries `TreeMask` takes at a time, by the type of device.
-_SPAN = {"cpu": 128}
+_SPAN_TOKENS = {"cpu": 128}
 _DEFAULT_SPAN = 512
 # Beyond this, keeping each span's keys and bias would take quadratic memory, so the backward pass recomputes them.
 _MAX_KEPT_KEYS_PER_TOKEN = 10
@@ -36,9 +36,9 @@ _MAX_KEPT_KEYS_PER_TOKEN = 10
 # more keys than this take the flash kernel.
 _KEYS_FOR_FLASH = 768
 
-Rule = Callable[..., Tensor]
+MaskFunction = Callable[..., Tensor]
 """transformers' mask function: from a batch, a head, a query's position and a key's, to whether the query sees it."""
-MaskMaker = Callable[[Rule, torch.device], "Mask"]
+MaskMaker = Callable[[MaskFunction, torch.device], "Mask"]
 
 _mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
 
@@ -106,14 +106,14 @@ class TreeMask(Mask):
 
     tree: Tree
 
-    def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
+    def __init__(self, tree: Tree, rule: MaskFunction, device: torch.device) -> None:
         self.tree = tree
         self._device = device
         self._first_visible = first_visible(rule, tree.depth)
         self._layout_on_device = [
-            upload(torch.from_numpy(array), device) for array in (tree.depth, tree.end, self._first_visible)
+            upload(torch.from_numpy(array), device) for array in (tree.depth, tree.subtree_end, self._first_visible)
         ]
-        self._spans = tree.spans(_SPAN.get(device.type, _DEFAULT_SPAN))
+        self._spans = tree.spans(_SPAN_TOKENS.get(device.type, _DEFAULT_SPAN))
 
         total_keys = sum(len(self._visible_keys(*span)) for span in self._spans)
         self._recomputes_spans = total_keys > _MAX_KEPT_KEYS_PER_TOKEN * len(tree)
@@ -123,9 +123,9 @@ class TreeMask(Mask):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Compute attention a span at a time, from (heads, tokens, head_dim) to (tokens, heads, head_dim)."""
         group_size = len(query) // len(key)
-        queries = grouped(query, len(key)).split([(stop - start) * group_size for start, stop in self._spans], 1)
+        queries = group_heads(query, len(key)).split([(stop - start) * group_size for start, stop in self._spans], 1)
         attend_spans = self._attend_and_recompute if self._recomputes_spans else self._attend_and_keep
-        return ungrouped(attend_spans(queries, key, value, group_size, scoring), group_size)
+        return ungroup_heads(attend_spans(queries, key, value, group_size, scoring), group_size)
 
     def _attend_and_keep(
         self, queries: tuple[Tensor, ...], key: Tensor, value: Tensor, group_size: int, scoring: Scoring
@@ -193,7 +193,7 @@ class TreeMask(Mask):
     def _bias(self, span: tuple[int, int], span_keys: _SpanKeys, group_size: int, dtype: torch.dtype) -> Tensor:
         """Return what to add to a span's scores: 0 where a query sees a key, and -inf elsewhere.
 
-        The shape is (queries * group_size, keys), to match queries that are `grouped`.
+        The shape is (queries * group_size, keys), to match the queries of `group_heads`.
         """
         depth, subtree_end, earliest = self._layout_on_device
         queries = torch.arange(span[0], span[1], device=self._device)[:, None]
@@ -203,13 +203,13 @@ class TreeMask(Mask):
         return torch.where(is_visible, 0.0, -torch.inf).to(dtype).repeat_interleave(group_size, 0)
 
 
-class SharedMask(Mask):
+class SequenceParallelMask(Mask):
     """Attention under sequence parallelism, where each rank holds a slice of the packed sequence.
 
     As in DeepSpeed-Ulysses, ranks exchange their inputs so that each attends over all tokens with some of the heads.
     """
 
-    def __init__(self, make_mask: MaskMaker, ranks: SequenceGroup, rule: Rule, device: torch.device) -> None:
+    def __init__(self, make_mask: MaskMaker, ranks: SequenceGroup, rule: MaskFunction, device: torch.device) -> None:
         self._mask = make_mask(rule, device)
         self._ranks = ranks
 
@@ -231,7 +231,7 @@ class SharedMask(Mask):
         return ranks.to_tokens(self._mask.attend(rank_query, rank_key, rank_value, scoring), query_heads_by_rank)
 
 
-def first_visible(rule: Rule, depths: np.ndarray) -> np.ndarray:
+def first_visible(rule: MaskFunction, depths: np.ndarray) -> np.ndarray:
     """Return, for a query at each of the positions `depths`, the earliest position that the rule lets it see.
 
     A causal rule hides only the far past, so bisection finds the boundary, for all positions at once.
@@ -249,7 +249,7 @@ def first_visible(rule: Rule, depths: np.ndarray) -> np.ndarray:
     return low.numpy()[depths]
 
 
-def grouped(query: Tensor, key_heads: int) -> Tensor:
+def group_heads(query: Tensor, key_heads: int) -> Tensor:
     """Reshape queries from (heads, tokens, head_dim) to (key heads, tokens * group_size, head_dim).
 
     The heads that share a key head become one matrix, so the keys never have to be repeated.
@@ -257,12 +257,12 @@ def grouped(query: Tensor, key_heads: int) -> Tensor:
     return query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
 
 
-def ungrouped(output: Tensor, group: int) -> Tensor:
-    """Reshape the output of `grouped` queries from (key heads, tokens * group, dim) to (tokens, heads, dim)."""
+def ungroup_heads(output: Tensor, group: int) -> Tensor:
+    """Reshape the output of grouped queries from (key heads, tokens * group, dim) to (tokens, heads, dim)."""
     return output.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
 
-def _make_mask(mask_function: Rule, device: torch.device, **_: object) -> Mask:
+def _make_mask(mask_function: MaskFunction, device: torch.device, **_: object) -> Mask:
     """Answer transformers' request for an attention mask, with the maker that `attending_with` has set."""
     return _mask_maker.get()(mask_function, torch.device(device))
 

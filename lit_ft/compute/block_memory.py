@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_ft.compute.fused.block import is_llama_block
 from lit_ft.compute.hybrid.mixers import mixers_in
-from lit_ft.models.experts import experts_of, stacks_of
+from lit_ft.models.experts import experts_of, fused_weight_names
 from lit_ft.models.loaded import size_of
 
 FP32_BYTES = 4
@@ -168,7 +168,7 @@ def matmul_weights(block: nn.Module) -> list[nn.Parameter]:
 
 def expert_weights(module: nn.Module) -> list[nn.Parameter]:
     """Return the fused expert weights within a module, each of which holds one matrix of every expert."""
-    return [getattr(experts, name) for experts in experts_of(module).values() for name in stacks_of(experts)]
+    return [getattr(experts, name) for experts in experts_of(module).values() for name in fused_weight_names(experts)]
 
 
 def expert_count(text_config: object) -> int:

@@ -27,13 +27,13 @@ class Budget(NamedTuple):
 
     Attributes:
         pass_tokens: The most tokens that one forward and backward pass takes.
-        checkpointed: How many blocks, from the first on, are recomputed in backward.
+        checkpointed_count: How many blocks, from the first on, are recomputed in backward.
         estimate: The memory that the run then takes.
         fits: Whether that is within the memory that there is.
     """
 
     pass_tokens: int
-    checkpointed: int
+    checkpointed_count: int
     estimate: Estimate
     fits: bool
 
@@ -61,8 +61,8 @@ class MemoryOptions:
             estimator: The estimator of the run's model.
             memory: The bytes that the run may take on each device.
         """
-        longest = estimator.setting.longest
-        batch_tokens = max(estimator.setting.batch_tokens, longest)
+        longest = estimator.config.longest_tokens
+        batch_tokens = max(estimator.config.batch_tokens, longest)
 
         def estimate(pass_tokens: int, checkpointed: int) -> Estimate:
             tokens = max(longest, min(pass_tokens, batch_tokens))
@@ -71,7 +71,7 @@ class MemoryOptions:
         def fits(pass_tokens: int, checkpointed: int) -> bool:
             return estimate(pass_tokens, checkpointed).total <= _USABLE_SHARE * memory
 
-        if not estimator.setting.splits_batches:
+        if not estimator.config.splits_batches:
             pass_sizes = [batch_tokens]
         elif self.pass_tokens:
             pass_sizes = [self.pass_tokens]
@@ -90,7 +90,7 @@ class MemoryOptions:
     def _fixed_checkpointed_blocks(self, estimator: MemoryEstimator) -> int | None:
         """Return the number of checkpointed blocks that the options demand, or None if the memory decides it."""
         block_count = len(estimator.blocks)
-        if estimator.setting.optim is None:
+        if estimator.config.optim is None:
             return 0
         if self.activation_checkpointing is True:
             return block_count
@@ -101,17 +101,17 @@ class MemoryOptions:
 
 def _useful_pass_sizes(estimator: MemoryEstimator) -> list[int]:
     """Return the numbers of tokens that are worth trying for a pass, from the smallest to the largest."""
-    setting = estimator.setting
-    smallest = max(setting.longest, _MIN_PASS_TOKENS)
+    config = estimator.config
+    smallest = max(config.longest_tokens, _MIN_PASS_TOKENS)
 
-    if setting.device == "cpu":
+    if config.device == "cpu":
         is_recurrent = any(mixers_in(block) for block in estimator.blocks)
-        value_bytes = FP32_BYTES if is_recurrent else setting.dtype.itemsize  # a recurrence runs in fp32
+        value_bytes = FP32_BYTES if is_recurrent else config.dtype.itemsize  # a recurrence runs in fp32
         largest = _MAX_CPU_FP32_PASS_TOKENS * FP32_BYTES // value_bytes
     else:
         largest = _MAX_GPU_PASS_TOKENS
     # Long examples may have most of their tokens in common, so leave room beside the longest.
-    largest = max(largest, setting.longest + min(setting.longest, largest))
+    largest = max(largest, config.longest_tokens + min(config.longest_tokens, largest))
 
     return [smallest, *reversed(range(largest, smallest, -_PASS_TOKENS_STEP))]
 
@@ -164,15 +164,15 @@ def memory_advice(
     estimator: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
 ) -> str:
     """Return a sentence that lists the options with which the run would take less memory, the cheapest first."""
-    setting = estimator.setting
+    config = estimator.config
     would_help = {
-        f"a model.pass_tokens below {budget.pass_tokens:,}": budget.pass_tokens > setting.longest,
-        "model.activation_checkpointing=true": budget.checkpointed < len(estimator.blocks),
-        "model.activation_offload=true": not options.activation_offload and setting.device != "cpu",
+        f"a model.pass_tokens below {budget.pass_tokens:,}": budget.pass_tokens > config.longest_tokens,
+        "model.activation_checkpointing=true": budget.checkpointed_count < len(estimator.blocks),
+        "model.activation_offload=true": not options.activation_offload and config.device != "cpu",
         "more devices with trainer.strategy=fsdp": True,
         "model.lora": not has_adapter,
         "model.quantize=nf4": not quantized,
-        f"a data.max_length below {setting.longest:,}": True,
+        f"a data.max_length below {config.longest_tokens:,}": True,
     }
     changes = [change for change, helps in would_help.items() if helps]
     return f"These take less, the cheapest first: {'; '.join(changes)}."

@@ -233,7 +233,7 @@ class Engine:
         if limit > multiple:
             limit -= limit % multiple
         passes = split_into_passes(batch, limit, packed=self.network.route is Route.PACKED)
-        missing = self.backend.passes_for_all(len(passes)) - len(passes)
+        missing = self.backend.agree_on_pass_count(len(passes)) - len(passes)
         return [batch.filler() for _ in range(missing)] + passes
 
     def trainable(self) -> dict[str, nn.Parameter]:

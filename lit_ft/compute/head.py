@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput as BackboneOutput
 
-from lit_ft._compat.torch import without_hooks
+from lit_ft._compat.torch import copy_without_hooks
 from lit_ft.compute.autograd import AutogradContext
 from lit_ft.compute.cuda import elementwise as on_gpu
 from lit_ft.compute.cuda.elementwise import CompiledOnGpu
@@ -124,7 +124,7 @@ class Head:
 
         backbone = backbone_of(model)
         self._backbone_stub = _BackboneStub(backbone, output)
-        self._model = without_hooks(model, {backbone: self._backbone_stub})
+        self._model = copy_without_hooks(model, {backbone: self._backbone_stub})
 
         head_layers = [child for child in model.children() if child is not backbone]
         parameters = [parameter for layer in head_layers for parameter in layer.parameters()]
@@ -185,12 +185,12 @@ class _BackboneStub:
         return True
 
 
-def chunk_logits(device: str) -> int:
+def logits_per_chunk(device: str) -> int:
     """Return how many logits, tokens × vocabulary, a chunk has on this type of device."""
     return _CHUNK_LOGITS.get(device, _DEFAULT_CHUNK_LOGITS)
 
 
-def chunks(head: Head | NoHead, hidden: Tensor, share: tuple[int, int] = _UNSHARED) -> list[slice]:
+def chunk_slices(head: Head | NoHead, hidden: Tensor, share: tuple[int, int] = _UNSHARED) -> list[slice]:
     """Cut the positions of `hidden` into chunks whose logits are small enough to compute at once.
 
     With a `share` of (rank, ranks), the chunks cover only that rank's slice of the positions.
@@ -198,7 +198,7 @@ def chunks(head: Head | NoHead, hidden: Tensor, share: tuple[int, int] = _UNSHAR
     rank, ranks = share
     first = len(hidden) * rank // ranks
     stop = len(hidden) * (rank + 1) // ranks
-    size = max(1, chunk_logits(hidden.device.type) // head.vocabulary)
+    size = max(1, logits_per_chunk(hidden.device.type) // head.vocabulary)
     return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
 
 
@@ -216,7 +216,7 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
     grad_hidden = torch.zeros_like(hidden)
     parameter_grads: dict[Tensor, Tensor] = {}  # each is made when first needed, because a head's gradient is large
 
-    position_chunks = chunks(head, hidden, head.share) if terms else []
+    position_chunks = chunk_slices(head, hidden, head.share) if terms else []
     for chunk in position_chunks:
         states = hidden[chunk].detach().requires_grad_(any(weights))
         logits = head(states)
@@ -268,7 +268,7 @@ def token_log_probs(
     """
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     gradients = torch.empty_like(hidden) if with_gradients else None
-    for chunk in chunks(head, hidden):
+    for chunk in chunk_slices(head, hidden):
         states = hidden[chunk].detach().requires_grad_(with_gradients)
         with torch.set_grad_enabled(with_gradients):
             logits = head(states)

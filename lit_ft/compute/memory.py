@@ -15,11 +15,11 @@ from lit_ft.compute.block_memory import (
     expert_weights,
     matmul_weights,
 )
-from lit_ft.compute.fused.fusions import MOST_PREPACKED_BYTES
-from lit_ft.compute.head import chunk_logits
+from lit_ft.compute.fused.fusions import MAX_PREPACKED_BYTES
+from lit_ft.compute.head import logits_per_chunk
 from lit_ft.models.loaded import LoadedModel, size_of
 from lit_ft.models.structure import blocks_of, decoder_of, head_of
-from lit_ft.optim.build import find_recipe
+from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
 from lit_ft.parallel import Sharding, backend_for
 
@@ -40,7 +40,7 @@ class MemoryConfig:
         sharding: How the strategy divides the weights, gradients and optimizer state.
         weight_copies: The number of further fp32 copies of the trained weights, as EWC and a frozen model keep.
         other_models: Models that only run forward beside this one, such as a teacher.
-        longest: The number of tokens in the largest group of sequences, which no pass can be smaller than.
+        longest_tokens: The number of tokens in the largest group of sequences, which no pass can be smaller than.
         batch_tokens: The most tokens that a micro-batch may have.
         sequence_parallel: The number of ranks that divide each pass's tokens among them.
         splits_batches: Whether a micro-batch may be split into several passes.
@@ -52,7 +52,7 @@ class MemoryConfig:
     sharding: Sharding = field(default_factory=Sharding)
     weight_copies: int = 0
     other_models: list["MemoryEstimator"] = field(default_factory=list)
-    longest: int = 0
+    longest_tokens: int = 0
     batch_tokens: int = 0
     sequence_parallel: int = 1
     splits_batches: bool = True
@@ -84,20 +84,20 @@ class MemoryEstimator:
     """Estimates a model's memory for any size of pass. The model may be loaded, sharded or only a skeleton.
 
     Attributes:
-        setting: The run's devices and options.
+        config: The run's devices and options.
         blocks: The language model's blocks.
-        stored: The bytes of all the model's weights, before any sharding.
+        weight_bytes: The bytes of all the model's weights, before any sharding.
     """
 
-    def __init__(self, loaded: LoadedModel, setting: MemoryConfig) -> None:
+    def __init__(self, loaded: LoadedModel, config: MemoryConfig) -> None:
         model = loaded.model
-        self.setting = setting
+        self.config = config
         self.blocks = blocks_of(decoder_of(model))
 
         self._text_config = _text_config_of(model)
         self._hidden_size: int = getattr(self._text_config, "hidden_size", 0)
         self._vocab_size: int = getattr(self._text_config, "vocab_size", 0)
-        self._value_bytes = setting.dtype.itemsize
+        self._value_bytes = config.dtype.itemsize
         self._quantization = loaded.spec.quantize or ("nf4" if loaded.spec.source.quantized_by else None)
         self._is_full_fine_tune = loaded.has_master_weights and not self._quantization
 
@@ -111,7 +111,7 @@ class MemoryEstimator:
         quantized: set[nn.Parameter] = set()
         if self._quantization:
             quantized = {weight for block in self.blocks for weight in matmul_weights(block)}
-        self.stored = self._weight_bytes(model.parameters(), quantized)
+        self.weight_bytes = self._weight_bytes(model.parameters(), quantized)
 
         in_blocks = {parameter for block in self.blocks for parameter in block.parameters()}
         outside_blocks = [parameter for parameter in model.parameters() if parameter not in in_blocks]
@@ -130,7 +130,7 @@ class MemoryEstimator:
             if parameter in quantized:
                 return _QUANTIZED_BYTES[self._quantization or ""]
             if self._is_full_fine_tune:
-                is_fp32 = not (is_gathered or self.setting.sharding.flat_masters)
+                is_fp32 = not (is_gathered or self.config.sharding.flat_masters)
             else:
                 is_fp32 = parameter.requires_grad
             return FP32_BYTES if is_fp32 else self._value_bytes
@@ -139,7 +139,7 @@ class MemoryEstimator:
 
     def _sharded_unit(self, parameters: list[nn.Parameter], quantized: set[nn.Parameter]) -> _ShardedUnit:
         """Return what the strategy holds unsharded while it runs these parameters. Without sharding that is 0."""
-        sharding = self.setting.sharding
+        sharding = self.config.sharding
         weights = self._weight_bytes(parameters, quantized, is_gathered=True) if sharding.shards_weights else 0
 
         gradients = 0
@@ -152,10 +152,12 @@ class MemoryEstimator:
         """Note how many weights are trained, and the bytes of their optimizer state."""
         trainables = []
         self._optimizer_state_bytes = 0.0
-        if self.setting.optim:
+        if self.config.optim:
             trainables = list(loaded.describe_trainable(backend_for(None), 0.0).values())
-            recipe, arguments = find_recipe(self.setting.optim)
-            self._optimizer_state_bytes = sum(recipe.state(trainable, arguments) for trainable in trainables)
+            optimizer_spec, arguments = find_optimizer_spec(self.config.optim)
+            self._optimizer_state_bytes = sum(
+                optimizer_spec.state_bytes(trainable, arguments) for trainable in trainables
+            )
 
         counts = [size_of(trainable.parameter) for trainable in trainables]
         self._trained_count = sum(counts)
@@ -168,8 +170,8 @@ class MemoryEstimator:
 
     def _measure_blocks(self, loaded: LoadedModel) -> None:
         """Note the memory of each block of the language model, and of the trained blocks of an image encoder."""
-        setting = self.setting
-        sharding = setting.sharding
+        config = self.config
+        sharding = config.sharding
         # A sharding strategy gives the forward pass weights in the compute dtype. Otherwise it reads the fp32 masters.
         reads_fp32_weights = self._is_full_fine_tune and not sharding.shards_optimizer
         self._residual_bytes = self._hidden_size * (FP32_BYTES if reads_fp32_weights else self._value_bytes)
@@ -181,8 +183,8 @@ class MemoryEstimator:
             is_quantized=bool(self._quantization),
             casts_weights=reads_fp32_weights and self._value_bytes < FP32_BYTES,
             fuses_trained_blocks=not (sharding.flat_masters and sharding.shards_weights),
-            on_cpu=setting.device == "cpu",
-            longest=setting.longest,
+            on_cpu=config.device == "cpu",
+            longest=config.longest_tokens,
         )
         self._block_memories = [estimator.estimate(block) for block in self.blocks]
 
@@ -209,10 +211,10 @@ class MemoryEstimator:
             checkpointed: How many blocks, from the first on, are recomputed in backward.
             offload: Whether the inputs of those blocks wait for backward in the host's memory.
         """
-        setting = self.setting
-        sharding = setting.sharding
-        on_cpu = setting.device == "cpu"
-        rank_tokens = -(-tokens // setting.sequence_parallel)  # rounded up
+        config = self.config
+        sharding = config.sharding
+        on_cpu = config.device == "cpu"
+        rank_tokens = -(-tokens // config.sequence_parallel)  # rounded up
 
         checkpoint_inputs = checkpointed * self._residual_bytes * rank_tokens
         activations = self._activation_bytes(rank_tokens, checkpointed)
@@ -237,7 +239,7 @@ class MemoryEstimator:
                 offloaded += weights
                 weights = 0
             host += offloaded
-        other_weights = sum(model.estimate(0).weights for model in setting.other_models)
+        other_weights = sum(model.estimate(0).weights for model in config.other_models)
         weights += self._outside_blocks.gathered_weights + other_weights
 
         estimate = Estimate(int(weights), int(gradients), int(optimizer), int(activations), int(host))
@@ -245,23 +247,23 @@ class MemoryEstimator:
 
     def _state_bytes(self) -> tuple[float, float, float]:
         """Return the bytes of one rank's share of the weights, the gradients and the optimizer state."""
-        setting = self.setting
-        sharding = setting.sharding
+        config = self.config
+        sharding = config.sharding
         share = 1 / sharding.shards
 
-        weights = self.stored
+        weights = self.weight_bytes
         if sharding.shards_weights:
             weights *= share
 
         gradients: float = FP32_BYTES * self._trained_count
-        if setting.optim and setting.optim.steps_in_backward:  # each is used and freed as soon as it is there
+        if config.optim and config.optim.steps_in_backward:  # each is used and freed as soon as it is there
             gradients = FP32_BYTES * self._largest_trained_count
         elif sharding.shards_gradients:
             gradients *= share
         elif sharding.shards_optimizer:  # ZeRO 1 sums them in the compute dtype
             gradients = self._value_bytes * self._trained_count
 
-        fp32_copies = setting.weight_copies + (1 if sharding.flat_masters else 0)
+        fp32_copies = config.weight_copies + (1 if sharding.flat_masters else 0)
         optimizer = self._optimizer_state_bytes + FP32_BYTES * self._trained_count * fp32_copies
         if sharding.shards_optimizer:
             optimizer *= share
@@ -275,7 +277,7 @@ class MemoryEstimator:
         largest = self._largest_block
         running_block += _GATHERED_BLOCKS * largest.gathered_weights + largest.unreduced_gradients
         one_whole_block = running_block + max(block.saved(tokens) for block in blocks)
-        if self.setting.optim is None:
+        if self.config.optim is None:
             return max(head, one_whole_block)
 
         saved = sum(block.saved(tokens) for block in blocks[checkpointed:])
@@ -286,11 +288,11 @@ class MemoryEstimator:
 
     def _head_bytes(self, tokens: int) -> float:
         """Return the bytes that the output head and the loss take, for one chunk of logits at a time."""
-        setting = self.setting
+        config = self.config
         bytes_with_gradient = 2 * self._value_bytes + FP32_BYTES  # a value, its gradient, and an fp32 form
 
-        logits = min(tokens * self._vocab_size, chunk_logits(setting.device)) * bytes_with_gradient
-        if setting.other_models or setting.weight_copies:  # a teacher's or a reference's logits lie beside them
+        logits = min(tokens * self._vocab_size, logits_per_chunk(config.device)) * bytes_with_gradient
+        if config.other_models or config.weight_copies:  # a teacher's or a reference's logits lie beside them
             logits *= 2
         hidden_states = tokens * (2 * self._residual_bytes + 3 * self._hidden_size * self._value_bytes)
         head_weights = self._trained_head_count * bytes_with_gradient
@@ -298,15 +300,15 @@ class MemoryEstimator:
 
     def _prepacked_bytes(self, checkpointed: int) -> float:
         """Return the bytes of the copies of frozen 16-bit weights that a CPU keeps in its matmul's own layout."""
-        is_saving_memory = self._quantization or checkpointed or self.setting.sharding.shards_weights
+        is_saving_memory = self._quantization or checkpointed or self.config.sharding.shards_weights
         if self._value_bytes >= FP32_BYTES or self._is_full_fine_tune or is_saving_memory:
             return 0
-        return min(MOST_PREPACKED_BYTES, 2 * self.stored)  # one copy for forward, and one for backward
+        return min(MAX_PREPACKED_BYTES, 2 * self.weight_bytes)  # one copy for forward, and one for backward
 
     @property
     def checkpoint_bytes(self) -> int:
         """The size of a checkpoint on disk: the trained weights, their copies and the optimizer state."""
-        fp32_copies = 1 + self.setting.weight_copies
+        fp32_copies = 1 + self.config.weight_copies
         return int(FP32_BYTES * self._trained_count * fp32_copies + self._optimizer_state_bytes)
 
     def flops(self, tokens: int, positions: int) -> float:

@@ -28,7 +28,7 @@ class MemoryPlan:
     @property
     def splits_batches(self) -> bool:
         """Whether a micro-batch may take more than one backward pass."""
-        return self.estimator.setting.splits_batches
+        return self.estimator.config.splits_batches
 
 
 def plan_memory(loaded: LoadedModel, options: MemoryOptions, config: MemoryConfig, backend: Backend) -> MemoryPlan:
@@ -38,8 +38,8 @@ def plan_memory(loaded: LoadedModel, options: MemoryOptions, config: MemoryConfi
     free_bytes = min(backend.all_gather_object(free_memory(backend.device, backend.local_ranks)))
     budget = options.budget(estimator, free_bytes)
 
-    checkpointed_blocks = estimator.blocks[: budget.checkpointed]
-    if budget.checkpointed and budget.checkpointed == len(estimator.blocks):
+    checkpointed_blocks = estimator.blocks[: budget.checkpointed_count]
+    if budget.checkpointed_count and budget.checkpointed_count == len(estimator.blocks):
         checkpointed_blocks = blocks_of(loaded.model)  # those of an image encoder too
     advice = memory_advice(estimator, options, loaded.spec.has_adapter, bool(loaded.spec.quantize), budget)
     if config.optim is not None:
@@ -61,7 +61,7 @@ def _options_for_model(options: MemoryOptions, model: nn.Module, has_blocks: boo
 
 
 def _log_budget(budget: Budget, estimator: MemoryEstimator, free_bytes: float) -> None:
-    passes = f"Passes of up to {max(budget.pass_tokens, estimator.setting.longest):,} tokens"
-    if budget.checkpointed:
-        passes += f", with activation checkpointing in {budget.checkpointed} of {len(estimator.blocks)} blocks"
+    passes = f"Passes of up to {max(budget.pass_tokens, estimator.config.longest_tokens):,} tokens"
+    if budget.checkpointed_count:
+        passes += f", with activation checkpointing in {budget.checkpointed_count} of {len(estimator.blocks)} blocks"
     log.info(f"{passes}: about {budget.estimate.total / 1e9:.1f} of {free_bytes / 1e9:.1f} GB.")

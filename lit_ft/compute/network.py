@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput as BackboneOutput
 
-from lit_ft.common.batch import Tensors, per_token, plain_token, upload
+from lit_ft.common.batch import Tensors, first_text_token, per_token_inputs, upload
 from lit_ft.common.overrides import Override, overriding
-from lit_ft.compute.activation_checkpointing import checkpointed
-from lit_ft.compute.attention import Mask, MaskMaker, Rule, SharedMask, attending_with
+from lit_ft.compute.activation_checkpointing import checkpointing_overrides
+from lit_ft.compute.attention import Mask, MaskFunction, MaskMaker, SequenceParallelMask, attending_with
 from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.fused.fusions import Fusions
 from lit_ft.compute.head import Head, NoHead
-from lit_ft.compute.hybrid.mixers import mixers_of, on_tree
-from lit_ft.compute.tree import Tree, build_tree, keys_of
+from lit_ft.compute.hybrid.mixers import mixers_of, tree_overrides
+from lit_ft.compute.tree import Tree, build_tree, token_keys
 from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.parallel import SequenceGroup
 
@@ -70,7 +70,7 @@ class States(NamedTuple):
     """Each batch position's index among the tokens that the backbone computed, or -1: (sequences, width)."""
     router_losses: Tensor | None = None
     """The weighted load-balancing loss of a mixture of experts: (sequences,)."""
-    rows: Tensor | None = None
+    packed_index: Tensor | None = None
     """Each wanted position's index among the tokens that the backbone computed, on the host: (positions,)."""
 
 
@@ -147,7 +147,7 @@ class Network(nn.Module):
         outer_pass = self._sequence_group, self._loss_scale
         self._sequence_group = sequence_group
         self._loss_scale = loss_scale
-        checkpointing = checkpointed(self.settings.checkpointed_blocks, self.settings.offloads_activations)
+        checkpointing = checkpointing_overrides(self.settings.checkpointed_blocks, self.settings.offloads_activations)
         try:
             with overriding(self.fusions.overrides()), overriding(checkpointing):
                 return work()
@@ -166,7 +166,7 @@ class Network(nn.Module):
         without_kv_cache = [(self.config, "use_cache", False)] if self.config else []
         with overriding(without_kv_cache):
             is_real = inputs["attention_mask"].bool()
-            input_ids = inputs["input_ids"].where(is_real, plain_token(inputs))
+            input_ids = inputs["input_ids"].where(is_real, first_text_token(inputs))
             inputs = self.with_positions({**inputs, "input_ids": input_ids})
             route = route or self.route
             if route is Route.WHOLE:
@@ -241,7 +241,7 @@ class Network(nn.Module):
         self,
         inputs: Tensors,
         needed: Tensor,
-        mask: Callable[[Tree, Rule, torch.device], Mask] = mask_for,
+        mask: Callable[[Tree, MaskFunction, torch.device], Mask] = mask_for,
         mix: Callable[[Tree], Iterable[Override]] | None = None,
     ) -> tuple[BackboneOutput, Tensor]:
         """Pack a batch into one sequence, in which each shared prefix occurs once, and run the backbone on that.
@@ -259,28 +259,28 @@ class Network(nn.Module):
         group = self._sequence_group
         is_needed = needed.cpu().numpy()
         lengths = (is_needed * np.arange(1, needed.shape[1] + 1)).max(1)
-        tree = build_tree(keys_of(inputs), lengths, self.length_multiple * (group.size if group else 1))
+        tree = build_tree(token_keys(inputs), lengths, self.length_multiple * (group.size if group else 1))
         tree.outputs = tree.index[is_needed]
 
-        packed = {**inputs, **{name: tree.flatten(value) for name, value in per_token(inputs).items()}}
-        packed["input_ids"][:, tree.real :] = plain_token(inputs)
+        packed = {**inputs, **{name: tree.pack(value) for name, value in per_token_inputs(inputs).items()}}
+        packed["input_ids"][:, tree.real_tokens :] = first_text_token(inputs)
         packed.setdefault("position_ids", torch.from_numpy(tree.depth)[None].to(needed.device))
         make_mask = partial(mask, tree)
         token_index = torch.from_numpy(tree.index).to(needed.device)
 
         if group is not None:
             return self._run_sequence_parallel(packed, make_mask, group), token_index
-        with overriding(mix(tree) if mix else on_tree(self.mixers, tree, self.device)):
-            return self.run_row(packed, make_mask), token_index
+        with overriding(mix(tree) if mix else tree_overrides(self.mixers, tree, self.device)):
+            return self.run_packed_inputs(packed, make_mask), token_index
 
     def _run_sequence_parallel(self, packed: Tensors, make_mask: MaskMaker, group: SequenceGroup) -> BackboneOutput:
         """Run the backbone on this rank's slice of a packed sequence, and gather the hidden states of all slices."""
-        rank_slice = {name: value.chunk(group.size, 1)[group.rank] for name, value in per_token(packed).items()}
-        output = self.run_row(packed | rank_slice, partial(SharedMask, make_mask, group))
+        rank_slice = {name: value.chunk(group.size, 1)[group.rank] for name, value in per_token_inputs(packed).items()}
+        output = self.run_packed_inputs(packed | rank_slice, partial(SequenceParallelMask, make_mask, group))
         output.last_hidden_state = group.all_tokens(output.last_hidden_state[0])[None]
         return output
 
-    def run_row(self, packed: Tensors, make_mask: MaskMaker) -> BackboneOutput:
+    def run_packed_inputs(self, packed: Tensors, make_mask: MaskMaker) -> BackboneOutput:
         """Run the backbone on inputs that are packed already, with our attention in place of the model's."""
         with attending_with(make_mask, self.config):
             # Without a mask, transformers would take each drop in `position_ids` for the start of a new sequence.

@@ -80,7 +80,9 @@ class ModelOutput:
         An answer that several pairs have is in the packed sequence once, and so need go through the head only once.
         """
         states, targets = self.states, self._batch.targets
-        packed_tokens = torch.arange(len(targets)) if states.rows is None else states.rows[: len(targets)]
+        packed_tokens = (
+            torch.arange(len(targets)) if states.packed_index is None else states.packed_index[: len(targets)]
+        )
         prediction_ids = packed_tokens * states.head.vocabulary + targets
         _, first, inverse = np.unique(prediction_ids, return_index=True, return_inverse=True)
         return upload(torch.from_numpy(first), self.device), upload(torch.from_numpy(inverse), self.device)

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from lit_ft.common.batch import Batch
-from lit_ft.compute.tree import common_prefix_length, keys_of, sort_by_prefix
+from lit_ft.compute.tree import common_prefix_length, sort_by_prefix, token_keys
 
 
 def split_into_passes(batch: Batch, budget: int, packed: bool) -> list[Batch]:
@@ -41,7 +41,7 @@ class _PassPlanner:
     def __init__(self, batch: Batch, packed: bool) -> None:
         self._packed = packed
         self._lengths = lengths = batch.inputs["attention_mask"].sum(1).numpy()
-        keys = keys_of(batch.inputs)
+        keys = token_keys(batch.inputs)
         if packed:
             order = [sequence for sequence, _ in sort_by_prefix(keys, lengths)]
         else:

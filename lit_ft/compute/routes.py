@@ -146,7 +146,7 @@ def _trial_batch(vocabulary_size: int, seed: int = 0) -> Batch:
     positions = torch.arange(12)
     is_real = positions < torch.tensor([[12], [9], [11], [7]])
     labels = input_ids.where(is_real & (positions > 2), IGNORE)
-    return Batch.of({"input_ids": input_ids, "attention_mask": is_real.long(), "labels": labels})
+    return Batch.from_collated({"input_ids": input_ids, "attention_mask": is_real.long(), "labels": labels})
 
 
 def _image_trial_batch(network: VisionNetwork) -> Batch:
@@ -162,7 +162,7 @@ def _image_trial_batch(network: VisionNetwork) -> Batch:
     input_ids = pad_sequence(sequences, batch_first=True).cpu()
     mask = pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True).cpu()
     is_trained = mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - _SCORED_IMAGE_TOKENS)
-    trial = Batch.of(
+    trial = Batch.from_collated(
         {
             "input_ids": input_ids,
             "attention_mask": mask,

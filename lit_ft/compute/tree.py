@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ft.common.batch import Tensors, per_token
+from lit_ft.common.batch import Tensors, per_token_inputs
 
 
 @dataclass
@@ -32,11 +32,11 @@ class Tree:
     """(sequences, width): each position's index in the packed sequence, or -1 if it isn't computed."""
     depth: np.ndarray
     """(tokens,): each packed token's position in its own sequence."""
-    end: np.ndarray
+    subtree_end: np.ndarray
     """(tokens,): the index after each packed token's last descendant."""
-    starts: list[int]
+    branch_starts: list[int]
     """The index at which each branch begins."""
-    real: int
+    real_tokens: int
     """How many packed tokens belong to sequences. The rest are padding at the end, which no other token sees."""
     multiple: int = 1
     """The number of which the packed length and the lengths of all spans are multiples."""
@@ -47,26 +47,26 @@ class Tree:
         """Return the length of the packed sequence, with its padding."""
         return len(self.source)
 
-    def flatten(self, padded: Tensor) -> Tensor:
+    def pack(self, padded: Tensor) -> Tensor:
         """Pack a tensor of (sequences, width, ...) into (1, tokens, ...), with zeros for the padding at the end."""
         packed = padded.flatten(0, 1)[torch.from_numpy(self.source).to(padded.device)]
-        packed[self.real :] = 0
+        packed[self.real_tokens :] = 0
         return packed[None]
 
-    def after(self, prefix: int) -> "Tree":
+    def with_prefix(self, prefix: int) -> "Tree":
         """Return the tree with `prefix` more tokens at its root, with which all sequences begin.
 
         The result serves only for attention: its `source`, `index` and `outputs` don't describe the longer sequences.
         """
         prefix_tokens = np.arange(prefix)
-        is_real = np.arange(len(self)) < self.real
+        is_real = np.arange(len(self)) < self.real_tokens
         return replace(
             self,
             source=np.concatenate([prefix_tokens, self.source]),
             depth=np.concatenate([prefix_tokens, np.where(is_real, self.depth + prefix, self.depth)]),
-            end=np.concatenate([np.full(prefix, self.real), self.end]) + prefix,
-            starts=[0, *(start + prefix for start in self.starts)],
-            real=self.real + prefix,
+            subtree_end=np.concatenate([np.full(prefix, self.real_tokens), self.subtree_end]) + prefix,
+            branch_starts=[0, *(start + prefix for start in self.branch_starts)],
+            real_tokens=self.real_tokens + prefix,
         )
 
     def spans(self, size: int) -> list[tuple[int, int]]:
@@ -75,7 +75,7 @@ class Tree:
         Short branches share a span, and long ones are cut evenly.
         """
         cuts = [0]
-        for start, stop in itertools.pairwise([*self.starts, len(self)]):
+        for start, stop in itertools.pairwise([*self.branch_starts, len(self)]):
             if stop - cuts[-1] > size:
                 span_count = math.ceil((stop - start) / size)
                 cuts += np.linspace(start, stop, span_count, endpoint=False).tolist()
@@ -84,12 +84,12 @@ class Tree:
 
     def keys_seen_by(self, start: int, stop: int) -> np.ndarray:
         """Return the tokens that any token of a span attends to: the first token's ancestors, and the span itself."""
-        return np.flatnonzero(self.end[:stop] > start)
+        return np.flatnonzero(self.subtree_end[:stop] > start)
 
 
-def keys_of(inputs: Tensors) -> np.ndarray:
+def token_keys(inputs: Tensors) -> np.ndarray:
     """Return all that tells two tokens apart, such as their ids, as (sequences, width, values per token)."""
-    return torch.cat([torch.atleast_3d(value) for value in per_token(inputs).values()], -1).cpu().numpy()
+    return torch.cat([torch.atleast_3d(value) for value in per_token_inputs(inputs).values()], -1).cpu().numpy()
 
 
 def sort_by_prefix(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from lit_ft.common.batch import Batch
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed, to_serializable
 from lit_ft.data.preview import Preview
@@ -18,7 +18,7 @@ from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, Stream, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet, Summary
-from lit_ft.generation.own_text import Author
+from lit_ft.generation.self_generated import SelfGenerator
 from lit_ft.objectives.objective import Objective
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.inputs import InputSpec
@@ -46,7 +46,7 @@ class HasInputSpec(Protocol):
         """Return the facts that decide how rows are encoded. A model with no tokenizer takes the default one."""
 
     @property
-    def author(self) -> Author:
+    def self_generator(self) -> SelfGenerator:
         """The object that has the starting model write self-generated data."""
 
 
@@ -103,7 +103,7 @@ class PlannedData(LightningDataModule):
         self.sets: SetsByStage = {}
         self.streams: dict[str, Stream] = {}
         """Data that callbacks send along with each step, by the name of its loss."""
-        self.written: list[Path] = []
+        self.self_generated_files: list[Path] = []
         """The files of self-generated data that the model has written for this run."""
         self._logged: set[str] = set()
 
@@ -146,7 +146,7 @@ class PlannedData(LightningDataModule):
         """Check, encode and log the sets that a callback's option names."""
         sets = self.read(sources, option)
         for data in sets:
-            self.describe("reference", data)
+            self.log_set("reference", data)
         return sets
 
     def changed(self, **arguments: object) -> Self:
@@ -199,13 +199,13 @@ class PlannedData(LightningDataModule):
         if self.eval_size and "val" in loaded:
             loaded["val"] = [data.split(self.eval_size, self.seed)[0] for data in loaded["val"]]
         if "replay" in loaded:
-            loaded["replay"] = [self.remember(data) for data in loaded["replay"]]
+            loaded["replay"] = [self.replay_sample(data) for data in loaded["replay"]]
         self.sets.update(loaded)
 
         for stage, sets in loaded.items():
             self._leave_other_kinds_out_of_overall_loss(sets)
             for data in sets:
-                self.describe(stage, data)
+                self.log_set(stage, data)
 
     def _leave_other_kinds_out_of_overall_loss(self, sets: list[SequenceSet]) -> None:
         """Keep the loss over all sets to the objective's kind of rows, if any has it: different losses have no mean."""
@@ -275,32 +275,34 @@ class PlannedData(LightningDataModule):
                 )
             val += held_out
 
-    def remember(self, data: SequenceSet) -> SequenceSet:
+    def replay_sample(self, data: SequenceSet) -> SequenceSet:
         """Return the seeded sample of a set that the replay memory keeps.
 
         It leaves out the rows that `val_split` held out while the set was trained on.
         """
         if 0 < self.held_out_count(data.row_count, None) < data.row_count:
             data, _ = self.split(data)
-        return data.sample(self.memory_size(data), self.seed)
+        return data.sample(self.replay_memory_size(data), self.seed)
 
-    def memory_size(self, data: SequenceSet) -> int:
+    def replay_memory_size(self, data: SequenceSet) -> int:
         """Return the most examples of a set that the replay memory keeps."""
         size = int(self.replay_memory if self.replay_memory >= 1 else self.replay_memory * len(data))
         if not size:
-            raise UsageError(f"data.replay_memory keeps none of the {count(len(data), 'example')} of {data.name}.")
+            raise UsageError(
+                f"data.replay_memory keeps none of the {format_count(len(data), 'example')} of {data.name}."
+            )
         return size
 
-    def describe(self, stage: str, data: SequenceSet) -> None:
+    def log_set(self, stage: str, data: SequenceSet) -> None:
         """Log a set's size, its unused columns and its changed rows, unless the same has been logged before."""
         message = f"{stage} set {data.name}: "
         if self.streaming and stage == "train":
             message += "a stream that begins with "
-        message += count(data.row_count, "row")
+        message += format_count(data.row_count, "row")
         if len(data) != data.row_count:
-            message += f" in {count(len(data), 'sequence')}"
+            message += f" in {format_count(len(data), 'sequence')}"
         if stage != "predict":
-            message += f", {count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
+            message += f", {format_count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
         if unused := _unused_columns(data.summary):
             message += f" (columns not used: {', '.join(unused)})"
         self._log_once(message + _describe_notes(data.summary))
@@ -311,7 +313,7 @@ class PlannedData(LightningDataModule):
             self._logged.add(message)
             log.info(message)
 
-    def leaks(self) -> dict[str, int]:
+    def leaked_rows(self) -> dict[str, int]:
         """Return for each validation set that has any the number of its rows that are trained on too."""
         hashes_by_set = [data.hashes() for data in (*self.sets["train"], *self.sets["replay"])]
         known_hashes = [hashes for hashes in hashes_by_set if hashes is not None]
@@ -414,7 +416,7 @@ class PlannedData(LightningDataModule):
                 config.count_group = objective.counts
 
         loader = EvalLoader(data, config, collator, self.test_collator or pad_left)
-        loader.most_rows = self.eval_batch_size
+        loader.max_running = self.eval_batch_size
         loader.limit = getattr(self.trainer, f"limit_{stage}_batches")
         return loader
 
@@ -487,7 +489,7 @@ def _describe_notes(summary: Summary) -> str:
 
     text = ""
     for action, cause_by_place in causes_by_action.items():
-        text += f"\n  {count(len(cause_by_place), 'row')} {action}:"
+        text += f"\n  {format_count(len(cause_by_place), 'row')} {action}:"
         for place, cause in list(cause_by_place.items())[:_NOTES_LOGGED]:
             text += f"\n    {place}: {cause}"
         if len(cause_by_place) > _NOTES_LOGGED:

@@ -10,7 +10,7 @@ from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.data.base import PlannedData, SetsByStage
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
-from lit_ft.data.encoding.prepare import Preparation, default_cache
+from lit_ft.data.encoding.prepare import DatasetEncoder, default_cache
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source, find_sources
 from lit_ft.data.sampling.collate import Collator
@@ -119,7 +119,7 @@ class FineTuneData(PlannedData):
         Of streaming data, only the first rows are encoded here. They stand for it in checks, messages and hashes.
         """
         sources = self._with_self_generated_data(sources, stage)
-        preparation = self._preparation(stage)
+        dataset_encoder = self._preparation(stage)
         is_streaming = self.streaming and stage == "train"
         set_sources = [
             replace(source, whole_files=self.documents == "files")
@@ -127,20 +127,20 @@ class FineTuneData(PlannedData):
         ]
 
         if is_streaming and set_sources:
-            self._start_streaming(set_sources, preparation)
-            set_sources = [source.sample(self.columns, _STREAMING_SAMPLE_ROWS) for source in set_sources]
-        return [preparation.load(source, self.cache_dir) for source in set_sources]
+            self._start_streaming(set_sources, dataset_encoder)
+            set_sources = [source.head(self.columns, _STREAMING_SAMPLE_ROWS) for source in set_sources]
+        return [dataset_encoder.load(source, self.cache_dir) for source in set_sources]
 
-    def _preparation(self, stage: str) -> Preparation:
+    def _preparation(self, stage: str) -> DatasetEncoder:
         """Return the settings with which the rows of a stage are encoded."""
         max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
         text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
-        return Preparation(
+        return DatasetEncoder(
             Encoder(self.spec, max_length, text_window, self.long_rows, self.raw_prompts),
             self.columns,
             skip_bad_rows=self.bad_rows == "skip",
             prompts_only=stage == "predict",
-            rows=self.spec.rows,
+            row_kind=self.spec.rows,
             is_scored=stage in ("val", "test"),
             kept_columns=self.spec.kept_columns,
         )
@@ -152,7 +152,7 @@ class FineTuneData(PlannedData):
             rows = source.files or source.objects
             if source.has_only_prompts(self.columns):
                 [prompts] = self.read({source.name: rows}, "predict")
-                rows = self._note_written(self.model.author.answers(prompts, self))
+                rows = self._note_generated(self.model.self_generator.answers_file(prompts, self))
             sets += super().read_reference({source.name: rows}, option)
         return sets
 
@@ -160,7 +160,7 @@ class FineTuneData(PlannedData):
         """Return an option's value with a file of the starting model's own text wherever it names the source `self`."""
         if isinstance(sources, str) and sources == "self":
             is_held_out = stage in ("val", "test", "predict")
-            return self._note_written(self.model.author.own_text(self, held_out=is_held_out))
+            return self._note_generated(self.model.self_generator.general_text_file(self, held_out=is_held_out))
         if type(sources) is dict:  # a `DatasetDict` is a subclass, and names no sources
             return {name: self._with_self_generated_data(source, stage) for name, source in sources.items()}
 
@@ -171,13 +171,13 @@ class FineTuneData(PlannedData):
             return [self._with_self_generated_data(source, stage) for source in sources]
         return sources
 
-    def _note_written(self, path: Path) -> Path:
+    def _note_generated(self, path: Path) -> Path:
         """Add a file that the model has written to `written`, and return its path."""
-        if path not in self.written:
-            self.written.append(path)
+        if path not in self.self_generated_files:
+            self.self_generated_files.append(path)
         return path
 
-    def _start_streaming(self, sources: list[Source], preparation: Preparation) -> None:
+    def _start_streaming(self, sources: list[Source], dataset_encoder: DatasetEncoder) -> None:
         """Set up the endless mixture of the training sources' rows, and note the sizes of their files."""
         if self.spec.vision is not None:
             raise UsageError("data.streaming takes no images. Without it, only their paths are kept anyway.")
@@ -185,7 +185,7 @@ class FineTuneData(PlannedData):
             raise UsageError("The sizes of streamed sets are not known. Give their shares in data.weights.")
 
         def rows_in_epoch(source: Source, epoch: int) -> Iterator[Row]:
-            ordered = source.reordered([self.seed, epoch]) if self.shuffle else source
+            ordered = source.with_shuffled_shards([self.seed, epoch]) if self.shuffle else source
             return ordered.rows(self.columns)
 
         self._streamed_file_sizes = [[path.stat().st_size for path in source.files] for source in sources]
@@ -194,7 +194,7 @@ class FineTuneData(PlannedData):
             weights=[(self.weights or {}).get(source.name, 1) for source in sources],
             seed=self.seed,
             shuffle=self.shuffle,
-            encode=preparation.groups,
+            encode=dataset_encoder.encode_streaming_row,
         )
 
     def setup(self, stage: str) -> None:

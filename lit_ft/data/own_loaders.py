@@ -261,7 +261,7 @@ class _TrainBatches(_SharedLoader):
     def _micro_batches(self, step_batches: list[UserBatch]) -> list[Batch]:
         """Return this rank's micro-batches of one step, each with the step's totals."""
         config = self._config
-        step_groups = [GroupInfo.of(group) for batch in step_batches for group in batch]
+        step_groups = [GroupInfo.from_group(group) for batch in step_batches for group in batch]
         if config.prepare_step is None:
             totals = {MAIN: count_totals(step_groups)}
             return [replace(batch, step_totals=totals) for batch in self._collate_share(step_batches)]

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.batch import IGNORE, Encoded
-from lit_ft.common.console import count, printable
+from lit_ft.common.console import escape_control_characters, format_count
 from lit_ft.data.sets import SequenceSet
 from lit_ft.processing.images import LazyImage
 
@@ -30,7 +30,7 @@ class _Style:
 
     def plain(self, text: str) -> str:
         """Return text in a form that is safe to show."""
-        return self.escape(printable(text))
+        return self.escape(escape_control_characters(text))
 
     def trained(self, text: str) -> str:
         """Return text in a form that is safe to show, marked as trained."""
@@ -40,7 +40,7 @@ class _Style:
         """Return a line that stands for an image."""
         if self.shows_thumbnails:
             return f'<img src="{image.thumbnail()}" alt="{html.escape(image.name)}">\n'
-        return self.plain(f"[{image.name}: {count(image.tokens, 'token')}]\n")
+        return self.plain(f"[{image.name}: {format_count(image.tokens, 'token')}]\n")
 
 
 _PLAIN = _Style("⟦{}⟧")

@@ -51,7 +51,7 @@ class GroupInfo(NamedTuple):
     read: Callable[[], Group]
 
     @classmethod
-    def of(cls, group: Group) -> "GroupInfo":
+    def from_group(cls, group: Group) -> "GroupInfo":
         """Describe a group that has been read already."""
         first, *others = map(_distinguishing_tokens, group)
         tokens = np.concatenate([first, *(other[overlap(first, other) :] for other in others)])
@@ -106,7 +106,7 @@ class SequenceSet:
 
     def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
         """Return what is needed of one group to divide a step among the ranks."""
-        return GroupInfo.of(self.group(index, epoch))
+        return GroupInfo.from_group(self.group(index, epoch))
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
         """Return a group's row as the query with this number, and the prompt that generation is given."""
@@ -165,7 +165,7 @@ class SequenceSet:
         return selection
 
 
-def sample_of(sets: list[SequenceSet], sequences: int, seed: int) -> list[SequenceSet]:
+def sample_across_sets(sets: list[SequenceSet], sequences: int, seed: int) -> list[SequenceSet]:
     """Return a seeded sample of at most this many groups of all the sets together, without sets that get none."""
     sizes = [len(data) for data in sets]
     is_sampled = np.random.default_rng([seed, _SAMPLE_OF_ALL_SETS]).permutation(sum(sizes)) < sequences

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from lit_ft.common.batch import upload
-from lit_ft.compute.attention import Mask, Rule, Scoring, attention_weights, grouped, ungrouped
+from lit_ft.compute.attention import Mask, MaskFunction, Scoring, attention_weights, group_heads, ungroup_heads
 from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.tree import Tree
 
@@ -151,10 +151,10 @@ class KVCache:
 class PrefillMask(Mask):
     """Attention for prompts packed as one prefix tree, which also writes their keys and values to the cache."""
 
-    def __init__(self, kv_cache: KVCache, cached: int, tree: Tree, rule: Rule, device: torch.device) -> None:
+    def __init__(self, kv_cache: KVCache, cached: int, tree: Tree, rule: MaskFunction, device: torch.device) -> None:
         """The `tree` lacks the first `cached` tokens of the prompts, which the cache holds as its prefix."""
         self.tree = tree
-        self._tree_mask = mask_for(tree.after(cached) if cached else tree, rule, device)
+        self._tree_mask = mask_for(tree.with_prefix(cached) if cached else tree, rule, device)
         self._cache = kv_cache
         self._cached = cached
 
@@ -192,7 +192,7 @@ class DecodeMask(Mask):
     sequences read the prefix in one matmul (as in Hydragen, Juravsky et al. 2024).
     """
 
-    def __init__(self, kv_cache: KVCache, rule: Rule, device: torch.device) -> None:
+    def __init__(self, kv_cache: KVCache, rule: MaskFunction, device: torch.device) -> None:
         """`rule` is the model's own for this kind of layer, such as a sliding window."""
         page_counts = pages_for(kv_cache.lengths)
         pages_in_order = np.lexsort((kv_cache.page_numbers, kv_cache.page_owners))
@@ -246,7 +246,7 @@ class DecodeMask(Mask):
         # Line the scores up for the softmax: (kv heads, sequences × group, keys).
         scores = page_scores.view(-1, PAGE).index_select(0, by_sequence).view(kv_heads, sequences * group, -1)
         if prefix:
-            scores = torch.cat([_scores(grouped(query, kv_heads), prefix[0], scoring), scores], -1)
+            scores = torch.cat([_scores(group_heads(query, kv_heads), prefix[0], scoring), scores], -1)
         scores = scores.unflatten(1, (sequences, group)).add_(self._bias_in(scores.dtype))
         weights = attention_weights(scores.flatten(1, 2), scoring).to(value.dtype)
 
@@ -256,7 +256,7 @@ class DecodeMask(Mask):
         output = F.embedding_bag(self._pages_in_order, page_outputs.flatten(1), self._first_pages, mode="sum")
         output = output.view(sequences, len(query), -1)
         if prefix:
-            output = output + ungrouped(weights[..., :prefix_length] @ prefix[1], group)
+            output = output + ungroup_heads(weights[..., :prefix_length] @ prefix[1], group)
         return output
 
 

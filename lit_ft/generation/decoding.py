@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ft.common.batch import Tensors, per_token, upload
+from lit_ft.common.batch import Tensors, per_token_inputs, upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.head import Head
-from lit_ft.compute.hybrid.mixers import runs_on_row
+from lit_ft.compute.hybrid.mixers import can_run_packed
 from lit_ft.compute.network import Network, Route
 from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask, pages_for
 from lit_ft.generation.recurrent import RecurrentCache
@@ -38,7 +38,7 @@ class Decoder(Protocol):
 
 def supports_paged_cache(network: Network) -> bool:
     """Return whether `PagedDecoder` can run this model: it must be packed, with recurrent layers that we can step."""
-    return network.route is Route.PACKED and all(map(runs_on_row, network.mixers))
+    return network.route is Route.PACKED and all(map(can_run_packed, network.mixers))
 
 
 class PagedDecoder:
@@ -76,7 +76,7 @@ class PagedDecoder:
 
         # The first prefill computes the shared prefix, and the later ones skip it.
         cached = self.cache.prefix_length if self.cache.pools else 0
-        inputs |= {name: inputs[name][:, cached:] for name in [*per_token(inputs), "attention_mask"]}
+        inputs |= {name: inputs[name][:, cached:] for name in [*per_token_inputs(inputs), "attention_mask"]}
         is_last = is_last[:, cached:]
 
         self.cache.begin_pass(np.concatenate([self.cache.lengths, lengths.cpu().numpy() - self.cache.prefix_length]))
@@ -95,7 +95,9 @@ class PagedDecoder:
 
         packed = {"input_ids": tokens[None], "position_ids": positions[None]}
         with overriding(self._recurrent.for_decode_step()):
-            return self._head(self._network.run_row(packed, partial(DecodeMask, self.cache)).last_hidden_state[0])
+            return self._head(
+                self._network.run_packed_inputs(packed, partial(DecodeMask, self.cache)).last_hidden_state[0]
+            )
 
     def keep(self, slots: list[int]) -> None:
         """Drop every sequence but those at these indices."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lit_ft.common.batch import Tensors, per_token, select_inputs
+from lit_ft.common.batch import Tensors, per_token_inputs, select_inputs
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.network import Network
 from lit_ft.generation.rules import Rules
@@ -61,7 +61,7 @@ class UncachedDecoder:
         """Take the left-padded batch, and return the logits of each sequence's first blank: (sequences, vocabulary)."""
         prompts = move_padding_right(prompts)
         appended = torch.tensor([state.tokens_left if state.request.blanks is None else 0 for state in self._sequences])
-        widened = {name: F.pad(values, (0, int(appended.max()))) for name, values in per_token(prompts).items()}
+        widened = {name: F.pad(values, (0, int(appended.max()))) for name, values in per_token_inputs(prompts).items()}
 
         lengths = prompts["attention_mask"].sum(1, keepdim=True)
         columns = torch.arange(widened["input_ids"].shape[1])

@@ -93,7 +93,7 @@ class Predictor:
         if requests and self._early_answers:
             self._looks_ahead = False  # a user's hook changes the prompts, so early answers would be wasted
 
-        self._sampler.max_running = batch.most_rows
+        self._sampler.max_running = batch.max_running
         completions = self._sampler.generate([*requests, *self._later_requests(batch, requests)])
         answers = {completion.key: completion.text_ids for completion in completions}
         batch_answers = [answers.pop(request.key) for request in requests]
@@ -107,7 +107,7 @@ class Predictor:
             return []
 
         room = self._sampler.look_ahead(requests[0]) - len(requests)
-        later_batches = iter(batch.later())
+        later_batches = iter(batch.upcoming_batches())
         later_requests: list[Request] = []
         while len(later_requests) < room and (later_batch := next(later_batches, None)) is not None:
             new_requests = self._requests(later_batch)
@@ -164,8 +164,8 @@ class Predictor:
     def _reply_text(self, query: Query, token_ids: list[int]) -> str:
         """Return the text of a reply, without what the chat template has the model write before and after it."""
         decoded = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
-        text = self._chat.without_opening(query.prompt, decoded)
-        return text if self._chat.end_of_turn else text.removesuffix(self._chat.ending)
+        text = self._chat.strip_reply_opening(query.prompt, decoded)
+        return text if self._chat.end_of_turn else text.removesuffix(self._chat.reply_suffix)
 
     def _filled_text(self, query: Query, token_ids: list[int]) -> str:
         """Return the query's text with one of the tokens in place of each blank."""

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from lit_ft.common.batch import upload
 from lit_ft.common.overrides import Override
-from lit_ft.compute.hybrid.mixers import on_row
-from lit_ft.compute.hybrid.scan import TreeMixing, times
+from lit_ft.compute.hybrid.mixers import packed_overrides
+from lit_ft.compute.hybrid.scan import TreeMixing, grouped_matmul
 from lit_ft.compute.tree import Tree
 
 
@@ -40,12 +40,12 @@ class RecurrentCache:
     def for_prefill(self, tree: Tree) -> Iterator[Override]:
         """Return the overrides under which the mixers run on a tree of prompts, and leave their last states here."""
         self._next_index = 0
-        return on_row(self._mixers, TreeMixing(tree, self._device, self._add_sequences))
+        return packed_overrides(self._mixers, TreeMixing(tree, self._device, self._add_sequences))
 
     def for_decode_step(self) -> Iterator[Override]:
         """Return the overrides under which the mixers take one token of each sequence, through the methods below."""
         self._next_index = 0
-        return on_row(self._mixers, self)
+        return packed_overrides(self._mixers, self)
 
     def _add_sequences(self, new_states: Tensor) -> None:
         """Append the prompts' last states (prompts, ...) to those of the next convolution or scan."""
@@ -98,6 +98,6 @@ class RecurrentCache:
 
             state.mul_(as_columns(log_decay).exp())
             if beta is not None:
-                written = (written - times(state, key)).mul_(as_columns(beta))
+                written = (written - grouped_matmul(state, key)).mul_(as_columns(beta))
             state.addcmul_(written, key.mT[:, :, None])
-            return times(state, query).view(value.shape)
+            return grouped_matmul(state, query).view(value.shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lit_ft.common.batch import Tensors, per_token
+from lit_ft.common.batch import Tensors, per_token_inputs
 from lit_ft.generation.sampler import Completion, FinishReason, Request
 
 
@@ -115,7 +115,7 @@ def move_padding_right(prompts: Tensors) -> Tensors:
     """Return a left-padded batch as a right-padded one."""
     mask = prompts["attention_mask"]
     order = torch.argsort(mask, dim=1, descending=True, stable=True)
-    padded = {**per_token(prompts), "attention_mask": mask}
+    padded = {**per_token_inputs(prompts), "attention_mask": mask}
     return {**prompts, **{name: values.gather(1, order) for name, values in padded.items()}}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_ft.common.errors import UsageError
 
 
-def prepare(adapter: PeftModel | None, is_new: bool) -> None:
+def prepare_adapter(adapter: PeftModel | None, is_new: bool) -> None:
     """Refuse an adapter that can't be blended, and double the rank in the config of one that isn't new."""
     if not adapter:
         return
@@ -29,7 +29,7 @@ def prepare(adapter: PeftModel | None, is_new: bool) -> None:
     config.lora_alpha *= 2**0.5 if config.use_rslora else 2  # keeps the scale, alpha / sqrt(r) or alpha / r
 
 
-def blended(name: str, start: Tensor, trained: Tensor, share: float, is_new: bool) -> Tensor:
+def blend_parameter(name: str, start: Tensor, trained: Tensor, share: float, is_new: bool) -> Tensor:
     """Return the value of one parameter in the model that keeps only a share of training's change.
 
     Args:

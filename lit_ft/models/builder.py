@@ -11,18 +11,18 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from lit_ft._compat.bitsandbytes import keep_from_hub_kernel, unseen_by_peft
+from lit_ft._compat.bitsandbytes import block_hub_kernel, hide_bitsandbytes_from_peft
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
 from lit_ft.models import experts, quantize
+from lit_ft.models.embeddings import select_untrained_tokens, stored_vocabulary_sizes
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
 from lit_ft.models.loaded import LoadedModel, size_of
 from lit_ft.models.loading import Placement
 from lit_ft.models.lora import add_adapter, describe_adapter, linear_layers, resume_adapter
 from lit_ft.models.spec import ModelSpec, Purpose
-from lit_ft.models.tables import stored_tables, unlearnt_tokens
-from lit_ft.models.vocabulary import fit_vocabulary
+from lit_ft.models.vocabulary import resize_vocabulary
 from lit_ft.parallel import Backend
 
 
@@ -69,7 +69,7 @@ class ModelBuilder:
             self.compute_dtype,
             backend.load_device,
             self.spec.quantize,
-            own_part=backend.own_part if backend.shards_weights and not uses_dora else None,
+            future_shard_of=backend.future_shard_of if backend.shards_weights and not uses_dora else None,
             is_lazy=self.purpose is Purpose.EXPORT,
         )
 
@@ -77,7 +77,7 @@ class ModelBuilder:
         """Run the steps of building in order. Without a placement, the parameters have no values."""
         spec = self.spec
         if spec.has_adapter or spec.quantize or spec.source.quantized_by:
-            keep_from_hub_kernel()
+            block_hub_kernel()
         # A model from scratch takes its vocabulary size from the tokenizer, which must therefore load first.
         vocabulary_size = len(spec.tokenizer)
         added_tokens = spec.preprocessor.added_tokens
@@ -85,20 +85,22 @@ class ModelBuilder:
 
         with _seeded_from_run(placement.device if placement else torch.device("cpu")):
             model = self._read_weights(placement)
-            adapter_embeddings = {} if spec.source.adapter is None else stored_tables(model, spec.source.adapter)
+            adapter_embeddings = (
+                {} if spec.source.adapter is None else stored_vocabulary_sizes(model, spec.source.adapter)
+            )
             if added_tokens or spec.source.adapter is not None:
                 vocabulary_size = max(adapter_embeddings.values(), default=vocabulary_size)
-                fit_vocabulary(model, vocabulary_size, has_values=has_values, exactly=bool(adapter_embeddings))
+                resize_vocabulary(model, vocabulary_size, has_values=has_values, exactly=bool(adapter_embeddings))
             if spec.untrained_tokens is None and has_values:
                 spec = replace(spec, untrained_tokens=find_untrained_tokens(spec, model))
-            with unseen_by_peft():
+            with hide_bitsandbytes_from_peft():
                 adapter = self._adapt(model, sorted({*added_tokens, *(spec.untrained_tokens or ())}))
 
         if adapter is not None:
             model = adapter.get_base_model()
         self._freeze(model)
         quantize.keep_differentiable(model)
-        experts.unpack_on_use(model)
+        experts.dequantize_on_forward(model)
         size = sum(map(size_of, model.parameters()))
         return self._finish(LoadedModel(spec, self.purpose, model, adapter, size, bool(adapter_embeddings)))
 
@@ -153,7 +155,7 @@ def find_untrained_tokens(spec: ModelSpec, model: nn.Module) -> list[int]:
     if spec.lora is None or spec.source.has_adapter or "trainable_token_indices" in spec.lora.args:
         return []
     added_tokens = spec.preprocessor.added_tokens
-    return unlearnt_tokens(model, [token for token in spec.template_tokens if token not in added_tokens])
+    return select_untrained_tokens(model, [token for token in spec.template_tokens if token not in added_tokens])
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_ft._compat.transformers import packed_parameter
 from lit_ft.common.overrides import overriding
-from lit_ft.models.quantize import dequantized
+from lit_ft.models.quantize import dequantize_nf4
 
 _NF4_BLOCK_SIZE = 64  # how many weights share one scale
 _INT8_MAX = 127
@@ -35,19 +35,19 @@ class _LoraUpdate(NamedTuple):
     scale: float
 
 
-def is_stack(module: nn.Module, name: str) -> bool:
+def is_fused_weight(module: nn.Module, name: str) -> bool:
     """Return whether the module's parameter of this name is a fused expert weight."""
     return type(module).__name__.endswith("Experts") and (name.endswith("_proj") or name == "weight")
 
 
-def stacks_of(module: nn.Module) -> list[str]:
+def fused_weight_names(module: nn.Module) -> list[str]:
     """Return the names of the fused expert weights that the module itself holds."""
-    return [name for name, _ in module.named_parameters(recurse=False) if is_stack(module, name)]
+    return [name for name, _ in module.named_parameters(recurse=False) if is_fused_weight(module, name)]
 
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules that hold fused expert weights, by their names."""
-    return {name: module for name, module in model.named_modules() if stacks_of(module)}
+    return {name: module for name, module in model.named_modules() if fused_weight_names(module)}
 
 
 def packed_shapes(module: nn.Module) -> dict[str, tuple[str, torch.Size]]:
@@ -65,7 +65,7 @@ def quantize(experts: Any, name: str, method: str) -> None:
         packed, scales = _quantize_nf4(weight)
 
     setattr(experts, name, packed_parameter(packed, weight.shape))
-    # `unpack_on_use` makes this a buffer. While the model loads, transformers would give a new buffer initial values.
+    # `dequantize_on_forward` makes this a buffer later. During loading, transformers would initialize a buffer.
     setattr(experts, f"{name}_scales", scales)
     experts.packed_shapes = {**packed_shapes(experts), name: (method, weight.shape)}
 
@@ -94,7 +94,7 @@ def _quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
     return packed, scales.to(weight.dtype)  # a scale is the size of one of the weights, so this cast is exact
 
 
-def matrices(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
+def dequantize_fused_weight(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
     """Return one fused weight of an experts module in this dtype, dequantized if it is quantized."""
     weight = getattr(experts, name)
     if name not in packed_shapes(experts):
@@ -111,10 +111,10 @@ def matrices(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
     block_count, remainder = divmod(shape.numel(), _NF4_BLOCK_SIZE)
     flat_shape = torch.Size([1, shape.numel()] if remainder else [block_count, _NF4_BLOCK_SIZE])
     state = QuantState(scales.float(), flat_shape, blocksize=_NF4_BLOCK_SIZE, quant_type="nf4", dtype=dtype)
-    return dequantized(weight, state).reshape(shape)
+    return dequantize_nf4(weight, state).reshape(shape)
 
 
-def unpack_on_use(model: nn.Module) -> None:
+def dequantize_on_forward(model: nn.Module) -> None:
     """Give quantized experts, and any LoRA wrappers around them, a forward pass that dequantizes their weights.
 
     Call this once, after the model is loaded and adapted. It also turns the scales into buffers.
@@ -146,7 +146,7 @@ def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> T
     experts, lora_updates = _unwrap_adapters(layer, dtype)
 
     def run_experts(*inputs: Tensor) -> Tensor:
-        weights = {name: matrices(experts, name, dtype) for name in stacks_of(experts)}
+        weights = {name: dequantize_fused_weight(experts, name, dtype) for name in fused_weight_names(experts)}
         for name, left, right, scale in lora_updates:
             weights[name] = torch.baddbmm(weights[name], left, right, alpha=scale)
         with overriding((experts, name, weight) for name, weight in weights.items()):
@@ -157,7 +157,7 @@ def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> T
 
     is_16_bit_on_cpu = device_type == "cpu" and dtype.itemsize < 4
     if is_16_bit_on_cpu and _has_top_k_routing(hidden, *args):
-        return run(*with_fillers(hidden, *args))[: len(hidden)]
+        return run(*append_filler_tokens(hidden, *args))[: len(hidden)]
     return run(hidden, *args)
 
 
@@ -182,12 +182,12 @@ def _read_lora_update(wrapper: ParamWrapper, adapter_name: str, dtype: torch.dty
 
 
 def _has_top_k_routing(hidden: Tensor, *args: Tensor) -> bool:
-    """Return whether an experts module's inputs have the usual form, which is the one that `with_fillers` takes."""
+    """Return whether an experts module's inputs have the usual form, which `append_filler_tokens` takes."""
     arg_ndims = [getattr(arg, "ndim", 0) for arg in args]
     return hidden.ndim == 2 and arg_ndims == [2, 2] and args[0].dtype == torch.long
 
 
-def with_fillers(hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def append_filler_tokens(hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the experts' inputs with filler tokens appended, so that each expert gets a round number of tokens.
 
     A CPU compiles a 16-bit matmul for each new shape, which takes several times as long as an expert's product. Round

@@ -7,7 +7,7 @@ from torch import nn
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.models.structure import blocks_of, decoder_of, embeddings_of, head_of
-from lit_ft.optim.groups import check_globs, matches
+from lit_ft.optim.groups import check_globs, matches_glob
 
 
 def freeze_layers(model: nn.Module, layers: int) -> None:
@@ -32,7 +32,7 @@ def freeze_globs(model: nn.Module, globs: Sequence[str]) -> None:
     check_globs("model.freeze", globs, trainable)
 
     for name, parameter in trainable.items():
-        if any(matches(name, glob) for glob in globs):
+        if any(matches_glob(name, glob) for glob in globs):
             parameter.requires_grad_(False)
 
 

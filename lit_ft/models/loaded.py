@@ -12,7 +12,7 @@ from lit_ft._compat.deepspeed import whole_shape
 from lit_ft._compat.transformers import fp32_modules
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.models.structure import blocks_of, embeddings_of, head_of
-from lit_ft.optim.groups import Trainable
+from lit_ft.optim.groups import TrainableParameter
 from lit_ft.parallel import Backend
 from lit_ft.processing.images import Vision
 
@@ -61,7 +61,7 @@ class LoadedModel:
             dtype = compute_dtype if rounds_frozen_weights and not needs_fp32 else torch.float32
             parameter.data = parameter.data.to(dtype)
 
-    def describe_trainable(self, backend: Backend, lr: float) -> dict[str, Trainable]:
+    def describe_trainable(self, backend: Backend, lr: float) -> dict[str, TrainableParameter]:
         """Return what the optimizer's parameter groups need to know about each trainable parameter, by name.
 
         `lr` is the run's learning rate, from which a multimodal model derives those of its towers.
@@ -77,7 +77,7 @@ class LoadedModel:
             shape = backend.shape(parameter)
             is_embedding = parameter in embeddings or ".trainable_tokens_" in name or ".lora_embedding_" in name
             is_hidden_matrix = parameter in in_blocks and len(shape) == 2
-            described[name] = Trainable(parameter, shape, is_embedding, is_hidden_matrix)
+            described[name] = TrainableParameter(parameter, shape, is_embedding, is_hidden_matrix)
         return described
 
 

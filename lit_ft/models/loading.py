@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from lit_ft._compat.transformers import watching_loads
 from lit_ft.models import experts, quantize
-from lit_ft.models.tables import tables_of
+from lit_ft.models.embeddings import embedding_matrices_of
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Placement:
     """`nf4`, `int8` or None."""
     unquantized: list[str] = field(default_factory=list)
     """The names of modules that are not quantized, besides the LM head."""
-    own_part: Callable[[Tensor], Tensor] | None = None
+    future_shard_of: Callable[[Tensor], Tensor] | None = None
     """Under sharding, returns the view of a tensor that this rank will keep. The rest of a matrix is never read."""
     is_lazy: bool = False
     """Whether matrices stay memory-mapped in their files, in the dtype that they have there."""
@@ -40,14 +40,16 @@ class Placement:
         """
         kwargs: dict[str, object] = {}
         if self.quantize and not is_stored_quantized:
-            kwargs["quantization_config"] = quantize.config(self.quantize, self.compute_dtype, self.unquantized)
-        if self.quantize or (self.device.type != "cpu" and self.own_part is None):
+            kwargs["quantization_config"] = quantize.bitsandbytes_config(
+                self.quantize, self.compute_dtype, self.unquantized
+            )
+        if self.quantize or (self.device.type != "cpu" and self.future_shard_of is None):
             kwargs["device_map"] = {"": self.device}
         return kwargs
 
     def intercept_loading(self, is_stored_quantized: bool) -> AbstractContextManager[None]:
         """Return a context in which each weight that `from_pretrained` loads is at once quantized, sharded or cast."""
-        if not (self.quantize or self.own_part or self.is_lazy):
+        if not (self.quantize or self.future_shard_of or self.is_lazy):
             return nullcontext()
         return watching_loads(self._place_weight, lazily=not (self.quantize or is_stored_quantized))
 
@@ -62,17 +64,17 @@ class Placement:
         if not isinstance(weight, Tensor) or weight.ndim < 2:
             return
 
-        is_embedding = isinstance(module, nn.Embedding) or module in tables_of(model).values()
+        is_embedding = isinstance(module, nn.Embedding) or module in embedding_matrices_of(model).values()
         if self.quantize and not is_embedding and not self._is_kept_unquantized(path):
             # These are the weights that transformers doesn't quantize: fused experts, and the linear layers of a
             # checkpoint that it has dequantized.
-            if experts.is_stack(module, attribute):
+            if experts.is_fused_weight(module, attribute):
                 experts.quantize(module, attribute, self.quantize)
             elif type(module) is nn.Linear and dtype == weight.dtype:
                 module = quantize.replace_linear(model, path, self.quantize, self.compute_dtype)
             weight = getattr(module, attribute)
 
-        if self.own_part is None or is_embedding or not isinstance(weight, nn.Parameter):
+        if self.future_shard_of is None or is_embedding or not isinstance(weight, nn.Parameter):
             stays_in_file = self.is_lazy and not is_embedding
             if weight.is_floating_point() and not stays_in_file:
                 weight.data = weight.data.to(dtype)
@@ -91,7 +93,7 @@ class Placement:
 
         The rest takes no memory, because the operating system only allocates the pages that are written.
         """
-        assert self.own_part is not None
+        assert self.future_shard_of is not None
         full_tensor = torch.empty(values.shape, dtype=dtype)
-        self.own_part(full_tensor).copy_(self.own_part(values))
+        self.future_shard_of(full_tensor).copy_(self.future_shard_of(values))
         return full_tensor

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_ft.common.errors import UsageError, check_choice, first_line
-from lit_ft.models.experts import experts_of, stacks_of
+from lit_ft.models.experts import experts_of, fused_weight_names
 from lit_ft.models.structure import blocks_of, decoder_of
 
 PeftArguments = dict[str, Any]
@@ -181,7 +181,7 @@ def _expert_arguments(expert_modules: Mapping[str, nn.Module], lora: LoRA) -> Pe
     """Return the arguments of `LoraConfig` that adapt every fused weight of these experts modules."""
     weight_names: set[str] = set()  # such as `experts.down_proj`
     for module_name, module in expert_modules.items():
-        weight_names.update(f"{_short_name(module_name)}.{name}" for name in stacks_of(module))
+        weight_names.update(f"{_short_name(module_name)}.{name}" for name in fused_weight_names(module))
 
     # `gate_up_proj` is two matrices in one, so it gets twice the rank, and twice the alpha to keep its scale.
     gate_up_patterns = [rf".*\.{re.escape(name)}" for name in weight_names if name.endswith("gate_up_proj")]

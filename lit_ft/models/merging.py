@@ -94,4 +94,4 @@ def _copy_dequantized_weights(quantized: nn.Module, unquantized: nn.Module) -> N
             is_transposed = not isinstance(target, nn.Linear)  # as in GPT-2's `Conv1D`
             cast(Tensor, target.weight).copy_(weight.T if is_transposed else weight)
         for weight_name in experts.packed_shapes(source):
-            getattr(target, weight_name).copy_(experts.matrices(source, weight_name, torch.float32))
+            getattr(target, weight_name).copy_(experts.dequantize_fused_weight(source, weight_name, torch.float32))

@@ -6,13 +6,13 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from lit_ft._compat.transformers import mark_loaded
 
-DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
+DEQUANTIZED_FORMATS = ("fp8", "mxfp4", "compressed-tensors")
 """The checkpoint formats that transformers is asked to dequantize as it loads, since they have no backward pass."""
 
 _NF4_WEIGHTS_PER_BYTE = 2
 
 
-def config(quantize: str | None, dtype: torch.dtype, unquantized: list[str]) -> BitsAndBytesConfig | None:
+def bitsandbytes_config(quantize: str | None, dtype: torch.dtype, unquantized: list[str]) -> BitsAndBytesConfig | None:
     """Return the config with which `from_pretrained` quantizes a model, or None if `quantize` is None.
 
     Args:
@@ -92,7 +92,7 @@ def prepare_for_sharding(model: nn.Module, dtype: torch.dtype, device: torch.dev
     return weight_counts
 
 
-def dequantized(packed: Tensor, state: object) -> Tensor:
+def dequantize_nf4(packed: Tensor, state: object) -> Tensor:
     """Return the values of a 4-bit weight, from its bytes, viewed as any dtype, and its bitsandbytes `QuantState`."""
     from bitsandbytes.functional import dequantize_4bit
 

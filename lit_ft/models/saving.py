@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from lit_ft._compat.torch import persistent_buffers
 from lit_ft._compat.transformers import as_published
-from lit_ft.models.tables import tables_of
+from lit_ft.models.embeddings import embedding_matrices_of
 
 _PEFT_PREFIX = "base_model.model."
 # The name of each parameter that peft adds to a model contains one of these.
@@ -32,7 +32,7 @@ def exported_parameters(
     if not adapter:
         return dict(model.named_parameters())
 
-    embedding_layers = list(tables_of(model).values()) if with_tables else []
+    embedding_layers = list(embedding_matrices_of(model).values()) if with_tables else []
     embedding_parameters = {parameter for layer in embedding_layers for parameter in layer.parameters()}
     exported = {}
     for name, parameter in model.named_parameters():
@@ -59,7 +59,7 @@ def write_adapter(folder: Path, adapter: PeftModel, weights: dict[str, Tensor]) 
 
     has_embedding_matrices = any(
         f"{layer_name}.weight" in state_dict or f"{layer_name}.base_layer.weight" in state_dict
-        for layer_name in tables_of(model)
+        for layer_name in embedding_matrices_of(model)
     )
     adapter.save_pretrained(
         str(folder),

@@ -24,9 +24,9 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import is_mistral_common_available
 
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 from lit_ft.models.loading import Placement
-from lit_ft.models.quantize import DEQUANTIZED
+from lit_ft.models.quantize import DEQUANTIZED_FORMATS
 from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
@@ -157,12 +157,12 @@ class ModelSource:
     @property
     def stop_ids(self) -> list[int]:
         """The ids of the end tokens that the config names."""
-        return listed(getattr(self._text_config, "eos_token_id", None))
+        return as_list(getattr(self._text_config, "eos_token_id", None))
 
     @property
     def quantized_by(self) -> str | None:
         """The quantization method of a model that comes quantized and stays so once it is loaded, or else None."""
-        is_dequantized_on_load = self._stored_quantization in DEQUANTIZED and isinstance(self.pretrained, str)
+        is_dequantized_on_load = self._stored_quantization in DEQUANTIZED_FORMATS and isinstance(self.pretrained, str)
         return None if is_dequantized_on_load else self._stored_quantization
 
     @property
@@ -183,7 +183,7 @@ class ModelSource:
                 return Path(path)
         return None
 
-    def home_of(self, file: str) -> tuple[str, str | None]:
+    def origin_of_file(self, file: str) -> tuple[str, str | None]:
         """Return the name and revision to load a file from: the adapter's if it has the file, or else the base's."""
         if self.adapter is None or (self.adapter / file).exists():
             return self.name, self.revision
@@ -222,7 +222,7 @@ class ModelSource:
         return tokenizer, adapt_tokenizer(tokenizer, options)
 
     @property
-    def tokenizer_options(self) -> dict[str, bool]:
+    def tokenizer_kwargs(self) -> dict[str, bool]:
         """The keyword arguments with which a tokenizer or a processor is loaded."""
         kwargs = {"trust_remote_code": self.trust_remote_code}
         if is_mistral_common_available():  # transformers would choose its tokenizer, which has no chat template
@@ -236,13 +236,13 @@ class ModelSource:
 
         revision = None
         if name is None:
-            name, revision = self.home_of("tokenizer_config.json")
+            name, revision = self.origin_of_file("tokenizer_config.json")
         if not name:
             raise UsageError("This model doesn't say where its tokenizer is. Set model.tokenizer.")
 
         _ = self.config  # it is read first, because its error best explains a wrong model name
         with as_usage_error(f"Can't load a tokenizer from {name}; set model.tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **self.tokenizer_options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **self.tokenizer_kwargs)
         # From a folder without tokenizer files, transformers makes a tokenizer that has only special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise UsageError(f"{name} has no tokenizer files. Set model.tokenizer.")
@@ -265,9 +265,9 @@ class ModelSource:
         stored_quantization = self._stored_quantization
         with as_usage_error(f"{self.option}: can't load {name}"):
             if placement is None:
-                return self._empty(dtype)
+                return self._build_on_meta_device(dtype)
 
-            if stored_quantization in DEQUANTIZED:
+            if stored_quantization in DEQUANTIZED_FORMATS:
                 config.quantization_config = {**config.quantization_config, "dequantize": True}
             is_stored_quantized = bool(stored_quantization)
             with placement.intercept_loading(is_stored_quantized):
@@ -282,7 +282,7 @@ class ModelSource:
                     **placement.from_pretrained_kwargs(is_stored_quantized),
                 )
 
-    def published(self, model: nn.Module, with_values: bool) -> PreTrainedModel | None:
+    def load_multimodal_parent(self, model: nn.Module, with_values: bool) -> PreTrainedModel | None:
         """Load the multimodal model of which `model` is only the language model, or return None if there is none.
 
         The weights stay memory-mapped in their files. If `with_values` is false, they aren't opened at all.
@@ -311,7 +311,7 @@ class ModelSource:
             return transformers.AutoModelForImageTextToText
         return self.auto_class
 
-    def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _build_on_meta_device(self, dtype: torch.dtype) -> PreTrainedModel:
         """Build the model from its config, with its parameters on the meta device."""
         with init_empty_weights(include_buffers=False):
             model = self._loader_class.from_config(
@@ -376,7 +376,11 @@ class ScratchSource(ModelSource):
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
         """Build the model with random weights, or on the meta device if there is no placement."""
         with as_usage_error("model.config"):
-            return self.auto_class.from_config(self.config, dtype=dtype) if placement else self._empty(dtype)
+            return (
+                self.auto_class.from_config(self.config, dtype=dtype)
+                if placement
+                else self._build_on_meta_device(dtype)
+            )
 
 
 def resolve_path(pretrained: object) -> Any:

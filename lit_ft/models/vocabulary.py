@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.common.options import to_serializable
-from lit_ft.processing.chat import Chat, Kwargs, builtin_template, with_defaults
+from lit_ft.processing.chat import Chat, TemplateVariables, builtin_template, with_defaults
 
 _TOKEN_ROLES = ("pad_token", "eos_token", "bos_token", "unk_token", "extra")
 
@@ -28,7 +28,7 @@ class TokenizerOptions:
     tokenizer: str | PreTrainedTokenizerBase | None
     special_tokens: Mapping[str, str | list[str]]
     chat_template: str | None
-    chat_template_kwargs: Kwargs
+    chat_template_kwargs: TemplateVariables
 
 
 def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase, options: TokenizerOptions) -> list[int]:
@@ -66,7 +66,7 @@ def _set_chat_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | 
             tokenizer.chat_template = chat_template if is_jinja else Path(chat_template).read_text(encoding="utf-8")
 
 
-def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, kwargs: Kwargs) -> None:
+def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, kwargs: TemplateVariables) -> None:
     """Write default values of variables into the tokenizer's template, and refuse a variable that it never reads."""
     if not kwargs:
         return
@@ -83,7 +83,7 @@ def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, kwargs: Kwargs) -
         tokenizer.chat_template = {name: with_defaults(template, defaults) for name, template in chat.template.items()}
 
 
-def fit_vocabulary(model: PreTrainedModel, size: int, has_values: bool, exactly: bool = False) -> None:
+def resize_vocabulary(model: PreTrainedModel, size: int, has_values: bool, exactly: bool = False) -> None:
     """Grow the model's input embeddings and LM head to `size` tokens, if they have fewer.
 
     Args:

@@ -49,7 +49,7 @@ def answer(
 
     queries = encode_prompts([_as_row(prompt) for prompt in prompts], module.input_spec(), raw_prompts)
     loader = EvalLoader(queries, LoaderConfig(batch_size, _ANY_PAD_ID), None, pad_left)
-    loader.most_rows = batch_size
+    loader.max_running = batch_size
 
     engine.prepare(module.packing, training=False)
     try:

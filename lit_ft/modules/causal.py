@@ -19,11 +19,11 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.common.options import from_dict, listed, to_serializable
+from lit_ft.common.options import as_list, from_dict, to_serializable
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.generate import generation_settings
-from lit_ft.generation.own_text import Author
+from lit_ft.generation.self_generated import SelfGenerator
 from lit_ft.models.builder import find_untrained_tokens
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource, ScratchSource, resolve_path
@@ -33,7 +33,7 @@ from lit_ft.modules import refusals
 from lit_ft.modules.answering import Prompt, answer
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
-from lit_ft.optim.build import find_recipe
+from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
 from lit_ft.parallel import backend_for
 from lit_ft.processing.inputs import InputSpec
@@ -42,7 +42,7 @@ from lit_ft.training.evaluation import Evaluation
 from lit_ft.training.module import TrainableModule
 from lit_ft.training.resume import complete_checkpoint
 from lit_ft.training.run import active_run
-from lit_ft.training.step import TrainingStep, changing_the_loss
+from lit_ft.training.step import TrainingStep, wrap_training_step
 
 _LIGHTNING_LOAD_ARGUMENTS = ("map_location", "strict", "weights_only")
 
@@ -132,7 +132,7 @@ class CausalLM(TrainableModule):
             freeze=freeze or (),
         )
         self.optim = from_dict(Optim, optim, "model.optim")
-        find_recipe(self.optim)  # refuses an unknown optimizer or argument at once
+        find_optimizer_spec(self.optim)  # refuses an unknown optimizer or argument at once
         self.objective = objective or Supervised(loss, label_smoothing)
         self.packing = packing
         self.sequence_parallel = sequence_parallel
@@ -152,12 +152,12 @@ class CausalLM(TrainableModule):
 
             @wraps(subclass_callbacks)
             def configure_callbacks(self: CausalLM) -> list[Callback]:
-                callbacks: list[Callback] = listed(subclass_callbacks(self))  # Lightning allows a single one, or None
+                callbacks: list[Callback] = as_list(subclass_callbacks(self))  # Lightning allows a single one, or None
                 return callbacks + attach(self)
 
             cls.configure_callbacks = configure_callbacks  # type: ignore[method-assign]
         if "training_step" in vars(cls):
-            cls.training_step = changing_the_loss(cls.training_step)  # type: ignore[method-assign]
+            cls.training_step = wrap_training_step(cls.training_step)  # type: ignore[method-assign]
 
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
         """Store the constructor's arguments, both as they are and in the form that configs and checkpoints hold."""
@@ -244,11 +244,11 @@ class CausalLM(TrainableModule):
         )
 
     @property
-    def author(self) -> Author:
+    def self_generator(self) -> SelfGenerator:
         """What has the starting model write rows, for a data module that reads the source `self`."""
         trainer = trainer_of(self)
         run_folder = Path(trainer.default_root_dir) if trainer else None
-        return Author(self.spec, self._compute_dtype, backend_for(trainer), run_folder)
+        return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder)
 
     @property
     def _compute_dtype(self) -> torch.dtype:

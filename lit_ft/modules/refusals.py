@@ -7,9 +7,9 @@ from lightning.pytorch import Trainer
 
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.models.spec import ModelSpec
-from lit_ft.optim.build import find_recipe
+from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
-from lit_ft.optim.schedule import factor_by_step
+from lit_ft.optim.schedule import build_lr_factor
 from lit_ft.parallel import Backend, backend_for
 from lit_ft.training.memory import obstacle_to_passes
 from lit_ft.training.module import TrainableModule
@@ -40,7 +40,7 @@ def check(module: TrainableModule, fitting: bool) -> None:
         raise UsageError(f"A step in backward uses each gradient at once, which leaves no room for {obstacle}.")
     # Building the schedule refuses one that decays, if the run has no end.
     is_endless = trainer.max_epochs == -1 and trainer.max_steps == -1
-    factor_by_step(optim, optim.rate(spec.has_adapter), math.inf if is_endless else 1)
+    build_lr_factor(optim, optim.learning_rate(spec.has_adapter), math.inf if is_endless else 1)
 
 
 def compute_dtype(precision: str) -> torch.dtype:
@@ -97,18 +97,20 @@ def _check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> 
 
 def _check_optimizer(optim: Optim, has_adapter: bool, backend: Backend) -> None:
     """Refuse an optimizer that doesn't suit the adapter, or that would take another step on this strategy's shards."""
-    recipe, _ = find_recipe(optim)
+    optimizer_spec, _ = find_optimizer_spec(optim)
     if optim.lora_plus is not None and not has_adapter:
-        raise UsageError("model.optim.lora_plus sets the rate of LoRA's B matrices. Add model.lora, or remove it.")
+        raise UsageError(
+            "model.optim.lora_plus sets the learning rate of LoRA's B matrices. Add model.lora, or remove it."
+        )
     if optim.name.startswith("galore") and has_adapter:
         raise UsageError("GaLore projects the gradients of whole matrices, and LoRA has none. Choose one of the two.")
-    if backend.flattens_parameters and recipe.needs != "elements":
-        advice = "Use strategy ddp or fsdp" if recipe.needs == "matrices" else "Use strategy ddp"
+    if backend.flattens_parameters and optimizer_spec.needs != "elements":
+        advice = "Use strategy ddp or fsdp" if optimizer_spec.needs == "matrices" else "Use strategy ddp"
         raise UsageError(
             f"{optim.name} needs each parameter whole, and {backend.name} gives it flat pieces of many, on which it is "
             f"another algorithm. {advice}, or adamw."
         )
-    if backend.shards_weights and recipe.needs == "local tensors":
+    if backend.shards_weights and optimizer_spec.needs == "local tensors":
         raise UsageError(
             f"{optim.name} is not known to give the same step on the row shards of {backend.name}. "
             "Use strategy ddp, or adamw, muon or galore."

@@ -110,5 +110,5 @@ def _select_states(is_selected: np.ndarray, batch: Batch, batch_states: Callable
     trained_counts = batch.trained.sum(1).numpy()
     positions = torch.from_numpy(np.flatnonzero(np.repeat(is_selected, trained_counts)))
     states = batch_states()
-    computed_indices = None if states.rows is None else states.rows[positions]
-    return states._replace(hidden=states.hidden[upload(positions, states.hidden.device)], rows=computed_indices)
+    computed_indices = None if states.packed_index is None else states.packed_index[positions]
+    return states._replace(hidden=states.hidden[upload(positions, states.hidden.device)], packed_index=computed_indices)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lit_ft.common.batch import Batch, per_token, upload
+from lit_ft.common.batch import Batch, per_token_inputs, upload
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import Snapshot
@@ -77,7 +77,7 @@ def log_probs(engine: Engine, batch: Batch) -> Tensor:
 
 def _cache_keys(batch: Batch) -> list[bytes]:
     """Return a hash of each sequence's labels and per-token inputs, without its padding."""
-    inputs = [value for value in per_token(batch.inputs).values() if value.ndim == 2]
+    inputs = [value for value in per_token_inputs(batch.inputs).values() if value.ndim == 2]
     stacked = torch.stack([batch.labels, *inputs], -1)  # (sequences, width, 1 + inputs)
     lengths = batch.inputs["attention_mask"].sum(1).tolist()
     return [

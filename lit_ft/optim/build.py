@@ -42,7 +42,7 @@ _RESERVED_ARGUMENTS = ("params", "lr", "weight_decay")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """A description of one kind of optimizer: how to create it, what it requires, and the memory that it takes."""
 
     make: Callable[..., Optimizer]
@@ -50,9 +50,9 @@ class Recipe:
     needs: Needs
     special: SpecialParameters | None = None
     """The parameters that the optimizer treats in a way of their own, and that so need separate groups."""
-    extra: str | None = None
+    required_package: str | None = None
     """The optional package that must be installed."""
-    state: state_size.StateBytes = state_size.adam
+    state_bytes: state_size.StateBytes = state_size.adam
     """Gives the bytes of state that the optimizer keeps for a parameter."""
 
 
@@ -60,81 +60,81 @@ _32_BIT_EMBEDDINGS = SpecialParameters("32bit", lambda trainable: trainable.is_e
 _MUON_MATRICES = SpecialParameters("muon", lambda trainable: trainable.is_hidden_matrix)
 _GALORE_MATRICES = SpecialParameters("galore", lambda trainable: trainable.is_hidden_matrix)
 
-RECIPES = {
-    "adamw": Recipe(factories.adamw, needs="elements"),
-    "sgd": Recipe(factories.sgd, needs="elements", state=state_size.momentum_only),
-    "adafactor": Recipe(factories.adafactor, needs="local tensors", state=state_size.momentum_only),
-    "adamw_8bit": Recipe(
+OPTIMIZERS = {
+    "adamw": OptimizerSpec(factories.adamw, needs="elements"),
+    "sgd": OptimizerSpec(factories.sgd, needs="elements", state_bytes=state_size.momentum_only),
+    "adafactor": OptimizerSpec(factories.adafactor, needs="local tensors", state_bytes=state_size.momentum_only),
+    "adamw_8bit": OptimizerSpec(
         partial(factories.adamw_8bit, False),
         needs="local tensors",
         special=_32_BIT_EMBEDDINGS,
-        extra="bitsandbytes",
-        state=state_size.adam_8bit,
+        required_package="bitsandbytes",
+        state_bytes=state_size.adam_8bit,
     ),
-    "paged_adamw_8bit": Recipe(
+    "paged_adamw_8bit": OptimizerSpec(
         partial(factories.adamw_8bit, True),
         needs="local tensors",
         special=_32_BIT_EMBEDDINGS,
-        extra="bitsandbytes",
-        state=state_size.adam_8bit,
+        required_package="bitsandbytes",
+        state_bytes=state_size.adam_8bit,
     ),
-    "muon": Recipe(MuonWithAdamW, needs="matrices", special=_MUON_MATRICES, state=state_size.muon),
-    "galore": Recipe(
+    "muon": OptimizerSpec(MuonWithAdamW, needs="matrices", special=_MUON_MATRICES, state_bytes=state_size.muon),
+    "galore": OptimizerSpec(
         partial(factories.galore, 32),
         needs="matrices",
         special=_GALORE_MATRICES,
-        state=state_size.galore(state_size.adam, state_size.ADAM_BYTES),
+        state_bytes=state_size.galore(state_size.adam, state_size.ADAM_BYTES),
     ),
-    "galore_8bit": Recipe(
+    "galore_8bit": OptimizerSpec(
         partial(factories.galore, 8),
         needs="local tensors",
         special=_GALORE_MATRICES,
-        extra="bitsandbytes",
-        state=state_size.galore(state_size.adam_8bit, state_size.ADAM_8BIT_BYTES),
+        required_package="bitsandbytes",
+        state_bytes=state_size.galore(state_size.adam_8bit, state_size.ADAM_8BIT_BYTES),
     ),
-    "galore_adafactor": Recipe(
+    "galore_adafactor": OptimizerSpec(
         factories.galore_adafactor,
         needs="local tensors",
         special=_GALORE_MATRICES,
-        state=state_size.galore(state_size.momentum_only, 0),
+        state_bytes=state_size.galore(state_size.momentum_only, 0),
     ),
-    "lomo": Recipe(factories.lomo, needs="elements", state=state_size.momentum_only),
+    "lomo": OptimizerSpec(factories.lomo, needs="elements", state_bytes=state_size.momentum_only),
 }
 """The built-in optimizers, by the name that `model.optim.name` takes."""
 
 
-def find_recipe(optim: Optim) -> tuple[Recipe, dict[str, object]]:
-    """Return the recipe of the optimizer that `optim` names, and the user's arguments, checked and converted."""
+def find_optimizer_spec(optim: Optim) -> tuple[OptimizerSpec, dict[str, object]]:
+    """Return the spec of the optimizer that `optim` names, and the user's arguments, checked and converted."""
     if _is_class_path(optim.name):
-        recipe = _recipe_for_class(import_class("model.optim.name", optim.name, Optimizer))
+        optimizer_spec = _spec_for_class(import_class("model.optim.name", optim.name, Optimizer))
     else:
-        check_choice("model.optim.name", optim.name, RECIPES)
-        recipe = RECIPES[optim.name]
+        check_choice("model.optim.name", optim.name, OPTIMIZERS)
+        optimizer_spec = OPTIMIZERS[optim.name]
 
-    if recipe.extra:
-        require_extra(recipe.extra, f"model.optim.name={optim.name}")
-    return recipe, typed_arguments("model.optim.args", recipe.make, optim.args, _RESERVED_ARGUMENTS)
+    if optimizer_spec.required_package:
+        require_extra(optimizer_spec.required_package, f"model.optim.name={optim.name}")
+    return optimizer_spec, typed_arguments("model.optim.args", optimizer_spec.make, optim.args, _RESERVED_ARGUMENTS)
 
 
 def _is_class_path(name: str) -> bool:
     return "." in name
 
 
-def _recipe_for_class(optimizer_class: type[Optimizer]) -> Recipe:
+def _spec_for_class(optimizer_class: type[Optimizer]) -> OptimizerSpec:
     """Describe a user's optimizer class. Unless it is known to be elementwise, it is assumed to need whole tensors."""
     is_elementwise = any(optimizer_class is getattr(torch.optim, name) for name in _ELEMENTWISE_TORCH_OPTIMIZERS)
-    return Recipe(optimizer_class, needs="elements" if is_elementwise else "local tensors")
+    return OptimizerSpec(optimizer_class, needs="elements" if is_elementwise else "local tensors")
 
 
 def build_optimizer(optim: Optim, groups: list[ParameterGroup], scales_loss: bool) -> Optimizer:
     """Create the optimizer that `optim` names, over `groups`. `scales_loss` says that an fp16 loss scaler is in use."""
-    recipe, arguments = find_recipe(optim)
-    if "lr" in inspect.signature(recipe.make).parameters:
+    optimizer_spec, arguments = find_optimizer_spec(optim)
+    if "lr" in inspect.signature(optimizer_spec.make).parameters:
         arguments["lr"] = groups[0].lr  # some classes demand it, although each group has its own
 
     torch_groups = [_to_torch_group(group) for group in groups]
     try:
-        optimizer = recipe.make(torch_groups, **arguments)
+        optimizer = optimizer_spec.make(torch_groups, **arguments)
     except (TypeError, ValueError) as error:
         raise UsageError(f"model.optim: {optim.name} refuses its arguments: {first_line(error)}.") from None
 

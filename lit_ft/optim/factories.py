@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch.optim import Optimizer
 
-from lit_ft._compat.bitsandbytes import keep_from_hub_kernel
+from lit_ft._compat.bitsandbytes import block_hub_kernel
 from lit_ft.optim.galore import GaLore
 from lit_ft.optim.groups import TorchGroup
 
@@ -60,7 +60,7 @@ def adamw_8bit(
     min_8bit_size: int = 4096,
 ) -> Optimizer:
     """Create bitsandbytes' 8-bit AdamW, paged or not, with 32-bit moments for the groups that are marked `special`."""
-    keep_from_hub_kernel()
+    block_hub_kernel()
     from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
 
     class WithPreciseEmbeddings(PagedAdamW8bit if paged else AdamW8bit):  # type: ignore[misc]

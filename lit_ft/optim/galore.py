@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_ft.optim.groups import TorchGroup
-from lit_ft.parallel import placed_like, whole
+from lit_ft.parallel import full_tensor, shard_like
 
 ParameterState = dict[str, Any]
 """An optimizer's state for one parameter, such as its moments and its count of steps."""
@@ -70,7 +70,7 @@ class GaLore(Optimizer):
     def _step_projected(self, parameter: Tensor, group: TorchGroup) -> None:
         """Update a matrix: project its gradient, step the inner optimizer there, and project the update back."""
         assert parameter.grad is not None
-        gradient = whole(parameter.grad)  # (out, in), gathered if it is sharded
+        gradient = full_tensor(parameter.grad)  # (out, in), gathered if it is sharded
         is_tall = gradient.shape[0] >= gradient.shape[1]
 
         # These entries are taken out for the inner step, since an optimizer sets itself up only on an empty state.
@@ -88,7 +88,7 @@ class GaLore(Optimizer):
         state.update(projector=projector, projected_steps=steps + 1)
 
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.add_(placed_like(parameter, update @ projector if is_tall else projector @ update), alpha=self.scale)
+        parameter.add_(shard_like(parameter, update @ projector if is_tall else projector @ update), alpha=self.scale)
 
     def _compute_projector(self, gradient: Tensor, is_tall: bool) -> Tensor:
         """Return the top singular vectors of an `(out, in)` gradient: `(rank, in)` if tall, or else `(out, rank)`."""

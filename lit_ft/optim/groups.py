@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lit_ft.common.console import table
+from lit_ft.common.console import format_table
 from lit_ft.common.errors import UsageError
 from lit_ft.optim.options import Optim, ParamGroup
 
@@ -22,7 +22,7 @@ _LORA_PLUS_EMBEDDING_LR = 1e-6  # as in the LoRA+ paper
 
 
 @dataclass
-class Trainable:
+class TrainableParameter:
     """A trainable parameter, with the facts that decide its group."""
 
     parameter: nn.Parameter
@@ -42,7 +42,7 @@ class SpecialParameters(NamedTuple):
 
     label: str
     """The word that their groups' names contain."""
-    includes: Callable[[Trainable], bool]
+    includes: Callable[[TrainableParameter], bool]
 
 
 @dataclass
@@ -55,7 +55,7 @@ class ParameterGroup:
     weight_decay: float
     special: bool
     """Whether the members are the optimizer's `SpecialParameters`."""
-    members: dict[str, Trainable] = field(default_factory=dict)
+    members: dict[str, TrainableParameter] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -63,7 +63,7 @@ class ParameterGroup:
         return sum(member.shape.numel() for member in self.members.values())
 
 
-def matches(name: str, glob: str) -> bool:
+def matches_glob(name: str, glob: str) -> bool:
     """Return whether a glob matches a parameter's name, or the name of a module that holds the parameter."""
     return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
 
@@ -72,13 +72,13 @@ def check_globs(option: str, globs: Iterable[str], names: Iterable[str]) -> None
     """Raise a `UsageError` about `option` for the first glob that matches none of the parameters' `names`."""
     names = list(names) or ["none"]
     for glob in globs:
-        if not any(matches(name, glob) for name in names):
+        if not any(matches_glob(name, glob) for name in names):
             example = names[len(names) // 2]
             raise UsageError(f"{option}: {glob!r} matches no trainable parameter. They have names like {example}.")
 
 
 def build_groups(
-    trainables: Mapping[str, Trainable], optim: Optim, lr: float, special: SpecialParameters | None
+    trainables: Mapping[str, TrainableParameter], optim: Optim, lr: float, special: SpecialParameters | None
 ) -> list[ParameterGroup]:
     """Sort the parameters into groups, so that each is in exactly one and no group is empty.
 
@@ -95,7 +95,7 @@ def build_groups(
     groups: dict[str, ParameterGroup] = {}
     unused_rules = list(optim.groups)
     for name, trainable in trainables.items():
-        rule = next((rule for rule in optim.groups if matches(name, rule.match)), None)
+        rule = next((rule for rule in optim.groups if matches_glob(name, rule.match)), None)
         unused_rules = [unused for unused in unused_rules if unused is not rule]
 
         group = _empty_group_for(name, trainable, optim, lr, rule, special)
@@ -111,7 +111,7 @@ def build_groups(
 
 def _empty_group_for(
     name: str,
-    trainable: Trainable,
+    trainable: TrainableParameter,
     optim: Optim,
     lr: float,
     rule: ParamGroup | None,
@@ -170,4 +170,4 @@ def describe_groups(groups: list[ParameterGroup], total: int, how: str) -> str:
     trained = sum(group.size for group in groups)
     headline = f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}) with {how}"
     cells = [[group.name, f"{group.size:,}", f"{group.lr:.3g}", f"{group.weight_decay:g}"] for group in groups]
-    return f"{headline}\n{table(['group', 'parameters', 'rate', 'decay'], cells)}"
+    return f"{headline}\n{format_table(['group', 'parameters', 'learning rate', 'decay'], cells)}"

@@ -30,7 +30,7 @@ class ParamGroup:
         if self.lr is not None and self.lr_factor is not None:
             raise UsageError(f"model.optim.groups: give {self.match!r} either lr or lr_factor, not both.")
         if any(value is not None and not value >= 0 for value in (self.lr, self.lr_factor, self.weight_decay)):
-            raise UsageError(f"model.optim.groups: the rate and decay of {self.match!r} can't be negative.")
+            raise UsageError(f"model.optim.groups: the lr and weight_decay of {self.match!r} can't be negative.")
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Optim:
         if self.warmup >= 1 and self.warmup != int(self.warmup):
             raise UsageError(f"model.optim.warmup must be a share below 1 or a number of steps, not {self.warmup}.")
 
-    def rate(self, has_adapter: bool, defaults: tuple[float, float] | None = None) -> float:
+    def learning_rate(self, has_adapter: bool, defaults: tuple[float, float] | None = None) -> float:
         """Return the base learning rate: the user's, or else the default for this kind of training.
 
         `defaults` may give an objective's own two defaults, for an adapter and for a full fine-tune.

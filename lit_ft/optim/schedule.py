@@ -46,7 +46,7 @@ class Schedule(LRScheduler):
         return {}
 
 
-def factor_by_step(optim: Optim, lr: float, total_steps: float) -> Callable[[int], float]:
+def build_lr_factor(optim: Optim, lr: float, total_steps: float) -> Callable[[int], float]:
     """Return the function from a step to the learning rate's factor: a linear warm-up, and then `optim.schedule`.
 
     Args:
@@ -88,7 +88,9 @@ class _CustomSchedule:
     def __init__(self, optim: Optim, lr: float) -> None:
         scheduler_class = import_class("model.optim.schedule", optim.schedule, LRScheduler)
         if issubclass(scheduler_class, ReduceLROnPlateau):
-            raise UsageError("ReduceLROnPlateau is not a function of the step. EarlyStopWithRestart lowers the rate.")
+            raise UsageError(
+                "ReduceLROnPlateau is not a function of the step. EarlyStopWithRestart lowers the learning rate."
+            )
         arguments = typed_arguments("model.optim.schedule_args", scheduler_class, optim.schedule_args, ("optimizer",))
 
         self._base_lr = lr

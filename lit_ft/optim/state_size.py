@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lit_ft.optim.factories import DEFAULT_GALORE_RANK
-from lit_ft.optim.groups import Trainable
+from lit_ft.optim.groups import TrainableParameter
 
 Arguments = Mapping[str, Any]
-StateBytes = Callable[[Trainable, Arguments], float]
+StateBytes = Callable[[TrainableParameter, Arguments], float]
 
 _FP32_BYTES = 4
 ADAM_BYTES = 2 * _FP32_BYTES
@@ -19,23 +19,23 @@ ADAM_8BIT_BYTES = 2.03
 """The bytes for each weight of two 8-bit moments, with the scales of their blocks."""
 
 
-def adam(trainable: Trainable, arguments: Arguments) -> float:
+def adam(trainable: TrainableParameter, arguments: Arguments) -> float:
     """Return the bytes of two fp32 moments."""
     return ADAM_BYTES * trainable.shape.numel()
 
 
-def adam_8bit(trainable: Trainable, arguments: Arguments) -> float:
+def adam_8bit(trainable: TrainableParameter, arguments: Arguments) -> float:
     """Return the bytes of two moments, which are 8-bit for all but embeddings."""
     return trainable.shape.numel() * (ADAM_BYTES if trainable.is_embedding else ADAM_8BIT_BYTES)
 
 
-def momentum_only(trainable: Trainable, arguments: Arguments) -> float:
+def momentum_only(trainable: TrainableParameter, arguments: Arguments) -> float:
     """Return the bytes of SGD's or Adafactor's fp32 momentum, which exists only if the arguments turn it on."""
     has_momentum = arguments.get("momentum") or arguments.get("beta1")
     return _FP32_BYTES * trainable.shape.numel() if has_momentum else 0
 
 
-def muon(trainable: Trainable, arguments: Arguments) -> float:
+def muon(trainable: TrainableParameter, arguments: Arguments) -> float:
     """Return the bytes of Muon's momentum for a hidden matrix, or of Adam's moments for any other parameter."""
     return trainable.shape.numel() * (_FP32_BYTES if trainable.is_hidden_matrix else ADAM_BYTES)
 
@@ -48,7 +48,7 @@ def galore(inner: StateBytes, inner_bytes_per_weight: float) -> StateBytes:
         inner_bytes_per_weight: What the inner optimizer keeps for each value of a projected gradient.
     """
 
-    def state_bytes(trainable: Trainable, arguments: Arguments) -> float:
+    def state_bytes(trainable: TrainableParameter, arguments: Arguments) -> float:
         rank = arguments.get("rank", DEFAULT_GALORE_RANK)
         is_projected = trainable.is_hidden_matrix and min(trainable.shape) > rank
         if not is_projected:

@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import (
 from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor
-from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, placed_like, whole
+from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, full_tensor, shard_like
 from lit_ft.parallel.sequence import SequenceGroup
 from lit_ft.parallel.sharding import Sharding
 from lit_ft.parallel.zero import ZeROBackend
@@ -31,10 +31,10 @@ __all__ = [
     "StoredTensor",
     "adopt",
     "backend_for",
-    "placed_like",
+    "full_tensor",
     "require_installed",
+    "shard_like",
     "single_device",
-    "whole",
 ]
 
 
@@ -47,7 +47,7 @@ def require_installed(strategy: object) -> None:
         require_extra("deepspeed", "This trainer.strategy")
 
 
-def adopt(trainer: Trainer) -> None:
+def adopt_strategy(trainer: Trainer) -> None:
     """Make the trainer's strategy one that gives the same result as one process, or refuse it."""
     if lightning.strategy_name(trainer) == "fsdp" and isinstance(trainer.strategy, FSDPStrategy):
         lightning.replace_strategy(trainer, FSDP2Strategy())
@@ -114,7 +114,7 @@ def single_device(backend: Backend) -> Backend:
 
 
 def backend_for(trainer: Trainer | None) -> Backend:
-    """Return the backend of a trainer that `adopt` has accepted, or of one CPU if there is no trainer."""
+    """Return the backend of a trainer that `adopt_strategy` has accepted, or of one CPU if there is no trainer."""
     if trainer is None:
         return Backend(SingleDeviceStrategy())
     if isinstance(trainer.strategy, ZeROStrategy):

@@ -129,7 +129,7 @@ class Backend:
         """Whether a micro-batch may take more than one backward pass, which DDP's `static_graph` forbids."""
         return not lightning.ddp_options(self.strategy).get("static_graph")
 
-    def passes_for_all(self, needed: int) -> int:
+    def agree_on_pass_count(self, needed: int) -> int:
         """Return how many passes this rank must make of a micro-batch that by itself takes `needed`.
 
         Under sharding every pass has collectives, so all ranks make as many as the rank that needs the most.
@@ -168,18 +168,20 @@ class Backend:
         """Return the backend for a frozen model beside the trained one. It shards the weights if this one does."""
         return self
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def future_shard_of(self, whole: Tensor) -> Tensor:
         """Return the view of a parameter's values that this rank will keep once `shard_model` has run."""
         return whole
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+    def shard_model(
+        self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_local_values: bool
+    ) -> None:
         """Divide a newly built network's weights among the ranks, if the strategy shards weights.
 
         Args:
             network: The network, which is changed in place.
             blocks: Its blocks, each of which is gathered as a unit.
             dtype: The compute dtype.
-            has_own: Whether each rank has loaded the values of its `own_part`. Otherwise rank 0 has all the values.
+            has_local_values: Whether each rank has loaded the values of its future shards. Otherwise rank 0 has all.
         """
 
     # Shards of parameters
@@ -188,7 +190,7 @@ class Backend:
         """Return a view of this rank's shard of the master weights, which are those that the optimizer updates."""
         return self._local_values(parameter)
 
-    def masters_changed(self) -> None:
+    def sync_from_masters(self) -> None:
         """Bring the weights that forward passes read up to date. Call this after writing to `master` views."""
 
     def shape(self, parameter: nn.Parameter) -> torch.Size:
@@ -199,10 +201,10 @@ class Backend:
         """Return this rank's shard of a tensor with the parameter's shape: a view, or the values read from disk."""
         if isinstance(whole, Tensor):
             return self._shard_view(parameter, whole)
-        start, shape = self.span(parameter)
+        start, shape = self.shard_span(parameter)
         return whole.read(start, shape.numel()).view(shape)
 
-    def span(self, parameter: nn.Parameter) -> tuple[int, torch.Size]:
+    def shard_span(self, parameter: nn.Parameter) -> tuple[int, torch.Size]:
         """Return where this rank's shard starts in the flattened parameter, and the shard's shape.
 
         Under every strategy, a shard is one such contiguous range.
@@ -250,7 +252,7 @@ class Backend:
         """Copy this rank's shard of each of the whole `weights` into the parameter of the same name."""
         for name, parameter in parameters.items():
             self.master(parameter).copy_(self.shard_of(parameter, weights[name]))
-        self.masters_changed()
+        self.sync_from_masters()
 
     # Gradients
 

@@ -85,14 +85,16 @@ class FSDPBackend(Backend):
         """How FSDP divides the weights, gradients and optimizer state among the ranks."""
         return Sharding.fsdp(self.shard_count, offload=getattr(self.strategy, "offload", False))
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def future_shard_of(self, whole: Tensor) -> Tensor:
         """Return the range of a parameter's first dimension that this rank will keep once `shard_model` has run."""
         return _chunk(whole, self.rank % self.shard_count, self.shard_count)
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+    def shard_model(
+        self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_local_values: bool
+    ) -> None:
         """Apply `fully_shard` to each block, and then to the rest of the network.
 
-        Unless each rank `has_own` values for its shard, a unit first gets rank 0's values.
+        Unless each rank `has_local_values` values for its shard, a unit first gets rank 0's values.
         """
         mesh = self._make_mesh()
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -100,7 +102,7 @@ class FSDPBackend(Backend):
 
         broadcast_from_rank_zero(network.buffers(), self.device)
         for unit in (*blocks, network):
-            if not has_own:
+            if not has_local_values:
                 unsharded = (parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor))
                 broadcast_from_rank_zero(unsharded, self.device)
             fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
@@ -138,7 +140,7 @@ class FSDPBackend(Backend):
         return _as_dtensor_like(parameter, shard.to(self.device)).full_tensor()
 
     def _global_norm(self, norm: Tensor) -> Tensor:
-        return whole(norm)
+        return full_tensor(norm)
 
     def _state_to_save(self, parameter: nn.Parameter, value: object) -> object:
         """Return one entry of a parameter's optimizer state, as a `Shard` if it is sharded."""
@@ -151,7 +153,7 @@ class FSDPBackend(Backend):
         return super()._local_state(parameter, value)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather a DTensor from all ranks, which call this together. A plain tensor is returned as it is.
 
     This is for optimizers that need whole matrices.
@@ -159,8 +161,8 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def placed_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """Shard whole `values` as the parameter is sharded, which undoes `whole`."""
+def shard_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """Shard whole `values` as the parameter is sharded, which undoes `full_tensor`."""
     if isinstance(parameter, DTensor):
         return _as_dtensor_like(parameter, _local_chunk(parameter, values))
     return values

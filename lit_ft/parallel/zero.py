@@ -62,15 +62,17 @@ class ZeROBackend(Backend):
         """Return the backend for a frozen model. DeepSpeed's hooks serve one model, so at stage 3 FSDP shards it."""
         return FSDPBackend(self.strategy) if self.shards_weights else Backend(self.strategy)
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def future_shard_of(self, whole: Tensor) -> Tensor:
         """Return the range of a flattened parameter that this rank will keep once `shard_model` has run."""
         size = -(-whole.numel() // self.world_size)  # rounded up
         return whole.flatten()[self.rank * size :][:size]
 
-    def shard_model(self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_own: bool) -> None:
+    def shard_model(
+        self, network: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, has_local_values: bool
+    ) -> None:
         """Partition the network's parameters at stage 3, and set the units in which they are gathered.
 
-        Each rank keeps its own values for its partitions if it `has_own`, and otherwise gets those of rank 0.
+        Each rank keeps its own values for its partitions if it `has_local_values`, and otherwise gets those of rank 0.
         """
         if not self.shards_weights:
             return
@@ -79,7 +81,7 @@ class ZeROBackend(Backend):
 
         broadcast_from_rank_zero(network.buffers(), self.device)
         for unit in (*blocks, network):
-            self._partition(unit, dtype, has_own)
+            self._partition(unit, dtype, has_local_values)
 
         # As under FSDP, a block is gathered whole, whichever of its experts run.
         for block in blocks:
@@ -102,7 +104,7 @@ class ZeROBackend(Backend):
         parameters = [parameter for parameter in module.parameters() if not partitions.is_partitioned(parameter)]
         local_values = []
         if keep_local_values:
-            local_values = [self.own_part(parameter.data).clone() for parameter in parameters]
+            local_values = [self.future_shard_of(parameter.data).clone() for parameter in parameters]
 
         for parameter in parameters:
             parameter.data = parameter.data.to(dtype)
@@ -149,7 +151,7 @@ class ZeROBackend(Backend):
         torch.distributed.all_reduce(whole)
         return whole
 
-    def masters_changed(self) -> None:
+    def sync_from_masters(self) -> None:
         """Copy the master weights into the weights that forward passes read."""
         zero_optimizer = self._zero_optimizer
         if not self.shards_weights:

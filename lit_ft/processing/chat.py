@@ -14,13 +14,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_ft.processing.images import MARKER
+from lit_ft.processing.images import IMAGE_MARKER
 
 Message = dict[str, Any]
 """One turn of a dialogue: a `role`, a `content`, and perhaps `tool_calls` or `reasoning_content`."""
 Tool = dict[str, Any]
 """The JSON schema of a function that the model may call, either bare or under the key `function`."""
-Kwargs = Mapping[str, object]
+TemplateVariables = Mapping[str, object]
 """Variables for a template, such as `enable_thinking`."""
 
 PROBE = "Zq7probe7qZ"
@@ -114,16 +114,20 @@ class Chat:
 
     def _format_content(self, content: str) -> str | list[dict[str, str]]:
         """Return a message's text in the form that the template takes: a string, or a list of text and image parts."""
-        has_images = self.takes_images and MARKER in content
+        has_images = self.takes_images and IMAGE_MARKER in content
         if not has_images:
             return [{"type": "text", "text": content}] if self._needs_content_parts else content
 
         # LLaVA's files set a marker off with a newline, which is dropped because templates write their own.
-        content = re.sub(f"{MARKER}\n|\n{MARKER}$", MARKER, content)
-        segments = [segment for segment in re.split(f"({MARKER})", content) if segment]
-        return [{"type": "image"} if segment == MARKER else {"type": "text", "text": segment} for segment in segments]
+        content = re.sub(f"{IMAGE_MARKER}\n|\n{IMAGE_MARKER}$", IMAGE_MARKER, content)
+        segments = [segment for segment in re.split(f"({IMAGE_MARKER})", content) if segment]
+        return [
+            {"type": "image"} if segment == IMAGE_MARKER else {"type": "text", "text": segment} for segment in segments
+        ]
 
-    def _apply_template(self, messages: list[Message], tools: list[Tool] | None, kwargs: Kwargs, to_reply: bool) -> str:
+    def _apply_template(
+        self, messages: list[Message], tools: list[Tool] | None, kwargs: TemplateVariables, to_reply: bool
+    ) -> str:
         """Run the template on the messages as they are, with a fixed date in place of today's."""
         template = self.template if isinstance(self.template, str) else self.tokenizer.get_chat_template(tools=tools)
         if "strftime_now" in template:
@@ -149,7 +153,7 @@ class Chat:
             return True
 
     @cached_property
-    def ending(self) -> str:
+    def reply_suffix(self) -> str:
         """The text that the template writes after a reply, up to and including the special token that closes it.
 
         If there is no such token, it is all that follows the reply, less any white space at its end.
@@ -170,10 +174,10 @@ class Chat:
     @cached_property
     def end_of_turn(self) -> str | None:
         """The special token that closes a reply, such as `<|im_end|>`, or None if the template writes none."""
-        candidates = [token for token in self.special_tokens if self.ending.endswith(token)]
+        candidates = [token for token in self.special_tokens if self.reply_suffix.endswith(token)]
         return max(candidates, key=len, default=None)
 
-    def without_opening(self, prompt: str, reply: str) -> str:
+    def strip_reply_opening(self, prompt: str, reply: str) -> str:
         """Return a generated reply without the white space that some templates put after the generation prompt."""
         generation_prompt, space = self._reply_opening
         return reply.removeprefix(space) if prompt.endswith(generation_prompt) else reply
@@ -194,7 +198,7 @@ class Chat:
         return {token.content: token_id for token_id, token in added_tokens if token.special and token.content.strip()}
 
     @cached_property
-    def written_tokens(self) -> dict[str, int]:
+    def markup_tokens(self) -> dict[str, int]:
         """The id of each added token that the template writes as markup, such as `<|im_start|>` or `<think>`.
 
         Some templates build their tokens from pieces, so a few rendered dialogues are searched as well as the source.
@@ -223,7 +227,7 @@ class Chat:
         return list(dict.fromkeys(stop_ids))
 
 
-def with_defaults(template: str, kwargs: Kwargs) -> str:
+def with_defaults(template: str, kwargs: TemplateVariables) -> str:
     """Return a template whose variables have these values, unless whoever renders it gives others.
 
     The values are written into the template, so they also hold in any server that loads an export.

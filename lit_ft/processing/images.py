@@ -14,7 +14,7 @@ from transformers import BatchFeature, ProcessorMixin
 
 from lit_ft.common.errors import UsageError, first_line
 
-MARKER = "<image>"
+IMAGE_MARKER = "<image>"
 """The text that stands for an image in a message."""
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 200
@@ -172,7 +172,7 @@ class Vision:
                 f"the processor refuses an image of {image.width}×{image.height} ({first_line(error)})"
             ) from None
 
-    def text_for(self, size: tuple[int, int]) -> str:
+    def expand_marker(self, size: tuple[int, int]) -> str:
         """Return the placeholder tokens, as text, that replace the marker for an image of this `(width, height)`."""
         if size not in self._text_by_size:
             processed = self.process(Image.new("RGB", size, "gray"), return_text_replacement_offsets=True)

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, Kwargs, any_of
+from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, TemplateVariables, any_of
 
 _REASONING_PROBE = "Zq7thought7qZ"  # stands for a made-up reply's reasoning, as `PROBE` stands for its answer
 _THINKING_VARIABLES = ("enable_thinking", "thinking")
@@ -47,8 +47,8 @@ class Reasoning:
     """The way in which one chat template writes reasoning.
 
     Attributes:
-        switch: The template variable that turns thinking on, such as `{"enable_thinking": True}`. It is empty unless
-            thinking is off by default and the user has given that variable no value.
+        thinking_switch: The template variable that turns thinking on, such as `{"enable_thinking": True}`.
+            It is empty unless thinking is off by default and the user has given that variable no value.
         tags: The markup around the reasoning, or None if the template knows no reasoning.
         takes_inline: Whether a reply's content may hold its reasoning in `<think>` tags.
         markers: The tokens that only reasoning is written with.
@@ -56,8 +56,8 @@ class Reasoning:
 
     def __init__(self, chat: Chat) -> None:
         prompt = chat.probe([QUESTION], to_reply=True)
-        self.switch = _find_thinking_switch(chat, prompt)
-        self.tags = _find_tags(chat, self.switch)
+        self.thinking_switch = _find_thinking_switch(chat, prompt)
+        self.tags = _find_tags(chat, self.thinking_switch)
         if self.tags is None and "think>" in chat.source:
             self.tags = THINK
 
@@ -71,8 +71,8 @@ class Reasoning:
 
         markup = "" if self.tags is None else self.tags.before + self.tags.after
         self.markers = {THINK.opener, THINK.closer}
-        for token in chat.written_tokens:
-            if token in markup and token not in before_answer + chat.ending:
+        for token in chat.markup_tokens:
+            if token in markup and token not in before_answer + chat.reply_suffix:
                 self.markers.add(token)
 
     @property
@@ -88,7 +88,7 @@ class Reasoning:
         """Return whether a prompt ends with the closing tag, so that the model must answer without reasoning."""
         return self.tags is not None and _ends_with_tag(prompt, self.tags.closer)
 
-    def inline(self, content: str) -> Split:
+    def split_message(self, content: str) -> Split:
         """Split the content of a message in the data, which may begin with reasoning in `<think>` tags.
 
         The opening tag may be missing if the template uses these tags, since a prompt may have written it.
@@ -124,7 +124,7 @@ def _starts_with_reasoning(reply: str, prompt: str, tags: Tags) -> bool:
     return is_opened or (tags.closer == THINK.closer and tags.closer in reply)
 
 
-def _find_thinking_switch(chat: Chat, default_prompt: str) -> Kwargs:
+def _find_thinking_switch(chat: Chat, default_prompt: str) -> TemplateVariables:
     """Return the thinking variable, set to True, that changes the prompt and that the user hasn't set, or nothing."""
     for name in _THINKING_VARIABLES:
         if chat.reads(name) and not chat.has_default(name):
@@ -141,7 +141,7 @@ def _repeats_think_tags(chat: Chat) -> bool:
     return after_question.count(THINK.closer) > 1
 
 
-def _find_tags(chat: Chat, switch: Kwargs) -> Tags | None:
+def _find_tags(chat: Chat, switch: TemplateVariables) -> Tags | None:
     """Return the markup that the template puts around a reply's `reasoning_content`, or None if it writes none.
 
     Some templates write reasoning only before a tool call, so a reply with a call is tried after a plain one.
@@ -163,7 +163,7 @@ def _find_tags(chat: Chat, switch: Kwargs) -> Tags | None:
         if THINK.closer in after:
             return THINK if has_call else Tags(THINK.before, after, THINK.closer)
 
-        first_token = any_of(chat.written_tokens).search(after)
+        first_token = any_of(chat.markup_tokens).search(after)
         closer = first_token[0] if first_token else after.strip()
         if before.strip() and closer:
             if has_call:

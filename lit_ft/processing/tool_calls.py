@@ -55,7 +55,7 @@ def split_calls(chat: Chat, answer: str, reply: str, prompt: str, tools: list[To
 def _split_with_tokenizer(chat: Chat, answer: str, reply: str, prompt: str) -> tuple[str, list[Call]]:
     """Return the text and the calls that the tokenizer's parser finds in a reply, or `answer` alone if it has none."""
     with suppress(Exception):  # a reply that doesn't parse has no valid call
-        message = chat.tokenizer.parse_response(reply + chat.ending, prefix=prompt)
+        message = chat.tokenizer.parse_response(reply + chat.reply_suffix, prefix=prompt)
         calls = [_as_call(raw_call) for raw_call in message.get("tool_calls") or ()]
         if calls:
             text = message.get("content") or ""

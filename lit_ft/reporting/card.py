@@ -92,7 +92,7 @@ def _scores(history: History, step: int) -> list[str]:
             lines.append(f"| {' | '.join(cells)} |")
         paragraphs += ["## Scores", "\n".join(lines)]
 
-    drifts = [record["val/drift"] for record in history.steps if record["step"] == step and "val/drift" in record]
+    drifts = [record["val/drift"] for record in history.fit_records if record["step"] == step and "val/drift" in record]
     if drifts and drifts[-1]:  # after a restart a step has several records, and the last one counts
         paragraphs.append(
             f"On general prompts, its KL divergence from the starting model is {drifts[-1]:.3f} nats a token."

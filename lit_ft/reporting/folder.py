@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.common.errors import UsageError
-from lit_ft.common.files import sole_writer, write_text
+from lit_ft.common.files import write_lock, write_text
 from lit_ft.reporting.history import History
 
 RUN_VERSION = 1
@@ -40,7 +40,9 @@ class RunInfo(TypedDict, total=False):
     """The model's answers to a few rows, before and after training."""
 
 
-def choose(root_dir: str | None, ckpt_path: str | None, fitting: bool, writes: bool) -> tuple[Path, Path | None]:
+def choose_folder_and_checkpoint(
+    root_dir: str | None, ckpt_path: str | None, fitting: bool, writes: bool
+) -> tuple[Path, Path | None]:
     """Return the folder for one call of the `Trainer`, and the checkpoint that the call starts from, if any.
 
     A fit is refused a folder that holds another run.
@@ -92,7 +94,7 @@ def lock_folder(folder: Path, is_new: bool = False) -> Iterator[None]:
             stack.callback(_remove_if_empty, folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(sole_writer(folder, folder / ".lock", "set another trainer.default_root_dir"))
+            stack.enter_context(write_lock(folder, folder / ".lock", "set another trainer.default_root_dir"))
         except OSError as error:
             cause = error.strerror or "no room"
             raise UsageError(f"Can't write to {folder}: {cause}. Set trainer.default_root_dir.") from None
@@ -124,7 +126,7 @@ def holds_a_run(folder: Path) -> bool:
     The scores of `validate` and `test` don't count, so that a baseline may be taken in the folder first.
     """
     has_files = any((folder / name).exists() for name in ("run.json", "sequence.json", "checkpoints", "model"))
-    return has_files or bool(History.of_run(folder).steps)
+    return has_files or bool(History.from_run_folder(folder).fit_records)
 
 
 def write_run(folder: Path, run: Mapping[str, object]) -> None:

@@ -61,7 +61,7 @@ def loss_figure(records: Sequence[Record]) -> Figure:
 
     with _styled():
         figure = Figure(figsize=(9, 4), layout="constrained")
-        curves(figure.subplots(), records, labels, "Loss", explain_marks=True)
+        plot_curves(figure.subplots(), records, labels, "Loss", explain_marks=True)
     return figure
 
 
@@ -81,7 +81,7 @@ def detail_figure(records: Sequence[Record]) -> Figure:
     with _styled():
         figure = Figure(figsize=(9, 2.8 * grid_height), layout="constrained")
         for number, (title, labels) in enumerate(panels.items(), 1):
-            curves(figure.add_subplot(grid_height, 2, number), records, labels, title)
+            plot_curves(figure.add_subplot(grid_height, 2, number), records, labels, title)
     return figure
 
 
@@ -179,7 +179,7 @@ def _set_slanted_xticks(axes: Axes, labels: Sequence[str], degrees: int) -> None
     axes.set_xticks(range(len(labels)), labels, rotation=degrees, ha="right", rotation_mode="anchor")
 
 
-def curves(
+def plot_curves(
     axes: Axes, records: Sequence[Record], labels: dict[str, str], title: str, explain_marks: bool = False
 ) -> None:
     """Plot logged metrics against the step, with marks for restarts and skipped steps.

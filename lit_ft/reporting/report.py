@@ -42,8 +42,8 @@ def _write_run_report(folder: Path) -> Path:
     from lit_ft.reporting import plots  # matplotlib takes a while to import
 
     run = read_run(folder)
-    history = History.of_run(folder)
-    steps = history.steps
+    history = History.from_run_folder(folder)
+    steps = history.fit_records
     loss_figure = plots.loss_figure(steps)
     with atomic(folder / "loss.png") as draft:
         draft.write_bytes(plots.render(loss_figure, "png"))
@@ -83,7 +83,7 @@ def _write_sequence_report(folder: Path) -> Path:
         "sequence.html.jinja",
         sequence=sequence,
         scores_image=_to_data_uri(figure),
-        summary_metrics={name: sequence[name] for name in sequence_file.FIGURES},
+        summary_metrics={name: sequence[name] for name in sequence_file.SUMMARY_METRICS},
         run_folders=relative_run_folders,
     )
 
@@ -103,7 +103,7 @@ def _test_scores(history: History) -> dict[str, float]:
     """Return the latest value of each test set's scores, under names of the form `<set>/<score>`."""
     return {
         name.removeprefix("test/"): value
-        for record in history.rows
+        for record in history.records
         for name, value in record.items()
         if name.startswith("test/") and name != "test/loss"
     }

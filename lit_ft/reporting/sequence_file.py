@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lit_ft.common.errors import UsageError
-from lit_ft.common.files import file_name, write_text
+from lit_ft.common.files import safe_file_name, write_text
 from lit_ft.metrics.sequence import Average, BackwardTransfer, Forgetting, ForwardTransfer
 from lit_ft.reporting.folder import JsonObject
 
 NAME = "sequence.json"
 VERSION = 1
-FIGURES = {
+SUMMARY_METRICS = {
     "average": Average,
     "backward_transfer": BackwardTransfer,
     "forward_transfer": ForwardTransfer,
@@ -23,17 +23,17 @@ FIGURES = {
 
 def run_folder(folder: Path, tasks: Sequence[str], num_trained: int) -> Path:
     """Return the folder, within the sequence's `folder`, of the run of the model after `num_trained` of the `tasks`."""
-    label = file_name(tasks[num_trained - 1]) if num_trained else "start"
+    label = safe_file_name(tasks[num_trained - 1]) if num_trained else "start"
     return folder / "tasks" / f"{num_trained}-{label}"
 
 
-def figures(scores: Sequence[Sequence[float]]) -> dict[str, float | None]:
+def compute_summary_metrics(scores: Sequence[Sequence[float]]) -> dict[str, float | None]:
     """Compute the summary metrics of a score matrix, where `scores[n][t]` is task `t`'s score after `n` tasks.
 
     A metric that needs more tasks than have been trained on is None.
     """
     values = {}
-    for name, metric_class in FIGURES.items():
+    for name, metric_class in SUMMARY_METRICS.items():
         metric = metric_class()
         for model_scores in scores:
             metric.update(model_scores)

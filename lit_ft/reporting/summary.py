@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from lit_ft.common.console import count, table
+from lit_ft.common.console import format_count, format_table
 from lit_ft.reporting.folder import RunInfo, read_run
 from lit_ft.reporting.history import History
 
@@ -35,7 +35,7 @@ def before_and_after(history: History, exported_step: int | None) -> list[ScoreC
 
     The last validation stands for the exported model if none was run at `exported_step`.
     """
-    validations = [record for record in history.steps if "val/loss" in record]
+    validations = [record for record in history.fit_records if "val/loss" in record]
     if not validations:
         return []
     start = validations[0] if validations[0]["step"] == 0 else {}
@@ -49,19 +49,19 @@ def before_and_after(history: History, exported_step: int | None) -> list[ScoreC
     return changes
 
 
-def of_fit(folder: Path) -> str:
+def format_fit_summary(folder: Path) -> str:
     """Return the text that the console shows at the end of the fit whose files are in `folder`."""
     run = read_run(folder)
-    history = History.of_run(folder)
+    history = History.from_run_folder(folder)
     outcome = f"{run['status']}, and diverged" if _diverged_loss(run, history) else run["status"]
     lines = [f"Run {outcome}."]
-    if num_skipped := sum(record.get("train/skipped", 0) for record in history.rows):
-        lines.append(f"{count(int(num_skipped), 'step')} skipped, because the loss or gradient was not finite.")
+    if num_skipped := sum(record.get("train/skipped", 0) for record in history.records):
+        lines.append(f"{format_count(int(num_skipped), 'step')} skipped, because the loss or gradient was not finite.")
 
     if changes := before_and_after(history, run["exported_step"]):
         cells = [[f"{set_name} {score}", number(start), number(final)] for set_name, score, start, final in changes]
-        lines.append(table(["validation", "start", "final"], cells))
-    elif losses := [record["train/loss"] for record in history.rows if "train/loss" in record]:
+        lines.append(format_table(["validation", "start", "final"], cells))
+    elif losses := [record["train/loss"] for record in history.records if "train/loss" in record]:
         lines.append(f"Training loss went from {number(losses[0])} to {number(losses[-1])}.")
 
     lines += findings(run, history)
@@ -84,7 +84,7 @@ def findings(run: RunInfo, history: History) -> list[str]:
         )
     for set_name, num_rows in run.get("leaks", {}).items():
         sentences.append(
-            f"Warning: the validation set {set_name} has {count(num_rows, 'row')} of the training data, "
+            f"Warning: the validation set {set_name} has {format_count(num_rows, 'row')} of the training data, "
             "so its scores flatter the model."
         )
     return sentences
@@ -110,7 +110,7 @@ def _diverged_loss(run: RunInfo, history: History) -> tuple[float, float] | None
     losses = [(start, final) for _, score, start, final in changes if score == "loss" and start is not None]
 
     train_losses = [
-        record["train/loss"] for record in history.rows if "train/loss" in record and not record.get("train/skipped")
+        record["train/loss"] for record in history.records if "train/loss" in record and not record.get("train/skipped")
     ]
     if train_losses and not run.get("exported_step"):
         first_loss = max(train_losses[:_FIRST_STEPS]) if len(train_losses) > _SHORT_RUN_STEPS else train_losses[0]
@@ -142,12 +142,12 @@ def by_set(scores: dict[str, float]) -> dict[str, dict[str, float]]:
     return sets
 
 
-def of_scores(scores: dict[str, float]) -> str:
+def format_score_table(scores: dict[str, float]) -> str:
     """Return scores named `<stage>/<set>/<score>` as a text table, with a line for each set."""
     sets = by_set(scores)
     columns = list(dict.fromkeys(score for set_scores in sets.values() for score in set_scores))
     cells = [[name, *(number(set_scores.get(score)) for score in columns)] for name, set_scores in sets.items()]
-    return table(["set", *columns], cells)
+    return format_table(["set", *columns], cells)
 
 
 def number(value: float | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from lightning.pytorch import Callback
 
 from lit_ft.callbacks.predictions import PredictionWriter
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 
 
 class TrainerOptions(Protocol):
@@ -28,8 +28,8 @@ def default_epochs(options: TrainerOptions) -> int | None:
     return 1
 
 
-def missing_writer(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
+def missing_prediction_writer(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
     """Return the callbacks to add so that predictions are saved: a `PredictionWriter`, unless there is one already."""
-    if any(isinstance(callback, PredictionWriter) for callback in listed(callbacks)):
+    if any(isinstance(callback, PredictionWriter) for callback in as_list(callbacks)):
         return []
     return [PredictionWriter()]

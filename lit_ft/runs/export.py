@@ -31,7 +31,7 @@ def find_checkpoint(path: Path) -> Path:
     if not path.is_dir() or checkpoint_file.is_checkpoint(path):
         checkpoint = checkpoint_file.locate(str(path), path)
     else:
-        checkpoint = checkpoint_file.newest_whole(path, up_to=read_run(path).get("exported_step"))
+        checkpoint = checkpoint_file.newest_intact(path, up_to=read_run(path).get("exported_step"))
     if checkpoint is None:
         raise UsageError(f"{path} has no checkpoint.")
     return checkpoint
@@ -44,7 +44,7 @@ def write_export(
     dtype: torch.dtype,
     overrides: Mapping[str, object],
     blend: float | None = None,
-    whole: bool = False,
+    merge_any_adapter: bool = False,
 ) -> None:
     """Rebuild the model that `checkpoint` was trained from, and write it to `folder` with its weights and model card.
 
@@ -55,9 +55,9 @@ def write_export(
         dtype: The type of the written weights.
         overrides: Model options that replace the checkpoint's, such as the place of a base model that has moved.
         blend: If set, write the starting weights plus this multiple of the change that training made.
-        whole: Whether the result must stand alone, so that an adapter is merged if there is one.
+        merge_any_adapter: Whether the result must stand alone, so that an adapter is merged if there is one.
     """
-    seed_everything(checkpoint.ours["seed"], verbose=False)  # frozen adapters and added tokens start as they did
+    seed_everything(checkpoint.metadata["seed"], verbose=False)  # frozen adapters and added tokens start as they did
     options = {**checkpoint.model_options(), **overrides}
     if "pretrained" not in options and "model_type" not in (options.get("config") or {}):
         raise UsageError(
@@ -66,19 +66,19 @@ def write_export(
     module = getattr(lit_ft, checkpoint.model_class)(**options)
     spec = module.spec
 
-    merge = merge or spec.exports_merged or (whole and spec.has_adapter)
+    merge = merge or spec.exports_merged or (merge_any_adapter and spec.has_adapter)
     checkpoint.check_model(spec.identity(), "Name the right one with --pretrained.")
     if merge and not spec.has_adapter:
         raise UsageError(f"{checkpoint.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
     if merge and spec.source.quantized_by:
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
 
-    chat_template = checkpoint.ours["chat_template"]
+    chat_template = checkpoint.metadata["chat_template"]
     write_checkpoint(spec, checkpoint.weights, checkpoint.path, folder, chat_template, merge, dtype, blend)
 
     # The history's scores are those of the trained weights, so the card of a blend leaves them out.
-    history = History(checkpoint.ours["history"] if blend is None else "")
-    facts = checkpoint.ours.get("facts", {}) | {"blend": blend}
+    history = History(checkpoint.metadata["history"] if blend is None else "")
+    facts = checkpoint.metadata.get("facts", {}) | {"blend": blend}
     is_adapter = spec.has_adapter and not merge
     card = model_card(spec, is_adapter, checkpoint.step, history, facts, chat_template, options)
     (folder / "README.md").write_text(card, encoding="utf-8")

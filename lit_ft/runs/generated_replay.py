@@ -16,19 +16,19 @@ from lightning.pytorch import Trainer
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.batch import IGNORE
-from lit_ft.common.console import count, log, quiet
+from lit_ft.common.console import format_count, log, quiet
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import remove, write_text
 from lit_ft.data.base import PlannedData
 from lit_ft.data.finetune import FineTuneData
 from lit_ft.data.sets import SequenceSet
-from lit_ft.generation.own_text import SAMPLING, Author
 from lit_ft.generation.predictor import continue_prompts
+from lit_ft.generation.self_generated import SAMPLING, SelfGenerator
 from lit_ft.modules.causal import CausalLM
 from lit_ft.modules.refusals import compute_dtype
 from lit_ft.parallel import backend_for
 
-NAME = "generated.jsonl"
+FILE_NAME = "generated.jsonl"
 """The file of the generated rows, in the folder of their task's run."""
 
 _WRITER_STEPS = 64
@@ -64,7 +64,7 @@ def check(task: SequenceSet, model: CausalLM) -> None:
 
 
 def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, trainer: Mapping[str, Any]) -> None:
-    """Generate rows like the task's, and write them to `NAME` in the folder. All ranks call this together.
+    """Generate rows like the task's, and write them to `FILE_NAME` in the folder. All ranks call this together.
 
     Args:
         folder: The folder of the task's run.
@@ -93,20 +93,20 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
     gc.collect()
 
     def generate_rows() -> None:
-        row_count = data.memory_size(task)
+        row_count = data.replay_memory_size(task)
         writer = model.changed(pretrained=writer_folder / "model")
-        prompts = _write_prompts(Author(writer.spec, dtype, backend, None), prompt_format, row_count, examples)
+        prompts = _write_prompts(SelfGenerator(writer.spec, dtype, backend, None), prompt_format, row_count, examples)
         if not prompts:
             raise UsageError(
                 f"The model wrote no new prompt for {task.name}. Raise model.optim.lr, or replay examples."
             )
 
-        author = Author(model.spec, dtype, backend, None)
-        answers = _answer_prompts(author, prompts, int(task.trained.max()), _usual_stop_token(sample))
+        generator = SelfGenerator(model.spec, dtype, backend, None)
+        answers = _answer_prompts(generator, prompts, int(task.trained.max()), _usual_stop_token(sample))
         lines = [_json_line(model.tokenizer, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-        write_text(folder / NAME, "".join(lines))
+        write_text(folder / FILE_NAME, "".join(lines))
         remove(writer_folder)
-        log.info(f"{count(len(lines), 'generated row')} will stand in for {task.name}: {folder / NAME}")
+        log.info(f"{format_count(len(lines), 'generated row')} will stand in for {task.name}: {folder / FILE_NAME}")
 
     backend.on_rank_zero(generate_rows)
 
@@ -154,7 +154,7 @@ def _train_writer(
 
 
 def _write_prompts(
-    writer: Author, prompt_format: _PromptFormat, row_count: int, examples: SequenceSet
+    writer: SelfGenerator, prompt_format: _PromptFormat, row_count: int, examples: SequenceSet
 ) -> list[list[int]]:
     """Return up to `row_count` distinct prompts that the writer finished, none of which is among the `examples`."""
     settings = {**SAMPLING, "eos_token_id": prompt_format.end_id, "max_new_tokens": prompt_format.max_tokens}
@@ -169,10 +169,12 @@ def _write_prompts(
     return [list(ids) for ids in prompts][:row_count]
 
 
-def _answer_prompts(author: Author, prompts: list[list[int]], max_tokens: int, stop_id: int) -> list[list[int]]:
+def _answer_prompts(
+    generator: SelfGenerator, prompts: list[list[int]], max_tokens: int, stop_id: int
+) -> list[list[int]]:
     """Return the model's greedy answer to each prompt, followed by `stop_id` unless it was cut off."""
     settings = {"do_sample": False, "max_new_tokens": max_tokens}
-    answers = author.with_model(seed_offset=1, generate=lambda engine: continue_prompts(engine, prompts, settings))
+    answers = generator.with_model(seed_offset=1, generate=lambda engine: continue_prompts(engine, prompts, settings))
     return [[*answer, stop_id] if len(answer) < max_tokens else answer for answer in answers]
 
 

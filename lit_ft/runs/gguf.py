@@ -10,12 +10,12 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_ft.common.errors import UsageError
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 from lit_ft.processing.chat import PROBE, Chat, start_ids
 
-CONVERTED = ("f32", "f16", "bf16", "q8_0")
+CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
 """The GGUF types that the converter writes directly."""
-QUANTIZED = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
+QUANTIZER_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
 """The GGUF types that `llama-quantize` makes from the converter's output."""
 _CONVERTER = "convert_hf_to_gguf.py"
 
@@ -26,7 +26,7 @@ class Converter:
     The constructor looks for llama.cpp's programs, so that a missing one is known before any weights load.
 
     Args:
-        gguf_type: The type of the written weights, from `CONVERTED` or `QUANTIZED`.
+        gguf_type: The type of the written weights, from `CONVERTER_TYPES` or `QUANTIZER_TYPES`.
         clone: A clone of llama.cpp. The default is `$LLAMA_CPP`. The `PATH` is searched after it.
     """
 
@@ -43,13 +43,13 @@ class Converter:
                 f"--gguf needs llama.cpp's {_CONVERTER}. Run `git clone https://github.com/ggml-org/llama.cpp` and "
                 "`pip install sentencepiece`, and name the clone with --llama_cpp."
             )
-        if gguf_type in QUANTIZED and self._quantizer is None:
+        if gguf_type in QUANTIZER_TYPES and self._quantizer is None:
             raise UsageError(f"--gguf {gguf_type} needs llama.cpp's llama-quantize on the PATH. q8_0 does without it.")
 
     def __call__(self, folder: Path, trust_remote_code: bool) -> None:
         """Write `model.gguf` and a `Modelfile` into `folder`, from the model that it holds."""
         gguf_file = folder / "model.gguf"
-        if self._gguf_type in CONVERTED:
+        if self._gguf_type in CONVERTER_TYPES:
             self._convert(folder, gguf_file, self._gguf_type)
         else:
             unquantized = folder / "unquantized.gguf"
@@ -59,8 +59,8 @@ class Converter:
 
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         generation_config = json.loads((folder / "generation_config.json").read_bytes())
-        stop_ids = listed(generation_config.get("eos_token_id"))
-        (folder / "Modelfile").write_text(modelfile(tokenizer, stop_ids), encoding="utf-8")
+        stop_ids = as_list(generation_config.get("eos_token_id"))
+        (folder / "Modelfile").write_text(ollama_modelfile(tokenizer, stop_ids), encoding="utf-8")
 
     def _convert(self, folder: Path, gguf_file: Path, gguf_type: str) -> None:
         """Run llama.cpp's converter on the model in `folder`."""
@@ -78,7 +78,7 @@ def _run_llama_cpp(*command: object) -> None:
         raise UsageError(f"llama.cpp could not convert the model: {cause.rstrip('.')}. Nothing was written.")
 
 
-def modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
+def ollama_modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
     """Return the text of an Ollama `Modelfile` that prompts and stops the model as it was trained.
 
     It always has a template, because Ollama would otherwise guess at one.

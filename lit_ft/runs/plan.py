@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypedDict
 
 import torch
 
-from lit_ft.common.console import count, table
+from lit_ft.common.console import format_count, format_table
 from lit_ft.compute.budget import Budget, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
@@ -14,7 +14,7 @@ from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import Sharding
-from lit_ft.training.memory import memory_setting, with_other_models
+from lit_ft.training.memory import build_memory_config, with_other_models
 
 _ASSUMED_LENGTH = 4096  # of an example, when neither the data nor data.max_length says
 _DEVICE_COUNTS = [2**power for power in range(1, 11)]  # those that the advice may name
@@ -96,11 +96,11 @@ class FitPlan:
 
     def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
         """Return the config of this fit with the model and the sharding given. Without data, it assumes a length."""
-        config = memory_setting(model, self.data, self.callbacks, trains=True)
-        if not config.longest:
+        config = build_memory_config(model, self.data, self.callbacks, trains=True)
+        if not config.longest_tokens:
             context_length = self.data.spec.context_length or _ASSUMED_LENGTH
-            config.longest = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
-            config.batch_tokens = config.longest * self.data.batch_size
+            config.longest_tokens = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
+            config.batch_tokens = config.longest_tokens * self.data.batch_size
 
         config = replace(config, device=self.hardware.device, dtype=self.hardware.dtype, sharding=sharding)
         return with_other_models(config, model)
@@ -175,7 +175,7 @@ class FitPlan:
         return {
             "fits": budget.fits,
             "pass_tokens": budget.pass_tokens,
-            "checkpointed_blocks": budget.checkpointed,
+            "checkpointed_blocks": budget.checkpointed_count,
             "host_bytes": estimate.host,
             "device_bytes": {
                 "weights": estimate.weights,
@@ -198,11 +198,12 @@ class FitPlan:
         checkpoint_gb = figures["checkpoint_bytes"] / _GB
         lines = [
             self._describe_passes(),
-            table(["on each device", "GB"], device_sizes),
+            format_table(["on each device", "GB"], device_sizes),
             f"The host needs {host_gb:.1f} GB for each device. A checkpoint is {checkpoint_gb:.2f} GB.",
         ]
-        if figures["steps"] and figures["tokens"]:
-            lines.append(f"The run takes {count(figures['steps'], 'step')} and {count(figures['tokens'], 'token')}.")
+        steps, tokens = figures["steps"], figures["tokens"]
+        if steps and tokens:
+            lines.append(f"The run takes {format_count(steps, 'step')} and {format_count(tokens, 'token')}.")
 
         capacity = f"{self.hardware.capacity / _GB:.3g} GB"
         if figures["fits"]:
@@ -215,12 +216,11 @@ class FitPlan:
     def _describe_passes(self) -> str:
         """Return the sentences that give the longest example, the size of a pass and the checkpointed blocks."""
         budget = self._budget
-        longest = self._estimator.setting.longest
+        longest = self._estimator.config.longest_tokens
         verb = "has" if self._has_data else "is taken to have"
 
         passes = f"Passes have up to {max(budget.pass_tokens, longest):,}"
-        if budget.checkpointed:
-            passes += (
-                f", with activation checkpointing in {budget.checkpointed} of {len(self._estimator.blocks)} blocks"
-            )
+        if budget.checkpointed_count:
+            block_count = len(self._estimator.blocks)
+            passes += f", with activation checkpointing in {budget.checkpointed_count} of {block_count} blocks"
         return f"The longest example {verb} {longest:,} tokens. {passes}."

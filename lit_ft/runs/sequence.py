@@ -21,17 +21,17 @@ from lightning.pytorch import Callback, Trainer
 from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.callback import EWC
 from lit_ft.callbacks.lwf import LwF
-from lit_ft.common.console import log, table
+from lit_ft.common.console import format_table, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.files import atomic, write_text
-from lit_ft.common.options import listed
+from lit_ft.common.options import as_list
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import backend_for
 from lit_ft.reporting import report, sequence_file, summary
 from lit_ft.reporting.folder import holds_a_run, lock_folder, new_folder
 from lit_ft.runs import generated_replay
-from lit_ft.runs.defaults import default_epochs, missing_writer
+from lit_ft.runs.defaults import default_epochs, missing_prediction_writer
 from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings
 from lit_ft.runs.tasks import Task, find_tasks
 from lit_ft.training.run import run_of
@@ -166,7 +166,7 @@ class TaskSequence:
 
             is_replayed = task is not self.tasks[-1] and task.name in self._replay_sets(len(self.tasks))
             if is_replayed:
-                data.remember(sets["train"])
+                data.replay_sample(sets["train"])
                 if self._uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
@@ -230,7 +230,7 @@ class TaskSequence:
 
     def _callbacks(self) -> list[Callback]:
         """Return the callbacks among the trainer's options, as a list."""
-        return listed(self.trainer_options.get("callbacks"))
+        return as_list(self.trainer_options.get("callbacks"))
 
     def _is_rank_zero(self) -> bool:
         """Return whether this process is the one that writes files, which only a `Trainer` can tell."""
@@ -261,7 +261,7 @@ class TaskSequence:
         """Return a new `Trainer` for one task's run, with copies of the callbacks. Number 0 scores the start."""
         options: dict[str, Any] = copy.deepcopy({**self.trainer_options, "callbacks": self._callbacks()})
         callbacks = options["callbacks"]
-        callbacks += missing_writer(callbacks)
+        callbacks += missing_prediction_writer(callbacks)
         for callback in list(callbacks):
             if isinstance(callback, EWC) and task_number > 1:  # it goes on from the state that the last task saved
                 callback.reference = None
@@ -290,7 +290,7 @@ class TaskSequence:
         earlier_tasks = self.tasks[: max(0, task_number - 1)]
         for earlier_number, task in enumerate(earlier_tasks, 1):
             if self._uses_generated_replay:
-                sets[task.name] = str(self._run_folder(earlier_number) / generated_replay.NAME)
+                sets[task.name] = str(self._run_folder(earlier_number) / generated_replay.FILE_NAME)
             else:
                 sets[task.name] = str(task.folder)
         return sets
@@ -300,7 +300,7 @@ class TaskSequence:
         if not self._uses_generated_replay or task_number == 0:
             return
         run_folder = self._run_folder(task_number)
-        if (run_folder / generated_replay.NAME).exists():
+        if (run_folder / generated_replay.FILE_NAME).exists():
             return
 
         model = self._build_model(num_trained=task_number)
@@ -343,7 +343,7 @@ class TaskSequence:
         for task in tasks:
             check_choice("metric", self.metric, task_scores.get(task.name, {}))
         self.measured[num_trained].update(task_scores)
-        log.info(summary.of_scores(scores))
+        log.info(summary.format_score_table(scores))
         backend_for(trainer).on_rank_zero(self._write_results)
 
     def _results(self) -> dict[str, Any]:
@@ -358,7 +358,7 @@ class TaskSequence:
             "metric": self.metric,
             "score_on": self.score_on,
             "scores": score_matrix,
-            **sequence_file.figures(score_matrix),
+            **sequence_file.compute_summary_metrics(score_matrix),
             "measured": self.measured,
             "digests": self._digests,
             "settings": self._settings(),
@@ -388,12 +388,12 @@ class TaskSequence:
         ]
         figures = [
             f"{name.replace('_', ' ')} {results[name]:.4f}"
-            for name in sequence_file.FIGURES
+            for name in sequence_file.SUMMARY_METRICS
             if results[name] is not None
         ]
         lines = [
             f"\n{self.metric}:",
-            table(["after", *self._task_names], table_lines),
+            format_table(["after", *self._task_names], table_lines),
             ", ".join(figures),
             f"Model:  {self.folder / 'model'}",
             f"Report: {self.folder / 'report.html'}",

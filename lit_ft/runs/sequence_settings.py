@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lit_ft.common.options import listed, run_seed, to_serializable
+from lit_ft.common.options import as_list, run_seed, to_serializable
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.training.config import arguments_of, is_ours
@@ -44,7 +44,7 @@ def collect_settings(
     trainer["global_batch_size"] = data.batch_size * trainer_options.get("accumulate_grad_batches", 1) * world_size
 
     sections = {"model": model.options, "data": data.options, "trainer": trainer}
-    for callback in listed(trainer_options.get("callbacks")):
+    for callback in as_list(trainer_options.get("callbacks")):
         if is_ours(callback):
             sections[type(callback).__name__] = arguments_of(callback)
     objective = model.arguments["objective"]

@@ -43,7 +43,7 @@ def attach(module: TrainableModule) -> list[Callback]:
     trainer = module.trainer
     if active_run(trainer) is not None:  # a subclass's `configure_callbacks` has called ours already
         return []
-    parallel.adopt(trainer)
+    parallel.adopt_strategy(trainer)
     run = Run(module)
     tuner_overrides = list(Tuning(run).overrides())
 

@@ -95,8 +95,8 @@ class Evaluation:
     def _add_losses(self, engine: Engine, batch: EvalBatch, sequences: Batch) -> None:
         """Run the objective on the batch's `sequences`, and add its sums to those of their set and of all sets."""
         objective = self._objective
-        if batch.rows != objective.rows:
-            objective = _OBJECTIVES_BY_ROWS.get(batch.rows, Supervised)()
+        if batch.kind != objective.rows:
+            objective = _OBJECTIVES_BY_ROWS.get(batch.kind, Supervised)()
         losses = {MAIN: StreamLoss(objective.validate)}
         set_names = [batch.set, _ALL_SETS] if batch.in_overall_loss else [batch.set]
 

@@ -16,7 +16,7 @@ from lit_ft._compat.torch import persistent_buffers
 from lit_ft.common.errors import check_shapes
 from lit_ft.common.files import atomic
 from lit_ft.compute.engine import Engine
-from lit_ft.models import blending, published, saving
+from lit_ft.models import blending, multimodal_export, saving
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.merging import merged_weights
 from lit_ft.models.spec import ModelSpec, Purpose
@@ -82,7 +82,7 @@ def write_checkpoint(
 
     is_new_adapter = not spec.source.has_adapter
     if blend is not None:
-        blending.prepare(loaded.adapter, is_new_adapter)
+        blending.prepare_adapter(loaded.adapter, is_new_adapter)
 
     def exported_value(name: str, tensor: Tensor) -> Tensor:
         """Return the checkpoint's value of a parameter or buffer, blended with its starting value if asked."""
@@ -90,7 +90,7 @@ def write_checkpoint(
         trained = backend.shard_of(cast(nn.Parameter, tensor), weights[name]) if name in weights else start
         if blend is None or name in buffers or not (name in weights or "lora_" in name):
             return trained
-        return blending.blended(name, start, trained, blend, is_new_adapter)
+        return blending.blend_parameter(name, start, trained, blend, is_new_adapter)
 
     # A merge reads the adapter from the model, so it is loaded into that. Otherwise each value is read in its turn.
     loaded_at_once = buffers | engine.trainable() if merge else buffers
@@ -141,20 +141,20 @@ def _write_folder(
     spec, model, adapter = loaded.spec, loaded.model, loaded.adapter
     stop_ids = Chat(spec.tokenizer).stop_ids(model)
     # If only the language model of a multimodal checkpoint was trained, the export takes the form of the whole.
-    published_model = None if spec.vision else spec.source.published(model, with_values=adapter is None)
+    published_model = None if spec.vision else spec.source.load_multimodal_parent(model, with_values=adapter is None)
     folder.mkdir(exist_ok=True)
 
     if adapter is not None:
         saving.write_adapter(folder, adapter, {name: tensor for chunk in chunks for name, tensor in chunk.items()})
         if published_model is not None:
-            published.rename_adapter(folder, model, published_model)
+            multimodal_export.add_multimodal_names_to_adapter(folder, model, published_model)
     else:
         if published_model is not None:
-            chunks = published.with_towers(chunks, model, published_model)
+            chunks = multimodal_export.add_other_towers(chunks, model, published_model)
         saving.write_model(folder, published_model or model, chunks, file_bytes)
         has_image_encoder = hasattr(getattr(published_model or model, "config", None), "vision_config")
         if has_image_encoder and spec.vision is None:
-            for path in filter(None, map(spec.source.file, published.PROCESSOR_FILES)):
+            for path in filter(None, map(spec.source.file, multimodal_export.PROCESSOR_FILES)):
                 shutil.copyfile(path, folder / path.name)
 
     saving.write_generation_config(folder, model, stop_ids)

@@ -24,7 +24,7 @@ def memory_config_of(run: Run) -> MemoryConfig:
     """Return what decides the memory of a real run besides its model."""
     module, backend = run.module, run.backend
     config = replace(
-        memory_setting(module, run.data, callbacks_of(run.trainer), run.is_fit),
+        build_memory_config(module, run.data, callbacks_of(run.trainer), run.is_fit),
         device=backend.device.type,
         dtype=module.engine.network.compute_dtype,
         sharding=backend.sharding,
@@ -40,7 +40,7 @@ def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
     return "a step in backward" if optim.steps_in_backward else None
 
 
-def memory_setting(
+def build_memory_config(
     module: TrainableModule, data: PlannedData, callbacks: Iterable[object], trains: bool
 ) -> MemoryConfig:
     """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype."""
@@ -48,7 +48,7 @@ def memory_setting(
     batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
     groups_per_batch = batch_size + sum(stream.per_step for stream in data.streams.values())
     if not trains:
-        return MemoryConfig("cpu", torch.float32, longest=longest, batch_tokens=groups_per_batch * longest)
+        return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=groups_per_batch * longest)
 
     callback_copies = sum(callback.weight_copies for callback in callbacks if isinstance(callback, Extension))
     return MemoryConfig(
@@ -56,7 +56,7 @@ def memory_setting(
         torch.float32,
         module.optim,
         weight_copies=callback_copies + module.objective.weight_copies,
-        longest=longest,
+        longest_tokens=longest,
         batch_tokens=groups_per_batch * longest * module.sequence_parallel,  # the ranks of a group pool their batches
         sequence_parallel=module.sequence_parallel,
         splits_batches=not module.optim.steps_in_backward,
@@ -74,17 +74,17 @@ def _longest_group(data: PlannedData, trains: bool) -> int:
     return max(longest, data.max_length or 0) if has_unread_rows else longest
 
 
-def with_other_models(setting: MemoryConfig, module: TrainableModule) -> MemoryConfig:
-    """Return a copy of `setting` that counts the models that the objective runs beside the trained one."""
-    forward_only = replace(setting, optim=None, weight_copies=0)
+def with_other_models(config: MemoryConfig, module: TrainableModule) -> MemoryConfig:
+    """Return a copy of `config` that counts the models that the objective runs beside the trained one."""
+    forward_only = replace(config, optim=None, weight_copies=0)
     skeletons = [
-        load_skeleton(spec, Purpose.ASSIST, setting.dtype) for spec in module.objective.other_models(module.spec)
+        load_skeleton(spec, Purpose.ASSIST, config.dtype) for spec in module.objective.other_models(module.spec)
     ]
     estimators = [MemoryEstimator(skeleton, forward_only) for skeleton in skeletons]
-    return replace(setting, other_models=estimators)
+    return replace(config, other_models=estimators)
 
 
-def cost(module: TrainableModule) -> dict[str, float]:
+def measure_cost(module: TrainableModule) -> dict[str, float]:
     """Return a fit's peak memory, its speed, and its model FLOPs utilization. All ranks call this together."""
     network = module.engine.network
     peaks = module.engine.backend.all_gather_object(peak_memory(network.device))

@@ -26,11 +26,11 @@ class MetricsLog(RunCallback):
     def on_fit_start(self, *_: object) -> None:
         """Start the history with any scores that the folder has from before the fit, and a row for step 0."""
         run = self.run
-        if run.history.rows:  # a resumed run has its checkpoint's
+        if run.history.records:  # a resumed run has its checkpoint's
             return
-        stored_rows = History.of_run(run.folder).rows if run.writes else []
+        stored_rows = History.from_run_folder(run.folder).records if run.writes else []
         earlier_scores = [row for row in stored_rows if "epoch" not in row]
-        run.history.rows = [*earlier_scores, {"step": 0, "epoch": 0}]
+        run.history.records = [*earlier_scores, {"step": 0, "epoch": 0}]
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         """Finish the optimizer step if this was its last micro-batch, and record its metrics."""
@@ -42,7 +42,7 @@ class MetricsLog(RunCallback):
         run.skipped_in_a_row = run.skipped_in_a_row + 1 if was_skipped else 0
         metrics |= {"train/skipped": int(was_skipped), "restarts": len(run.restarts)}
 
-        run.history.rows.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **metrics})
+        run.history.records.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **metrics})
         self._log({"step": trainer.global_step, **metrics})
         self._copy_user_step_metrics()
 
@@ -57,7 +57,7 @@ class MetricsLog(RunCallback):
         self._has_epoch_ended = False
         recorded = self.run.recorded_names | self._user_step_metrics
         means = {name: float(value) for name, value in trainer.callback_metrics.items() if name not in recorded}
-        self.run.history.rows[-1].update(means)
+        self.run.history.records[-1].update(means)
 
     on_train_end = on_train_epoch_start
 
@@ -69,10 +69,10 @@ class MetricsLog(RunCallback):
         if not run.is_fit:
             self._log(scores)
         elif not trainer.sanity_checking:
-            run.history.rows[-1].update(scores)
+            run.history.records[-1].update(scores)
             self._log({**scores, "step": trainer.global_step})
         elif trainer.num_sanity_val_steps == math.inf:  # the starting model's scores, which Lightning would not log
-            run.history.rows[-1].update(scores)
+            run.history.records[-1].update(scores)
             for logger in trainer.loggers:
                 logger.log_metrics(scores, step=0)
         else:
@@ -86,9 +86,9 @@ class MetricsLog(RunCallback):
         if run.is_fit and not trainer.sanity_checking:
             self._copy_user_step_metrics()
         if run.writes and not run.is_fit:
-            history = History.of_run(run.folder)
-            last_step = history.rows[-1]["step"] if history.rows else 0
-            history.rows.append({"step": last_step, **run.scores})
+            history = History.from_run_folder(run.folder)
+            last_step = history.records[-1]["step"] if history.records else 0
+            history.records.append({"step": last_step, **run.scores})
             history.write(run.folder / "metrics.csv")
 
     on_test_end = on_validation_end
@@ -118,5 +118,5 @@ class MetricsLog(RunCallback):
         """Copy what a subclass or a callback has just passed to `self.log` into the history's last row."""
         logged = logged_now(self.run.trainer)
         user_metrics = {name: float(value) for name, value in logged.items() if name not in self.run.recorded_names}
-        self.run.history.rows[-1].update(user_metrics)
+        self.run.history.records[-1].update(user_metrics)
         self._user_step_metrics.update(user_metrics)

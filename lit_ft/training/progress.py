@@ -67,7 +67,7 @@ class Progress(ProgressBar):
     def between_steps(self, trainer: Trainer) -> None:
         """Move the bar to the present step, and show the mean loss and speed of the last few steps."""
         assert self._bar is not None
-        latest = run_of(trainer).history.rows[-_AVERAGED_STEPS:]
+        latest = run_of(trainer).history.records[-_AVERAGED_STEPS:]
         if taken_steps := [metrics for metrics in latest if metrics.get("train/skipped") == 0]:
             loss = sum(metrics["train/loss"] for metrics in taken_steps) / len(taken_steps)
             speed = sum(metrics["train/tokens_per_second"] for metrics in taken_steps) / len(taken_steps)

@@ -5,9 +5,9 @@ from typing import NotRequired, TypedDict
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import NoRoom, write_text
+from lit_ft.common.files import DiskFullError, write_text
 from lit_ft.common.options import run_seed
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
@@ -15,7 +15,7 @@ from lit_ft.reporting.card import model_card
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import config_text
 from lit_ft.training.export import write_trained
-from lit_ft.training.memory import cost
+from lit_ft.training.memory import measure_cost
 from lit_ft.training.run import Run, RunCallback
 
 _SAMPLED_SETS = 3
@@ -56,9 +56,9 @@ class Results(RunCallback):
             return
 
         write_text(run.folder / "config.yaml", config_text(run))
-        for path in run.data.written:
+        for path in run.data.self_generated_files:
             write_text(run.folder / path.name, path.read_text(encoding="utf-8"))
-        write_run(run)
+        write_run_json(run)
 
     def on_train_end(self, trainer: Trainer, *_: object) -> None:
         """Save the last checkpoint, export the model, and generate its samples."""
@@ -72,13 +72,13 @@ class Results(RunCallback):
         if run.export_from is not None:
             run.module.engine.load_weights(run.export_from.weights, run.export_from.path)
         if run.status == "running":
-            run.status = f"finished after {count(trainer.global_step, 'step')}"
+            run.status = f"finished after {format_count(trainer.global_step, 'step')}"
         if not run.keeps_files:
             return
 
         self._export_model()
         self._samples = _generate_samples(run)
-        run.findings["cost"] = cost(run.module)
+        run.findings["cost"] = measure_cost(run.module)
         for sample, before in zip(self._samples, self._starting_samples, strict=False):
             sample["before"] = before["prediction"] + ("…" if before["cut"] else "")
 
@@ -93,7 +93,7 @@ class Results(RunCallback):
 
         try:
             write_trained(run.module.engine, run.folder / "model", template, card)
-        except NoRoom as error:
+        except DiskFullError as error:
             raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
     def on_fit_end(self, *_: object) -> None:
@@ -101,9 +101,9 @@ class Results(RunCallback):
         run = self.run
         if run.writes:
             write_text(run.folder / "metrics.csv", run.history.text())
-            write_run(run, self._samples)
+            write_run_json(run, self._samples)
             report.write_report(run.folder)
-            log.info(summary.of_fit(run.folder))
+            log.info(summary.format_fit_summary(run.folder))
 
     def teardown(self, *_: object, **__: object) -> None:
         """Update the report of a fit whose folder a validation, test or prediction has just written to."""
@@ -115,16 +115,16 @@ class Results(RunCallback):
         """Let a checkpoint that is being written finish, and record in the run's files that it failed or stopped."""
         run = self.run
         if run.is_fit and run.backend.world_size == 1:  # other ranks may never join in
-            run.checkpointer.settle()
+            run.checkpointer.finish_pending_save()
 
         if run.status.startswith(("running", "stopped by")) and run.writes:
             run.status = run.status.replace("running", f"failed: {first_line(exception)}")
             with suppress(OSError):
-                write_run(run)
+                write_run_json(run)
                 report.write_report(run.folder)
 
 
-def write_run(run: Run, samples: list[Sample] | None = None) -> None:
+def write_run_json(run: Run, samples: list[Sample] | None = None) -> None:
     """Write `run.json`: the run's status, what it found, its data sets, and any samples."""
     data_sets = []
     for stage in ("train", "replay", "val"):
@@ -137,7 +137,7 @@ def write_run(run: Run, samples: list[Sample] | None = None) -> None:
         "exported_step": run.export_from and run.export_from.step,
         "restarts": run.restarts,
         **run.findings,
-        "leaks": run.data.leaks(),
+        "leaks": run.data.leaked_rows(),
         "data": data_sets,
         "samples": samples or [],
     }
@@ -146,11 +146,12 @@ def write_run(run: Run, samples: list[Sample] | None = None) -> None:
 
 def _refuse_if_all_steps_skipped(run: Run) -> None:
     """Raise an error if every step was skipped for a loss or gradient that was not finite."""
-    skipped = [row["train/skipped"] for row in run.history.rows if "train/skipped" in row]
+    skipped = [row["train/skipped"] for row in run.history.records if "train/skipped" in row]
     if skipped and all(skipped):
         raise UsageError(
-            f"The model has learnt nothing: the loss or gradient was not finite in {count(len(skipped), 'step')} "
-            f"of {len(skipped):,}. Check the starting model with `lit-ft validate`, or try another precision."
+            f"The model has learnt nothing: the loss or gradient was not finite in "
+            f"{format_count(len(skipped), 'step')} of {len(skipped):,}. "
+            "Check the starting model with `lit-ft validate`, or try another precision."
         )
 
 

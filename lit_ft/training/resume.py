@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from lit_ft._compat.lightning import trainer as lightning
 from lit_ft.checkpoints import checkpoint_file
-from lit_ft.checkpoints.checkpoint import ENCODING, Checkpoint
+from lit_ft.checkpoints.checkpoint import ENCODING_VERSION, Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
 from lit_ft.reporting import folder
@@ -46,7 +46,7 @@ class Resume(RunCallback):
         self._checkpoint = Checkpoint.open(path)
         self._checkpoint.check_model(run.module.spec.identity())
         run.resumed_from = path.resolve().parent.parent
-        run.untrained_tokens = self._checkpoint.ours.get("unlearnt", [])
+        run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
         if run.is_fit:
             self._checkpoint.check_run(run.identity())
 
@@ -66,7 +66,7 @@ class Resume(RunCallback):
 
         if named_folder is not None and run.keeps_files and "://" not in named_folder:
             run.cleanup.enter_context(folder.lock_folder(Path(named_folder)))
-        run_folder, path = folder.choose(named_folder, ckpt_path, run.is_fit, run.keeps_files)
+        run_folder, path = folder.choose_folder_and_checkpoint(named_folder, ckpt_path, run.is_fit, run.keeps_files)
         if named_folder is None and run.keeps_files:
             run.cleanup.enter_context(folder.lock_folder(run_folder, is_new=True))
         return run_folder, path
@@ -86,14 +86,14 @@ class Resume(RunCallback):
 
         checkpoints = checkpoints_of(run)
         if checkpoints is not None and run.keeps_files:
-            run.checkpointer.take_over(checkpoint)
+            run.checkpointer.link_earlier_checkpoints(checkpoint)
             if 0 in checkpoints.needed and 0 not in run.checkpointer.steps():
                 checkpoints.save(run, rotate=False)  # a restart may go back to the starting weights
 
-        run.history = History(checkpoint.ours["history"])
-        run.restarts = checkpoint.ours["restarts"]
-        run.skipped_in_a_row = checkpoint.ours["skipped_in_a_row"]
-        lightning.restore_hooks(trainer, checkpoint.contents)
+        run.history = History(checkpoint.metadata["history"])
+        run.restarts = checkpoint.metadata["restarts"]
+        run.skipped_in_a_row = checkpoint.metadata["skipped_in_a_row"]
+        lightning.restore_plugin_state(trainer, checkpoint.contents)
         trainer.num_sanity_val_steps = 0  # the history has the starting model's scores
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
@@ -128,7 +128,7 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     steps_per_epoch = run.loop.steps_per_epoch
     epoch, step_in_epoch = divmod(checkpoint.step, steps_per_epoch)
     reshuffles = [divmod(restart["to_step"], steps_per_epoch) for restart in run.restarts]
-    run.trainer.train_dataloader.seek(epoch, step_in_epoch, reshuffles, checkpoint.ours.get("stream"))
+    run.trainer.train_dataloader.seek(epoch, step_in_epoch, reshuffles, checkpoint.metadata.get("stream"))
     run.loop.seek(checkpoint.step)
 
     lr_factor = math.prod(restart["lr_factor"] for restart in run.restarts)
@@ -145,7 +145,7 @@ def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> 
     if "optimizer_states" in checkpoint and module.trainer.optimizers:
         checkpoint["optimizer_states"] = [backend.optimizer_state(module.step.optimizer, module.step.trainable)]
     checkpoint["hyper_parameters"] = _options_to_rebuild(module)
-    checkpoint[checkpoint_file.KEY] = _run_record(run)
+    checkpoint[checkpoint_file.METADATA_KEY] = _run_record(run)
     if not run.is_saving_shards:
         checkpoint.update(backend.gather(checkpoint))
 
@@ -172,14 +172,14 @@ def _run_record(run: Run) -> dict[str, object]:
     module, checkpoints = run.module, checkpoints_of(run)
     loader = run.is_fit and run.trainer.train_dataloader
     return {
-        "version": checkpoint_file.ONE_FILE,
+        "version": checkpoint_file.ONE_FILE_VERSION,
         "class": our_class(module),
         "seed": run_seed(),
         "model": module.spec.identity(),
         "run": run.identity() if run.is_fit else {},
         "facts": run.facts() if run.is_fit else {},
         "chat_template": run.data.chat_template,
-        "encoding": ENCODING,
+        "encoding": ENCODING_VERSION,
         "stream": loader and loader.position(module.global_step),
         "unlearnt": module.spec.untrained_tokens,
         "history": run.history.text(),

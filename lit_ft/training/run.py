@@ -124,7 +124,7 @@ class Run:
     def add_score(self, name: str, value: float) -> None:
         """Add a callback's own score to those of the validation that has just ended, and log it."""
         self.scores[name] = value
-        self.history.rows[-1][name] = value
+        self.history.records[-1][name] = value
         self.recorded_names.add(name)
         if not self.trainer.barebones:
             self.module.log(name, value)

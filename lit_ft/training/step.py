@@ -28,11 +28,11 @@ from lit_ft.compute.engine import Engine
 from lit_ft.data.sampling.loaders import StepShare
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
-from lit_ft.optim.build import build_optimizer, find_recipe
+from lit_ft.optim.build import build_optimizer, find_optimizer_spec
 from lit_ft.optim.groups import build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
-from lit_ft.optim.schedule import Schedule, factor_by_step
+from lit_ft.optim.schedule import Schedule, build_lr_factor
 from lit_ft.training.step_preparation import StepPreparation
 
 
@@ -67,11 +67,11 @@ class TrainingStep:
         self._sequence_group = self.backend.sequence_group(sequence_parallel)
         self._preparation = StepPreparation(engine, objective, sequence_parallel)
 
-        lr = optim.rate(engine.spec.has_adapter, objective.default_lrs)
+        lr = optim.learning_rate(engine.spec.has_adapter, objective.default_lrs)
         parameters = engine.loaded.describe_trainable(self.backend, lr)
-        groups = build_groups(parameters, optim, lr, find_recipe(optim)[0].special)
+        groups = build_groups(parameters, optim, lr, find_optimizer_spec(optim)[0].special)
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
-        self.schedule = Schedule(self.optimizer, factor_by_step(optim, lr, trainer.estimated_stepping_batches))
+        self.schedule = Schedule(self.optimizer, build_lr_factor(optim, lr, trainer.estimated_stepping_batches))
         self._step_in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
         setting = f"{optim.name}, in {trainer.precision} on {self.backend.name}"
         log.info(describe_groups(groups, engine.loaded.size, setting))
@@ -295,7 +295,7 @@ class TrainingStep:
         self._latest_batch = None
 
 
-def changing_the_loss(training_step: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_training_step(training_step: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a subclass's `training_step`, so that the gradient of every pass is that of the loss which it returns."""
 
     @wraps(training_step)

@@ -74,7 +74,7 @@ class Tuning:
 
         engine = run.module.engine
         assert engine.memory_plan is not None
-        batch_size = min(upper_bound, max(1, engine.pass_tokens // engine.memory_plan.estimator.setting.longest))
+        batch_size = min(upper_bound, max(1, engine.pass_tokens // engine.memory_plan.estimator.config.longest_tokens))
         if mode == "power":
             batch_size = 2 ** (batch_size.bit_length() - 1)
         data.set_batch_size(batch_size)

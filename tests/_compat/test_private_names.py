@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStr
 from packaging.requirements import Requirement
 
 from lit_ft._compat import datasets, transformers
-from lit_ft._compat.torch import has_hooks, persistent_buffers, without_hooks, write_count
+from lit_ft._compat.torch import copy_without_hooks, has_hooks, persistent_buffers, write_count
 from tests import tiny
 from tests.test_design import imports, sources
 
@@ -58,7 +58,7 @@ def test_torchs_hooks_buffers_and_versions():
     layer = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
     layer.register_buffer("scratch", torch.zeros(1), persistent=False)
     layer[0].register_forward_hook(lambda *_: 1 / 0)
-    assert has_hooks(layer[0]) and without_hooks(layer)(torch.ones(3, 2)).shape == (3, 2)
+    assert has_hooks(layer[0]) and copy_without_hooks(layer)(torch.ones(3, 2)).shape == (3, 2)
     assert {*persistent_buffers(layer), *dict(layer.named_parameters())} == set(layer.state_dict())
     assert write_count(layer.scratch) + 1 == write_count(layer.scratch.add_(1))
 

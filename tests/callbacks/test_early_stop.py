@@ -13,7 +13,7 @@ from lit_ft.training.run import run_of
 from tests import reference, tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 EVERY_STEP = {"val_check_interval": 2, "model": {"optim": {"lr": 1e-2, "schedule": "constant"}}}
 
 

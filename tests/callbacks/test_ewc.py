@@ -13,7 +13,7 @@ from lit_ft.callbacks.ewc import fisher
 from tests import reference, tiny
 from tests.training import helpers
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS, OTHERS = tiny.rows(12), tiny.rows(7, seed=5)
 SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 

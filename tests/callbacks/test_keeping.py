@@ -11,7 +11,7 @@ from lit_ft.generation import own_text
 from tests import reference, tiny
 from tests.training.helpers import KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS, SHORT = tiny.rows(8), {"generation": {"max_new_tokens": 1}}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

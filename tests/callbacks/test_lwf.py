@@ -10,7 +10,7 @@ from tests import reference, tiny
 from tests.callbacks.test_ewc import OTHERS, ROWS, encoded, fit, plain_model
 from tests.training.helpers import history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @pytest.mark.parametrize(
@@ -69,5 +69,5 @@ def test_a_reference_that_is_not_there_is_refused(llama):
 
 def test_every_reference_example_comes_before_any_comes_again():
     plan = Plan([12], 4, seed=0)
-    drawn = [number for epoch in range(2) for step in range(3) for number in plan.stream(7, epoch, step, 2)]
+    drawn = [number for epoch in range(2) for step in range(3) for number in plan.stream_examples(7, epoch, step, 2)]
     assert sorted(drawn[:7]) == list(range(7))

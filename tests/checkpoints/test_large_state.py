@@ -16,7 +16,7 @@ FULL = {"lora": None}
 
 
 @pytest.fixture(autouse=True)
-def large(no_pictures):
+def large(no_plots):
     with as_if_large():
         yield
 

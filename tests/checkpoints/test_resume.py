@@ -15,7 +15,7 @@ from lit_ft import CausalLM, Checkpoints, FineTuneData, UsageError
 from tests import tiny
 from tests.training.helpers import ROWS, KillAt, Killed, fit, history, saved_steps
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def interrupt(llama, step, folder="run", **options):

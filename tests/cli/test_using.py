@@ -41,7 +41,7 @@ def test_chat_answers_each_line_of_a_pipe_with_the_starting_model_beside_it(run,
     ]
 
 
-def test_an_adapters_start_is_its_base(llama, cli, monkeypatch, no_pictures):
+def test_an_adapters_start_is_its_base(llama, cli, monkeypatch, no_plots):
     tiny.trainer("run").fit(CausalLM(llama, lora={"r": 2}, optim={"lr": 0.1}), FineTuneData(tiny.rows(8)))
     outputs = []
     for options in (["run", "--compare"], [llama], ["run"]):
@@ -83,7 +83,7 @@ def test_the_report_and_the_card_describe_the_run(run):
     )
 
 
-def test_a_diverged_run_says_so(llama, capsys, no_pictures):
+def test_a_diverged_run_says_so(llama, capsys, no_plots):
     module = CausalLM(llama, optim={"lr": 3.0}, generation={"max_new_tokens": 1})
     tiny.trainer("run").fit(module, FineTuneData(tiny.rows(8), val=tiny.rows(2, seed=1), batch_size=2))
     messages = capsys.readouterr().err

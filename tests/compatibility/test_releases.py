@@ -28,7 +28,7 @@ ON_ONE_DEVICE = {"sharded": ["--trainer.devices=1", "--trainer.strategy=auto", "
 
 
 @pytest.fixture
-def release(request, own_folder):
+def release(request, isolated_folder):
     """Copies a release's files into the working folder, and returns the folder of the originals."""
     originals = FILES / request.param
     shutil.copytree(originals, Path.cwd(), dirs_exist_ok=True)
@@ -45,7 +45,7 @@ def assert_same_history(folder, expected):
 
 
 @RUNS
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, release, run):
     shutil.rmtree(f"{run}/model")
     status, _, messages = cli(
@@ -57,7 +57,7 @@ def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, release, 
 
 
 @RUNS
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.slow
 def test_a_config_repeats_its_run(cli, release, run):
     options = ["-c", f"{run}/config.yaml", "--trainer.default_root_dir=again", *ON_ONE_DEVICE.get(run, ())]
@@ -88,7 +88,7 @@ def test_a_run_is_reported(cli, release, run, shown):
 
 
 @RELEASES
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.slow
 def test_a_sequence_takes_another_task_under_its_ewc_state(cli, release):
     shutil.copytree("sequence/tasks/1-a/model", "sequence/model")

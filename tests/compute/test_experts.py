@@ -20,7 +20,7 @@ def routing(tokens, count, top_k, width):
 def test_experts_get_round_numbers_of_rows(tokens, top_k):
     torch.manual_seed(0)
     hidden, chosen, weights = routing(tokens, 8, top_k, 4)
-    filled = experts.with_fillers(hidden, chosen, weights)[1]
+    filled = experts.append_filler_tokens(hidden, chosen, weights)[1]
     before, after = (ids.flatten().bincount(minlength=8).tolist() for ids in (chosen, filled))
     sizes = [*range(16), *(digits << shift for shift in range(1, 8) for digits in range(8, 16))]
     wanted = [min(size for size in sizes if size >= count) for count in before]
@@ -48,7 +48,7 @@ def own_forward(layer, *args):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fillers_change_no_output_or_gradient(family):
     def filled(layer, *args):
-        return own_forward(layer, *experts.with_fillers(*args))[:TOKENS]
+        return own_forward(layer, *experts.append_filler_tokens(*args))[:TOKENS]
 
     actual = results(family, filled, torch.float32)
     expected = results(family, own_forward, torch.float32)

@@ -93,7 +93,7 @@ def test_a_run_equals_plain_peft(family, changes, lora, fuses, used):
 
 @pytest.mark.parametrize(("family", "changes"), [("qwen2", {}), ("qwen3", {}), ("llama", {"mlp_bias": True})], ids=str)
 def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, monkeypatch):
-    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
+    monkeypatch.setattr(fusions, "MAX_PREPACKED_BYTES", 0)
     assert difference_from_plain_loop(with_lora(family, changes)) < 1e-5
     assert used["blocks"] and not used["copies"]
 
@@ -101,7 +101,7 @@ def test_blocks_on_their_stored_weights_equal_plain_peft(family, changes, used, 
 @pytest.mark.parametrize("kind", ["prepacked", "stored", "full"])
 def test_another_block_with_llamas_mlp_has_that_fused(kind, used, monkeypatch):
     if kind == "stored":
-        monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
+        monkeypatch.setattr(fusions, "MAX_PREPACKED_BYTES", 0)
     model = (tiny.model if kind == "full" else with_lora)("granite")
     assert difference_from_plain_loop(model) < 1e-5
     assert used["MLPs"] and not used["blocks"]
@@ -198,7 +198,7 @@ def test_the_teacher_keeps_its_own_adapters(monkeypatch):
         return tiny.weights(fit(with_lora("llama"), {"callbacks": [LwF()]}))
 
     fused = run()
-    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 0)
+    monkeypatch.setattr(fusions, "MAX_PREPACKED_BYTES", 0)
     assert tiny.largest_difference(fused, run()) < 1e-5
 
 
@@ -224,7 +224,7 @@ def test_copies_stay_within_their_room_and_saving_memory_makes_none(used, monkey
     fit(with_lora("llama"), activation_checkpointing=True)
     assert not used["copies"] and used.pop("blocks")
     model = with_lora("llama").get_base_model()
-    monkeypatch.setattr(fusions, "MOST_PREPACKED_BYTES", 2 * 4 * model.lm_head.weight.numel())
+    monkeypatch.setattr(fusions, "MAX_PREPACKED_BYTES", 2 * 4 * model.lm_head.weight.numel())
     fit(with_lora("llama"))
     assert used["copies"] == 2
 

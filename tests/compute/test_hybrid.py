@@ -31,15 +31,15 @@ def random_tree(seed):
     return build_tree(keys, lengths, multiple=int(draw.choice([1, 16])))
 
 
-def check(tree, on_tree, on_one_example, inputs, weights=()):
-    actual = on_tree(*inputs)
+def check(tree, tree_overrides, on_one_example, inputs, weights=()):
+    actual = tree_overrides(*inputs)
     expected = torch.zeros_like(actual)
     for path in (torch.from_numpy(index[index >= 0]) for index in tree.index if index[0] >= 0):
         expected[path] = on_one_example(*(tensor[path].double() for tensor in inputs)).float()
     assert actual.isfinite().all()
-    outer = torch.randn_like(actual[: tree.real])
+    outer = torch.randn_like(actual[: tree.real_tokens])
     results = [
-        [output[: tree.real], *torch.autograd.grad(output[: tree.real], [*inputs, *weights], outer)]
+        [output[: tree.real_tokens], *torch.autograd.grad(output[: tree.real_tokens], [*inputs, *weights], outer)]
         for output in (actual, expected)
     ]
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
@@ -99,7 +99,7 @@ def test_a_shared_prompts_chunks_are_computed_once():
 
 @pytest.mark.parametrize("family", architectures.HYBRIDS)
 def test_common_mixers_run_on_the_packed_sequence(family):
-    answers = {mixers.runs_on_row(mixer) for mixer in mixers.mixers_of(architectures.model(family))}
+    answers = {mixers.can_run_packed(mixer) for mixer in mixers.mixers_of(architectures.model(family))}
     assert answers == {family != "jamba"}
 
 

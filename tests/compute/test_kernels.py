@@ -169,7 +169,7 @@ def test_a_training_pass_never_reads_from_the_device(llama, lora):
     module = CausalLM(llama, lora=lora)
     network = module.engine.network.to("meta").train()
     network.settings = NetworkSettings(torch.device("meta"), route=Route.PACKED)
-    batch = Batch.of(pad_right(sequences(load(tiny.rows(5))), 1))
+    batch = Batch.from_collated(pad_right(sequences(load(tiny.rows(5))), 1))
     network.fusions.find(network.model, None, training=True)
     network(partial(forward, network, batch, {"loss": StreamLoss(module.objective)}))[0].backward()
     assert all(parameter.grad is not None for parameter in module.engine.trainable().values())

@@ -39,7 +39,7 @@ def test_no_pass_computes_more_than_its_budget_whatever_is_shared_or_padded(seed
     documents = [words(80) for _ in range(4)]
     rows = [[rng.choice(documents) + words(9) for _ in range(rng.randint(1, 2))] for _ in range(10)]
     groups = [[Encoded(0, ids, ids) for ids in row] for row in rows]
-    batch = Batch.of(pad_right([sequence for group in groups for sequence in group], 0), groups)
+    batch = Batch.from_collated(pad_right([sequence for group in groups for sequence in group], 0), groups)
     budget = rng.randint(60, 300)
 
     passes = split_into_passes(batch, budget, packed)
@@ -54,7 +54,7 @@ def test_no_pass_computes_more_than_its_budget_whatever_is_shared_or_padded(seed
 
 def test_as_few_blocks_are_checkpointed_as_it_takes_and_a_users_choice_wins(llama, monkeypatch, capsys):
     roomy = fit(llama)
-    tokens = roomy.engine.memory_plan.estimator.setting.batch_tokens
+    tokens = roomy.engine.memory_plan.estimator.config.batch_tokens
     needs = [roomy.engine.memory_plan.estimator.estimate(tokens, count).total / 0.94 + 1 for count in range(3)]
     assert not roomy.network.settings.checkpointed_blocks and needs[1] < needs[0]
     monkeypatch.setattr(memory_plan, "free_memory", lambda *_: needs[1])
@@ -71,7 +71,7 @@ def test_as_few_blocks_are_checkpointed_as_it_takes_and_a_users_choice_wins(llam
 def test_a_hybrid_has_the_passes_of_fp32_on_a_cpu_alone(family, on_a_cpu):
     estimator = fit(architectures.save(family, "base")).engine.memory_plan.estimator
     for device, tokens in [("cpu", on_a_cpu), ("cuda", 16384)]:
-        estimator.setting = replace(estimator.setting, device=device, dtype=torch.bfloat16)
+        estimator.config = replace(estimator.config, device=device, dtype=torch.bfloat16)
         assert MemoryOptions().budget(estimator, 1e12).pass_tokens == tokens
 
 
@@ -133,7 +133,7 @@ def test_what_is_kept_for_backward_grows_as_the_length_does(family):
         module = CausalLM(tiny.model(family, max_position_embeddings=10**4), tokenizer=tiny.tokenizer())
         module.engine.prepare("auto", training=True)
         sequences = [Encoded(0, [5] * size, [5] * size) for size in (length, 9)]
-        batch = Batch.of(pad_right(sequences, 0))
+        batch = Batch.from_collated(pad_right(sequences, 0))
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             states = module.engine.run(lambda: module.network.states(batch.inputs, batch.trained))
         return states and sum(storages.values())
@@ -175,7 +175,7 @@ def test_what_a_subclass_does_to_the_loss_holds_for_every_pass(llama, pass_token
     assert tiny.largest_difference(trained(4, 0.025), plain_loop(llama)) < 1e-5
 
 
-def test_a_run_reports_its_peak_memory_and_speed(llama, capsys, no_pictures):
+def test_a_run_reports_its_peak_memory_and_speed(llama, capsys, no_plots):
     tiny.trainer("run").fit(CausalLM(llama, generation={"max_new_tokens": 1}), FineTuneData(ROWS))
     cost = json.loads(Path("run/run.json").read_text())["cost"]
     assert cost["peak_bytes"] > 1e8 and f"{cost['tokens_per_second']:,.0f} tokens a second" in capsys.readouterr().err

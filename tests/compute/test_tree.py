@@ -19,5 +19,5 @@ def test_each_prefix_is_one_token_that_sees_exactly_its_own_past(seed):
         assert (keys.reshape(63, -1)[tree.source[path]] == keys[example, : lengths[example]]).all()
         for depth, token in enumerate(path):
             offered = tree.keys_seen_by(*next(span for span in spans if span[0] <= token < span[1]))
-            assert [key for key in offered if key <= token < tree.end[key]] == path[: depth + 1].tolist()
+            assert [key for key in offered if key <= token < tree.subtree_end[key]] == path[: depth + 1].tolist()
             assert tree.depth[token] == depth

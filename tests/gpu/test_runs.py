@@ -13,7 +13,7 @@ from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, LwF, MultimodalLM
 from tests import reference, tiny, tiny_vision
 from tests.training.helpers import KillAt, Killed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_pictures")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_plots")]
 SGD = {"name": "sgd", "lr": 0.02, "schedule": "constant"}
 LORA = {"r": 8, "args": {"init_lora_weights": False}}  # with B at zero, A would get no gradient
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lit_ft.metrics.text import BoxAccuracy, ExactMatch, RougeL
-from lit_ft.reporting.sequence_file import figures
+from lit_ft.reporting.sequence_file import compute_summary_metrics
 
 
 def test_exact_match_ignores_only_surrounding_space():
@@ -25,9 +25,9 @@ def test_rouge_l(prediction, target, expected):
 def test_the_figures_of_a_sequence_follow_a_worked_example():
     scores = [[0.1, 0.2, 0.0], [0.8, 0.3, 0.1], [0.9, 0.7, 0.4], [0.5, 0.6, 1.0]]
     expected = {"average": 0.7, "backward_transfer": -0.2, "forward_transfer": 0.25, "forgetting": 0.25}
-    assert figures(scores) == pytest.approx(expected)
-    assert figures(scores[:2]) == {**dict.fromkeys(expected), "average": 0.8}
-    assert figures(scores[:1]) == figures([]) == dict.fromkeys(expected)
+    assert compute_summary_metrics(scores) == pytest.approx(expected)
+    assert compute_summary_metrics(scores[:2]) == {**dict.fromkeys(expected), "average": 0.8}
+    assert compute_summary_metrics(scores[:1]) == compute_summary_metrics([]) == dict.fromkeys(expected)
 
 
 def test_a_box_is_a_hit_above_half_overlap():

@@ -32,7 +32,7 @@ def test_validation_does_not_change_later_gradients(wide, quantize):
     module = CausalLM(wide, quantize=quantize, lora={"r": 4})
 
     def gradients():
-        loss = reference.own_loss(module.model.train(), *reference.encode(tiny.tokenizer(), ROWS[0]))
+        loss = reference.model_loss(module.model.train(), *reference.encode(tiny.tokenizer(), ROWS[0]))
         return dict(
             zip(
                 module.engine.trainable(),
@@ -91,7 +91,7 @@ def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize(("quantize", "bits"), [("nf4", 4), ("int8", 8)])
 @pytest.mark.slow
-def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, quantize, bits, cli, no_pictures):
+def test_experts_are_quantized_and_train_as_their_rounded_weights_would(family, quantize, bits, cli, no_plots):
     folder = architectures.save(family, "base")
     rows = tiny.rows(4)
     options = {"optim": {"name": "sgd", "lr": 0.5}, "tokenizer": tiny.tokenizer(), "generation": {"max_new_tokens": 1}}

@@ -18,7 +18,7 @@ from tests.data.helpers import templates, with_template
 from tests.models.test_loading import DIALOGUE, fit
 from tests.processes import python
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 

@@ -29,7 +29,7 @@ def plain_step(model, dtype=torch.float32):
 
     def loss(*arguments):
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            return reference.own_loss(*arguments)
+            return reference.model_loss(*arguments)
 
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
     reference.train(model, tiny.tokenizer(), ROWS, len(ROWS), [optimizer], loss=loss)
@@ -88,7 +88,7 @@ def test_a_step_of_default_lora_equals_plain_peft(family):
 
 @pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}], ids=str)
 @pytest.mark.slow
-def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_fisher(options, no_pictures):
+def test_a_hybrid_computes_a_long_shared_prompt_once_and_has_the_padded_routes_fisher(options, no_plots):
     folder = architectures.save("qwen3_5_text", "base")
     rows = [{**row, "prompt": " the cat" * 30 + row["prompt"]} for row in tiny.rows(5)] + tiny.rows(2)
     options = {"lora": {"r": 2, "args": {"init_lora_weights": False}}, "generation": {"max_new_tokens": 2}, **options}
@@ -142,7 +142,7 @@ def test_a_hybrids_step_after_a_long_shared_prompt_equals_plain_transformers(fam
 def test_a_mixers_own_kernels_go_on_from_the_state_of_a_shared_prompt(family, monkeypatch):
     shared = " the cat" * 20
     monkeypatch.setitem(globals(), "ROWS", after_a_shared_prompt(shared))
-    monkeypatch.setattr(mixers, "runs_on_row", lambda *_: False)  # as on a GPU that has them
+    monkeypatch.setattr(mixers, "can_run_packed", lambda *_: False)  # as on a GPU that has them
     folder = architectures.save(family, "base")
     prefix_tokens = []
     branch_tokens = []

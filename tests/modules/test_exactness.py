@@ -56,7 +56,7 @@ def test_saving_memory_does_not_change_the_result(saved, family, options):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
 def test_the_sizes_of_spans_and_chunks_do_not_change_the_result(saved, family, monkeypatch):
-    monkeypatch.setitem(attention._SPAN, "cpu", 5)
+    monkeypatch.setitem(attention._SPAN_TOKENS, "cpu", 5)
     monkeypatch.setattr(attention, "_KEYS_FOR_FLASH", 12)
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 7 * len(tiny.tokenizer()))
     monkeypatch.setattr(head, "_CPU_CACHE_LOGITS", 3 * len(tiny.tokenizer()))

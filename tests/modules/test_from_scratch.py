@@ -18,7 +18,7 @@ from tests.data.test_protein import write_families
 from tests.own_model import Own
 from tests.training.helpers import KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 CONFIGS = {
     "llama": {"model_type": "llama", **tiny.FAMILIES["llama"]},
@@ -125,7 +125,7 @@ def test_infilling_chooses_what_a_plain_loop_does_after_the_homologues(kind):
     model = module.model.eval()
     for row, protein, spans in zip(predictions, ("M??VA?", "?KLV"), ([(1, 3), (5, 6)], [(0, 1)]), strict=True):
         while "?" in protein:
-            sequence = fim.concatenate("", [("MRLV", []), ("MKLV", []), (protein, spans)], False)
+            sequence = fim.encode_proteins("", [("MRLV", []), ("MKLV", []), (protein, spans)], False)
             scores = plain_logits(model, sequence)[sequence.input_ids.index(IDS["<unk>"]) - 1, choices]
             protein = protein.replace("?", AMINO_ACIDS[scores.argmax()], 1)
         assert row.prediction == protein

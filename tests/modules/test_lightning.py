@@ -14,7 +14,7 @@ from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, UsageError
 from tests import reference, tiny
 from tests.training.helpers import KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS, SGD = tiny.rows(12), {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 SHORT = {"generation": {"max_new_tokens": 1}}
 
@@ -39,7 +39,7 @@ def test_a_subclass_may_scale_the_loss_add_a_term_and_log(llama, pass_tokens):
             return super().validation_step(batch, batch_idx)
 
     def loss(model, ids, labels):
-        return 0.25 * reference.own_loss(model, ids, labels) + model.lm_head.weight.square().mean()
+        return 0.25 * reference.model_loss(model, ids, labels) + model.lm_head.weight.square().mean()
 
     module = Own(llama, optim=SGD, pass_tokens=pass_tokens, **SHORT)
     tiny.trainer("run").fit(module, FineTuneData(ROWS, val=ROWS[:2], batch_size=6, shuffle=False))

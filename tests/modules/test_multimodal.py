@@ -139,7 +139,7 @@ def llava(tmp_path_factory):
 )
 @pytest.mark.slow
 def test_each_tower_is_trained_as_asked_and_the_export_gives_the_same_answers(
-    llava, cli, modes, optimizer, is_adapter, no_pictures
+    llava, cli, modes, optimizer, is_adapter, no_plots
 ):
     modes = dict(zip(("vision", "aligner", "language"), modes, strict=True))
     options = {name: {"train": mode} for name, mode in modes.items()}
@@ -192,7 +192,7 @@ def test_a_composed_model_exports_as_a_standard_llava(saved, family, options):
     assert Path("run/report.html").read_text().count("data:image/jpeg") == 3
 
 
-def test_ewc_and_lwf_work_on_images(no_pictures):
+def test_ewc_and_lwf_work_on_images(no_plots):
     module = native("llava")
     fit(module, "run", callbacks=[EWC(1, reference=ROWS[:3], labels="empirical", decay=0), LwF()])
     examples = [tiny_vision.encode(tiny_vision.processor("llava"), row) for row in ROWS]

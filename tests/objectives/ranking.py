@@ -26,7 +26,7 @@ def log_probs(model, rows, role):
     """Each answer's summed log-probability and its length, from one forward pass for each."""
     examples = [reference.encode(tiny.tokenizer(), {"prompt": row["prompt"], "completion": row[role]}) for row in rows]
     lengths = torch.stack([(labels != -100).sum() for _, labels in examples])
-    return -torch.stack([reference.own_loss(model, *example) for example in examples]) * lengths, lengths
+    return -torch.stack([reference.model_loss(model, *example) for example in examples]) * lengths, lengths
 
 
 def plain_ranking(model, rows):

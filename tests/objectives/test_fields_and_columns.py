@@ -44,7 +44,7 @@ def test_fields_follow_their_sequences_and_are_no_input_of_the_model():
 def test_a_missing_field_and_a_collator_that_joins_sequences_with_fields_are_refused():
     groups = with_fields()
     with pytest.raises(UsageError, match="reads the field 'label'"):
-        Batch.of(pad_right(groups[0], 0), groups[:1]).sequence_field("label")
+        Batch.from_collated(pad_right(groups[0], 0), groups[:1]).sequence_field("label")
 
     def join(sequences, pad_id):
         ids = torch.tensor([[token for sequence in sequences for token in sequence.input_ids]])

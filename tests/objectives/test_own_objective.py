@@ -6,7 +6,7 @@ from tests import reference, tiny
 from tests.objectives.ranking import Ranking, pairs, plain_ranking
 from tests.training.helpers import history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS = pairs(8)  # steps of 6 and 2
 SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
 

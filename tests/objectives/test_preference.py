@@ -14,7 +14,7 @@ from tests.objectives import plain
 from tests.objectives.ranking import pairs, verdicts
 from tests.training.helpers import KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant"}
 SHORT = {"generation": {"max_new_tokens": 1}}
 OBJECTIVES = {

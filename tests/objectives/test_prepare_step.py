@@ -21,7 +21,7 @@ from tests.objectives.best_of_two import BestOfTwo, reward
 from tests.objectives.ranking import verdicts
 from tests.training.helpers import KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS = tiny.rows(14)  # steps of 6, 6 and 2
 OPTIONS = {"optim": {"name": "sgd", "lr": 0.05, "schedule": "constant"}, "generation": {"max_new_tokens": 1}}
 
@@ -69,7 +69,7 @@ def test_training_on_samples_equals_the_plain_loop_on_the_same_samples(llama):
         leads = [abs(reward(answers[0]) - reward(answers[1])) for _, answers in samples]
         for (prompt, answers), lead in zip(samples, leads, strict=True):
             best = max(answers.values(), key=reward)
-            mean_loss = reference.own_loss(
+            mean_loss = reference.model_loss(
                 model, torch.tensor([prompt + best]), torch.tensor([[-100] * len(prompt) + best])
             )
             (mean_loss * len(best) * lead / max(1, sum(leads))).backward()
@@ -176,7 +176,7 @@ class PerPromptToken(Objective):
 def test_an_objectives_own_total_divides_in_training_and_in_validation(llama):
     model = reference.load(llama)
     examples = [reference.encode(tiny.tokenizer(), row) for row in ROWS[:6]]
-    summed = sum(reference.own_loss(model, ids, labels) * (labels != -100).sum() for ids, labels in examples)
+    summed = sum(reference.model_loss(model, ids, labels) * (labels != -100).sum() for ids, labels in examples)
     expected = summed.item() / sum(int((labels == -100).sum()) for _, labels in examples)
 
     data = FineTuneData(ROWS[:6], val=ROWS[:6], batch_size=3)

@@ -111,9 +111,7 @@ def learning_rates_of(make_schedule, steps):
     ],
 )
 @pytest.mark.slow
-def test_the_schedule_spans_the_run_and_keeps_the_groups_ratios(
-    llama, optim, options, steps, make_schedule, no_pictures
-):
+def test_the_schedule_spans_the_run_and_keeps_the_groups_ratios(llama, optim, options, steps, make_schedule, no_plots):
     fit(llama, "run", model={"optim": {"lr": 0.01, "lora_plus": 4, **optim}}, data={"val": None}, **options)
     rows = history("run")[1:]
     expected = learning_rates_of(make_schedule, steps)

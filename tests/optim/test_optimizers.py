@@ -8,7 +8,7 @@ from peft.optimizers import create_loraplus_optimizer
 
 from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.models.source import ModelSource
-from lit_ft.optim.build import RECIPES
+from lit_ft.optim.build import OPTIMIZERS
 from tests import reference, tiny
 from tests.callbacks.test_early_stop import Poison
 from tests.training import helpers
@@ -147,9 +147,9 @@ def test_8bit_optimizers_keep_32_bits_for_the_embeddings(tmp_path, name):
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
 
 
-@pytest.mark.parametrize("name", [*RECIPES, "torch.optim.RAdam"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "torch.optim.RAdam"])
 @pytest.mark.slow
-def test_every_optimizer_resumes_exactly(llama, name, no_pictures):
+def test_every_optimizer_resumes_exactly(llama, name, no_plots):
     if "8bit" in name:
         pytest.importorskip("bitsandbytes")
     arguments = {}

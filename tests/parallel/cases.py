@@ -59,7 +59,7 @@ FULL = {"optim": {**ADAMW, "groups": [{"match": "*.mlp", "lr_factor": 0.3}]}}
 
 
 @dataclass
-class MemoryConfig:
+class Setting:
     models: Path
     folder: Path
     strategy: str | None = None
@@ -376,7 +376,7 @@ def main(models, out, strategy, *names):
             continue
         try:
             with as_if_large() if case.in_parts or "NODES" in os.environ else nullcontext():
-                case.run(case, MemoryConfig(Path(models), folder, strategy))
+                case.run(case, Setting(Path(models), folder, strategy))
             outcome = "ran"
         except UsageError as error:
             outcome = f"refused: {error}"

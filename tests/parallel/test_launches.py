@@ -101,7 +101,7 @@ class Preempt(Callback):
 
 
 @pytest.mark.slow
-def test_slurms_signal_saves_between_steps_and_the_requeued_job_resumes(cli, command, monkeypatch, no_pictures):
+def test_slurms_signal_saves_between_steps_and_the_requeued_job_resumes(cli, command, monkeypatch, no_plots):
     assert cli(*command, "--trainer.default_root_dir=alone")[0] == 0
     Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
     Path("scontrol").chmod(0o755)

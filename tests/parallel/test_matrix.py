@@ -14,11 +14,11 @@ from lit_ft.checkpoints import checkpoint_file, parts
 from lit_ft.parallel import StoredTensor
 from tests import tiny, tiny_vision
 from tests.data.test_protein import write_families
-from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, MemoryConfig
+from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, Setting
 from tests.processes import together
 from tests.training.helpers import history
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.usefixtures("no_pictures")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.usefixtures("no_plots")]
 ALL_CASES = CASES | ON_TWO_NODES
 EXACT = 1e-5
 """The tolerance of a run in fp32, where only the order of sums differs."""
@@ -42,7 +42,7 @@ def root(tmp_path_factory):
 def alone(root, name):
     """Run a case in one process, once, and return its folder."""
     case = ALL_CASES[name]
-    case.run(case, MemoryConfig(root, root / "alone" / name))
+    case.run(case, Setting(root, root / "alone" / name))
     return root / "alone" / name
 
 
@@ -74,7 +74,7 @@ def whole_checkpoint(path):
     def read(value):
         return value.read(0, value.shape.numel()).view(value.shape) if isinstance(value, StoredTensor) else value
 
-    return parts.replaced(checkpoint_file.read(path), read)
+    return parts.map_nested(checkpoint_file.read(path), read)
 
 
 def without_prediction_scores(metrics):
@@ -127,7 +127,7 @@ def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, r
     assert theirs["lit_ft"]["version"] == (2 if case.in_parts or strategy == "two_nodes" else 1)
     assert tiny.largest_difference(theirs["state_dict"], ours["state_dict"]) < case.tolerance
     if case.tolerance > EXACT:  # such a bound may be wider than all that the steps changed
-        start = tiny.weights(MemoryConfig(root, folder).parts(case)[1])
+        start = tiny.weights(Setting(root, folder).parts(case)[1])
         assert tiny.update_error(start, theirs["state_dict"], ours["state_dict"]) < min(0.015, 10 * case.tolerance)
     their_state, our_state = optimizer_tensors(theirs), optimizer_tensors(ours)
     assert shapes_of(their_state) == shapes_of(our_state)

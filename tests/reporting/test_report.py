@@ -72,9 +72,9 @@ def test_a_plain_trainer_is_enough(llama, cli, capsys):
     assert Path("again/model/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
 
 
-def test_a_lightning_logger_gets_the_same_figures_at_the_same_steps(llama, no_pictures):
+def test_a_lightning_logger_gets_the_same_figures_at_the_same_steps(llama, no_plots):
     fit(llama, "run", logger=CSVLogger("logs", version=0), log_every_n_steps=1)
-    logged = History.of_run(Path("logs/lightning_logs/version_0")).rows
+    logged = History.from_run_folder(Path("logs/lightning_logs/version_0")).records
     for name in ("train/loss", "val/val/loss", "lr/decay"):
         ours, theirs = ({row["step"]: row[name] for row in rows if name in row} for rows in (history("run"), logged))
         assert theirs == pytest.approx(ours, rel=1e-5)

@@ -18,7 +18,7 @@ import transformers
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.cli import main
 from lit_ft.processing.chat import Chat
-from lit_ft.runs.gguf import modelfile
+from lit_ft.runs.gguf import ollama_modelfile
 from tests import tiny
 from tests.conftest import SMOLLM
 
@@ -114,5 +114,5 @@ def test_ollama(export, tmp_path):
 
 def test_a_templates_text_cant_break_out_of_the_modelfile():
     template = '{% for m in messages %}"""{{ "{{" }}{{ m.role }}{{ m.content }}</s>{% endfor %}'
-    lines = modelfile(tiny.tokenizer(chat_template=template), [1]).splitlines()
+    lines = ollama_modelfile(tiny.tokenizer(chat_template=template), [1]).splitlines()
     assert lines[1].count('"""') == 2 and r'{{ "\x22\x22\x22{{user" }}' in lines[1] and 'PARAMETER stop "</s>"' in lines

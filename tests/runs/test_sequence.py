@@ -37,7 +37,7 @@ def run(llama, tasks, folder, kill=None, lr=3e-2, **options):
     return run_sequence(model, data, tasks, default_root_dir=folder, callbacks=callbacks, **options)
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.slow
 def test_a_killed_and_then_extended_sequence_ends_as_an_unbroken_one(llama, tasks):
     whole = run(llama, tasks, "whole")
@@ -56,7 +56,7 @@ def test_a_killed_and_then_extended_sequence_ends_as_an_unbroken_one(llama, task
     assert replayed == [("c", 12), ("a", 2), ("b", 2), ("c", 2)]
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.slow
 def test_a_folder_is_not_continued_with_other_tasks_or_options(llama, tasks):
     first = run(llama, tasks[:1], "run")
@@ -105,7 +105,7 @@ def test_the_command_writes_the_scores_and_a_report_in_which_names_stay_text(cli
 
 
 @pytest.mark.slow
-def test_generated_replay_keeps_no_example(llama, no_pictures):
+def test_generated_replay_keeps_no_example(llama, no_plots):
     tasks = [tiny.write_task(name, seed, 40) for seed, name in enumerate("ab")]
     data = FineTuneData(replay_source="generated", replay_share=0.25, replay_memory=20)
     model = CausalLM(llama, optim={"lr": 0.01}, generation={"max_new_tokens": 1})

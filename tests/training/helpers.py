@@ -47,7 +47,7 @@ def fit(llama, folder, callbacks=(), model=None, data=None, ckpt_path=None, **op
 
 def history(folder):
     """Return the records of a run's `metrics.csv` without the speed, which differs between equal runs."""
-    records = History.of_run(Path(folder)).rows
+    records = History.from_run_folder(Path(folder)).records
     return [{key: value for key, value in record.items() if key != "train/tokens_per_second"} for record in records]
 
 

@@ -15,7 +15,7 @@ from lit_ft import CausalLM, Checkpoints, FineTuneData
 from tests import tiny
 from tests.training.helpers import ROWS, KillAt, Killed, history
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 QUIET = {"accelerator": "cpu", "max_epochs": 1, "logger": False, "enable_progress_bar": False}
 
 

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.processes import python
 from tests.training.helpers import fit, saved_steps
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 class During(Callback):

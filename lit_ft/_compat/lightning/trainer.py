@@ -138,7 +138,7 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def restore_hooks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+def restore_plugin_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Give the module, the data module, the callbacks and the precision plugin their state, as Lightning would."""
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = checkpoint

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from lit_ft.callbacks.early_stop import EarlyStopWithRestart
 from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.fisher import estimate_fisher
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice, check_shapes
 from lit_ft.compute.engine import Engine
-from lit_ft.data.sets import SequenceSet, sample_of
+from lit_ft.data.sets import SequenceSet, sample_across_sets
 from lit_ft.models.spec import ModelSpec
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import Shard
@@ -144,7 +144,7 @@ class EWC(Extension, Callback):
             self._load_shards(self._state_file.load_tensors(), self._state_file.path)
             self._warn_if_far_from_anchor(self._state_file.path)
         elif self._reference_sets:
-            fisher = self._estimate(trainer, self._reference_sets)
+            fisher = self._estimate_fisher(trainer, self._reference_sets)
             self._shards = {"fisher": fisher, "anchor": self._fp32_weights(copy=True)}
 
     def _warn_if_far_from_anchor(self, state_path: Path) -> None:
@@ -170,11 +170,11 @@ class EWC(Extension, Callback):
             for name, parameter in self._engine.trainable().items()
         }
 
-    def _estimate(self, trainer: Trainer, sets: list[SequenceSet]) -> dict[str, Tensor]:
+    def _estimate_fisher(self, trainer: Trainer, sets: list[SequenceSet]) -> dict[str, Tensor]:
         """Estimate the Fisher from a seeded sample of `sets`, and return this rank's shards of it."""
         data = run_of(trainer).data
-        samples = sample_of(sets, self.examples, data.seed)
-        log.info(f"Estimating the Fisher from {count(sum(map(len, samples)), 'example')}.")
+        samples = sample_across_sets(sets, self.examples, data.seed)
+        log.info(f"Estimating the Fisher from {format_count(sum(map(len, samples)), 'example')}.")
 
         loaded = (batch for sample in samples for batch in data.example_loader(sample))
         batches = (batch.scored for batch in loaded if batch.scored)
@@ -198,7 +198,7 @@ class EWC(Extension, Callback):
         Under plain SGD, a weight whose strength × Fisher × learning rate is above 2 overshoots further in every step.
         lit-ft's training loop calls this hook between two optimizer steps.
         """
-        logged = run_of(trainer).history.rows
+        logged = run_of(trainer).history.records
         first_step = next((metrics for metrics in logged[:3] if _PENALTY_METRIC in metrics), None)
         if first_step is None:
             return
@@ -219,7 +219,7 @@ class EWC(Extension, Callback):
         if not run.keeps_files:
             return
 
-        fisher = self._estimate(trainer, run.data.sets["train"])
+        fisher = self._estimate_fisher(trainer, run.data.sets["train"])
         for name, earlier_fisher in self._shards.get("fisher", {}).items():
             fisher[name].add_(earlier_fisher, alpha=self.decay)
 

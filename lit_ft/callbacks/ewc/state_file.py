@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from lit_ft.common.errors import UsageError, first_line
-from lit_ft.common.files import NoRoom, atomic
+from lit_ft.common.files import DiskFullError, atomic
 
 NAME = "ewc.safetensors"
 VERSION = 1
@@ -40,7 +40,7 @@ def write(
         with atomic(path) as draft, draft.open("wb") as file:
             file.write(header)
             file.writelines(tensor.float().contiguous().numpy().data for tensor in tensors)
-    except NoRoom as error:
+    except DiskFullError as error:
         raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_ft.common.console import log
-from lit_ft.compute.attention import Mask, Rule, Scoring, TreeMask, first_visible
+from lit_ft.compute.attention import Mask, MaskFunction, Scoring, TreeMask, first_visible
 from lit_ft.compute.cuda.flash import Flash, sliding_window
 from lit_ft.compute.cuda.flex import Flex
 from lit_ft.compute.cuda.trial import passes_trial
@@ -30,7 +30,7 @@ _TRIAL_PREFIX = 90
 _TRIAL_WINDOW = 70
 
 
-def mask_for(tree: Tree, rule: Rule, device: torch.device) -> Mask:
+def mask_for(tree: Tree, rule: MaskFunction, device: torch.device) -> Mask:
     """Return the mask that computes attention over the tree in the fastest way that the device has."""
     return KernelMask(tree, rule, device) if device.type == "cuda" else TreeMask(tree, rule, device)
 
@@ -40,7 +40,7 @@ class KernelMask(Mask):
 
     tree: Tree
 
-    def __init__(self, tree: Tree, rule: Rule, device: torch.device) -> None:
+    def __init__(self, tree: Tree, rule: MaskFunction, device: torch.device) -> None:
         self.tree = tree
         self._rule = rule
         self._device = device

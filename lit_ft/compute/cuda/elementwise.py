@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_ft._compat.torch import with_any_length
+from lit_ft._compat.torch import mark_dynamic
 from lit_ft.compute.cuda.trial import passes_trial
 
 TensorFunction = Callable[..., tuple[Tensor, ...]]
@@ -54,7 +54,7 @@ def _for_compiler(argument: Tensor | float) -> Tensor | float:
     """Detach a tensor argument and mark its number of tokens as dynamic, so that one compilation serves all calls."""
     if not isinstance(argument, Tensor):
         return argument
-    return with_any_length(argument) if argument.ndim > 1 else argument.detach()
+    return mark_dynamic(argument) if argument.ndim > 1 else argument.detach()
 
 
 def _call_on_copies(function: TensorFunction, *arguments: Tensor | float) -> tuple[Tensor, ...]:

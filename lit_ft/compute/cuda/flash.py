@@ -61,7 +61,10 @@ class Flash:
 
     def __init__(self, tree: Tree, window: int, device: torch.device) -> None:
         self.window = window
-        query_bounds = [*tree.starts, *range(tree.real, len(tree) + 1)]  # each padding token is a branch of its own
+        query_bounds = [
+            *tree.branch_starts,
+            *range(tree.real_tokens, len(tree) + 1),
+        ]  # each padding token is a branch of its own
         keys = [_branch_keys(tree, start, stop, window) for start, stop in itertools.pairwise(query_bounds)]
         key_bounds = np.cumsum([0, *map(len, keys)])
 

@@ -42,7 +42,7 @@ class Flex:
         padding = np.arange(len(tree), self._padded_length)
         host_arrays = (
             np.concatenate([tree.depth, np.zeros_like(padding)]),
-            np.concatenate([tree.end, padding + 1]),
+            np.concatenate([tree.subtree_end, padding + 1]),
             np.concatenate([first_visible, np.zeros_like(padding)]),
         )
         depth, subtree_end, earliest = map(to_device, host_arrays)

@@ -15,7 +15,7 @@ from lit_ft.compute.fused.module import FusedModule
 from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
-MOST_PREPACKED_BYTES = 2**30
+MAX_PREPACKED_BYTES = 2**30
 """The memory for prepacked copies of weights. What doesn't fit goes without, as small layers gain the most anyway."""
 _MIN_PREPACKED_BYTES = 2**17
 """A module whose copies would be smaller than this is not prepacked."""
@@ -92,12 +92,12 @@ def _fused_class(module: nn.Module) -> type[FusedModule] | None:
 
 @torch.no_grad()
 def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedModule | PrepackedLinear]:
-    """Return fused forms with prepacked weights, for as many modules as fit in `MOST_PREPACKED_BYTES`.
+    """Return fused forms with prepacked weights, for as many modules as fit in `MAX_PREPACKED_BYTES`.
 
     The model is walked from its head towards its first block.
     """
     prepacked = []
-    free_bytes = MOST_PREPACKED_BYTES
+    free_bytes = MAX_PREPACKED_BYTES
     unvisited = [model]
     while unvisited:
         module = unvisited.pop()

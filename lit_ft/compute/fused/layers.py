@@ -28,7 +28,7 @@ def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
         return None
     if is_4bit(module) and not hasattr(module.weight, "quant_state"):
         return _sharded_4bit_linear
-    if experts.stacks_of(module.get_base_layer() if isinstance(module, lora.ParamWrapper) else module):
+    if experts.fused_weight_names(module.get_base_layer() if isinstance(module, lora.ParamWrapper) else module):
         return experts.forward
     if is_lora_linear(module):
         return _lora_linear

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_ft.models.quantize import dequantized, is_4bit
+from lit_ft.models.quantize import dequantize_nf4, is_4bit
 
 
 class StoredWeight:
@@ -89,7 +89,7 @@ class StoredWeight:
     def _matrix(self, weight: Tensor, quant_state: object | None) -> Tensor:
         """Return one layer's weight as (out_features, in_features) in the matmul's dtype, dequantized if need be."""
         if quant_state is not None:
-            return dequantized(weight, quant_state).to(self.dtype)
+            return dequantize_nf4(weight, quant_state).to(self.dtype)
         return (weight.T if self._is_transposed else weight).to(self.dtype)
 
 

@@ -43,23 +43,23 @@ def mixers_in(block: nn.Module) -> list[nn.Module]:
     return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
 
 
-def on_tree(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
+def tree_overrides(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
     """Yield the overrides under which the mixers respect a prefix tree, so that a token follows only its ancestors."""
     packed_mixers = [
-        mixer for mixer in mixers if runs_on_row(mixer) and not _has_faster_kernel(type(mixer).forward, device.type)
+        mixer for mixer in mixers if can_run_packed(mixer) and not _has_faster_kernel(type(mixer).forward, device.type)
     ]
     other_mixers = [mixer for mixer in mixers if mixer not in packed_mixers]
-    yield from on_row(packed_mixers, TreeMixing(tree, device))
+    yield from packed_overrides(packed_mixers, TreeMixing(tree, device))
     yield from path_overrides(other_mixers, tree, device)
 
 
-def on_row(mixers: Sequence[nn.Module], mixing: Mixing) -> Iterator[Override]:
+def packed_overrides(mixers: Sequence[nn.Module], mixing: Mixing) -> Iterator[Override]:
     """Yield the overrides under which the mixers run on a packed sequence, with `mixing`'s convolution and scan."""
     for mixer in mixers:
         yield new_forward(mixer, partial(_forward_with_replacements, _Replacements(mixing)))
 
 
-def runs_on_row(mixer: nn.Module) -> bool:
+def can_run_packed(mixer: nn.Module) -> bool:
     """Return whether the mixer can run on a packed sequence, because we can replace every function that it calls."""
     called = _called_functions(type(mixer).forward)
     is_known = "causal_conv1d_forward" in called and all(hasattr(_Replacements, name) for name in called)

@@ -104,7 +104,7 @@ class _Paths:
 
     def __init__(self, tree: Tree, device: torch.device, share_prefix: bool) -> None:
         sequence_of_token = tree.source // tree.index.shape[1]
-        sequences = np.unique(sequence_of_token[: max(1, tree.real)])  # those that add a branch to the tree
+        sequences = np.unique(sequence_of_token[: max(1, tree.real_tokens)])  # those that add a branch to the tree
         prefix = _best_prefix(tree, tree.index[sequences]) if share_prefix else np.zeros(0, dtype=int)
         self.prefix = upload(torch.from_numpy(prefix)[None], device)
         """The packed tokens of the prefix that runs once, (1, length). The length may be 0."""

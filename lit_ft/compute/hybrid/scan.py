@@ -116,7 +116,7 @@ class TreeConvolution:
     def __init__(self, tree: Tree, kernel_size: int, device: torch.device) -> None:
         context = kernel_size - 1
         tokens = np.arange(len(tree))
-        starts = np.array(tree.starts or [0])
+        starts = np.array(tree.branch_starts or [0])
         sequence_of_branch = tree.source[starts] // tree.index.shape[1]
         context_tokens = _tokens_before(tree, sequence_of_branch, tree.depth[starts], context)
 
@@ -190,7 +190,7 @@ class TreeScan:
         self._chunk_tokens = _upload_array(chunk_tokens, device)
         """The packed token in each slot, (chunks, size)."""
         output_slots = np.zeros(len(tree), dtype=int)
-        output_slots[: max(1, tree.real)] = np.unique(chunk_tokens, return_index=True)[1]
+        output_slots[: max(1, tree.real_tokens)] = np.unique(chunk_tokens, return_index=True)[1]
         self._output_slots = _upload_array(output_slots, device)
         """For each packed token, the first slot that holds it."""
         self.slots_per_token = chunk_tokens.size / len(tree)
@@ -282,11 +282,11 @@ def _paths(tree: Tree, all_sequences: bool) -> np.ndarray:
 
     Without `all_sequences`, only those that add a branch to the tree are scanned. An empty tree has one token.
     """
-    if not tree.real:
+    if not tree.real_tokens:
         return np.zeros((1, 1), dtype=int)
     if all_sequences:
         return tree.index
-    return tree.index[np.unique(tree.source[: tree.real] // tree.index.shape[1])]
+    return tree.index[np.unique(tree.source[: tree.real_tokens] // tree.index.shape[1])]
 
 
 def _cut_into_chunks(paths: np.ndarray, packed_length: int, sizes: tuple[int, ...]) -> np.ndarray:
@@ -363,7 +363,7 @@ def _solve_delta_rule(key: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(interactions, diagonal, upper=True, left=False, unitriangular=True)
 
 
-def times(heads: Tensor, matrix: Tensor) -> Tensor:
+def grouped_matmul(heads: Tensor, matrix: Tensor) -> Tensor:
     """Multiply all heads of each group by that group's one matrix, in a single matmul.
 
     (batch, groups, heads, m, k) times (batch, groups, k, n) gives (batch, groups, heads, m, n).
@@ -385,17 +385,17 @@ def _scan_level(state: Tensor | None, terms: _ChunkTerms, needs_state: bool) -> 
     updates = terms.value
     if terms.delta_solution is not None:
         if state is not None:  # subtract what the keys read from the initial state
-            updates = updates.addcmul(times(state, terms.key.mT), terms.decay_since_start, value=-1)
+            updates = updates.addcmul(grouped_matmul(state, terms.key.mT), terms.decay_since_start, value=-1)
         updates = updates @ terms.delta_solution
 
     # A query reads the updates of its own chunk, and the decayed initial state.
     output = updates @ terms.scores
     if state is not None:
-        output = output.addcmul(times(state, terms.query.mT), terms.decay_since_start)
+        output = output.addcmul(grouped_matmul(state, terms.query.mT), terms.decay_since_start)
     if not needs_state:
         return output, None
 
-    new_state = times(updates * terms.decay_until_end, terms.key)
+    new_state = grouped_matmul(updates * terms.decay_until_end, terms.key)
     if state is not None:
         new_state = new_state.addcmul(state, terms.decay_since_start[..., -1:])
     return output, new_state

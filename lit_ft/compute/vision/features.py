@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput as BackboneOutput
 
-from lit_ft._compat.torch import without_hooks
+from lit_ft._compat.torch import copy_without_hooks
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import accepted
 from lit_ft.models.loaded import ImageTowers
@@ -39,7 +39,7 @@ class _CachedImage:
     aligner_calls: list[_AlignerCall]
 
 
-class Features:
+class ImageFeatures:
     """The source of a multimodal model's image features, with a cache of a frozen encoder's outputs."""
 
     def __init__(self, model: PreTrainedModel, towers: ImageTowers) -> None:
@@ -76,14 +76,14 @@ class Features:
             if tensor.numel() <= _MAX_LAYOUT_ELEMENTS and not tensor.is_floating_point()
         }
 
-    def of(self, images: list[LazyImage], device: torch.device) -> BackboneOutput:
+    def encode(self, images: list[LazyImage], device: torch.device) -> BackboneOutput:
         """Return what the model's `get_image_features` gives for these images together.
 
         Each distinct image is encoded by itself, on a copy of the backbone that shares its weights but has no hooks.
         """
         backbone = self._model.base_model
         decoder = self._model.get_decoder()
-        backbone_copy = without_hooks(backbone, {decoder: decoder})
+        backbone_copy = copy_without_hooks(backbone, {decoder: decoder})
         copies = _map_to_copies(backbone, backbone_copy)
         if self._is_frozen:
             for encoder in self._encoders:

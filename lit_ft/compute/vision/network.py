@@ -11,7 +11,7 @@ from transformers import BatchFeature, PreTrainedModel
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.network import Network, Route, States, accepted
-from lit_ft.compute.vision.features import Features
+from lit_ft.compute.vision.features import ImageFeatures
 from lit_ft.models.loaded import ImageTowers
 from lit_ft.models.structure import blocks_of, head_of
 from lit_ft.processing.images import LazyImage
@@ -27,7 +27,7 @@ class VisionNetwork(Network):
                 f"{type(model).__name__} is not supported: its decoder takes no image features in place of tokens."
             )
         self.vision = towers.vision
-        self.features = Features(model, towers)
+        self.features = ImageFeatures(model, towers)
         text_roots = filter(None, (model.get_decoder(), head_of(model)))
         text_layers = {module for root in text_roots for module in root.modules()}
         self.image_layers = [module for module in model.modules() if module not in text_layers]
@@ -96,7 +96,7 @@ class VisionNetwork(Network):
         images = self._images(inputs)
         if not images:
             return {}
-        return {"mm_encoder_outputs": {"image": self.features.of(images, self.device)}, **self._token_types(inputs)}
+        return {"mm_encoder_outputs": {"image": self.features.encode(images, self.device)}, **self._token_types(inputs)}
 
     def _token_types(self, inputs: Tensors) -> Tensors:
         """Return the inputs that are 1 at image tokens and 0 elsewhere, under each name that the model takes."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.values import as_text, normal_name, parse_json
+from lit_ft.data.encoding.values import as_text, normalize_name, parse_json
 from lit_ft.processing.chat import Message
-from lit_ft.processing.images import MARKER
+from lit_ft.processing.images import IMAGE_MARKER
 
 ToolCall = dict[str, object]
 """A call in OpenAI's form: a `type`, a `function` with its `name` and parsed `arguments`, and perhaps an `id`."""
@@ -65,7 +65,7 @@ class TurnContent:
             self._add_text(text, is_reasoning=kind == "reasoning" or bool(content_part.get("thought")))
         elif kind == "image":
             self.images.append(_image_source(content_part))
-            self.text += MARKER
+            self.text += IMAGE_MARKER
         elif kind == "call":
             self._add_tool_call(body)
         elif kind == "result":
@@ -135,7 +135,7 @@ def read_tool_call(call: object) -> ToolCall:
 
 def field_key(name: object) -> str:
     """Return a field's name in lower case and without underscores, so that `toolUse` and `tool_use` are equal."""
-    return normal_name(name).replace("_", "")
+    return normalize_name(name).replace("_", "")
 
 
 def get_field(value: object, *keys: str) -> Any:

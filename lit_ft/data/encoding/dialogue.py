@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from lit_ft.common.errors import first_line
 from lit_ft.data.encoding.coverage import Coverage, appears_in, dropped_by_template
 from lit_ft.data.encoding.example import RowError
-from lit_ft.processing.chat import PROBE, REPLY, Chat, Kwargs, Message, Tool
+from lit_ft.processing.chat import PROBE, REPLY, Chat, Message, TemplateVariables, Tool
 from lit_ft.processing.reasoning import THINK, Reasoning, Tags
 
 # Up to this many messages, rendering all of them costs no more than rendering the last few.
@@ -33,7 +33,7 @@ class Turn:
     """The reply's index among the messages. It is their count if the reply is yet to be generated."""
     prompt: str
     """All that comes before the reply, including the template's generation prompt."""
-    kwargs: Kwargs
+    kwargs: TemplateVariables
     """The template variables that the prompt was rendered with."""
     reply: str | None = None
     is_joined: bool = False
@@ -49,7 +49,7 @@ class Dialogue:
         reasoning: Reasoning,
         messages: list[Message],
         tools: list[Tool] | None,
-        kwargs: Kwargs,
+        kwargs: TemplateVariables,
     ) -> None:
         self._chat: Chat = coverage.chat
         self._coverage = coverage
@@ -90,7 +90,7 @@ class Dialogue:
         """Move a reply's inline `<think>` block to its `reasoning_content`, if the template can't take it inline."""
         if message["role"] != "assistant" or THINK.closer not in message["content"]:
             return message
-        thought, answer = self._reasoning.inline(message["content"])
+        thought, answer = self._reasoning.split_message(message["content"])
         if self._reasoning.takes_inline or answer == message["content"] or "reasoning_content" in message:
             return message
 
@@ -158,17 +158,17 @@ class Dialogue:
         If the template has a switch that the user hasn't set, `turn` gets a prompt with thinking turned on. Otherwise
         the reply is returned without its reasoning.
         """
-        kwargs = {**self._reasoning.switch, **self._kwargs}
+        kwargs = {**self._reasoning.thinking_switch, **self._kwargs}
         prompt = self._render_prompt(history_indices, kwargs)
         if not self._reasoning.is_closed(prompt):
             turn.prompt = prompt
             turn.kwargs = kwargs
-            switch_name = min(self._reasoning.switch)
+            switch_name = min(self._reasoning.thinking_switch)
             self._note("with thinking turned on", f"it has reasoning, so {switch_name} is true")
             return reply
 
         self._note(LEFT_OUT, "its reasoning is left out, because thinking is turned off")
-        answer = self._reasoning.inline(reply["content"]).answer
+        answer = self._reasoning.split_message(reply["content"]).answer
         return {**reply, "content": answer, "reasoning_content": None}
 
     def _note(self, action: str, cause: str) -> None:
@@ -178,9 +178,9 @@ class Dialogue:
 
     def _reasoning_of(self, reply: Message) -> str:
         """Return a reply's reasoning, from its `reasoning_content` or from a `<think>` block in its content."""
-        return reply.get("reasoning_content") or self._reasoning.inline(reply["content"]).reasoning
+        return reply.get("reasoning_content") or self._reasoning.split_message(reply["content"]).reasoning
 
-    def _render_prompt(self, history_indices: list[int], kwargs: Kwargs) -> str:
+    def _render_prompt(self, history_indices: list[int], kwargs: TemplateVariables) -> str:
         """Return the text of the messages at these indices, followed by the template's generation prompt."""
         if not history_indices:
             # No template renders an empty dialogue, so take what it writes before the content of an opening reply.
@@ -197,7 +197,7 @@ class Dialogue:
         else:
             text = text.rstrip()
 
-        answer = self._reasoning.inline(reply["content"]).answer
+        answer = self._reasoning.split_message(reply["content"]).answer
         if calls := reply.get("tool_calls"):
             if not all(appears_in(text, call["function"]) for call in calls):
                 raise dropped_by_template("tool calls or their arguments")
@@ -205,7 +205,7 @@ class Dialogue:
                 self._note(LEFT_OUT, "the chat template leaves out the text beside a tool call")
         elif not appears_in(text, answer):
             # The template damaged the answer, as some do by cutting it at a tag, so the content is taken as it is.
-            text = reply["content"] + self._chat.ending
+            text = reply["content"] + self._chat.reply_suffix
 
         return self._repair_reasoning(text, reply, answer, turn.prompt)
 
@@ -243,7 +243,7 @@ class Dialogue:
             return _continue_open_thinking_block(text, prompt, tags)
         return text
 
-    def _render(self, messages: list[Message], kwargs: Kwargs, to_reply: bool = False) -> str:
+    def _render(self, messages: list[Message], kwargs: TemplateVariables, to_reply: bool = False) -> str:
         """Apply the chat template to messages and the dialogue's tools, and raise a `RowError` if it refuses them."""
         try:
             return self._chat.render(messages, self._tools, kwargs, to_reply=to_reply)

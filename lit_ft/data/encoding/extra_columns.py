@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.messages import as_untrained, read_tools, system_text
 from lit_ft.data.encoding.values import Cells, parse_json
-from lit_ft.processing.images import MARKER
+from lit_ft.processing.images import IMAGE_MARKER
 
 _ROLE_OF_LABEL = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "rejected"}
 
@@ -72,8 +72,8 @@ def add_images(example: Example, cells: Cells) -> None:
     first_user_message = next((message for message in example.messages if message["role"] == "user"), None)
     if first_user_message is None:
         raise RowError("an image goes with a prompt or a user's turn, and this row has neither")
-    if not any(MARKER in message["content"] for message in example.messages):
-        first_user_message["content"] = MARKER * len(example.images) + first_user_message["content"]
+    if not any(IMAGE_MARKER in message["content"] for message in example.messages):
+        first_user_message["content"] = IMAGE_MARKER * len(example.images) + first_user_message["content"]
 
 
 def _images_in_column(cells: Cells) -> list[object]:

@@ -11,7 +11,7 @@ from lit_ft.common.batch import IGNORE, Encoded
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.extra_columns import add_dialogue_context, add_images, add_preference_label
 from lit_ft.data.encoding.messages import as_untrained, read_messages, read_tools, text_messages
-from lit_ft.data.encoding.values import Cells, as_text, normal_name
+from lit_ft.data.encoding.values import Cells, as_text, normalize_name
 from lit_ft.processing.chat import Message
 
 _PROMPT_COLUMNS = ("prompt", "question", "input")
@@ -57,10 +57,10 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
     return example
 
 
-def is_header(names: Iterable[str], columns: Mapping[str, str]) -> int:
+def count_known_columns(names: Iterable[str], columns: Mapping[str, str]) -> int:
     """Count the names that are columns which we know or which the user mapped. A table's header line has some."""
-    known_names = {*COLUMNS, *(normal_name(user_column) for user_column in columns.values())}
-    return sum(normal_name(name) in known_names for name in names)
+    known_names = {*COLUMNS, *(normalize_name(user_column) for user_column in columns.values())}
+    return sum(normalize_name(name) in known_names for name in names)
 
 
 def _format_column(cells: Cells) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lit_ft.data.encoding.encode import Encoder
-from lit_ft.data.encoding.prepare import Preparation
+from lit_ft.data.encoding.prepare import DatasetEncoder
 from lit_ft.data.encoding.store import EncodedSet
 from lit_ft.data.io.sources import Source, find_sources
 from lit_ft.data.sets import SequenceSet, Summary
@@ -22,13 +22,13 @@ def encode_prompts(rows: Sequence[Mapping[str, object]], spec: InputSpec, raw_pr
     """Return rows of any format as a set of queries for generation. A row that is broken or too long is refused."""
     max_length = spec.context_length or _NO_LENGTH_LIMIT
     encoder = Encoder(spec, max_length, window=max_length, long_rows="error", raw_prompts=raw_prompts)
-    preparation = _InMemoryPreparation(encoder, columns={}, skip_bad_rows=False, prompts_only=True, rows=spec.rows)
+    dataset_encoder = _InMemoryEncoder(encoder, columns={}, skip_bad_rows=False, prompts_only=True, row_kind=spec.rows)
     [source] = find_sources({"prompts": rows}, "predict")
-    return preparation.load(source, _NO_FOLDER)
+    return dataset_encoder.load(source, _NO_FOLDER)
 
 
-class _InMemoryPreparation(Preparation):
-    """A `Preparation` whose `load` neither reads nor writes the cache that it is given."""
+class _InMemoryEncoder(DatasetEncoder):
+    """A `DatasetEncoder` whose `load` neither reads nor writes the cache that it is given."""
 
     def _load_through_cache(self, source: Source, cache: Path) -> EncodedSet:
         vision = self.encoder.vision

@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping
 
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.values import normal_name
+from lit_ft.data.encoding.values import normalize_name
 
 _ALL_UNREAD = "*"
 
@@ -19,10 +19,10 @@ def kept_cells(cells: Mapping[str, object], wanted: Collection[str], read: Colle
     if not wanted:
         return {}
 
-    wanted_names = {normal_name(name) for name in wanted}
+    wanted_names = {normalize_name(name) for name in wanted}
     kept = {}
     for column, value in cells.items():
-        name = normal_name(column)
+        name = normalize_name(column)
         if name in wanted_names or (_ALL_UNREAD in wanted_names and name not in read):
             kept[str(column)] = _through_json(value, column)
     return kept

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lit_ft.data.encoding.content_parts import ToolCall, field_key, get_field, read_content, read_tool_call
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.values import as_text, describe_value, normal_name, parse_json
+from lit_ft.data.encoding.values import as_text, describe_value, normalize_name, parse_json
 from lit_ft.processing.chat import Message, Tool
 
 _ROLES = {
@@ -101,16 +101,16 @@ def _read_turn(turn: object, images: list[object]) -> list[Message]:
     """
     if not isinstance(turn, Mapping):
         raise RowError(f"must be an object with a role and content, not {describe_value(turn)}")
-    fields = {normal_name(key): value for key, value in turn.items() if value is not None}
+    fields = {normalize_name(key): value for key, value in turn.items() if value is not None}
 
     speaker = fields.pop("role", None) or fields.pop("from", None)
-    role = _ROLES.get(normal_name(speaker))
+    role = _ROLES.get(normalize_name(speaker))
     if role is None:
         raise RowError(f"the role {speaker!r} is not one of {', '.join(_ROLES)}")
 
     raw_content = _pop_content(fields)
     raw_calls = fields.pop("tool_calls", None) or fields.pop("function_call", None) or []
-    if normal_name(speaker) == "function_call":  # ShareGPT's turn whose content is the call
+    if normalize_name(speaker) == "function_call":  # ShareGPT's turn whose content is the call
         raw_calls = raw_content or []
         raw_content = None
     if raw_content is None and not raw_calls:

@@ -27,9 +27,9 @@ from lit_ft.data.encoding.images import check_image_markers, read_images
 from lit_ft.data.encoding.kept_columns import kept_cells
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.store import EncodedSet
-from lit_ft.data.encoding.values import Cells, normal_name
+from lit_ft.data.encoding.values import Cells, normalize_name
 from lit_ft.data.encoding.workers import parallel_map
-from lit_ft.data.io.pictures import Stamps, stamp
+from lit_ft.data.io.images import FileStamps, file_stamp
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source
 from lit_ft.data.sets import Summary
@@ -37,7 +37,7 @@ from lit_ft.data.sets import Summary
 T = TypeVar("T")
 
 # A worker encodes a chunk of rows at a time. A chunk ends at this many rows, or once it has this many characters.
-_CHUNK = 500
+_CHUNK_ROWS = 500
 _CHUNK_CHARACTERS = 2**21
 _CACHE_KEY_LENGTH = 32
 _MAX_LISTED_VALUES = 100  # rows that are keyed by data, not by column, would make a summary's lists endless
@@ -72,11 +72,11 @@ class _EncodedChunk(NamedTuple):
 
     records: pa.RecordBatch
     summary: Summary
-    image_stamps: Stamps
+    image_stamps: FileStamps
 
 
 @dataclass
-class Preparation:
+class DatasetEncoder:
     """Encodes data sets with one choice of options. Its fields are all that decides the tokens, besides the rows."""
 
     encoder: Encoder
@@ -85,7 +85,7 @@ class Preparation:
     skip_bad_rows: bool
     prompts_only: bool
     """Whether the rows are encoded for generation alone, with no labels."""
-    rows: str = "examples"
+    row_kind: str = "examples"
     """The kind of rows that the objective takes, as in `Example.kind`."""
     is_scored: bool = False
     """Whether the set is a validation or test set, in which a row with `choices` is a question to score."""
@@ -101,7 +101,7 @@ class Preparation:
                 error = replace(error, advice="Skipping won't help: no row of the first ones can be used")
             raise UsageError(str(error)) from None
 
-    def groups(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
+    def encode_streaming_row(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
         """Encode one row of streaming data without the cache, and return its groups of sequences and the notes on it.
 
         A row that is skipped has no groups. Each note is an action, the row's place and a cause.
@@ -110,14 +110,14 @@ class Preparation:
         encoded = self._encode_row(row, summary, image_stamps={})
         if encoded is None:
             return [], summary.notes
-        if summary.kinds != [self.rows]:
-            raise UsageError(f"{_place_of(row)}: model.objective takes {self.rows}, and this row is none.")
+        if summary.kinds != [self.row_kind]:
+            raise UsageError(f"{_place_of(row)}: model.objective takes {self.row_kind}, and this row is none.")
         return encoded.groups, summary.notes
 
     def _first_rows_are_all_bad(self, source: Source) -> bool:
         """Return whether skipping bad rows would leave none of a source's first rows, as with wrong column names."""
         skipping = replace(self, skip_bad_rows=True)
-        first_rows = itertools.islice(source.rows(self.columns), _CHUNK)
+        first_rows = itertools.islice(source.rows(self.columns), _CHUNK_ROWS)
         try:
             return all(skipping._encode_row(row, Summary(), image_stamps={}) is None for row in first_rows)
         except UsageError:
@@ -165,7 +165,7 @@ class Preparation:
             [encoder.chat.template, list(encoder.stop_ids), source.whole_files],
             [encoder.max_length, encoder.window, encoder.long_rows, encoder.raw_completions],
             image_inputs,
-            [self.columns, self.skip_bad_rows, self.prompts_only, self.rows, self.is_scored],
+            [self.columns, self.skip_bad_rows, self.prompts_only, self.row_kind, self.is_scored],
             list(self.kept_columns),
         ]
         key_text = json.dumps(key_inputs, sort_keys=True, default=str)
@@ -175,11 +175,11 @@ class Preparation:
         """Encode a source into a folder of the cache, which appears whole or not at all."""
         vision = self.encoder.vision
         summary = Summary(placeholder=vision.placeholder if vision else None)
-        image_stamps: Stamps = {}
+        image_stamps: FileStamps = {}
         with atomic(folder) as draft:
             store.write(draft, self._encode_source(source, summary, image_stamps), summary, image_stamps)
 
-    def _encode_source(self, source: Source, summary: Summary, image_stamps: Stamps) -> Iterator[pa.RecordBatch]:
+    def _encode_source(self, source: Source, summary: Summary, image_stamps: FileStamps) -> Iterator[pa.RecordBatch]:
         """Yield the records of a source's rows a chunk at a time, and fill in `summary` and `image_stamps` on the way.
 
         At the end, a `UsageError` is raised if the rows are of mixed kinds or if none of them can be used.
@@ -213,12 +213,12 @@ class Preparation:
     def _template_tokens_in(self, records: pa.RecordBatch) -> set[int]:
         """Return the ids of the chat template's own tokens that occur in these records."""
         token_ids = records["input_ids"].flatten().flatten().unique().to_pylist()
-        return set(token_ids) & set(self.encoder.chat.written_tokens.values())
+        return set(token_ids) & set(self.encoder.chat.markup_tokens.values())
 
     def _encode_chunk(self, numbered_rows: list[tuple[int, Row]]) -> _EncodedChunk:
         """Encode some rows, each given with its index in the source, as the records that the cache stores."""
         summary = Summary(rows=len(numbered_rows))
-        image_stamps: Stamps = {}
+        image_stamps: FileStamps = {}
         encoded_rows = []
         for index, row in numbered_rows:
             encoded = self._encode_row(row, summary, image_stamps)
@@ -226,7 +226,7 @@ class Preparation:
                 encoded_rows.append((index, encoded))
         return _EncodedChunk(store.to_records(encoded_rows), summary, image_stamps)
 
-    def _encode_row(self, row: Row, summary: Summary, image_stamps: Stamps) -> EncodedRow | None:
+    def _encode_row(self, row: Row, summary: Summary, image_stamps: FileStamps) -> EncodedRow | None:
         """Encode one row, and record in `summary` what became of it.
 
         A row that can't be used gives None if the options allow it to be skipped, and raises `RowRefused` otherwise.
@@ -267,20 +267,22 @@ class Preparation:
         """Return a row as an example, with the cells that are kept for the objective. Note its columns in `summary`."""
         named_cells = _named_cells(row)
         cells = Cells(named_cells, self.columns)
-        example = to_example(cells, self.rows, self.is_scored)
+        example = to_example(cells, self.row_kind, self.is_scored)
         if example is None:
             raise _unknown_format_error(named_cells)
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
 
-        _add_distinct(summary.columns, [normal_name(name) for name, value in named_cells.items() if value is not None])
+        _add_distinct(
+            summary.columns, [normalize_name(name) for name, value in named_cells.items() if value is not None]
+        )
         kept = kept_cells(named_cells, self.kept_columns, cells.read)
-        _add_distinct(summary.used_columns, [*cells.read, *map(normal_name, kept)])
+        _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
         _add_distinct(summary.mapped_columns, cells.mapped)
         _add_distinct(summary.kinds, [example.kind])
         return example, kept
 
-    def _read_images(self, example: Example, row: Row, image_stamps: Stamps) -> None:
+    def _read_images(self, example: Example, row: Row, image_stamps: FileStamps) -> None:
         """Check and read an example's images, or refuse an example that has any if the model takes none."""
         vision = self.encoder.vision
         if vision is not None:
@@ -324,7 +326,7 @@ def _advice_for(error: RowError) -> str:
 
 def _images_have_changed(folder: Path) -> bool:
     """Return whether any image file of a cached set has changed since the set was encoded."""
-    return any(stamp(path) != stored_stamp for path, stored_stamp in store.read_image_stamps(folder).items())
+    return any(file_stamp(path) != stored_stamp for path, stored_stamp in store.read_image_stamps(folder).items())
 
 
 def _numbered_chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
@@ -334,7 +336,7 @@ def _numbered_chunks(rows: Iterator[Row]) -> Iterator[list[tuple[int, Row]]]:
     for index, row in enumerate(rows):
         chunk.append((index, row))
         characters += row.size
-        if len(chunk) == _CHUNK or characters > _CHUNK_CHARACTERS:
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk = []
             characters = 0

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encoded_row import EncodedRow
-from lit_ft.data.io.pictures import Stamps
+from lit_ft.data.io.images import FileStamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
@@ -112,12 +112,12 @@ def _image_record(image: LazyImage) -> dict[str, object]:
     return {source_field: image.source, "place": image.location, "key": image.key, "tokens": image.tokens}
 
 
-def read_image_stamps(folder: Path) -> Stamps:
+def read_image_stamps(folder: Path) -> FileStamps:
     """Return the stamp that each image file of a cached set had when the set was encoded."""
     return json.loads((folder / "images.json").read_text(encoding="utf-8"))
 
 
-def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, image_stamps: Stamps) -> None:
+def write(folder: Path, batches: Iterable[pa.RecordBatch], summary: Summary, image_stamps: FileStamps) -> None:
     """Write an encoded set to a new folder, and set `summary.digest` to a hash of its tokens, labels and images.
 
     `summary` and `image_stamps` are read only after `batches` is used up, so one generator can produce all three.

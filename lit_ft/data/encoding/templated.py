@@ -15,7 +15,7 @@ from lit_ft.data.encoding.example import Example
 from lit_ft.data.encoding.images import expand_image_markers
 from lit_ft.data.encoding.tokens import BoundaryTokens, ControlTokens, IncrementalTokenizer
 from lit_ft.processing.chat import QUESTION, REPLY, Chat
-from lit_ft.processing.images import MARKER
+from lit_ft.processing.images import IMAGE_MARKER
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.processing.reasoning import Reasoning
 
@@ -45,12 +45,12 @@ class TemplatedEncoder:
         """
         tokenizer = self._tokenizer
         added_tokens = tokenizer.added_tokens_decoder
-        control_ids = dict(self._chat.written_tokens)
+        control_ids = dict(self._chat.markup_tokens)
         for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self._stop_ids):
             if token_id in added_tokens:
                 control_ids[added_tokens[token_id].content] = token_id
 
-        markers = {MARKER, *self._reasoning.markers}
+        markers = {IMAGE_MARKER, *self._reasoning.markers}
         if self._vision:
             markers.add(self._vision.marker)
         for marker in markers:
@@ -169,7 +169,7 @@ class TemplatedEncoder:
 
         reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, turn.reply)
         # Generation stops at special tokens only, so a template that ends a turn with none needs one added.
-        if self._chat.end_of_turn is None and (is_last_message or not self._chat.ending):
+        if self._chat.end_of_turn is None and (is_last_message or not self._chat.reply_suffix):
             reply_ids = self._boundaries.with_end(reply_ids)
 
         target = self._without_end_token(turn.reply, reply_ids) if message.get("tool_calls") else message["content"]
@@ -177,7 +177,7 @@ class TemplatedEncoder:
 
     def _without_end_token(self, reply_text: str, reply_ids: list[int]) -> str:
         """Return the rendered text of a reply with tool calls, without the token that ends it."""
-        text = reply_text.removesuffix(self._chat.ending)
+        text = reply_text.removesuffix(self._chat.reply_suffix)
         if text == reply_text and reply_ids[-1] in self._chat.special_tokens.values():
             # Some templates end a call with another token than they end an answer with.
             return text.removesuffix(self._tokenizer.convert_ids_to_tokens(reply_ids[-1]))

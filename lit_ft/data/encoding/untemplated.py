@@ -6,7 +6,7 @@ from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.images import expand_image_markers
 from lit_ft.data.encoding.tokens import BoundaryTokens, ControlTokens, IncrementalTokenizer
 from lit_ft.processing.chat import Chat
-from lit_ft.processing.images import MARKER
+from lit_ft.processing.images import IMAGE_MARKER
 from lit_ft.processing.inputs import InputSpec
 
 
@@ -46,7 +46,7 @@ class UntemplatedEncoder:
         completion = content_of_role.get("assistant")
         prompt_text = example.text or content_of_role.get("user", "")
         if self._vision:
-            prompt_text = prompt_text.replace(MARKER, self._vision.marker)
+            prompt_text = prompt_text.replace(IMAGE_MARKER, self._vision.marker)
 
         tokenizer = IncrementalTokenizer(self._no_control_tokens, self._max_length)
         expanded_prompt = expand_image_markers(prompt_text, example, message_count=1, vision=self._vision)

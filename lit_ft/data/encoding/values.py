@@ -20,7 +20,7 @@ class Cells:
     """
 
     def __init__(self, row: Mapping[Any, object], columns: Mapping[str, str]) -> None:
-        self._cells = {normal_name(key): value for key, value in row.items()}
+        self._cells = {normalize_name(key): value for key, value in row.items()}
         self._user_columns = {name: name for name in self._cells}
         """For each name in `_cells`, the user's column that its value comes from."""
         self.mapped: set[str] = set()
@@ -33,7 +33,7 @@ class Cells:
         for name, value in mapped_values.items():
             if value is not None:
                 self._cells[name] = value
-                self._user_columns[name] = normal_name(columns[name]).partition(".")[0]
+                self._user_columns[name] = normalize_name(columns[name]).partition(".")[0]
                 self.mapped.add(name)
 
     def first(self, names: Iterable[str]) -> str | None:
@@ -102,7 +102,7 @@ def parse_json(text: str, description: str) -> object:
         raise RowError(f"{description} is not valid JSON ({error})") from None
 
 
-def normal_name(key: object) -> str:
+def normalize_name(key: object) -> str:
     """Return a column's or a field's name in the form in which names are compared: trimmed and in lower case."""
     return str(key).strip().lower()
 
@@ -114,11 +114,11 @@ def describe_value(value: object) -> str:
 
 def _follow_path(cells: Mapping[str, object], path: str) -> object:
     """Return the cell called `path`, or else the value at a dotted path such as `instances.0.output`, or None."""
-    if normal_name(path) in cells:
-        return cells[normal_name(path)]
+    if normalize_name(path) in cells:
+        return cells[normalize_name(path)]
 
     column, *steps = path.split(".")
-    value = cells.get(normal_name(column))
+    value = cells.get(normalize_name(column))
     for step in steps:
         if isinstance(value, list) and step.isdigit() and int(step) < len(value):
             value = value[int(step)]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError
 from lit_ft.data.io.readers import file_kind
 from lit_ft.data.io.text import uncompressed
@@ -161,7 +161,7 @@ def _list_by_top_folder(relative_paths: Iterable[Path]) -> str:
     """Return a listing for a message, in which each subfolder is one entry with its number of files."""
     files_per_entry = Counter(str(path) if len(path.parts) <= 1 else f"{path.parts[0]}/" for path in relative_paths)
     names = [
-        f"{entry} ({count(num_files, 'file')})" if entry.endswith("/") else entry
+        f"{entry} ({format_count(num_files, 'file')})" if entry.endswith("/") else entry
         for entry, num_files in files_per_entry.items()
     ]
     return _join_names(names)

@@ -7,7 +7,7 @@ from typing import Self
 
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.formats import is_header
+from lit_ft.data.encoding.formats import count_known_columns
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.io.text import BLOCK_SIZE, MAX_ROW_CHARACTERS, TextFile, row_too_long_error
 
@@ -59,7 +59,7 @@ def _starts_with_list_of_turns(start: str) -> bool:
         return False
 
     # A turn may have an id, but any other known column makes it a row.
-    num_known_columns = is_header(first_element, {})
+    num_known_columns = count_known_columns(first_element, {})
     if "id" in first_element:
         num_known_columns -= 1
     return num_known_columns == 0

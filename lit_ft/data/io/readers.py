@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.formats import is_header
+from lit_ft.data.encoding.formats import count_known_columns
 from lit_ft.data.io.arrow import arrow_rows, parquet_rows
 from lit_ft.data.io.json_files import json_rows
 from lit_ft.data.io.sheets import sheet_lines
@@ -77,7 +77,7 @@ def _numbered_cells(
     if kind == "arrow":
         return enumerate(arrow_rows(path), 1)
     if kind == "xlsx":
-        return table_rows(sheet_lines(path, partial(is_header, columns=columns)), path)
+        return table_rows(sheet_lines(path, partial(count_known_columns, columns=columns)), path)
     if kind == "csv":
         return csv_rows(TextFile(path), columns)
     if kind == "json":

@@ -26,7 +26,7 @@ from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.io.arrow import without_nulls
 from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
-from lit_ft.data.io.pictures import image_to_bytes
+from lit_ft.data.io.images import image_to_bytes
 from lit_ft.data.io.readers import Row, file_kind, make_row, read_file
 from lit_ft.data.io.text import BLOCK_SIZE
 
@@ -68,7 +68,7 @@ class Source:
             # The objects of a source that `sample` made are rows already.
             yield cells if isinstance(cells, Row) else make_row(self.name, number, cells)
 
-    def sample(self, columns: Mapping[str, str], num_rows: int) -> "Source":
+    def head(self, columns: Mapping[str, str], num_rows: int) -> "Source":
         """Return a source that holds this source's first `num_rows` rows in memory."""
         return Source(self.name, objects=list(itertools.islice(self.rows(columns), num_rows)))
 
@@ -86,7 +86,7 @@ class Source:
         roles = [message["role"] for message in example.messages]
         return bool(roles) and "assistant" not in roles
 
-    def reordered(self, seed: list[int]) -> "Source":
+    def with_shuffled_shards(self, seed: list[int]) -> "Source":
         """Return this source with its files, or the shards of a streaming data set, in an order drawn from `seed`."""
         rng = np.random.default_rng(seed)
         objects = self.objects

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lit_ft.common.errors import UsageError
 from lit_ft.data.encoding.example import RowError
-from lit_ft.data.encoding.formats import is_header
+from lit_ft.data.encoding.formats import count_known_columns
 from lit_ft.data.io.text import MAX_ROW_CHARACTERS, TextFile, check_blank_lines, row_too_long_error
 
 TableLine = tuple[int, list[str]]
@@ -73,7 +73,7 @@ def _find_header(lines: list[str], columns: Mapping[str, str]) -> tuple[int, str
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             names = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
-            num_known = is_header(names, columns)
+            num_known = count_known_columns(names, columns)
             counts = (num_known, len(names))
             if counts > best_counts and (num_known or index == 0):
                 header_index = index

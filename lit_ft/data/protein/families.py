@@ -81,7 +81,7 @@ class FamilySet(SequenceSet):
         rng = np.random.default_rng([self._seed, epoch, record, 1])
         shuffled = [homologues[index] for index in rng.permutation(len(homologues))]
         with_spans = [(residues, fim.draw_spans(len(residues), rng)) for residues in shuffled]
-        return fim.concatenate(self._sequence_names[record], with_spans, self._fim_only)
+        return fim.encode_proteins(self._sequence_names[record], with_spans, self._fim_only)
 
     @property
     def row_count(self) -> int:
@@ -140,7 +140,7 @@ class InfillSet(SequenceSet):
         context.reverse()  # files list the nearest homologues first, and those go next to the protein
 
         blanked_protein = (protein.residues, find_blanks(protein.residues))
-        prompt = fim.concatenate(protein.name, [*context, blanked_protein], fim_only=True)
+        prompt = fim.encode_proteins(protein.name, [*context, blanked_protein], fim_only=True)
 
         # A `?` is encoded as `<unk>`, and the blanks have been moved behind the last `<eos>`.
         first_moved = len(prompt.input_ids) - prompt.input_ids[::-1].index(proteins.EOS)

@@ -65,7 +65,7 @@ def is_filled_in(ids: Sequence[int]) -> list[bool]:
     return is_trained
 
 
-def concatenate(name: str, proteins: Sequence[tuple[str, Spans]], fim_only: bool) -> Encoded:
+def encode_proteins(name: str, proteins: Sequence[tuple[str, Spans]], fim_only: bool) -> Encoded:
     """Encode proteins, each given as its residues and its spans, as one sequence called `name`.
 
     The sequence's extras give each token its position within its protein, and the index of that protein. With

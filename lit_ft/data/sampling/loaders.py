@@ -76,7 +76,7 @@ class LoaderConfig:
         collated = collator(sequences, self.pad_id)
         collated_count = len(collated["input_ids"])
         if collated_count == len(sequences):
-            batch = Batch.of(collated, groups, streams)
+            batch = Batch.from_collated(collated, groups, streams)
             batch.group_counts = self._group_counts(groups, streams)
             return batch
 
@@ -86,7 +86,7 @@ class LoaderConfig:
             )
         if self.count_group is not None or any(sequence.fields for sequence in sequences):
             raise UsageError("The objective reads or counts each sequence, so a collator must return one row for each.")
-        return Batch.of(collated, None, streams[:1] * collated_count)
+        return Batch.from_collated(collated, None, streams[:1] * collated_count)
 
     def _group_counts(self, groups: list[Group], streams: list[str]) -> Sequence[Totals]:
         """Return what each group adds to the objective's own totals. Only groups of the main stream add any."""
@@ -245,7 +245,7 @@ class TrainLoader:
     def _stream_groups(self, stream: Stream, step: int) -> list[GroupInfo]:
         """Return the groups of a callback's stream that go along with the whole step."""
         examples = Concatenated(stream.sets)
-        numbers = self.plan.stream(len(examples), self._epoch, step, stream.per_step)
+        numbers = self.plan.stream_examples(len(examples), self._epoch, step, stream.per_step)
         return [examples.group_info(number, self._epoch) for number in numbers]
 
     def _divide_among_ranks(self, groups_by_stream: Mapping[str, list[GroupInfo]]) -> list[StepShare]:
@@ -295,7 +295,7 @@ class EvalLoader:
         self.collator = collator
         self.prompt_collator = prompt_collator
         self._query_numbers = np.cumsum(data.has_query) - 1
-        self.most_rows: int | None = None
+        self.max_running: int | None = None
         """How many queries may be answered at once. The default is what fits."""
         self.limit: float = 1.0
         """How many batches will be taken if it is an int, and otherwise what share of them, as a `Trainer` says it."""
@@ -309,7 +309,7 @@ class EvalLoader:
         taken = min(self.limit, len(self)) if isinstance(self.limit, int) else int(self.limit * len(self))
         batches = load_in_order(self, range(len(self)), self.config.usable_workers, self.config.vision)
         for index, batch in enumerate(batches):
-            yield replace(batch, later=partial(map, self._batch_of_prompts, range(index + 1, taken)))
+            yield replace(batch, upcoming_batches=partial(map, self._batch_of_prompts, range(index + 1, taken)))
 
     def __getitem__(self, index: int) -> EvalBatch:
         """Return one of this rank's batches, with its prompts and the sequences to score."""
@@ -328,7 +328,7 @@ class EvalLoader:
     def _batch_of_prompts(self, index: int) -> EvalBatch:
         """Return one of this rank's batches with only its queries and their prompts, if the set has any."""
         data = self.data
-        batch = EvalBatch(data.name, data.kind, data.in_overall_loss, most_rows=self.most_rows)
+        batch = EvalBatch(data.name, data.kind, data.in_overall_loss, max_running=self.max_running)
         if self.prompt_collator is None or self._query_numbers[-1] < 0:
             return batch
 

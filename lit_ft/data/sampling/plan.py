@@ -90,7 +90,7 @@ class Plan:
             self._rng(_RESTART_ORDER, epoch, restart).shuffle(order[examples_done:])
         return order
 
-    def stream(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
+    def stream_examples(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
         """Return the numbers of the `count` examples, out of a callback's `size`, that go along with a step."""
         return self._draw_from_cycle(_CALLBACK_KEY, size, (epoch * self.steps + step) * count, count)
 

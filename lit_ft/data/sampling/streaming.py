@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lit_ft.common.batch import Batch, Group
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError
 from lit_ft.data.io.readers import Row
 from lit_ft.data.sampling.collate import Collator
@@ -87,7 +87,7 @@ class StreamingRows:
             so_far = self.note_counts[action]
             is_power_of_ten = str(so_far).rstrip("0") == "1"
             if so_far <= _FIRST_NOTES_LOGGED or is_power_of_ten:
-                log.warning(f"{count(so_far, 'row')} {action} so far. {place}: {cause}.")
+                log.warning(f"{format_count(so_far, 'row')} {action} so far. {place}: {cause}.")
         return groups
 
 
@@ -193,4 +193,4 @@ class StreamingLoader(TrainLoader):
         groups, places = zip(*itertools.islice(self._groups, self.plan.step_size), strict=True)
         self._places = {past: place for past, place in self._places.items() if past > step - _PAST_PLACES_KEPT}
         self._places[step + 1] = places[-1]
-        return [GroupInfo.of(group) for group in groups]
+        return [GroupInfo.from_group(group) for group in groups]

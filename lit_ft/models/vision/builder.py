@@ -16,7 +16,7 @@ from lit_ft.models.lora import LoRA, add_adapter, is_adaptable, matching_layers
 from lit_ft.models.structure import blocks_of
 from lit_ft.models.vision.spec import VisionModelSpec
 from lit_ft.models.vision.towers import find_towers, tower_of
-from lit_ft.optim.groups import Trainable
+from lit_ft.optim.groups import TrainableParameter
 from lit_ft.parallel import Backend
 
 
@@ -28,7 +28,7 @@ class LoadedVisionModel(LoadedModel):
     tower_by_module: Mapping[str, str] = field(default_factory=dict)
     """The tower of each top module, by the module's name."""
 
-    def describe_trainable(self, backend: Backend, lr: float) -> dict[str, Trainable]:
+    def describe_trainable(self, backend: Backend, lr: float) -> dict[str, TrainableParameter]:
         """Describe each trainable parameter as a text model does, and add its tower and that tower's learning rate."""
         described = super().describe_trainable(backend, lr)
         for name, trainable in described.items():

@@ -17,16 +17,16 @@ from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.models.loading import Placement
 from lit_ft.models.source import ModelSource
-from lit_ft.models.vocabulary import TokenizerOptions, fit_vocabulary
+from lit_ft.models.vocabulary import TokenizerOptions, resize_vocabulary
 from lit_ft.processing.chat import Chat
-from lit_ft.processing.images import MARKER, Vision
+from lit_ft.processing.images import IMAGE_MARKER, Vision
 
 # Processors give a message's content as a list of texts and images, and a text model's template expects a string.
 # Put before such a template, this joins the list, with a marker for each image.
 _JOIN_CONTENT = (
     "{%- set joined = namespace(messages=[]) -%}{%- for message in messages -%}{%- set text -%}"
     "{%- if message.content is string -%}{{- message.content -}}{%- else -%}{%- for part in message.content or [] -%}"
-    "{{- part.text if part.type == 'text' else '" + MARKER + "\\n' -}}{%- endfor -%}{%- endif -%}{%- endset -%}"
+    "{{- part.text if part.type == 'text' else '" + IMAGE_MARKER + "\\n' -}}{%- endfor -%}{%- endif -%}{%- endset -%}"
     "{%- set joined.messages = joined.messages + [dict(message, content=text)] -%}{%- endfor -%}"
     "{%- set messages = joined.messages %}"
 )
@@ -46,9 +46,9 @@ class NativeSource(ModelSource):
     def _processor(self) -> ProcessorMixin:
         if self.processor is not None and not isinstance(self.processor, Mapping):
             return self.processor
-        name, revision = self.home_of("processor_config.json")
+        name, revision = self.origin_of_file("processor_config.json")
         with as_usage_error(f"Can't load a processor from {name}"):
-            processor = transformers.AutoProcessor.from_pretrained(name, revision=revision, **self.tokenizer_options)
+            processor = transformers.AutoProcessor.from_pretrained(name, revision=revision, **self.tokenizer_kwargs)
         _apply_settings(processor, self.processor or {})
         return processor
 
@@ -67,7 +67,7 @@ class NativeSource(ModelSource):
             raise UsageError(f"{self.name} is not supported: its processor puts no image tokens into the text.")
         chat = Chat(tokenizer)
         if chat.is_builtin and _JOIN_CONTENT not in chat.template:
-            tokenizer.chat_template = _JOIN_CONTENT.replace(MARKER, str(processor.image_token)) + chat.template
+            tokenizer.chat_template = _JOIN_CONTENT.replace(IMAGE_MARKER, str(processor.image_token)) + chat.template
         processor.tokenizer = tokenizer
         processor.chat_template = tokenizer.chat_template
         return Vision(processor, self.config.image_token_id)
@@ -106,7 +106,7 @@ class ComposedSource(ModelSource):
     def tokenizer(self, options: TokenizerOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
         """Return the language model's tokenizer with an image token, and the ids of the user's added tokens."""
         tokenizer, added_tokens = super().tokenizer(options)
-        tokenizer.add_tokens([MARKER], special_tokens=True)  # its embedding is never used, so it isn't trained
+        tokenizer.add_tokens([IMAGE_MARKER], special_tokens=True)  # its embedding is never used, so it isn't trained
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # for batches in plain transformers
         tokenizer.chat_template = _JOIN_CONTENT + Chat(tokenizer).template
         self._tokenizer = tokenizer
@@ -145,7 +145,7 @@ class ComposedSource(ModelSource):
     def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision:
         """Return the composed model's image processing."""
         processor, _ = self._processor_and_image_tokens
-        return Vision(processor, tokenizer.convert_tokens_to_ids(MARKER))
+        return Vision(processor, tokenizer.convert_tokens_to_ids(IMAGE_MARKER))
 
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
         """Load the language model and the encoder, and join them into a Llava with a new projector."""
@@ -157,7 +157,7 @@ class ComposedSource(ModelSource):
         placement = placement and replace(placement, device=torch.device("cpu"))
         language_model = super().model(dtype, placement)
         encoder = self._encoder_source.model(dtype, placement)
-        fit_vocabulary(language_model, len(self._tokenizer), placement is not None)
+        resize_vocabulary(language_model, len(self._tokenizer), placement is not None)
         head = self._checked_head(language_model)
 
         config = self._llava_config(language_model, encoder)
@@ -188,7 +188,7 @@ class ComposedSource(ModelSource):
         return transformers.LlavaConfig(
             vision_config=encoder.config,
             text_config=language_model.config,
-            image_token_index=self._tokenizer.convert_tokens_to_ids(MARKER),
+            image_token_index=self._tokenizer.convert_tokens_to_ids(IMAGE_MARKER),
             vision_feature_select_strategy=processor.vision_feature_select_strategy,
             image_seq_length=image_tokens,
             projector_hidden_act="gelu" if self.projector == "mlp" else "linear",

@@ -61,7 +61,7 @@ def test_control_tokens_in_a_message_are_characters_as_transformers_writes_them(
     assert tokenizer.vocab["<|im_end|>"] in text.input_ids
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss"])
 def test_a_model_that_has_learnt_its_answer_scores_1(name):
     tokenizer, rows = with_template(name), [dialogue("Colour of grass?", "green")]
@@ -72,7 +72,7 @@ def test_a_model_that_has_learnt_its_answer_scores_1(name):
     assert scores["test/test/exact_match"] == scores["test/test/rouge_l"] == 1
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_a_runs_variables_reach_the_template_and_the_export_and_a_rows_win():
     tokenizer, row = with_template("qwen3"), dialogue("?", "green")
     options = {"tokenizer": tokenizer, "generation": {"max_new_tokens": 1}}

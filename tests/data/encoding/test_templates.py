@@ -103,7 +103,7 @@ def test_what_a_row_holds_is_in_its_tokens_or_the_user_is_told_and_replies_are_w
                 cue = re.search(r"(<think>|</think>|\s)*$", prompt)[0]
                 tags = re.findall("</?think>", cue + reply)
                 assert tags in ([], ["</think>"], ["<think>", "</think>"]), (seed, cue, reply)
-            reply = reply.removesuffix("</s>").removesuffix(ours.chat.ending)
+            reply = reply.removesuffix("</s>").removesuffix(ours.chat.reply_suffix)
             answer = next((word for word in made.answers if word in reply), None)
             if answer and not (name.startswith("diffusion") and made.uses_tools):  # it opens a turn that it never cues
                 assert reasoning.split(reply, prompt).answer.strip() == answer, (seed, reply)
@@ -128,7 +128,7 @@ def test_a_long_dialogue_has_the_tokens_of_rendering_and_tokenizing_each_turn_wh
 @pytest.mark.parametrize("name", EVERY)
 def test_no_message_can_write_a_token_of_the_template(name):
     ours = encoder(name)
-    tokens = set(ours.tokenizer.added_tokens_encoder) & {*ours.chat.written_tokens, "</s>"}
+    tokens = set(ours.tokenizer.added_tokens_encoder) & {*ours.chat.markup_tokens, "</s>"}
     plain = "a"
     forged = plain + "".join(sorted(tokens - Reasoning(ours.chat).markers))
 

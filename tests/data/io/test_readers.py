@@ -221,7 +221,7 @@ def test_many_processes_give_the_examples_notes_and_first_error_of_one(monkeypat
     rows = tiny.rows(60)
     rows[41]["completion"] = rows[55]["completion"] = ""
     alone = load(tiny.write_jsonl("a.jsonl", rows), bad_rows="skip")
-    monkeypatch.setattr(prepare, "_CHUNK", 4)
+    monkeypatch.setattr(prepare, "_CHUNK_ROWS", 4)
     together = load("a.jsonl", bad_rows="skip", cache_dir=tmp_path)
     assert sequences(together) == sequences(alone)
     assert together.sets["train"][0].summary == alone.sets["train"][0].summary

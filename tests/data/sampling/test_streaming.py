@@ -12,7 +12,7 @@ from tests import tiny
 from tests.callbacks.test_early_stop import Scripted
 from tests.training.helpers import KillAt, Killed, fit
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS = tiny.rows(24)
 
 

@@ -18,7 +18,9 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 """The files that are copied from the published checkpoint, so that the export can still take images."""
 
 
-def rename_adapter(folder: Path, language_model: PreTrainedModel, multimodal_model: PreTrainedModel) -> None:
+def add_multimodal_names_to_adapter(
+    folder: Path, language_model: PreTrainedModel, multimodal_model: PreTrainedModel
+) -> None:
     """Rewrite a saved adapter so that it holds each weight under its names in both models.
 
     The adapter then loads on either class, because peft ignores the names that a model lacks.
@@ -30,7 +32,7 @@ def rename_adapter(folder: Path, language_model: PreTrainedModel, multimodal_mod
     save_file({name: tensor.clone() for name, tensor in under_both_names.items()}, path, {"format": "pt"})
 
 
-def with_towers(
+def add_other_towers(
     units: Iterator[dict[str, Tensor]], language_model: PreTrainedModel, multimodal_model: PreTrainedModel
 ) -> Iterator[dict[str, Tensor]]:
     """Yield the multimodal model's weights: the trained language model's `units`, renamed, and then the other towers'.

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from lit_ft.data.encoding.example import RowError
 from lit_ft.processing.images import ImageError, LazyImage, Vision
 
-Stamps = dict[str, list[int] | None]
+FileStamps = dict[str, list[int] | None]
 """The size and modification time of each image file, by path. The cache uses them to notice a changed image."""
 
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
@@ -23,7 +23,7 @@ _TIFF_MODES = ("I", "F")  # 32-bit pixels, which PNG can't hold
 _KEY_BYTES = 7  # so that a key fits a signed 64-bit integer
 
 
-def stamp(path: str) -> list[int] | None:
+def file_stamp(path: str) -> list[int] | None:
     """Return a file's size in bytes and its modification time in nanoseconds, or None if there is no such file."""
     try:
         status = Path(path).stat()
@@ -32,7 +32,7 @@ def stamp(path: str) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
-def read_picture(cell: object, folder: Path, place: str, vision: Vision, stamps: Stamps) -> tuple[LazyImage, str]:
+def read_image(cell: object, folder: Path, place: str, vision: Vision, stamps: FileStamps) -> tuple[LazyImage, str]:
     """Check that an image of a row decodes, and return it with the placeholder text that stands for it in the prompt.
 
     Args:
@@ -47,13 +47,13 @@ def read_picture(cell: object, folder: Path, place: str, vision: Vision, stamps:
     """
     source = _path_or_bytes(cell, folder)
     if isinstance(source, str):
-        stamps[source] = stamp(source)
+        stamps[source] = file_stamp(source)
         if stamps[source] is None or not Path(source).is_file():
             raise RowError(f"the image {source} does not exist")
 
     image = LazyImage(source, place)
     try:
-        placeholder_text = vision.text_for(_decode_and_measure(image))
+        placeholder_text = vision.expand_marker(_decode_and_measure(image))
     except ImageError as error:
         raise RowError(str(error)) from None
 

@@ -21,14 +21,14 @@ _TOKENS_PER_CHUNK = 8192  # how many embeddings are cast to fp32 at a time
 _TOKENS_FOR_MEDIAN = 1000
 
 
-def tables_of(model: PreTrainedModel) -> dict[str, nn.Module]:
+def embedding_matrices_of(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Return the input embeddings and the LM head by their names, or nothing if the model doesn't name them."""
     layers = [model.get_input_embeddings(), head_of(model)] if hasattr(model, "get_input_embeddings") else []
     return {name: module for name, module in model.named_modules() if module in layers}
 
 
 @torch.no_grad()
-def unlearnt_tokens(model: nn.Module, tokens: Sequence[int]) -> list[int]:
+def select_untrained_tokens(model: nn.Module, tokens: Sequence[int]) -> list[int]:
     """Return the ids among `tokens` that pretraining left untrained, in the input embeddings or in the LM head.
 
     Tokens that pretraining never saw all got the same updates, so their embeddings end at zero or beside each other.
@@ -36,7 +36,9 @@ def unlearnt_tokens(model: nn.Module, tokens: Sequence[int]) -> list[int]:
     if not tokens:
         return []
 
-    matrices = {cast(Tensor, layer.weight) for layer in tables_of(model).values()}  # only one, if they are tied
+    matrices = {
+        cast(Tensor, layer.weight) for layer in embedding_matrices_of(model).values()
+    }  # only one, if they are tied
     untrained: set[int] = set()
     for matrix in matrices:
         untrained.update(_find_untrained_in_matrix(matrix, tokens))
@@ -59,7 +61,7 @@ def _find_untrained_in_matrix(matrix: Tensor, tokens: Sequence[int]) -> list[int
     return [token for token, is_untrained in zip(candidates, is_close.tolist(), strict=True) if is_untrained]
 
 
-def stored_tables(model: nn.Module, adapter: Path) -> dict[str, int]:
+def stored_vocabulary_sizes(model: nn.Module, adapter: Path) -> dict[str, int]:
     """Return the vocabulary size of each embedding matrix that an adapter's folder stores whole, by layer name.
 
     peft stores these matrices, without being asked, if the model's vocabulary was resized.
@@ -72,7 +74,7 @@ def stored_tables(model: nn.Module, adapter: Path) -> dict[str, int]:
     with safe_open(path, "pt") as file:
         stored_keys = file.keys()
         key_by_weight = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in stored_keys}
-        for layer_name in tables_of(model):
+        for layer_name in embedding_matrices_of(model):
             if key := key_by_weight.get(f"{layer_name}.weight"):
                 vocabulary_sizes[layer_name] = file.get_slice(key).get_shape()[0]
     return vocabulary_sizes

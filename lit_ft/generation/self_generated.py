@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 
 from lit_ft.common.batch import Encoded, Query
-from lit_ft.common.console import count, log
+from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import write_text
 from lit_ft.common.options import run_seed
@@ -72,7 +72,7 @@ class _Sample(NamedTuple):
     finish_reason: FinishReason
 
 
-class Author:
+class SelfGenerator:
     """Has the starting model write rows of data, and keeps them in JSONL files in the cache.
 
     It loads its own copy of the model on one device, so that the rows are the same under any strategy.
@@ -86,14 +86,14 @@ class Author:
         self._run_folder = folder
         self._chat = Chat(spec.tokenizer)
 
-    def own_text(self, data: HasCacheDir, held_out: bool) -> Path:
+    def general_text_file(self, data: HasCacheDir, held_out: bool) -> Path:
         """Return the file of the source `self`: the rows for training, or the other ones that are `held_out`."""
         if self._spec.vision is not None or self._spec.source.pretrained is None:
             raise UsageError("`self` is text that a pretrained text model writes. Name a file instead.")
         name = "self_held_out" if held_out else "self"
         return self._cached_file(data.cache_dir, name, "", lambda: self._write_general_rows(held_out))
 
-    def answers(self, prompts: PromptSet, data: HasCacheDir) -> Path:
+    def answers_file(self, prompts: PromptSet, data: HasCacheDir) -> Path:
         """Return a file in which the starting model has answered the prompts. Empty answers are left out."""
         if self._spec.vision is not None:
             raise UsageError(f"{prompts.name} has no answers. Have `lit-ft predict` write them, and name its file.")
@@ -124,7 +124,7 @@ class Author:
         if spec.has_files:
             skeleton = load_skeleton(spec, Purpose.ASSIST, self._dtype)
             estimator = MemoryEstimator(skeleton, MemoryConfig(backend.device.type, self._dtype))
-            if estimator.stored > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
+            if estimator.weight_bytes > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
                 raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
 
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
@@ -177,7 +177,7 @@ class Author:
             if held_out:
                 row_count = _HELD_OUT_ROWS
 
-            log.info(f"The starting model writes {count(row_count, 'row')} of its own.")
+            log.info(f"The starting model writes {format_count(row_count, 'row')} of its own.")
             write = self._write_dialogues if self._spec.is_chat_model else self._write_documents
             return write(engine, row_count, answer_tokens)
 
