@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import lit_ft
+from lit_ft import parallel
 
 PACKAGE = Path(lit_ft.__file__).parent
 # A package imports only those on later lines.
@@ -95,6 +96,11 @@ def test_the_core_names_no_callback_or_strategy(pattern):
         if re.fullmatch(pattern, text)
     }
     assert not named
+
+
+def test_a_package_has_all_that_it_exports():
+    for package in (lit_ft, parallel):
+        assert all(hasattr(package, name) for name in package.__all__)
 
 
 def test_every_class_has_a_docstring():

@@ -29,7 +29,7 @@ __all__ = [
     "Shard",
     "Sharding",
     "StoredTensor",
-    "adopt",
+    "adopt_strategy",
     "backend_for",
     "full_tensor",
     "require_installed",
