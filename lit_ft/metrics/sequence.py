@@ -10,7 +10,8 @@ from torchmetrics import Metric
 class SequenceMetric(Metric):
     """The base of metrics that summarize every task's score at every stage of a task sequence.
 
-    Call `update` with the starting model's scores, and again after each task has been trained on.
+    A task sequence trains one model on several datasets in turn. Call `update` with the starting model's scores, and
+    again after each task has been trained on. Each call is one stage.
     """
 
     full_state_update = False
@@ -18,7 +19,7 @@ class SequenceMetric(Metric):
     scores_by_stage: list[Tensor]
 
     def __init__(self) -> None:
-        super().__init__(sync_on_compute=False)  # the scores are over all ranks already
+        super().__init__(sync_on_compute=False)  # the scores have been reduced across ranks already
         self.add_state("scores_by_stage", [], dist_reduce_fx=None)
 
     def update(self, scores: Sequence[float] | Tensor) -> None:
@@ -72,7 +73,10 @@ class Forgetting(SequenceMetric):
     higher_is_better = False
 
     def for_each_task(self, start: Tensor, after: Tensor) -> Tensor:
-        """Return, for each task but the last, its best score from its own stage on, minus its final score."""
+        """Return, for each task but the last, its best score since it was trained on minus its final score.
+
+        The final stage doesn't count towards the best, so a task that ends above its earlier best has a negative value.
+        """
         falls = []
         for task in range(len(after) - 1):
             best_before_final = after[task:-1, task].max()

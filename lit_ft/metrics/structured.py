@@ -1,6 +1,6 @@
 """Scores for answers that aren't prose: tool calls, JSON and class labels.
 
-Nobody has to ask for these scores. Each is reported wherever a dataset's targets are of its kind.
+No option turns these scores on. Each is reported for any dataset whose targets (reference answers) are of its kind.
 """
 
 import json
@@ -53,7 +53,8 @@ class StructuredScores:
     def compute(ranks: list["StructuredScores"]) -> dict[str, float]:
         """Add up the counts of all the ranks, and return each score that applies, by name.
 
-        If even the targets' tool calls couldn't be parsed, the scores would mean nothing, and none is returned.
+        Each score is between 0 and 1. If a target's own tool calls couldn't be parsed, the template's format of calls
+        is unknown, so no score is returned.
         """
         if any(rank._has_unparsed_calls for rank in ranks):
             return {}
@@ -75,7 +76,7 @@ class StructuredScores:
 def confusion(pairs: Iterable[tuple[str, str | None]]) -> Confusion | None:
     """Return the confusion matrix of `(target, answer)` pairs, or None if the targets don't look like class labels.
 
-    They do if they are a few short texts that on average come at least twice.
+    Targets look like labels if they are a few distinct short texts, which on average occur at least twice.
     """
     pair_counts = Counter(pairs)
     rows_by_label = Counter[str]()
@@ -89,7 +90,7 @@ def confusion(pairs: Iterable[tuple[str, str | None]]) -> Confusion | None:
 
 
 def label_scores(matrix: Confusion) -> dict[str, float]:
-    """Return the macro F1 of a confusion matrix, and the share of its answers that are no label."""
+    """Return the macro F1 of a confusion matrix, and the fraction of its answers that match no label."""
     target_counts = Counter[str]()
     answer_counts = Counter[str | None]()
     for (target, answer), rows in matrix.items():

@@ -2,7 +2,7 @@
 
 LoRA's update is the product `B @ A`, so its two matrices can't be interpolated one by one. A new adapter starts at
 zero, and scaling `B` is enough. An adapter that existed before training is blended by placing its old and its trained
-matrices side by side, which doubles its rank.
+matrices side by side, which doubles its rank. `lit-ft export --blend` uses this.
 """
 
 import torch
@@ -13,7 +13,10 @@ from lit_ft.common.errors import UsageError
 
 
 def prepare_adapter(adapter: PeftModel | None, is_new: bool) -> None:
-    """Refuse an adapter that can't be blended, and double the rank in the config of one that isn't new."""
+    """Refuse an adapter that can't be blended, and double the rank in the config of one that isn't new.
+
+    `is_new` says that the run made the adapter, and didn't load a saved one to train it further.
+    """
     if not adapter:
         return
 

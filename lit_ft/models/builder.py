@@ -1,4 +1,8 @@
-"""Building the model that a spec describes: read its weights, add tokens and an adapter, and freeze the rest."""
+"""Building the model that a spec describes: read its weights, add tokens and an adapter, and freeze the rest.
+
+A `ModelSpec` holds the user's options for a model. A `Purpose` says whether it is loaded to be trained, only run, or
+exported. A tower is one of a multimodal model's parts, such as its image encoder.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -57,7 +61,10 @@ class ModelBuilder:
         return loaded
 
     def skeleton(self) -> LoadedModel:
-        """Build the model's structure and adapters from its config alone, on the meta device."""
+        """Build the model's structure and adapters from its config alone, on the meta device.
+
+        The result has shapes and no values, which is enough to estimate memory before any weight is read.
+        """
         with warnings.catch_warnings(action="ignore"), init_empty_weights(include_buffers=False):
             return self._build(placement=None)
 
@@ -132,7 +139,7 @@ class ModelBuilder:
         return add_adapter(model, lora, linear_layers(model), trainable_tokens, revision=source.revision)
 
     def _freeze(self, model: nn.Module) -> None:
-        """Turn off the gradient of every parameter that the options or the purpose leave untrained."""
+        """Turn off the gradient of every parameter that the options or the `Purpose` leave untrained."""
         if not self.purpose.is_frozen:
             self._freeze_towers(model)
         if self.spec.freeze_layers is not None:
@@ -142,7 +149,7 @@ class ModelBuilder:
             model.requires_grad_(False)
 
     def _freeze_towers(self, model: nn.Module) -> None:
-        """Freeze any image or audio encoder, which text never reaches."""
+        """Freeze any image or audio encoder, which gets no gradient from training on text."""
         freeze_other_towers(model)
 
     def _finish(self, loaded: LoadedModel) -> LoadedModel:
@@ -151,7 +158,11 @@ class ModelBuilder:
 
 
 def find_untrained_tokens(spec: ModelSpec, model: nn.Module) -> list[int]:
-    """Return the template tokens that pretraining never saw, if a new adapter would otherwise leave them frozen."""
+    """Return the template tokens that pretraining never saw, if a new adapter would otherwise leave them frozen.
+
+    These are the chat template's special tokens, such as `<|im_end|>`, which a base model may have in its vocabulary
+    without having learnt them. The adapter trains their embeddings, so that the model can learn to write them.
+    """
     if spec.lora is None or spec.source.has_adapter or "trainable_token_indices" in spec.lora.args:
         return []
     added_tokens = spec.preprocessor.added_tokens

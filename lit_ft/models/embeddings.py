@@ -15,14 +15,15 @@ from transformers import PreTrainedModel
 
 from lit_ft.models.structure import head_of
 
-# As a share of the median embedding's norm. SmolLM2's untrained tokens are at 0 to 0.07, and the others above 0.12.
+# An embedding this close to zero or to another token's counts as untrained. The distance is a fraction of the median
+# embedding's norm. SmolLM2's untrained tokens are at 0 to 0.07, and the others above 0.12.
 _MIN_TRAINED_DISTANCE = 0.09
 _TOKENS_PER_CHUNK = 8192  # how many embeddings are cast to fp32 at a time
 _TOKENS_FOR_MEDIAN = 1000
 
 
 def embedding_matrices_of(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return the input embeddings and the LM head by their names, or nothing if the model doesn't name them."""
+    """Return the input embeddings and the LM head by their names, or nothing if it has no getters for them."""
     layers = [model.get_input_embeddings(), head_of(model)] if hasattr(model, "get_input_embeddings") else []
     return {name: module for name, module in model.named_modules() if module in layers}
 

@@ -2,6 +2,7 @@
 
 transformers keeps each projection of a block's experts as one parameter of shape `(experts, out, in)` or
 `(experts, in, out)`, and not as linear layers. bitsandbytes only quantizes linear layers, so this module does it.
+Such a parameter is a "fused weight" here, and "packed" means its quantized bytes.
 """
 
 from functools import partial
@@ -18,11 +19,11 @@ from lit_ft._compat.transformers import packed_parameter
 from lit_ft.common.overrides import overriding
 from lit_ft.models.quantize import dequantize_nf4
 
-_NF4_BLOCK_SIZE = 64  # how many weights share one scale
+_NF4_BLOCK_SIZE = 64  # how many values share one scale
 _INT8_MAX = 127
 _MIN_INT8_SCALE = 1e-30  # so that a channel of zeros isn't divided by zero
-# An expert's token count is rounded up to this many significant bits. That leaves eight sizes between two powers of
-# two, and adds at most an eighth.
+# `append_filler_tokens` rounds an expert's token count up to this many significant bits. That leaves eight sizes
+# between two powers of two, and adds at most an eighth.
 _TOKEN_COUNT_BITS = 4
 
 
@@ -71,7 +72,10 @@ def quantize(experts: Any, name: str, method: str) -> None:
 
 
 def _quantize_int8(weight: Tensor, input_dim: int) -> tuple[Tensor, Tensor]:
-    """Return a fused expert weight in int8, and an fp32 scale for each output channel of each expert."""
+    """Return a fused expert weight in int8, and an fp32 scale for each output channel of each expert.
+
+    `input_dim` is the dimension of the input features, 1 or 2. The scales have the weight's shape, with 1 there.
+    """
     scales = weight.abs().amax(input_dim, keepdim=True).float().div(_INT8_MAX)
     rounded_matrices = [
         (matrix / scale.clamp(min=_MIN_INT8_SCALE)).round_().char()
@@ -81,7 +85,7 @@ def _quantize_int8(weight: Tensor, input_dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a fused expert weight in NF4, as bytes of shape `(weights / 2, 1)`, and the scale of each block."""
+    """Return a fused expert weight in NF4, as bytes of shape `(numel / 2, 1)`, and the scale of each block."""
     from bitsandbytes.functional import quantize_4bit
 
     # Where no block spans two experts, quantizing one expert at a time gives the same blocks in less memory.
@@ -91,7 +95,7 @@ def _quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     packed = torch.cat([packed_chunk for packed_chunk, _ in quantized_chunks])
     scales = torch.cat([state.absmax for _, state in quantized_chunks])
-    return packed, scales.to(weight.dtype)  # a scale is the size of one of the weights, so this cast is exact
+    return packed, scales.to(weight.dtype)  # a scale is its block's largest absolute value, so this cast is exact
 
 
 def dequantize_fused_weight(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
@@ -142,7 +146,8 @@ def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> T
     """
     device_type = hidden.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
-    # The adapters' weights are read before any recomputation, because a teacher's are in place only during its pass.
+    # The adapters' weights are read here and not in `run_experts`, which the backward pass runs again. A frozen copy of
+    # the model, such as a teacher, swaps its own weights in only for the length of its forward pass.
     experts, lora_updates = _unwrap_adapters(layer, dtype)
 
     def run_experts(*inputs: Tensor) -> Tensor:
@@ -188,7 +193,7 @@ def _has_top_k_routing(hidden: Tensor, *args: Tensor) -> bool:
 
 
 def append_filler_tokens(hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the experts' inputs with filler tokens appended, so that each expert gets a round number of tokens.
+    """Return the experts' inputs with dummy tokens (fillers) appended, to round up each expert's token count.
 
     A CPU compiles a 16-bit matmul for each new shape, which takes several times as long as an expert's product. Round
     counts make the shapes recur. The fillers are zeros with a routing weight of zero, so they change no result.

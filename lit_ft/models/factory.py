@@ -1,4 +1,4 @@
-"""Loading a spec of any kind, with its weights or without."""
+"""Load the text or multimodal model that a `ModelSpec` describes, with its weights or without."""
 
 import torch
 
@@ -11,12 +11,15 @@ from lit_ft.parallel import Backend
 
 
 def load_model(spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype, backend: Backend) -> LoadedModel:
-    """Load a model with its weights, or under sharding with this rank's share of them."""
+    """Load a model with its weights, or under sharding with this rank's shard of them."""
     return _builder_for(spec, purpose, compute_dtype).load(backend)
 
 
 def load_skeleton(spec: ModelSpec, purpose: Purpose, compute_dtype: torch.dtype) -> LoadedModel:
-    """Build a model's structure and adapters from its config alone. It takes no memory and reads no weights."""
+    """Build a model's structure and adapters from its config alone, to estimate the memory that it would need.
+
+    Its parameters are on the meta device, so no weights are read.
+    """
     return _builder_for(spec, purpose, compute_dtype).skeleton()
 
 

@@ -1,4 +1,4 @@
-"""Freeze the parameters that `model.freeze_layers` and `model.freeze` name, and the towers that text never reaches."""
+"""Freeze the parameters that `model.freeze_layers` and `model.freeze` name, and any image or audio encoder."""
 
 from collections.abc import Sequence
 
@@ -39,7 +39,8 @@ def freeze_globs(model: nn.Module, globs: Sequence[str]) -> None:
 def freeze_other_towers(model: nn.Module) -> None:
     """Freeze every parameter outside the language model and its head.
 
-    Some causal models come with a vision tower. Text never reaches it, and DDP would wait for its gradients.
+    Some causal models come with another tower, such as an image encoder. Training on text never runs it, and DDP would
+    wait for its gradients.
     """
     language_parameters = set(decoder_of(model).parameters())
     if (head := head_of(model)) is not None:

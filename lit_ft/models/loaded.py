@@ -21,6 +21,7 @@ class ImageTowers(NamedTuple):
     """The modules of a multimodal model that turn an image into features for the language model."""
 
     vision: Vision
+    """The processor that makes the encoders' inputs."""
     encoders: list[nn.Module]
     aligners: list[nn.Module]
     """The projectors from the encoder's output to the language model's hidden size."""
@@ -35,14 +36,16 @@ class LoadedModel:
     spec: ModelSpec
     """The spec that it was built from, with `untrained_tokens` filled in."""
     purpose: Purpose
+    """Whether it was loaded to be trained, only run, or exported."""
     model: PreTrainedModel
     adapter: PeftModel | None
     """peft's wrapper around `model`. It is kept apart, so that parameters have the model's own names."""
     size: int
-    """The number of weights, before any quantization or sharding."""
+    """The parameter count, before any quantization or sharding."""
     adapter_has_embeddings: bool
     """Whether the adapter came with embedding matrices of its own, which its export must keep."""
     towers: ImageTowers | None = None
+    """The image encoders and their projectors, or None for a model that is given only text."""
 
     @property
     def has_master_weights(self) -> bool:
@@ -64,7 +67,7 @@ class LoadedModel:
     def describe_trainable(self, backend: Backend, lr: float) -> dict[str, TrainableParameter]:
         """Return what the optimizer's parameter groups need to know about each trainable parameter, by name.
 
-        `lr` is the run's learning rate, from which a multimodal model derives those of its towers.
+        `lr` is the run's learning rate, unused here. A multimodal model derives each part's rate from it.
         """
         embedding_layers = [*embeddings_of(self.model), *filter(None, [head_of(self.model)])]
         embeddings = {parameter for layer in embedding_layers for parameter in layer.parameters()}
@@ -82,7 +85,7 @@ class LoadedModel:
 
 
 def size_of(parameter: nn.Parameter) -> int:
-    """Return the number of weights that a parameter stands for, even if it is quantized or sharded."""
+    """Return a parameter's number of elements as it was before any quantization or sharding."""
     if unpacked_size := getattr(parameter, "unpacked_size", None):
         return unpacked_size
     quant_state = getattr(parameter, "quant_state", None)

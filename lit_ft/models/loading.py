@@ -30,7 +30,7 @@ class Placement:
     future_shard_of: Callable[[Tensor], Tensor] | None = None
     """Under sharding, returns the view of a tensor that this rank will keep. The rest of a matrix is never read."""
     is_lazy: bool = False
-    """Whether matrices stay memory-mapped in their files, in the dtype that they have there."""
+    """Whether matrices stay memory-mapped in their files, in the dtype that they have there, as for an export."""
 
     def from_pretrained_kwargs(self, is_stored_quantized: bool) -> dict[str, object]:
         """Return the arguments of `from_pretrained` that quantize the model and choose its device.
@@ -48,7 +48,10 @@ class Placement:
         return kwargs
 
     def intercept_loading(self, is_stored_quantized: bool) -> AbstractContextManager[None]:
-        """Return a context in which each weight that `from_pretrained` loads is at once quantized, sharded or cast."""
+        """Return a context in which each weight that `from_pretrained` loads is at once quantized, sharded or cast.
+
+        `is_stored_quantized` says that the checkpoint's files hold quantized weights, such as fp8.
+        """
         if not (self.quantize or self.future_shard_of or self.is_lazy):
             return nullcontext()
         return watching_loads(self._place_weight, lazily=not (self.quantize or is_stored_quantized))

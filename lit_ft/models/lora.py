@@ -1,4 +1,8 @@
-"""Add peft's LoRA adapters to a model, or load a saved adapter for more training, for the option `model.lora`."""
+"""Add peft's LoRA adapters to a model, or load a saved adapter for more training, for the option `model.lora`.
+
+A mixture-of-experts (MoE) model keeps each projection of a block's experts as one 3D parameter, a fused expert weight.
+peft adapts those through `target_parameters`, and ordinary layers through `target_modules`.
+"""
 
 import dataclasses
 import re
@@ -21,7 +25,7 @@ from lit_ft.models.structure import blocks_of, decoder_of
 PeftArguments = dict[str, Any]
 """Keyword arguments of peft's `LoraConfig`."""
 
-# The names by which `target_modules` can mean the matrices of a mixture's experts.
+# The names by which `target_modules` can mean the experts' matrices.
 _EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 # The arguments that `model.lora` can't change in an adapter that exists.
 _FIXED_ARGUMENTS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules")
@@ -265,8 +269,8 @@ def linear_layers(model: nn.Module) -> list[str]:
 def is_adaptable(name: str, modules: dict[str, nn.Module]) -> bool:
     """Return whether the module of this name, among a model's `modules`, is a linear layer that can take LoRA.
 
-    A mixture's router is left out. So are the layers whose weights a state-space mixer or torch's attention reads
-    directly, since that would bypass an adapter.
+    An MoE router is left out. So are the layers whose weights a Mamba-style layer (a mixer) or torch's attention reads
+    without calling them, since that would bypass an adapter.
     """
     module = modules[name]
     parent_name, _, short_name = name.rpartition(".")

@@ -29,7 +29,8 @@ def merged_weights(adapter: PeftModel, quantized: nn.Module | None = None) -> It
 
     Args:
         adapter: The trained adapter, on the unquantized base.
-        quantized: The model that it was trained in, if that was quantized. Its rounded weights are the ones to add to.
+        quantized: The quantized base model, if the adapter was trained on one. The adapter is then added to that
+            model's dequantized weights, since those are what it was trained against.
     """
     model = adapter.get_base_model()
     _untie_embeddings_if_adapted(model)

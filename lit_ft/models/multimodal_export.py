@@ -1,7 +1,8 @@
 """Export a language model that was published inside a multimodal model, such as Qwen3.5, in that larger form.
 
 Training on text loads only the language model. Its export should still open wherever the published checkpoint does, so
-the weights get back the names that they had there, and the untouched towers are written beside them.
+the weights get back the names that they had there, and the other towers, such as the image encoder, are written
+beside them unchanged.
 """
 
 import copy
@@ -37,7 +38,8 @@ def add_other_towers(
 ) -> Iterator[dict[str, Tensor]]:
     """Yield the multimodal model's weights: the trained language model's `units`, renamed, and then the other towers'.
 
-    This also copies the trained language model's config into that of `multimodal_model`.
+    A unit is a dict of weights by name, such as one block's. The towers are cast to the last unit's dtype. This also
+    copies the trained language model's config into that of `multimodal_model`.
     """
     for unit in units:
         yield _to_multimodal_names(unit, language_model, multimodal_model)

@@ -38,7 +38,11 @@ def bitsandbytes_config(quantize: str | None, dtype: torch.dtype, unquantized: l
 
 
 def replace_linear(model: PreTrainedModel, path: str, quantize: str, dtype: torch.dtype) -> nn.Module:
-    """Replace the loaded linear layer at `path` by an `nf4` or `int8` one, as `config` would have, and return that."""
+    """Replace the loaded linear layer at `path` by an `nf4` or `int8` one, and return the new layer.
+
+    This is for a checkpoint that is stored quantized in another format, where `bitsandbytes_config` can't be used.
+    `dtype` is what a 4-bit layer computes in.
+    """
     from bitsandbytes import nn as bnb
 
     linear = model.get_submodule(path)
@@ -76,7 +80,10 @@ def shardable(packed: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def prepare_for_sharding(model: nn.Module, dtype: torch.dtype, device: torch.device) -> dict[str, int]:
-    """Turn each 4-bit weight into a plain parameter of `dtype`, and return how many weights it packs, by name."""
+    """View each 4-bit weight's bytes as a plain parameter of `dtype`, which a strategy can shard like any other.
+
+    The result is each such weight's number of elements before quantization, by name.
+    """
     weight_counts = {}
     for name, weight in list(model.named_parameters()):
         if weight.dtype != torch.uint8:
@@ -93,7 +100,11 @@ def prepare_for_sharding(model: nn.Module, dtype: torch.dtype, device: torch.dev
 
 
 def dequantize_nf4(packed: Tensor, state: object) -> Tensor:
-    """Return the values of a 4-bit weight, from its bytes, viewed as any dtype, and its bitsandbytes `QuantState`."""
+    """Return a 4-bit weight as floats, for code that multiplies by it without going through bitsandbytes' layer.
+
+    `packed` holds the weight's bytes, and may be viewed as any dtype, as `shardable` leaves it. `state` is
+    bitsandbytes' `QuantState`, which has the scales and gives the result its shape and dtype.
+    """
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(packed.data.view(torch.uint8).view(-1, 1), state)

@@ -27,7 +27,7 @@ def exported_parameters(
     """Return the parameters that an export holds, by name.
 
     Without an adapter that is all of them. With one, it is those that peft added and any that are trained, and also
-    the input embeddings and the LM head if `with_tables` is set.
+    the embedding matrices (the input embeddings and the LM head) if `with_tables` is set.
     """
     if not adapter:
         return dict(model.named_parameters())
@@ -45,7 +45,7 @@ def exported_parameters(
 def write_adapter(folder: Path, adapter: PeftModel, weights: dict[str, Tensor]) -> None:
     """Write an adapter in peft's format, with the values in `weights`, which are unsharded and on the CPU.
 
-    The model under `adapter` may be sharded, so it gives only its structure and its buffers.
+    The model under `adapter` may be sharded, so only its structure and its buffers are read.
     """
     model = adapter.get_base_model()
     state_dict = _cpu_buffers(model) | weights
@@ -75,10 +75,10 @@ def write_model(folder: Path, model: nn.Module, units: Iterator[dict[str, Tensor
 
     Args:
         folder: The folder to write into.
-        model: Gives only its structure and its buffers. A module that isn't from transformers is written as one
-            file, without a config.
-        units: The weights by name, in groups that must stay together in one file, such as a block's.
-        file_bytes: A new file is begun where the next group would take the present one over this size.
+        model: The model, whose buffers and config are written, but not its own parameters. A module that isn't from
+            transformers is written as one file, without a config.
+        units: The weights by name, in dicts that must each stay together in one file, such as a block's.
+        file_bytes: A new file is begun where the next unit would take the present one over this size.
     """
     is_transformers_model = isinstance(model, PreTrainedModel)
     pending = _cpu_buffers(model)

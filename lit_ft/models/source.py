@@ -32,7 +32,7 @@ from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-# A fingerprint hashes this many evenly spaced samples, of this size, from each weights file.
+# A fingerprint hashes this many evenly spaced byte ranges, of this size, from each weights file.
 _SAMPLES_PER_FILE = 16
 _SAMPLE_BYTES = 4096
 
@@ -54,7 +54,8 @@ class ModelSource:
     The config is read on first use, and the weights only when `model` is called.
 
     Attributes:
-        pretrained: The Hub id or folder of a model or of an adapter, or a model that is already built.
+        pretrained: The Hub id or folder of a model or of an adapter, or a model that is already built. It is None
+            for a model from scratch.
         overrides: Changes to the model's config.
         revision: The branch, tag or commit on the Hub.
         trust_remote_code: Whether code that comes with the model may run.
@@ -196,7 +197,7 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Return a string that tells this base model from others: a hash for a folder, and otherwise its name.
 
-        The hash is of samples of the weights files, so it is quick to compute, and the folder may be moved.
+        The hash is of a few byte ranges of the weights files, so it is quick to compute, and the folder may be moved.
         """
         name, _ = self.base
         weights_files = sorted(Path(name).glob("*.safetensors")) if name else []
@@ -225,7 +226,7 @@ class ModelSource:
     def tokenizer_kwargs(self) -> dict[str, bool]:
         """The keyword arguments with which a tokenizer or a processor is loaded."""
         kwargs = {"trust_remote_code": self.trust_remote_code}
-        if is_mistral_common_available():  # transformers would choose its tokenizer, which has no chat template
+        if is_mistral_common_available():  # transformers would use that package's tokenizer, which has no template
             kwargs["mistral_format"] = False
         return kwargs
 
@@ -249,13 +250,17 @@ class ModelSource:
         return tokenizer
 
     def vision(self, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
-        """Return what turns images into the model's inputs, or None for a model that is given only text."""
+        """Return what turns images into the model's inputs, or None for a model that is given only text.
+
+        `tokenizer` is unused here. The multimodal sources, which override this, need it.
+        """
         return None
 
     def model(self, dtype: torch.dtype, placement: Placement | None) -> PreTrainedModel:
         """Load the base model in `dtype`, or return the object that `pretrained` is.
 
-        Without a placement no weights are read: the parameters are on the meta device, and take no memory.
+        `placement` says where each weight goes as it is read, and whether it is quantized or sharded. Without one no
+        weights are read: the parameters are on the meta device, and take no memory.
         """
         if not isinstance(self.pretrained, str):
             return self.pretrained
@@ -285,7 +290,8 @@ class ModelSource:
     def load_multimodal_parent(self, model: nn.Module, with_values: bool) -> PreTrainedModel | None:
         """Load the multimodal model of which `model` is only the language model, or return None if there is none.
 
-        The weights stay memory-mapped in their files. If `with_values` is false, they aren't opened at all.
+        An export needs it to write the model in its published form. The weights stay memory-mapped in their files. If
+        `with_values` is false, they aren't opened at all.
         """
         has_other_config = type(getattr(model, "config", None)) is not type(self.config)
         if not (has_other_config and isinstance(self.pretrained, str)):
@@ -299,7 +305,7 @@ class ModelSource:
 
     @property
     def _loader_class(self) -> AutoClass:
-        """The auto class that loads this model, which is `auto_class` wherever that can.
+        """The auto class that loads this model, which is `auto_class` unless that has no class for its config.
 
         A multimodal model that has no class for text alone, such as Mistral 3, is loaded with its image encoder.
         """
@@ -386,7 +392,8 @@ class ScratchSource(ModelSource):
 def resolve_path(pretrained: object) -> Any:
     """Return a model's folder as an absolute path, so that exports and checkpoints find it from anywhere.
 
-    The folder of a run stands for the model that the run exported. A Hub id or an object is returned as it is.
+    The output folder of a run, or of a task sequence, stands for the model that was exported into its `model/`. A Hub
+    id or an object is returned as it is.
     """
     if not isinstance(pretrained, str | Path):
         return pretrained

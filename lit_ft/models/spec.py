@@ -24,7 +24,7 @@ class Purpose(Enum):
     EVALUATE = auto()
     """A trainer runs it and never updates it, so all its weights are held in the compute dtype."""
     ASSIST = auto()
-    """It is frozen and runs outside any trainer, as a teacher or a writer of data does."""
+    """It is frozen and runs outside any trainer, such as a teacher, or a copy that generates training data."""
     EXPORT = auto()
     """It is never run, so its matrices stay in their files until they are written out."""
 
@@ -51,7 +51,7 @@ class Preprocessor:
 
     @cached_property
     def vision(self) -> Vision | None:
-        """The image processor and its placeholder token, or None for a text model."""
+        """The image processor and the token that holds an image's place in the text, or None for a text model."""
         tokenizer, _ = self._tokenizer_and_added_tokens
         return self.source.vision(tokenizer)
 
@@ -79,14 +79,14 @@ class ModelSpec:
     freeze: Sequence[str] = ()
     """Globs over the names of parameters to freeze."""
     template_tokens: Sequence[int] = ()
-    """The chat template's tokens that occur in the training data."""
+    """The ids of the chat template's markup tokens, such as `<|im_end|>`, that occur in the training data."""
     untrained_tokens: list[int] | None = None
     """The template tokens that pretraining never saw, whose embeddings a new adapter trains.
 
     If it is None, they are found as the weights load.
     """
     nonce: str = field(default_factory=secrets.token_hex, repr=False)
-    """A random name, for caching what a model object generates. Unlike files, an object has no fingerprint."""
+    """A random cache key for the text that a model object generates. Unlike files, an object can't be identified."""
 
     def __post_init__(self) -> None:
         is_from_scratch = self.source.pretrained is None
@@ -109,7 +109,7 @@ class ModelSpec:
 
     @property
     def vision(self) -> Vision | None:
-        """The image processor and its placeholder token, or None for a text model."""
+        """The image processor and the token that holds an image's place in the text, or None for a text model."""
         return self.preprocessor.vision
 
     @property
@@ -124,7 +124,10 @@ class ModelSpec:
 
     @property
     def exports_merged(self) -> bool:
-        """Whether the adapter must be merged on export, because no published base model would take it."""
+        """Whether the adapter must be merged on export, because no published base model would take it.
+
+        That never holds for a text model. `VisionModelSpec` overrides this.
+        """
         return False
 
     @property
@@ -136,18 +139,27 @@ class ModelSpec:
         return bool(self.tokenizer.chat_template) and self.preprocessor.options.chat_template is None
 
     def with_default_tokenizer(self, name: str | None) -> Self:
-        """Return a spec that uses this tokenizer, unless the user or the model's source names one already."""
+        """Return a spec that uses this tokenizer, unless the user or the model's source names one already.
+
+        A data module suggests it, as `ProteinData` does for a model from scratch.
+        """
         options = self.preprocessor.options
         if name is None or options.tokenizer is not None or self.source.name:
             return self
         return replace(self, preprocessor=Preprocessor(self.source, replace(options, tokenizer=name)))
 
     def starting_model(self) -> Self:
-        """Return the spec of the model as its source has it, without what is added or frozen for training."""
+        """Return the spec of the model as its source has it, without what is added or frozen for training.
+
+        This is the model that is loaded to write self-generated training data.
+        """
         return replace(self, lora=None, freeze_layers=None, freeze=(), untrained_tokens=[])
 
     def identity(self) -> dict[str, object]:
-        """Return the options that must match for a checkpoint's weights to fit, under the names that users know."""
+        """Return the options that must match for a checkpoint's weights to belong to this model, by option name.
+
+        A resumed run compares them with those that its checkpoint recorded.
+        """
         identity: dict[str, object] = {}
         if fingerprint := self.source.fingerprint():  # a model object that was made in memory has none
             identity["model.pretrained"] = fingerprint

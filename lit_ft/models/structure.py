@@ -45,7 +45,7 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def head_of(model: PreTrainedModel) -> nn.Module | None:
-    """Return the LM head, which maps hidden states to logits, or None if the model doesn't name one."""
+    """Return the LM head, which maps hidden states to logits, or None if the model has none or no getter for it."""
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

@@ -1,6 +1,6 @@
 """Render dialogues with a tokenizer's chat template, and find out how that template writes a reply.
 
-A template is a Jinja program, so its habits are learnt by probing: rendering a made-up dialogue that contains the
+A template is a Jinja program, so its format is found by probing: rendering a made-up dialogue that contains the
 string `PROBE`, and looking at what surrounds that string in the output.
 """
 
@@ -54,7 +54,7 @@ class Chat:
     """Renders dialogues with the tokenizer's chat template, or with the built-in one if it has none.
 
     Attributes:
-        tokenizer: The tokenizer, which is not changed.
+        tokenizer: The tokenizer, which this class never modifies.
         takes_images: Whether the model takes images, so that `<image>` in a message stands for one.
         template: The Jinja template, or a dict of named templates.
         source: The Jinja source of all the templates, to search in.
@@ -178,7 +178,10 @@ class Chat:
         return max(candidates, key=len, default=None)
 
     def strip_reply_opening(self, prompt: str, reply: str) -> str:
-        """Return a generated reply without the white space that some templates put after the generation prompt."""
+        """Return a generated reply without the white space that some templates put after the generation prompt.
+
+        A model learns to write that space, though it is no part of the answer. `prompt` is the text that it was given.
+        """
         generation_prompt, space = self._reply_opening
         return reply.removeprefix(space) if prompt.endswith(generation_prompt) else reply
 
@@ -214,7 +217,7 @@ class Chat:
         }
 
     def stop_ids(self, model: object) -> list[int]:
-        """Return the ids that end a reply: the end token, the template's end of turn, and the model's stop tokens."""
+        """Return the ids that end a reply: EOS, the template's end of turn, and the generation config's."""
         stop_ids = [self.tokenizer.eos_token_id]
         if self.end_of_turn is not None:
             stop_ids.append(self.special_tokens[self.end_of_turn])

@@ -37,8 +37,8 @@ class LazyImage:
     Attributes:
         source: The path of its file, or the file's bytes.
         location: Where it is in the user's data, for error messages.
-        key: A hash of its bytes. A hash is never 0.
-        tokens: How many placeholder tokens its features replace.
+        key: A hash of its bytes, by which its features are cached. It is 0 only until it has been computed.
+        tokens: How many placeholder tokens hold its place in the text. The model puts its features in their stead.
         inputs: The processor's tensors, such as `pixel_values`, if a data loader's worker has made them already.
     """
 
@@ -173,7 +173,10 @@ class Vision:
             ) from None
 
     def expand_marker(self, size: tuple[int, int]) -> str:
-        """Return the placeholder tokens, as text, that replace the marker for an image of this `(width, height)`."""
+        """Return the placeholder tokens, as text, that replace the marker for an image of this `(width, height)`.
+
+        The processor is run on a blank image once for each size, so a row can be tokenized without processing its own.
+        """
         if size not in self._text_by_size:
             processed = self.process(Image.new("RGB", size, "gray"), return_text_replacement_offsets=True)
             self._text_by_size[size] = processed["text_replacement_offsets"][0][0]["replacement"]

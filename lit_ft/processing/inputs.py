@@ -1,4 +1,4 @@
-"""What a data module needs to know of a model and its objective."""
+"""What a data module needs to know of a model and its objective, which is the loss that it is trained with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,17 @@ from lit_ft.processing.images import Vision
 
 @dataclass
 class InputSpec:
-    """The facts about a model and its objective that decide how rows are encoded. None needs the weights."""
+    """The facts about a model and its objective that decide how rows are encoded. They need no weights loaded."""
 
     tokenizer: PreTrainedTokenizerBase
     context_length: int | None = None
     vision: Vision | None = None
+    """The model's image processing, or None for a text model."""
     rows: str = "examples"
-    """The kind of rows that the objective takes."""
+    """The kind of rows that the objective takes: `examples`, preference `pairs`, or `verdicts` (unpaired ones)."""
     stop_ids: Sequence[int] = ()
     """The end tokens that the model's config names."""
     sequence_parallel: int = 1
-    """How many ranks share each training pass, and so get the same examples."""
+    """The degree of sequence parallelism: how many ranks split the same examples' tokens between them."""
     kept_columns: Sequence[str] = ()
     """The columns whose cells the objective wants in `Encoded.columns`. See `Objective.columns`."""

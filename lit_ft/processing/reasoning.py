@@ -50,8 +50,10 @@ class Reasoning:
         thinking_switch: The template variable that turns thinking on, such as `{"enable_thinking": True}`.
             It is empty unless thinking is off by default and the user has given that variable no value.
         tags: The markup around the reasoning, or None if the template knows no reasoning.
-        takes_inline: Whether a reply's content may hold its reasoning in `<think>` tags.
-        markers: The tokens that only reasoning is written with.
+        takes_inline: Whether a reply's content may hold its reasoning in `<think>` tags. If not, the reasoning has to
+            be moved to `reasoning_content` before the reply is rendered.
+        markers: The markup tokens that occur only around reasoning, such as `<think>`. Unlike the template's other
+            markup, they are expected in a message's text.
     """
 
     def __init__(self, chat: Chat) -> None:
@@ -125,7 +127,10 @@ def _starts_with_reasoning(reply: str, prompt: str, tags: Tags) -> bool:
 
 
 def _find_thinking_switch(chat: Chat, default_prompt: str) -> TemplateVariables:
-    """Return the thinking variable, set to True, that changes the prompt and that the user hasn't set, or nothing."""
+    """Return the thinking variable, set to True, that changes the prompt and that the user hasn't set, or nothing.
+
+    `default_prompt` is the made-up question's prompt when no variable is given.
+    """
     for name in _THINKING_VARIABLES:
         if chat.reads(name) and not chat.has_default(name):
             switch = {name: True}
@@ -145,6 +150,7 @@ def _find_tags(chat: Chat, switch: TemplateVariables) -> Tags | None:
     """Return the markup that the template puts around a reply's `reasoning_content`, or None if it writes none.
 
     Some templates write reasoning only before a tool call, so a reply with a call is tried after a plain one.
+    `switch` holds the template variable that turns thinking on, if one is needed.
     """
     call = {"id": "c00000000", "type": "function", "function": {"name": PROBE, "arguments": {}}}
     reply_with_call = {**REPLY, "content": "", "tool_calls": [call]}

@@ -53,7 +53,7 @@ def split_calls(chat: Chat, answer: str, reply: str, prompt: str, tools: list[To
 
 
 def _split_with_tokenizer(chat: Chat, answer: str, reply: str, prompt: str) -> tuple[str, list[Call]]:
-    """Return the text and the calls that the tokenizer's parser finds in a reply, or `answer` alone if it has none."""
+    """Return the text and the calls that the tokenizer's parser finds in a reply, or `answer` if it finds no call."""
     with suppress(Exception):  # a reply that doesn't parse has no valid call
         message = chat.tokenizer.parse_response(reply + chat.reply_suffix, prefix=prompt)
         calls = [_as_call(raw_call) for raw_call in message.get("tool_calls") or ()]

@@ -1,1 +1,1 @@
-"""Code that loads a vision-language model, and chooses how each of its towers is trained."""
+"""Code that loads a vision-language model, and chooses how each of its parts (towers) is trained."""

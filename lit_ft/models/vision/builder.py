@@ -1,4 +1,8 @@
-"""Building a multimodal model, in which each tower is frozen, trained in full or given LoRA."""
+"""Building a multimodal model, in which each tower is frozen, trained in full or given LoRA.
+
+The towers are `vision` (the image encoder), `aligner` (the projector from the encoder's output to the language model's
+hidden size) and `language`. Any other encoder, such as one for audio, is `unused`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -26,7 +30,7 @@ class LoadedVisionModel(LoadedModel):
 
     spec: VisionModelSpec
     tower_by_module: Mapping[str, str] = field(default_factory=dict)
-    """The tower of each top module, by the module's name."""
+    """The tower of each module that is the root of one, by the module's name. `tower_of` looks up any other."""
 
     def describe_trainable(self, backend: Backend, lr: float) -> dict[str, TrainableParameter]:
         """Describe each trainable parameter as a text model does, and add its tower and that tower's learning rate."""
@@ -43,7 +47,7 @@ class VisionModelBuilder(ModelBuilder):
 
     spec: VisionModelSpec
     _tower_by_module: Mapping[str, str]
-    """The tower of each top module, by the module's name. It is known once the weights have been read."""
+    """The tower of each module that is the root of one, by name. It is known once the weights have been read."""
 
     def _tower_of(self, name: str) -> str:
         """Return the tower that a module or a parameter belongs to."""
@@ -122,7 +126,7 @@ class VisionModelBuilder(ModelBuilder):
         spec = self.spec
         for name, parameter in model.named_parameters():
             tower = self._tower_of(name)
-            if spec.source.has_adapter:  # it has decided what is trained, and the options can only freeze some of that
+            if spec.source.has_adapter:  # a saved adapter decides what is trained; options can only freeze more
                 parameter.requires_grad &= tower in spec.towers and spec.towers[tower].train != "frozen"
             elif spec.training_mode(tower) == "frozen":
                 parameter.requires_grad &= ".trainable_tokens_" in name

@@ -1,4 +1,4 @@
-"""Where a multimodal model comes from: a native one, or an image encoder and a causal LM that are joined as a Llava."""
+"""Where a multimodal model comes from: published whole, or an image encoder and a causal LM joined as a Llava."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -83,6 +83,7 @@ class ComposedSource(ModelSource):
     encoder: str = ""
     """The Hub id or folder of the image encoder."""
     projector: str = "mlp"
+    """`mlp` puts a GELU between the projector's two linear layers, and `linear` puts nothing there."""
     processor: Mapping[str, object] | None = None
     """Changes to the settings of the encoder's image processor."""
 
@@ -135,7 +136,10 @@ class ComposedSource(ModelSource):
         return processor, features - 1 if has_class_token else features
 
     def _count_features(self, pixels: torch.Tensor) -> int:
-        """Return how many feature vectors the encoder makes of an image, by running it on the meta device."""
+        """Return how many feature vectors the encoder makes of an image, by running it on the meta device.
+
+        `pixels` is the image processor's output for one image, `(1, channels, height, width)`.
+        """
         problem = f"model.vision_encoder: {self.encoder} can't take the processor's images"
         with as_usage_error(problem), torch.device("meta"):
             config = self._encoder_source.config
@@ -167,7 +171,7 @@ class ComposedSource(ModelSource):
         llava.model.language_model = language_model.base_model
         llava.lm_head = head
         llava.model.multi_modal_projector = LlavaMultiModalProjector(config).to(head.weight.device)
-        # The towers must share their config objects with the whole, so that a change to one reaches the other.
+        # The parts must share their config objects with the Llava, so that a change to one reaches the other.
         config.vision_config = encoder.config
         config.text_config = language_model.config
         llava.generation_config = language_model.generation_config

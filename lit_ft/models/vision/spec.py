@@ -1,4 +1,8 @@
-"""The description of a multimodal model to load, with how each of its towers is trained."""
+"""The description of a multimodal model to load, with how each of its towers is trained.
+
+The towers are `vision` (the image encoder), `aligner` (the projector from the encoder's output to the language model's
+hidden size) and `language`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

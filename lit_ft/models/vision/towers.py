@@ -1,4 +1,8 @@
-"""Divide a multimodal model into its towers: the vision encoder, the aligner and the language model."""
+"""Divide a multimodal model into its towers: the vision encoder, the aligner and the language model.
+
+The aligner is the projector from the encoder's output to the language model's hidden size. A "top module" is the root
+of a tower or of a piece of one, such as `model.vision_tower`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
