@@ -1,4 +1,8 @@
-"""A checkpoint that has been opened, and the checks of whether it fits a model and a run."""
+"""A checkpoint that has been opened, and the checks of whether it belongs to a model and a run.
+
+An `identity` is a map of the settings that must be the same as when the checkpoint was saved. A model's has options
+such as its base weights and its LoRA. A run's has the hashes of its data, its batch size and the like.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,7 +81,10 @@ class Checkpoint:
 
     @property
     def model_class(self) -> str:
-        """The name of the lit-ft class that rebuilds the model. A user's subclass is not imported on a file's word."""
+        """The name of the lit-ft class that rebuilds the model.
+
+        It is never a user's subclass, because importing a class that a file names would let the file run code.
+        """
         return "MultimodalLM" if self.metadata["class"] == "MultimodalLM" else "CausalLM"
 
     def model_options(self) -> dict[str, Any]:
@@ -102,7 +109,8 @@ class Checkpoint:
         """Refuse to resume into a run whose settings, `identity`, differ from the stored ones.
 
         Returns:
-            Whether the data's tokens differ, which is allowed if the checkpoint is from an older `ENCODING_VERSION`.
+            True if the data's tokens differ but the resume is allowed, so that the caller can warn. That happens only
+            with a checkpoint of an older `ENCODING_VERSION`, whose release may have encoded the same rows differently.
         """
         stored = self.metadata["run"]
         excused_hashes = []

@@ -1,7 +1,8 @@
 """Finds, checks, reads and writes checkpoints, whose two formats open under every strategy and world size.
 
 Version 1 is one file of whole tensors. Version 2, for large state, is a folder. Its index is a file like version 1's,
-with a placeholder for each large tensor, and the safetensors files beside the index hold those tensors in pieces.
+in which each large tensor is replaced by its number, shape and dtype. The safetensors files beside the index hold those
+tensors in pieces, which are contiguous ranges of their flattened values.
 """
 
 import pickle
@@ -114,13 +115,13 @@ def read(path: Path) -> NestedState:
 
 
 def _listed_pieces(index: NestedState) -> list[parts.Piece]:
-    """Return the pieces that an index lists. Only a file's bare name is kept, so none points out of the folder."""
+    """Return the pieces that an index lists, with bare file names, so that none can point out of the folder."""
     pieces = [parts.Piece(*fields) for fields in index[METADATA_KEY]["pieces"]]
     return [piece._replace(file=Path(piece.file).name) for piece in pieces]
 
 
 def _read_file(path: Path) -> NestedState:
-    """Memory-map a file that `write` wrote, and refuse one that is foreign, too new, or could run code."""
+    """Memory-map a file that `write` wrote, and refuse one that is not lit-ft's, is too new, or could run code."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:

@@ -2,6 +2,9 @@
 
 Small state is gathered on rank 0 and written as one file. Large state becomes a folder, to which each rank writes its
 own shards. Either is written under a draft name and then renamed, so that a crash never leaves half a checkpoint.
+
+A `Shard` is this rank's part of a parameter-shaped tensor, such as a weight or an optimizer moment. A folder's `index`
+is the state without the shards' values. Its `marker` is a file by which ranks tell that they see the same draft folder.
 """
 
 import secrets
@@ -27,7 +30,7 @@ ONE_FILE_BYTES = {"sharded": 2**28, "replicated": 2**32}
 _HOST_MEMORY_MARGIN = 2
 """A save runs in the background only if the host has this many times the memory that its copies take."""
 _CHANNEL = "save"
-"""The channel for exchanges between ranks, which keeps a background save's apart from those of training."""
+"""The name of the channel on which ranks talk during a save, so that a background save can overlap with training."""
 
 KeepRule = Callable[[list[int]], Iterable[int | None]]
 """Given the steps that have a checkpoint, returns those whose checkpoints are not to be deleted."""
@@ -162,7 +165,10 @@ class Checkpointer:
         return self.backend.on_rank_zero(checkpoint_file.saved_steps, self.folder)
 
     def link_earlier_checkpoints(self, start: Checkpoint) -> None:
-        """Link another run's checkpoints into this run's folder, up to `start`, from which this run resumes."""
+        """Link another run's checkpoints into this run's folder, up to `start`, from which this run resumes.
+
+        A run that resumes in a new folder can then still go back to an earlier step, such as its best.
+        """
         if self.backend.rank != 0:
             return
         other_run = start.path.parent.parent

@@ -1,7 +1,10 @@
 """Stores a large checkpoint's tensors in pieces, which each rank writes to safetensors files of its own.
 
 A piece is one contiguous range of a flattened tensor. Any range can be put together from the pieces again, so a
-checkpoint opens under any strategy and world size. The checkpoint's index has a numbered placeholder for each tensor.
+checkpoint opens under any strategy and world size.
+
+The checkpoint's index is its nested state with a placeholder where each such tensor was: a small dict of the tensor's
+number, shape and dtype. A `Shard` is the part of a tensor that one rank holds.
 """
 
 import itertools
@@ -42,6 +45,7 @@ class Piece(NamedTuple):
     tensor: int
     """The tensor's number, which is also the piece's key in its file."""
     start: int
+    """The offset of the piece in the flattened tensor. This and `size` count values, not bytes."""
     size: int
     file: str
     checksum: int
@@ -67,7 +71,7 @@ def extract_shards(
 ) -> tuple[NestedState, list[Shard]]:
     """Split state into an index, with a numbered placeholder for each `Shard`, and the shards in that order.
 
-    Other tensors stay in the index, as copies on the CPU.
+    Other tensors stay in the index, as copies on the CPU. `whole_shape_of` gives a parameter's shape before sharding.
     """
     shards: list[Shard] = []
 

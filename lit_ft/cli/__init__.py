@@ -92,10 +92,11 @@ def _run_subcommand(command: str, options: list[str]) -> None:
 
 
 def _import_main(module: str) -> Callable[[str, list[str]], None]:
-    """Import a subcommand's module and return its `main`, with garbage collection paused in a new process.
+    """Import a subcommand's module and return its `main`, with garbage collection paused for the import.
 
     Importing torch and transformers makes a million long-lived objects, which the collector would go through again and
-    again. They are frozen afterwards, so that later collections skip them too.
+    again. They are frozen afterwards, so that later collections skip them too. If torch has been imported already, the
+    collector is left alone.
     """
     pauses_collector = "torch" not in sys.modules and gc.isenabled()
     if pauses_collector:

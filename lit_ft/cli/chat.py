@@ -25,11 +25,14 @@ from lit_ft.processing.chat import Message
 
 _HELP = "/reset forgets the dialogue, `/tool TEXT` gives a tool's result, and Ctrl-D ends it."
 _TOOL_COMMAND = "/tool "
-_INCOMPLETE_CHARACTER = "\ufffd"
+_INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes the first bytes of a character as
 
 
 def main(command: str, options: list[str]) -> None:
-    """Load the model that the command line names, and answer each line of the standard input."""
+    """Load the model that the command line names, and answer each line of the standard input.
+
+    `command` is unused. The dispatcher passes the subcommand's name to every `main`.
+    """
     arguments = _parser().parse_args(options)
 
     sampling = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {}
@@ -94,7 +97,7 @@ class _Speaker:
 
     def reply(self, message: Message, options: _ReplyOptions) -> None:
         """Print the model's reply to the message as it is generated, and add both to the history."""
-        # A model without a template was trained on plain prompts, and so has no history.
+        # A model without a chat template was trained on plain prompts, so it is shown only the latest message.
         is_chat = (self.module.tokenizer.chat_template or options.columns) and not options.raw_prompts
         row = {"messages": [*self.history, message], **options.columns} if is_chat else {"prompt": message["content"]}
 
@@ -177,7 +180,10 @@ def _load_weights(module: CausalLM) -> CausalLM:
 
 
 def _starting_model(module: CausalLM) -> str:
-    """Return the name of the model that this one was trained from: its run's config says it, or else its adapter."""
+    """Return the name of the model that this one was trained from, for a `--compare` that names no model.
+
+    It is read from the `config.yaml` of the run that exported this model, or else it is the adapter's base model.
+    """
     source = module.spec.source
     with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
         config = yaml.safe_load((Path(source.name).parent / "config.yaml").read_bytes())

@@ -1,4 +1,7 @@
-"""Finds and checks what `--config` names: a YAML file, a shipped recipe, or YAML written on the command line."""
+"""Finds and checks what `--config` names: a YAML file, a shipped recipe, or YAML written on the command line.
+
+A recipe is a config file that comes with lit-ft, and is named without its folder or its `.yaml`.
+"""
 
 import re
 from pathlib import Path

@@ -25,7 +25,10 @@ _DTYPES = {
 
 
 def main(command: str, options: list[str]) -> None:
-    """Export the checkpoint that the command line names, and push the folder if `--push` is given."""
+    """Export the checkpoint that the command line names, and push the folder if `--push` is given.
+
+    `command` is unused. The dispatcher passes the subcommand's name to every `main`.
+    """
     args = _build_parser().parse_args(options)
     _check_arguments(args)
 

@@ -88,7 +88,7 @@ def main(command: str, options: list[str]) -> None:
     callbacks.extend(missing_prediction_writer(callbacks))
     callbacks.append(ParsedConfig(cli.config_text()))
 
-    # A checkpoint's weights are loaded into the fp32 master weights, so only a model without one can do without them.
+    # A checkpoint's weights are loaded into the fp32 master weights, so those are dropped only if there is none.
     if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
         cli.model.never_train()
 

@@ -131,7 +131,11 @@ class Command(LightningCLI):
             raise UsageError(f"{first_line(error)}.") from None
 
     def default_callbacks(self, user_callbacks: Sequence[Callback]) -> list[Callback]:
-        """Return the callbacks to add to the user's: `Drift`, if the command trains and the user has not set one up."""
+        """Return the callbacks to add to the user's: `Drift`, if the command trains and the user has not set one up.
+
+        `Drift` logs the KL divergence from the starting model on general prompts, so that a run can warn that the model
+        has lost abilities. It is left out under `--drift false`, and for models and data that it can't measure.
+        """
         trains = self.command in ("fit", "sequence") and isinstance(self.datamodule, lit_ft.FineTuneData)
         has_drift = any(isinstance(callback, lit_ft.Drift) for callback in user_callbacks)
         if trains and self.config.drift and not has_drift and lit_ft.Drift.suits(self.model):
@@ -139,7 +143,7 @@ class Command(LightningCLI):
         return []
 
     def config_text(self) -> str:
-        """Return every parsed option as YAML that `--config` can read back."""
+        """Return every parsed option as YAML that `--config` can read back, for the run's `config.yaml`."""
         return self.parser.dump(self.config, skip_none=False)
 
 

@@ -55,7 +55,8 @@ def shorten_parser_error(message: str) -> str:
 def refuse_unknown_flags(arguments: Sequence[str]) -> None:
     """Raise a `UsageError` for the first flag, such as `--model.use_peft`, that its group's default class lacks.
 
-    Nothing is checked if the command line may choose other classes, which have other arguments.
+    It is called when the parser says that a flag lacks its value, which it says of a mistyped flag too. Nothing is
+    checked if the command line may choose other classes, which have other arguments.
     """
     flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("-")]
     if _FLAGS_THAT_MAY_CHOOSE_A_CLASS.intersection(flags):

@@ -1,4 +1,4 @@
-"""`lit-ft plan`: whether a fit would fit in memory, before anything is downloaded or rented."""
+"""`lit-ft plan` estimates whether a training run has enough memory, before weights are downloaded or GPUs rented."""
 
 import json
 import re
@@ -68,7 +68,10 @@ class PlanCommand(Command):
 
 
 def main(command: str, options: list[str]) -> None:
-    """Print the plan of the fit that the options describe."""
+    """Print the estimated memory, steps and tokens of the training run that the options describe.
+
+    `command` is the subcommand's name, and `options` are the arguments that follow it.
+    """
     cli = PlanCommand(command, options)
     callbacks = as_list(cli.config_init.trainer.callbacks)
     plan = FitPlan(cli.model, cli.datamodule, callbacks, cli.hardware(), cli.config.trainer)

@@ -28,7 +28,10 @@ class PreviewCommand(Command):
 
 
 def main(command: str, options: list[str]) -> None:
-    """Encode the data, and print a few sequences of each set, or with `--json` every training sequence."""
+    """Encode the data, and print a few sequences of each set, or with `--json` every training sequence.
+
+    `command` is the subcommand's name, and `options` are the arguments that follow it.
+    """
     cli = PreviewCommand(command, options)
     preview: Preview = cli.datamodule.preview(cli.model, cli.config.examples)  # this also loads the data sets
 
@@ -43,5 +46,5 @@ def _print_training_sequences(datamodule: FineTuneData) -> None:
     """Print the id, the token ids and the labels of each training sequence as a line of JSON."""
     for dataset in datamodule.sets["train"]:
         for index in range(len(dataset)):
-            for sequence in dataset.group(index):
+            for sequence in dataset.group(index):  # one row may give several, as a preference pair does
                 print(json.dumps({"id": sequence.id, "input_ids": sequence.input_ids, "labels": sequence.labels}))

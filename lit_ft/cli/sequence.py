@@ -45,7 +45,10 @@ class SequenceCommand(Command):
 
 
 def main(command: str, options: list[str]) -> None:
-    """Train on the tasks that the command line names, one after another."""
+    """Train on the tasks that the command line names, one after another.
+
+    `command` is the subcommand's name, and `options` are the arguments that follow it.
+    """
     cli = SequenceCommand(command, options)
     config = cli.config
     tasks = find_tasks(config.tasks, config.score_on)

@@ -49,7 +49,7 @@ class OptimizerSpec:
     """Creates the optimizer from the parameter groups and the user's arguments."""
     needs: Needs
     special: SpecialParameters | None = None
-    """The parameters that the optimizer treats in a way of their own, and that so need separate groups."""
+    """The parameters that need separate groups because the optimizer steps them differently, as Muon does matrices."""
     required_package: str | None = None
     """The optional package that must be installed."""
     state_bytes: state_size.StateBytes = state_size.adam
@@ -127,7 +127,10 @@ def _spec_for_class(optimizer_class: type[Optimizer]) -> OptimizerSpec:
 
 
 def build_optimizer(optim: Optim, groups: list[ParameterGroup], scales_loss: bool) -> Optimizer:
-    """Create the optimizer that `optim` names, over `groups`. `scales_loss` says that an fp16 loss scaler is in use."""
+    """Create the optimizer that `optim` names, over `groups`.
+
+    `scales_loss` says that an fp16 loss scaler is in use, whose scale must leave the gradients before they are clipped.
+    """
     optimizer_spec, arguments = find_optimizer_spec(optim)
     if "lr" in inspect.signature(optimizer_spec.make).parameters:
         arguments["lr"] = groups[0].lr  # some classes demand it, although each group has its own

@@ -1,7 +1,8 @@
 """The functions that create the built-in optimizers.
 
 Each takes torch's list of parameter groups as `params`. Its later arguments are those that users may set in
-`model.optim.args`, and are checked against its annotations.
+`model.optim.args`, and are checked against its annotations. Any argument before `params` is fixed by the optimizer's
+entry in `build.OPTIMIZERS`.
 """
 
 from functools import partial
@@ -37,7 +38,8 @@ def adafactor(
 ) -> Optimizer:
     """Create transformers' Adafactor, with an absolute learning rate.
 
-    torch's Adafactor scales the learning rate by a weight's size, and LoRA's B matrices start at 0.
+    torch's Adafactor scales the learning rate by a parameter's RMS, so LoRA's B matrices, which start at 0, would
+    hardly move.
     """
     from transformers.optimization import Adafactor
 
@@ -59,7 +61,10 @@ def adamw_8bit(
     eps: float = 1e-8,
     min_8bit_size: int = 4096,
 ) -> Optimizer:
-    """Create bitsandbytes' 8-bit AdamW, paged or not, with 32-bit moments for the groups that are marked `special`."""
+    """Create bitsandbytes' 8-bit AdamW, paged or not, with 32-bit moments for the embeddings.
+
+    The groups of embeddings are those whose `special` key is True.
+    """
     block_hub_kernel()
     from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
 

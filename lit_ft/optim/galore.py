@@ -21,7 +21,8 @@ class GaLore(Optimizer):
     A projected matrix's state holds its projector, as a plain tensor, beside the inner optimizer's own entries.
 
     Args:
-        params: The parameter groups. Matrices in those marked `special` are projected, if larger than the rank.
+        params: The parameter groups. Those whose `special` key is True hold the transformer blocks' matrices, which
+            are projected if both their sides are longer than the rank.
         make_inner: Creates the optimizer that computes the updates, from the same groups.
         rank: The dimension of the subspace.
         update_gap: The number of steps after which a matrix's projector is computed anew.

@@ -30,15 +30,15 @@ class TrainableParameter:
     """The parameter's whole shape, however it is sharded."""
     is_embedding: bool = False
     is_hidden_matrix: bool = False
-    """Whether it is a 2-D weight inside a transformer block, which Muon and GaLore treat in their own way."""
+    """Whether it is a 2-D weight inside a transformer block, the only kind that Muon and GaLore apply to."""
     tower: str = ""
-    """The component of a multimodal model that it belongs to, such as the vision encoder."""
+    """The name of the component of a multimodal model that it belongs to, such as the vision encoder, or empty."""
     tower_lr: float | None = None
     """That component's own learning rate, if it has one."""
 
 
 class SpecialParameters(NamedTuple):
-    """The parameters that an optimizer treats in a way of their own, as Muon does the hidden matrices."""
+    """The parameters that an optimizer steps differently from the rest, as Muon does the hidden matrices."""
 
     label: str
     """The word that their groups' names contain."""
@@ -119,8 +119,8 @@ def _empty_group_for(
 ) -> ParameterGroup:
     """Work out the name and the settings of the group that a parameter belongs in.
 
-    The base `lr` is changed by the parameter's tower, then by LoRA+, and then by the user's `rule`. Each of those adds
-    a label to the group's name.
+    The base `lr` is changed by the parameter's tower (its component of a multimodal model), then by LoRA+, and then by
+    the user's `rule`. Each of those adds a label to the group's name.
     """
     labels = [trainable.tower] if trainable.tower else []
     if trainable.tower_lr is not None:

@@ -1,4 +1,7 @@
-"""Runs the optimizer during the backward pass, for layer-wise GaLore, LOMO or any other per-parameter optimizer."""
+"""Runs the optimizer during the backward pass, for layer-wise GaLore, LOMO or any other per-parameter optimizer.
+
+That saves memory, since the gradients of all parameters never exist at once.
+"""
 
 import math
 from functools import partial
@@ -36,7 +39,7 @@ class StepInBackward:
 
     @property
     def gradient_norm(self) -> float:
-        """The norm of all the gradients of the last backward pass together."""
+        """The norm of all the gradients of the last backward pass together, for the log."""
         return math.sqrt(self._squared_norm)
 
     def _step_parameter(self, group_index: int, parameter: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""An optimizer that runs Muon on the hidden matrices and AdamW on all other parameters."""
+"""An optimizer that runs Muon on the hidden matrices and AdamW on all other parameters.
+
+The hidden matrices are the 2-D weights inside transformer blocks. Their groups are those whose `special` key is True.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,9 +58,9 @@ class MuonWithAdamW(Optimizer):
         return loss
 
     def _step_inner(self, inner: Optimizer, special: bool) -> None:
-        """Step Muon or AdamW on its share of this optimizer's groups and state.
+        """Step Muon or AdamW on its own groups, which `special` selects, and on this optimizer's state.
 
-        Loading a state dict replaces both of those objects, so they are handed over anew at each step.
+        Loading a state dict replaces `param_groups` and `state`, so they are handed over anew at each step.
         """
         inner.param_groups = _select_groups(self.param_groups, special)
         inner.state = self.state
@@ -73,7 +76,7 @@ def _orthogonalize_in_fp32(grad: Tensor, coefficients: tuple[float, float, float
     """Return a nearly orthogonal matrix of the shape of a 2-D gradient, by Newton-Schulz iteration in fp32.
 
     Each step is `X ← aX + (bG + cG²)X`, where `G = XXᵀ`. torch's own version iterates in bf16, which is several times
-    slower where that is emulated.
+    slower on a device that only emulates bf16. `coefficients` is `(a, b, c)`.
     """
     a, b, c = coefficients
     is_tall = grad.shape[0] > grad.shape[1]

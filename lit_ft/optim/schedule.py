@@ -27,7 +27,7 @@ class Schedule(LRScheduler):
     def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
         self.factor = factor
         self.scale = 1.0
-        """A further factor, by which restarts have lowered the learning rates."""
+        """A further factor, by which `EarlyStopWithRestart` has lowered the learning rates when it rolled back."""
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:
@@ -36,7 +36,7 @@ class Schedule(LRScheduler):
         return [base_lr * factor for base_lr in self.base_lrs]
 
     def seek(self, step: int, scale: float) -> None:
-        """Jump to a step, and multiply the learning rates by `scale` from there on."""
+        """Jump to a step after a resume or a roll-back, and multiply the learning rates by `scale` from there on."""
         self.scale = scale
         self.last_epoch = step - 1
         self.step()

@@ -1,6 +1,7 @@
-"""Estimates of the bytes of state that each built-in optimizer keeps for a parameter, for the memory budget.
+"""Estimates of the bytes of state that each built-in optimizer keeps for a parameter.
 
-Each estimate takes the parameter and the user's `model.optim.args`.
+They go into the estimate of a run's memory. Each takes the parameter and the user's `model.optim.args`, even if it has
+no use for the latter. A hidden matrix is a 2-D weight inside a transformer block.
 """
 
 from collections.abc import Callable, Mapping

@@ -83,7 +83,10 @@ def _usage(is_adapter: bool, takes_images: bool, is_chat: bool) -> str:
 
 
 def _scores(history: History, step: int) -> list[str]:
-    """Return the paragraphs on the validation scores and the drift of the model at `step`, where they were measured."""
+    """Return the paragraphs on the validation scores and the drift of the model at `step`, where they were measured.
+
+    Drift is the KL divergence from the starting model on general prompts.
+    """
     paragraphs = []
     if changes := summary.before_and_after(history, step):
         lines = ["| validation set | score | start | final |", "|---|---|---|---|"]
@@ -93,7 +96,7 @@ def _scores(history: History, step: int) -> list[str]:
         paragraphs += ["## Scores", "\n".join(lines)]
 
     drifts = [record["val/drift"] for record in history.fit_records if record["step"] == step and "val/drift" in record]
-    if drifts and drifts[-1]:  # after a restart a step has several records, and the last one counts
+    if drifts and drifts[-1]:  # a run that rolled back logs a step again, and the last record counts
         paragraphs.append(
             f"On general prompts, its KL divergence from the starting model is {drifts[-1]:.3f} nats a token."
         )

@@ -28,12 +28,13 @@ class RunInfo(TypedDict, total=False):
     exported_step: int | None
     """The step of the weights in `model/`, if they come from a checkpoint, such as the best, and not from the end."""
     restarts: list[JsonObject]
+    """An entry for each time that the run rolled back to an earlier checkpoint and went on from there."""
     cost: dict[str, float]
-    """`peak_bytes`, and perhaps `tokens_per_second` and `mfu`."""
+    """`peak_bytes` of memory, and perhaps `tokens_per_second` and `mfu` (model FLOPs utilization)."""
     drift: JsonObject | None
     """The KL divergence from the starting model on general prompts as `value`, and some answers as `samples`."""
     leaks: dict[str, int]
-    """For each validation set that has rows of the training data, how many it has."""
+    """The number of rows that are also in the training data, for each validation set that has any."""
     data: list[JsonObject]
     """Each set's stage, name and number of rows, with notes on the rows that were cut or skipped."""
     samples: list[JsonObject]
@@ -45,7 +46,7 @@ def choose_folder_and_checkpoint(
 ) -> tuple[Path, Path | None]:
     """Return the folder for one call of the `Trainer`, and the checkpoint that the call starts from, if any.
 
-    A fit is refused a folder that holds another run.
+    It is an error to call `fit` in a folder that holds a run, except to resume that run.
 
     Args:
         root_dir: The user's `trainer.default_root_dir`. Without one, a call that writes gets a new folder in `runs/`.
@@ -87,7 +88,7 @@ def choose_folder_and_checkpoint(
 def lock_folder(folder: Path, is_new: bool = False) -> Iterator[None]:
     """Create `folder` if need be, and keep other processes from writing a run to it for the length of the block.
 
-    A folder that stays empty is removed again if it was created here, or by the caller, as `is_new` says.
+    A folder that stays empty is removed again if it was created here, or if `is_new` says that the caller created it.
     """
     with ExitStack() as stack:
         if is_new or not folder.exists():

@@ -36,7 +36,7 @@ class History:
 
     @property
     def fit_records(self) -> list[Record]:
-        """The records of the fit, without those that `validate` and `test` added."""
+        """The records of the fit, without those that `validate` and `test` added, which have no `epoch`."""
         return [record for record in self.records if "epoch" in record]
 
     def text(self) -> str:

@@ -123,7 +123,10 @@ def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], met
 
 
 def confusion_figure(name: str, counts: Confusion) -> Figure:
-    """Draw the confusion matrix of the set called `name`. Of many labels, it shows those with the most mistakes."""
+    """Draw the confusion matrix of the set called `name`. Of many labels, it shows those with the most mistakes.
+
+    `counts` has the number of rows for each pair of a target and an answer. An answer that is no label is None.
+    """
     mistakes = Counter(dict.fromkeys(sorted(target for target, _ in counts), 0))
     mistakes.update(target for target, answer in counts.elements() if target != answer)
     labels = sorted(label for label, _ in mistakes.most_common(_MAX_LABELS))
@@ -153,7 +156,8 @@ def confusion_figure(name: str, counts: Confusion) -> Figure:
 def _confusion_matrix(counts: Confusion, labels: list[str], num_columns: int) -> np.ndarray:
     """Return how often each of `labels`, as a target, got each answer, with the shape (labels, num_columns).
 
-    The last column counts answers that are no label, and the one before it those whose label is not in `labels`.
+    The last column counts answers that are no label, and the one before it, if `labels` leaves some out, the answers
+    with such a label.
     """
     matrix = np.zeros((len(labels), num_columns), dtype=int)
     for (target, answer), num_rows in counts.items():
@@ -184,7 +188,7 @@ def plot_curves(
 ) -> None:
     """Plot logged metrics against the step, with marks for restarts and skipped steps.
 
-    A restart goes back to an earlier step. The course that it abandoned is drawn faintly, from where the two diverge.
+    A restart rolls the run back to an earlier checkpoint. The steps that it undid are drawn as a faint curve.
 
     Args:
         axes: Where to draw.
@@ -218,9 +222,11 @@ def plot_curves(
 
 
 def _split_at_restarts(records: Sequence[Record]) -> tuple[list[Record], list[list[Record]], list[float]]:
-    """Return the records that led to the final model, each abandoned course, and the steps that restarts went back to.
+    """Split a run's records into those that led to the final model and those that a restart (a roll-back) undid.
 
-    The step to which the run went back is in both the kept and the abandoned records, so that their curves join.
+    Returns:
+        The kept records, a list of the undone records for each restart, and the steps that the restarts went back to.
+        Such a step is among both the kept and the undone records, so that their curves join.
     """
     attempts = [list(attempt) for _, attempt in itertools.groupby(records, lambda record: record.get("restarts", 0))]
     restart_steps = [attempt[0]["step"] - 1 for attempt in attempts[1:]]

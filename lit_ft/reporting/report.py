@@ -149,7 +149,10 @@ def _confusions(folder: Path) -> Iterator[tuple[str, Confusion]]:
 
 
 def _target_and_answer(prediction: JsonObject) -> tuple[str, str]:
-    """Return the right label and the model's label for a prediction. With tools, a label names the tools called."""
+    """Return a prediction's target and answer, as labels for a confusion matrix.
+
+    With tools, a label names the tools that were called.
+    """
     if "tools" in prediction or "target_calls" in prediction:
         return _label_of_calls(prediction.get("target_calls", [])), _label_of_calls(prediction.get("tool_calls", []))
     # Where a reply has reasoning, its answer is also stored without it.

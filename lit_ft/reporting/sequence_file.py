@@ -1,4 +1,7 @@
-"""Read and write a task sequence's `sequence.json`, and name the folders of its runs."""
+"""Read and write a task sequence's `sequence.json`, and name the folders of its runs.
+
+A task sequence trains on several tasks in turn, each as a run of its own, and scores every task after each.
+"""
 
 import json
 import math
@@ -22,7 +25,10 @@ SUMMARY_METRICS = {
 
 
 def run_folder(folder: Path, tasks: Sequence[str], num_trained: int) -> Path:
-    """Return the folder, within the sequence's `folder`, of the run of the model after `num_trained` of the `tasks`."""
+    """Return the folder of the run that trained and scored the model after the first `num_trained` of the `tasks`.
+
+    It lies within the sequence's `folder`. At 0, it holds the scoring of the starting model.
+    """
     label = safe_file_name(tasks[num_trained - 1]) if num_trained else "start"
     return folder / "tasks" / f"{num_trained}-{label}"
 

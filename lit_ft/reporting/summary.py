@@ -1,4 +1,8 @@
-"""Summarise a run in text: its scores, its warnings and its cost, for the console, the report and the model card."""
+"""Summarise a run in text: its scores, its warnings and its cost, for the console, the report and the model card.
+
+Drift is the KL divergence of the trained model from the starting one on general prompts, and so a measure of
+forgetting. A leaked row is a validation row that is also in the training data.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +37,8 @@ class ScoreChange(NamedTuple):
 def before_and_after(history: History, exported_step: int | None) -> list[ScoreChange]:
     """Return each validation set's scores for the starting model and for the exported one.
 
-    The last validation stands for the exported model if none was run at `exported_step`.
+    `exported_step` is the step of the exported weights, or None if they are the run's last. If no validation was run
+    at that step, the last validation is used.
     """
     validations = [record for record in history.fit_records if "val/loss" in record]
     if not validations:

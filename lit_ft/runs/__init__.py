@@ -1,1 +1,1 @@
-"""Work that spans several fits or follows one: training on a sequence of tasks, and exporting a checkpoint."""
+"""Work around `Trainer.fit`: estimating its memory, training on a sequence of tasks, and exporting a checkpoint."""

@@ -55,9 +55,10 @@ def write_export(
         dtype: The type of the written weights.
         overrides: Model options that replace the checkpoint's, such as the place of a base model that has moved.
         blend: If set, write the starting weights plus this multiple of the change that training made.
-        merge_any_adapter: Whether the result must stand alone, so that an adapter is merged if there is one.
+        merge_any_adapter: As `merge`, but no error if there is no adapter. GGUF needs a whole model either way.
     """
-    seed_everything(checkpoint.metadata["seed"], verbose=False)  # frozen adapters and added tokens start as they did
+    # Frozen adapters and added tokens may be initialized at random, and must get the values that they had in the run.
+    seed_everything(checkpoint.metadata["seed"], verbose=False)
     options = {**checkpoint.model_options(), **overrides}
     if "pretrained" not in options and "model_type" not in (options.get("config") or {}):
         raise UsageError(

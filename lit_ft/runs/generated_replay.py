@@ -1,5 +1,8 @@
 """Generated rows that stand in for a task's own in later replay (pseudo-rehearsal, as in LAMOL, Sun et al. 2020).
 
+Replay mixes rows of earlier tasks into a later task's training, so that the model doesn't forget them. With
+`data.replay_source=generated` the model makes those rows up, and the real ones need not be kept for it.
+
 A copy of the task's model, the prompt writer, briefly learns to write the task's prompts. The task's model then answers
 the prompts that the copy writes.
 """
@@ -58,7 +61,7 @@ class _PromptFormat(NamedTuple):
 
 
 def check(task: SequenceSet, model: CausalLM) -> None:
-    """Refuse a task whose rows can't be generated."""
+    """Refuse a task whose rows can't be generated, before any training. They must be text prompts with one answer."""
     if model.spec.vision is not None or task.kind != "examples" or not task.has_query.any():
         raise UsageError(f"data.replay_source=generated needs text prompts with one answer each, unlike {task.name}.")
 
@@ -79,7 +82,7 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
     if writer_trainer.is_global_zero:
         remove(writer_folder)
 
-    examples = task.select(task.has_query)
+    examples = task.select(task.has_query)  # the rows that have a prompt to answer
     step_size = data.batch_size * writer_trainer.accumulate_grad_batches * writer_trainer.world_size
     sample = examples.sample(_WRITER_STEPS * step_size, data.seed)
     sample_prompts = _prompts_of(sample)
@@ -113,11 +116,12 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
 
 def _prompts_of(examples: SequenceSet) -> list[list[int]]:
     """Return the tokens of each example's prompt."""
+    # `query` returns a record of the row for predictions, which the 0 only numbers, and then the encoded prompt.
     return [examples.query(index, 0)[1].input_ids for index in range(len(examples))]
 
 
 def _format_of(prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> _PromptFormat:
-    """Return the format in which a prompt writer can learn these prompts."""
+    """Return the format in which a prompt writer can learn these prompts, which are lists of token ids."""
     shared_ids = list(os.path.commonprefix(prompts))  # noqa: RUF071
     start_ids = shared_ids or [tokenizer.eos_token_id]
     return _PromptFormat(shared_ids, start_ids, _unused_token(tokenizer, prompts), max(map(len, prompts)) + 1)
@@ -126,7 +130,7 @@ def _format_of(prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> 
 def _unused_token(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> int:
     """Return a token that none of the prompts has, and so can mark the end of one.
 
-    The tokenizer's end token is tried first, but the prompt of a dialogue has that within it.
+    The tokenizer's end token is tried first, but a chat template may end each message of a prompt with it.
     """
     used = {token for prompt in prompts for token in prompt}
     rare_signs = tokenizer.encode("~ ^ | §", add_special_tokens=False)
@@ -179,7 +183,7 @@ def _answer_prompts(
 
 
 def _usual_stop_token(examples: SequenceSet) -> int:
-    """Return the token that most of the examples end with."""
+    """Return the token that most of the examples end with, so that generated answers can end with it too."""
     last_tokens = Counter(examples.group(index)[0].input_ids[-1] for index in range(len(examples)))
     [(token, _)] = last_tokens.most_common(1)
     return token

@@ -94,7 +94,8 @@ def ollama_modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) ->
 def _go_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a Go template that writes the same text around a dialogue's messages as the tokenizer's chat template.
 
-    Ollama reads no Jinja, so short dialogues are rendered, and the text between their messages is copied.
+    Ollama reads no Jinja. So short dialogues are rendered with the marker `PROBE` as every message's content, and the
+    text between the markers is copied.
     """
     chat = Chat(tokenizer)
     start_text = tokenizer.decode(start_ids(tokenizer))  # left out, because Ollama adds the start tokens itself

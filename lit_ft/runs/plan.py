@@ -1,4 +1,9 @@
-"""What a fit would take, estimated from the model's config and tokenizer alone."""
+"""Estimates the memory, steps and tokens of a training run for `lit-ft plan`, without loading the model's weights.
+
+A "fit" is a call of `Trainer.fit`, while `fits` says that the memory suffices. A pass is one forward and backward
+computation, of which a batch may take several. A `Budget` is the most tokens in a pass and the number of blocks under
+activation checkpointing, chosen for the memory that there is. A skeleton is a model's structure without its weights.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +54,10 @@ class TrainerOptions(Protocol):
 
 
 class PlanFigures(TypedDict):
-    """What `lit-ft plan --json` prints."""
+    """What `lit-ft plan --json` prints.
+
+    `host_bytes` and `device_bytes` are for each device. `steps` and `tokens` are the whole run's, or None if unknown.
+    """
 
     fits: bool
     pass_tokens: int
@@ -72,7 +80,7 @@ class _Change(NamedTuple):
 
 @dataclass
 class FitPlan:
-    """The memory, steps and tokens of a fit, and what to change if it doesn't fit. It loads no weights."""
+    """The memory, steps and tokens of a training run, and what to change if the memory is too little."""
 
     model: CausalLM
     data: PlannedData
@@ -83,6 +91,7 @@ class FitPlan:
     def __post_init__(self) -> None:
         self._has_data = self.data.sources["train"] is not None
 
+        # Replay data is mixed into training against forgetting. `self` means that the starting model generates it.
         replay = self.data.sources["replay"]
         is_self_generated = isinstance(replay, str) and replay == "self"  # generating it would take the weights
         self.data.load(self.model, ("train",) if is_self_generated else ("train", "replay"))
@@ -95,7 +104,10 @@ class FitPlan:
         return MemoryEstimator(load_skeleton(model.spec, Purpose.TRAIN, config.dtype), config)
 
     def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
-        """Return the config of this fit with the model and the sharding given. Without data, it assumes a length."""
+        """Return what the memory estimate must know of this run, if it had the given model and sharding.
+
+        Without training data, the longest example is taken to have `data.max_length` tokens, or else a default.
+        """
         config = build_memory_config(model, self.data, self.callbacks, trains=True)
         if not config.longest_tokens:
             context_length = self.data.spec.context_length or _ASSUMED_LENGTH
@@ -140,7 +152,7 @@ class FitPlan:
                 yield _Change(f"{devices} devices with trainer.strategy=fsdp", automatic, Sharding.fsdp(devices))
 
     def cheapest_change(self) -> str | None:
-        """Return the cheapest change of options with which the fit would fit, or None if there is none."""
+        """Return the cheapest change of options with which the run would have enough memory, if there is one."""
         for change in self._changes():
             model = self.model.changed(**change.model_options)
             estimator = self._make_estimator(model, change.sharding)

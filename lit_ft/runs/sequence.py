@@ -5,6 +5,10 @@ between tasks, and what is left to do follows from `sequence.json` alone.
 
 Throughout, `num_trained` identifies a model by how many tasks it has been trained on: 0 is the starting model.
 `task_number` counts from 1, so training on task number n gives the model with `num_trained` n.
+
+Three methods against forgetting reach from one task to the next. Replay mixes rows of earlier tasks into a later one.
+EWC (elastic weight consolidation) penalizes changes to the weights that mattered to earlier tasks. LwF (learning
+without forgetting) distils from the model that a task started with, perhaps on the replayed rows.
 """
 
 import copy
@@ -166,14 +170,14 @@ class TaskSequence:
 
             is_replayed = task is not self.tasks[-1] and task.name in self._replay_sets(len(self.tasks))
             if is_replayed:
-                data.replay_sample(sets["train"])
+                data.replay_sample(sets["train"])  # called only for the errors that it may raise
                 if self._uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
             if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
                 raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
 
     def _choose_folder(self) -> Path:
-        """Return the folder that the user named, or a new one, and note the number of ranks that will share it."""
+        """Return the folder that the user named, or a new one, and store the number of ranks in `_world_size`."""
         backend = backend_for(self._build_trainer(0))
         if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
@@ -258,7 +262,10 @@ class TaskSequence:
         )
 
     def _build_trainer(self, task_number: int) -> Trainer:
-        """Return a new `Trainer` for one task's run, with copies of the callbacks. Number 0 scores the start."""
+        """Return a new `Trainer` for one task's run, with copies of the callbacks.
+
+        With `task_number` 0, it is the trainer that scores the starting model.
+        """
         options: dict[str, Any] = copy.deepcopy({**self.trainer_options, "callbacks": self._callbacks()})
         callbacks = options["callbacks"]
         callbacks += missing_prediction_writer(callbacks)
@@ -267,7 +274,7 @@ class TaskSequence:
                 callback.reference = None
                 callback.state = self._run_folder(task_number - 1) / state_file.NAME
             if isinstance(callback, LwF) and callback.wants_replay and not self._replay_sets(task_number):
-                callbacks.remove(callback)
+                callbacks.remove(callback)  # there are no replayed rows to distil on yet
 
         options["max_epochs"] = default_epochs(options)
         options.setdefault("logger", False)

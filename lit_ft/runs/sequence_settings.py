@@ -39,7 +39,10 @@ _IGNORED_OPTIONS = (
 def collect_settings(
     model: CausalLM, data: PlannedData, trainer_options: Mapping[str, Any], world_size: int
 ) -> Settings:
-    """Return the options that decide the result, in the form that they have when they are read back from JSON."""
+    """Return the options that decide the result, in the form that they have when they are read back from JSON.
+
+    Of callbacks and objectives, only lit-ft's own have their arguments listed one by one.
+    """
     trainer = {name: trainer_options.get(name) for name in _TRAINER_OPTIONS}
     trainer["global_batch_size"] = data.batch_size * trainer_options.get("accumulate_grad_batches", 1) * world_size
 

@@ -30,7 +30,10 @@ class Task:
         return {self.name: str(self.folder)}
 
     def digest(self, score_on: str) -> str:
-        """Return a short hash of the files that are trained on and scored, to notice later that they have changed."""
+        """Return a short hash of the files that are trained on and scored, to notice later that they have changed.
+
+        `score_on` is the stage whose files are scored, `test` or `val`.
+        """
         sources = [Source(self.name, split_files(self.folder, stage)) for stage in ("train", score_on)]
         fingerprints = " ".join(source.fingerprint() for source in sources)
         return hashlib.sha256(fingerprints.encode()).hexdigest()[:16]
