@@ -34,7 +34,7 @@ class TurnContent:
     images: list[object]
     """The list that images are appended to. The turns of a dialogue share it."""
     text: str = ""
-    """The text of all parts, with a marker in the place of each image."""
+    """The text of all parts, with an `<image>` marker in the place of each image."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_results: list[Message] = field(default_factory=list)
@@ -170,7 +170,7 @@ def _has_known_part_type(value: Mapping[str, object]) -> bool:
 
 
 def _image_source(holder: object) -> object:
-    """Return the path, URI, bytes or image object at the innermost of an image part.
+    """Return the path, URI, bytes or image object that an image part holds, however deeply it is nested.
 
     None means that the part holds no image, and takes one from the row's `images` column.
     """

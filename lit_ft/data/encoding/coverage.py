@@ -1,6 +1,7 @@
 """Checks that everything in a dialogue reaches the text that the chat template renders.
 
 A template silently drops whatever it has no place for, such as tool calls, reasoning or a second system message.
+A probe is a made-up dialogue that is rendered only to see what the template does with it.
 """
 
 import json
@@ -33,7 +34,7 @@ class _Place(NamedTuple):
 class Coverage:
     """Finds what one chat template leaves out of dialogues.
 
-    Searching the rendered text for a message's words is not enough, since the same words elsewhere could hide a loss.
+    Searching the rendered text for a message's words is not enough, since the same words elsewhere could hide a gap.
     So a probe dialogue of the same shape is rendered too, with a unique word in each place. Those results are cached.
     """
 
@@ -45,7 +46,7 @@ class Coverage:
     def check(
         self, history: list[Message], new_messages: int, reply: Message | None, tools: list[Tool] | None, prompt: str
     ) -> list[str]:
-        """Raise a `RowError` if the template drops something essential, and return a note for each lesser loss.
+        """Raise a `RowError` if the template drops something essential, and return a warning for any other omission.
 
         Args:
             history: The messages before the reply.
@@ -78,13 +79,16 @@ class Coverage:
         return notes
 
     def unused_fields(self, message: Message) -> list[str]:
-        """Return the names of a message's extra fields that the template doesn't print. A tool's message has none."""
+        """Return the names of a message's extra fields that the template doesn't print, to warn of them.
+
+        A `tool` message is not checked.
+        """
         if message["role"] == "tool":
             return []
 
         unused = []
         for name, value in message.items():
-            is_understood = name in _STANDARD_FIELDS or (name == "weight" and value == 0)
+            is_understood = name in _STANDARD_FIELDS or (name == "weight" and value == 0)  # 0: not trained
             if not is_understood and not self._prints_field(message["role"], name):
                 unused.append(name)
         return unused

@@ -1,6 +1,6 @@
 """Renders a dialogue under a chat template, as the text of each reply and of the prompt before it.
 
-A reply's text is found by rendering the dialogue with and without that reply, so no template needs generation markers.
+A reply's text is found by rendering the dialogue with and without that reply, so no `{% generation %}` tag is needed.
 Doing that for every reply of a long dialogue would take quadratic time. There only the last few messages are rendered,
 and their text is joined to the text so far. One rendering of the whole dialogue then confirms the result.
 """
@@ -18,7 +18,7 @@ from lit_ft.processing.reasoning import THINK, Reasoning, Tags
 _MAX_MESSAGES_RENDERED_WHOLE = 12
 
 LEFT_OUT = "with something left out"
-"""The action under which the user is told that some of a row doesn't reach its tokens."""
+"""The words by which a warning describes rows of which some part was not encoded. It is the action of a note."""
 
 
 class JoinMismatch(Exception):
@@ -41,7 +41,15 @@ class Turn:
 
 
 class Dialogue:
-    """Renders the turns of one dialogue, and collects notes on what the template changes or leaves out."""
+    """Renders the turns of one dialogue, and collects notes on what the template changes or leaves out.
+
+    Args:
+        coverage: The chat template, with the checks for what it drops.
+        reasoning: How that template writes a reply's reasoning.
+        messages: The dialogue, in OpenAI's form.
+        tools: The tools that the assistant may call.
+        kwargs: The row's own variables for the template, such as `enable_thinking`.
+    """
 
     def __init__(
         self,
@@ -62,7 +70,7 @@ class Dialogue:
         self.joins_turns = True
         """Whether a long dialogue's prompts may be joined from pieces. Turn it off after a `JoinMismatch`."""
         self.notes: list[tuple[str, str]] = []
-        """What the user is to be told, each once: an action and its cause."""
+        """The warnings for the user, each once: an action, which is what was done with the row, and its cause."""
 
     def render_turn(self, index: int, previous: Turn | None = None) -> Turn:
         """Render the prompt for the message at `index`, and that message as its reply if it exists.
@@ -155,8 +163,8 @@ class Dialogue:
     def _enable_thinking_or_drop_reasoning(self, turn: Turn, history_indices: list[int], reply: Message) -> Message:
         """Reconcile a reply that has reasoning with a prompt that has closed the thinking block, and return the reply.
 
-        If the template has a switch that the user hasn't set, `turn` gets a prompt with thinking turned on. Otherwise
-        the reply is returned without its reasoning.
+        If the template has a variable such as `enable_thinking` that the user hasn't set, `turn` is changed in place to
+        a prompt with thinking turned on. Otherwise the reply is returned without its reasoning.
         """
         kwargs = {**self._reasoning.thinking_switch, **self._kwargs}
         prompt = self._render_prompt(history_indices, kwargs)
@@ -183,7 +191,7 @@ class Dialogue:
     def _render_prompt(self, history_indices: list[int], kwargs: TemplateVariables) -> str:
         """Return the text of the messages at these indices, followed by the template's generation prompt."""
         if not history_indices:
-            # No template renders an empty dialogue, so take what it writes before the content of an opening reply.
+            # No template renders an empty dialogue, so take what it writes before a dummy reply, whose text is PROBE.
             return self._render([REPLY], kwargs).partition(PROBE)[0]
         history = [self._messages[index] for index in history_indices]
         return self._render(history, kwargs, to_reply=True)
@@ -244,7 +252,10 @@ class Dialogue:
         return text
 
     def _render(self, messages: list[Message], kwargs: TemplateVariables, to_reply: bool = False) -> str:
-        """Apply the chat template to messages and the dialogue's tools, and raise a `RowError` if it refuses them."""
+        """Apply the chat template to messages and the dialogue's tools, and raise a `RowError` if it refuses them.
+
+        With `to_reply`, the text ends in the generation prompt, which opens the assistant's next message.
+        """
         try:
             return self._chat.render(messages, self._tools, kwargs, to_reply=to_reply)
         except Exception as error:  # a template is a program, and may raise anything

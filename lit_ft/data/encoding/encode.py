@@ -1,7 +1,8 @@
 """Turns an `Example` into token ids and labels. No code but `Encoder` makes labels from text.
 
 `Encoder` chooses how an example is encoded, and applies `data.max_length`. The tokens themselves are made in
-`templated` for dialogues, and in `untemplated` for everything else.
+`templated` for dialogues, and in `untemplated` for everything else. A group is the sequences of one row that a
+loss compares, such as the two of a preference pair. Most groups are a single sequence.
 """
 
 import dataclasses
@@ -65,7 +66,7 @@ class Encoder:
         return row
 
     def for_generation(self, example: Example) -> EncodedRow:
-        """Encode only an example's prompt. If the example ends in a reply, that reply is the row's target."""
+        """Encode only an example's prompt. If it ends in a reply, that is the `target` to score an answer against."""
         if example.tokens is not None:
             row = self._untemplated.encode_tokenized(example.id, example.tokens, for_training=False)
         elif example.text is None and not example.messages:
@@ -92,7 +93,7 @@ class Encoder:
         return example.is_completion and (self.raw_completions or example.is_templated)
 
     def _encode_preference_pair(self, example: Example) -> EncodedRow:
-        """Encode a pair as one group with a sequence for each answer. The chosen answer is the target of generation."""
+        """Encode a pair as one group with a sequence for each answer. The chosen answer is the row's `target`."""
         answer_rows = []
         for _, answer in example.answers:
             with_answer = dataclasses.replace(example, messages=example.messages + answer, answers=[])
@@ -101,7 +102,7 @@ class Encoder:
             raise RowError("an answer has several replies, and the chat template rewrites the earlier ones")
 
         group = []
-        cause_of_action: dict[str, str] = {}  # the pair gets one note for each action
+        cause_of_action: dict[str, str] = {}  # the pair warns once of each action, such as `cut`, for both answers
         for row, (role, _) in zip(answer_rows, example.answers, strict=True):
             [[sequence]] = row.groups
             group.append(dataclasses.replace(sequence, role=role))
@@ -143,7 +144,7 @@ class Encoder:
 
 
 def _trained_reply_indices(example: Example) -> list[int]:
-    """Return the indices of the assistant's messages whose `weight` is not 0."""
+    """Return the indices of the assistant's messages that get labels, which is all but those with a `weight` of 0."""
     return [
         index
         for index, message in enumerate(example.messages)

@@ -14,7 +14,7 @@ class TooLong(RowError):
 
 @dataclass
 class EncodedRow:
-    """The token ids and labels of one row, with what generation needs to answer it and what the user is told of it."""
+    """The token ids and labels of one row, with its prompt for generation and any warnings about it."""
 
     groups: list[Group] = field(default_factory=list)
     """The sequences to train on. A group is a single sequence, or the several that a loss compares."""
@@ -24,11 +24,11 @@ class EncodedRow:
     target: str | None = None
     """The text of the last reply, with which a generated answer is compared."""
     request: dict[str, object] = field(default_factory=dict)
-    """For a dialogue, the `input` messages before the last reply, and any `tools` and `target_calls`."""
+    """What a prediction records of a dialogue: the `input` messages, any `tools`, and the reply's `target_calls`."""
     notes: list[tuple[str, str]] = field(default_factory=list)
-    """What the user is told of the row: an action, such as `cut`, and its cause."""
+    """The warnings for the user: what was done with the row, such as `cut`, and why."""
     unused_fields: list[str] = field(default_factory=list)
-    """The fields inside the row's columns that reach no token, such as `user.name`."""
+    """The fields inside the row's columns that were not encoded, such as `user.name`, to warn of."""
     used_template: bool = False
     is_partly_tokenized: bool = False
     """Whether the text is so far past `max_length` that the rest was not tokenized."""
@@ -51,7 +51,7 @@ class Exchange(NamedTuple):
 def append_exchange(sequences: list[Encoded], exchange: Exchange, row_id: str | int) -> None:
     """Add a reply to the last sequence if its prompt continues that sequence's tokens, and else to a new sequence.
 
-    Only the reply's tokens get labels.
+    Only the reply's tokens get labels. A prompt fails to continue them if the chat template rewrites earlier turns.
     """
     continues_last = sequences and exchange.prompt_ids[: len(sequences[-1].input_ids)] == sequences[-1].input_ids
     if not continues_last:

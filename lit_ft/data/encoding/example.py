@@ -26,9 +26,9 @@ class Example:
     text: str | None = None
     """A plain text to train on, or the question of a multiple-choice row."""
     images: list[Any] = field(default_factory=list)
-    """An image for each marker in the messages: first as the row gave it, and as a `LazyImage` once it is read."""
+    """An image for each `<image>` marker in the messages: as the row gave it, and a `LazyImage` once it is read."""
     image_texts: list[str] = field(default_factory=list)
-    """For each image, the placeholder text that the model's processor writes in place of its marker."""
+    """For each image, the text of the image tokens that the model's processor writes in place of its marker."""
     is_completion: bool = False
     """Whether the messages are a prompt and its completion, which need no chat template if the model has none."""
     answers: list[tuple[str, list[Message]]] = field(default_factory=list)

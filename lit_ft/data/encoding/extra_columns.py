@@ -13,8 +13,8 @@ _ROLE_OF_LABEL = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "re
 def add_preference_label(example: Example, cells: Cells, label_is_expected: bool) -> None:
     """Mark a dialogue as `chosen` or `rejected` if its row has the true-or-false label of an unpaired preference.
 
-    Only the last message is then trained. Unless the objective expects such labels, as KTO does, a `label` that is
-    not a boolean is taken for some other column and left alone.
+    Only the last message is then trained. With `label_is_expected`, as for KTO, a `label` may also be 0, 1 or text.
+    Otherwise one that is not a boolean is taken to mean something else, such as a class, and is left alone.
     """
     column = cells.first(["kto_tag", "label"])
     if column is None or not example.messages:
@@ -56,8 +56,8 @@ def add_dialogue_context(example: Example, cells: Cells) -> None:
 def add_images(example: Example, cells: Cells) -> None:
     """Add the images of the row's `images` or `image` column to an example.
 
-    They go first to the content parts that hold no image of their own, and then to the markers in the text. If no
-    message has a marker, they go before the first message of the user.
+    They go first to the content parts that hold no image of their own, and then to the `<image>` markers in the
+    text. If no message has a marker, they go at the start of the user's first message.
     """
     column_images = _images_in_column(cells)
     for index, image in enumerate(example.images):

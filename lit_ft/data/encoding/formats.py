@@ -30,8 +30,8 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
 
     Args:
         cells: The row's cells.
-        wanted: The kind of rows that the objective takes, as in `Example.kind`. It decides for a row that holds more
-            than one kind, such as a reply beside a preference pair.
+        wanted: The kind of rows that the loss takes: `examples`, `pairs` or `verdicts` (unpaired preferences). It
+            decides for a row that holds more than one kind, such as a reply beside a preference pair.
         is_scored: Whether the row is in a validation or test set, where `choices` make it a question to score.
     """
     format_column = _format_column(cells)
@@ -58,7 +58,10 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
 
 
 def count_known_columns(names: Iterable[str], columns: Mapping[str, str]) -> int:
-    """Count the names that are columns which we know or which the user mapped. A table's header line has some."""
+    """Count the names that are in `COLUMNS`, or that the user mapped to one of those in `columns` (`data.columns`).
+
+    The file readers use this to tell a table's header from the lines above it, and a row from a dialogue's turn.
+    """
     known_names = {*COLUMNS, *(normalize_name(user_column) for user_column in columns.values())}
     return sum(normalize_name(name) in known_names for name in names)
 
@@ -96,7 +99,8 @@ def _has_dialogue_ending_in_reply(cells: Cells) -> bool:
 def _is_multiple_choice(cells: Cells, format_column: str, is_scored: bool) -> bool:
     """Return whether to read the row as a question with choices.
 
-    In a set that isn't scored, only an index makes it one, since an `answer` in words is a completion to train on.
+    Outside validation and test sets (`is_scored`), only an integer `answer` makes it one, since an `answer` in words is
+    a completion to train on.
     """
     if not (cells.has("choices") and cells.has("answer", "label") and format_column in _PROMPT_COLUMNS):
         return False
@@ -204,7 +208,10 @@ def _prompt_of_pair(cells: Cells, prompt_column: str | None) -> Example:
 
 
 def _read_answer(cell: object, column: str, images: list[object]) -> list[Message]:
-    """Return the messages of one side of a pair, whose cell holds a text, one turn or a list of turns."""
+    """Return the messages of one side of a pair, whose cell holds a text, one turn or a list of turns.
+
+    Their images are appended to `images`. `column` names the cell in an error.
+    """
     if isinstance(cell, Mapping):
         return read_messages([cell], images)
     if isinstance(cell, list):
@@ -213,7 +220,10 @@ def _read_answer(cell: object, column: str, images: list[object]) -> list[Messag
 
 
 def _common_words(first: str, second: str) -> str:
-    """Return the start that two texts share, up to the space before the word in which they differ."""
+    """Return the start that two texts share, up to the space before the word in which they differ.
+
+    This is the prompt of a pair whose `chosen` and `rejected` texts each begin with it.
+    """
     common_start = os.path.commonprefix([first, second])  # noqa: RUF071
     return _LAST_WORD.sub("", common_start, count=1)
 

@@ -1,4 +1,8 @@
-"""Reads an example's images, and puts their placeholder text in the place of their markers."""
+"""Reads an example's images, and puts their placeholder text in the place of their markers.
+
+A marker is the `<image>` that stands for an image in the user's text, or the model's own token for that. Its
+placeholder text is what the processor expands it to: the tokens whose embeddings the image's features replace.
+"""
 
 from pathlib import Path
 
@@ -37,7 +41,7 @@ def read_images(example: Example, vision: Vision, folder: Path, place: str, imag
         vision: The model's image processor.
         folder: The folder that relative paths start from.
         place: The row's file and number, for error messages.
-        image_stamps: Receives a stamp for each image file, by which a later change of the file is noticed.
+        image_stamps: Receives each image file's size and modification time, by which the cache notices a change.
     """
     images_and_texts = [read_image(image, folder, place, vision, image_stamps) for image in example.images]
     example.images = [image for image, _ in images_and_texts]

@@ -1,4 +1,7 @@
-"""Encodes a few prompts as `predict` does, but in memory, so that nothing is written to the cache."""
+"""Encodes a few prompts as `predict` does, but in memory, so that nothing is written to the cache.
+
+This serves prompts that are passed directly, as to `model.generate`, rather than through a data option.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,7 +22,10 @@ _NO_FOLDER = Path()
 
 
 def encode_prompts(rows: Sequence[Mapping[str, object]], spec: InputSpec, raw_prompts: bool) -> SequenceSet:
-    """Return rows of any format as a set of queries for generation. A row that is broken or too long is refused."""
+    """Return rows of any format as a set of tokenized prompts. A row that is broken or too long is refused.
+
+    With `raw_prompts`, a prompt that is a plain text skips the chat template.
+    """
     max_length = spec.context_length or _NO_LENGTH_LIMIT
     encoder = Encoder(spec, max_length, window=max_length, long_rows="error", raw_prompts=raw_prompts)
     dataset_encoder = _InMemoryEncoder(encoder, columns={}, skip_bad_rows=False, prompts_only=True, row_kind=spec.rows)
@@ -31,6 +37,7 @@ class _InMemoryEncoder(DatasetEncoder):
     """A `DatasetEncoder` whose `load` neither reads nor writes the cache that it is given."""
 
     def _load_through_cache(self, source: Source, cache: Path) -> EncodedSet:
+        """Encode a source into memory. `cache` is unused, and is there to match the base class."""
         vision = self.encoder.vision
         summary = Summary(placeholder=vision.placeholder if vision else None)
         record_batches = list(self._encode_source(source, summary, image_stamps={}))
@@ -38,7 +45,7 @@ class _InMemoryEncoder(DatasetEncoder):
 
 
 class _InMemorySet(EncodedSet):
-    """An `EncodedSet` that holds its records itself, in place of mapping a file. It can't go to a worker process."""
+    """An `EncodedSet` that holds its records itself, not in a file. It can't be pickled for a worker process."""
 
     def __init__(self, name: str, record_batches: list[pa.RecordBatch], summary: Summary) -> None:
         self._batches = record_batches

@@ -1,4 +1,7 @@
-"""The cells of a row that are stored beside its tokens, because the objective asks for them."""
+"""The cells of a row that are stored beside its tokens, because the objective asks for them.
+
+The objective is the loss, which names them in `Objective.columns` and finds them in `Encoded.columns`.
+"""
 
 import datetime
 import decimal

@@ -1,6 +1,7 @@
 """Converts a dialogue's turns and tools from any provider's form to OpenAI's, which chat templates expect.
 
-A turn is an entry of the user's dialogue, and a message is an entry in OpenAI's form. A turn may give several.
+A turn is an entry of the user's dialogue, and a message is an entry in OpenAI's form. One turn may become several
+messages, since some providers put tool results inside the user's turn.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""Encodes all the rows of a data set into the cache, or finds them there from an earlier run."""
+"""Encodes all the rows of a data set into the cache, or finds them there from an earlier run.
+
+A row is encoded as one or more groups, each of them a single sequence or the several that a loss compares. The cache
+has one Arrow record for each group. Beside those it keeps a `Summary`, whose notes say which rows were skipped or
+changed, and a stamp of each image file: its size and modification time, by which a changed image is noticed.
+"""
 
 import hashlib
 import itertools
@@ -40,7 +45,7 @@ T = TypeVar("T")
 _CHUNK_ROWS = 500
 _CHUNK_CHARACTERS = 2**21
 _CACHE_KEY_LENGTH = 32
-_MAX_LISTED_VALUES = 100  # rows that are keyed by data, not by column, would make a summary's lists endless
+_MAX_LISTED_VALUES = 100  # if each row has keys of its own, a summary's list of columns would grow without end
 _PROGRESS_DELAY_SECONDS = 2
 
 
@@ -86,7 +91,7 @@ class DatasetEncoder:
     prompts_only: bool
     """Whether the rows are encoded for generation alone, with no labels."""
     row_kind: str = "examples"
-    """The kind of rows that the objective takes, as in `Example.kind`."""
+    """The kind of rows that the objective (the loss) takes, such as `examples` or `pairs`. See `Example.kind`."""
     is_scored: bool = False
     """Whether the set is a validation or test set, in which a row with `choices` is a question to score."""
     kept_columns: Sequence[str] = ()
@@ -104,7 +109,7 @@ class DatasetEncoder:
     def encode_streaming_row(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
         """Encode one row of streaming data without the cache, and return its groups of sequences and the notes on it.
 
-        A row that is skipped has no groups. Each note is an action, the row's place and a cause.
+        A row that is skipped has no groups. Each note is an action such as `cut`, the row's place and a cause.
         """
         summary = Summary()
         encoded = self._encode_row(row, summary, image_stamps={})
@@ -131,7 +136,7 @@ class DatasetEncoder:
         folder = cache / self._cache_key(source, writable_cache)
 
         try:
-            # The first process of a node or a shared folder encodes. The others wait here, and then read its result.
+            # Of the processes that share this cache, the first encodes. The others wait here, and then read its result.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or _images_have_changed(folder):
                     self._write_cache_folder(source, folder)
@@ -211,7 +216,10 @@ class DatasetEncoder:
             raise UsageError(f"{origin}: no rows.")
 
     def _template_tokens_in(self, records: pa.RecordBatch) -> set[int]:
-        """Return the ids of the chat template's own tokens that occur in these records."""
+        """Return the ids of the chat template's own tokens that occur in these records.
+
+        A base model may never have been trained on them, in which case the run must train their embeddings.
+        """
         token_ids = records["input_ids"].flatten().flatten().unique().to_pylist()
         return set(token_ids) & set(self.encoder.chat.markup_tokens.values())
 

@@ -1,7 +1,10 @@
 """Stores encoded data sets in the cache, where one process writes each and every rank and later run memory-maps it.
 
 A set's folder has `tokens.arrow`, with a record for each group of sequences; `summary.json`, with what became of the
-rows; and `images.json`, with a stamp of each image file.
+rows; and `images.json`, with a stamp of each image file: its size and modification time.
+
+A group is a single sequence, or the several of one row that a loss compares. An image's key is a hash of its bytes, and
+its placeholder tokens are those whose embeddings its features replace.
 """
 
 import bisect
@@ -31,9 +34,9 @@ _IMAGE = pa.struct(
     {
         "path": pa.string(),  # an image has either a path or bytes
         "bytes": pa.large_binary(),
-        "place": pa.string(),
+        "place": pa.string(),  # the row's file and number, for messages
         "key": pa.int64(),
-        "tokens": pa.int32(),
+        "tokens": pa.int32(),  # how many placeholder tokens it has
     }
 )
 _SCHEMA = pa.schema(
@@ -41,13 +44,13 @@ _SCHEMA = pa.schema(
         "row": pa.int32(),  # the index of the row that the group comes from
         "length": pa.int32(),  # the tokens of all the group's sequences
         "trained": pa.int32(),  # how many of those have a label
-        "hash": pa.int64(),
+        "hash": pa.int64(),  # see `_hash_group`
         "id": pa.string(),  # JSON, so that a number stays a number
         "input_ids": pa.list_(_TOKEN_IDS),  # (sequences, tokens)
         "labels": pa.list_(_TOKEN_IDS),  # (sequences, tokens)
-        "roles": pa.list_(pa.string()),  # (sequences,)
-        "fields": pa.large_string(),  # JSON, with an object for each sequence; null if none has any
-        "columns": pa.large_string(),  # JSON; null unless the objective asks for cells
+        "roles": pa.list_(pa.string()),  # (sequences,): `chosen`, `rejected` or empty
+        "fields": pa.large_string(),  # JSON, with each sequence's values for the loss; null if none has any
+        "columns": pa.large_string(),  # JSON of the row's cells that the objective asks for; null if there are none
         "images": pa.list_(_IMAGE),  # all of the row's, of which a sequence or a prompt has the first few
         # The rest is set on the last group of each row that generation can answer.
         "prompt_ids": _TOKEN_IDS,
@@ -176,14 +179,18 @@ class EncodedSet(SequenceSet):
         return self._whole_column("hash")[self._records]
 
     def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
-        """Return what is needed of a group to plan a step. A single sequence of text is not read into lists for it."""
+        """Return a group's tokens and counts, by which a step's groups are divided among the ranks.
+
+        Every rank asks this of every group, so a single sequence without images is not copied out of the file.
+        `epoch` is for sets that draw their sequences anew, which this one doesn't.
+        """
         if self.kind != "examples" or self.summary.placeholder is not None:
             return super().group_info(index, epoch)
         token_ids = self._arrow_value(index, "input_ids")[0].values.to_numpy()  # (tokens,), a view of the file
         return GroupInfo(token_ids, [int(self.trained[index])], [""], partial(self.group, index))
 
     def group(self, index: int, epoch: int = 0) -> Group:
-        """Read the sequences of one group. They are the same in every epoch."""
+        """Read the sequences of one group. They are the same in every epoch, so `epoch` is unused."""
         row_id = json.loads(self._value(index, "id"))
         kept_columns = self._kept_columns(index)
         input_ids = self._value(index, "input_ids")
@@ -204,7 +211,12 @@ class EncodedSet(SequenceSet):
         return sequences
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        """Read a group's row as the set's query of this `number` for generation, and return that with its prompt."""
+        """Return a group's row as a `Query`, a row for generation to answer, together with its tokenized prompt.
+
+        Args:
+            index: A group for which `has_query` is true.
+            number: The row's index among the set's queries. It is only copied to `Query.number`.
+        """
         row_id = json.loads(self._value(index, "id"))
         prompt_ids = self._value(index, "prompt_ids")
         prompt = Encoded(row_id, prompt_ids, [IGNORE] * len(prompt_ids), columns=self._kept_columns(index))
@@ -241,7 +253,7 @@ class EncodedSet(SequenceSet):
         return {} if stored is None else json.loads(stored)
 
     def _attach_images(self, sequence: Encoded, index: int) -> None:
-        """Give a sequence those of its row's images that it has placeholder tokens for, and the extra `image_keys`.
+        """Give a sequence those of its row's images that it has placeholder tokens for, and `extras["image_keys"]`.
 
         `image_keys` has an image's key at each of that image's tokens, and 0 elsewhere. A text model needs neither.
         """

@@ -3,6 +3,9 @@
 A reply is trained after exactly the tokens that generation would be given for it. Replies share a sequence for as long
 as each prompt continues the tokens so far. Where a template rewrites earlier turns, as by dropping their reasoning, the
 next reply starts a sequence of its own.
+
+Control tokens are those that structure a dialogue, such as `<|im_end|>`. Where a message quotes one, a stand-in word
+replaces it during rendering, so that it is encoded as ordinary text.
 """
 
 from functools import cached_property
@@ -34,7 +37,7 @@ class TemplatedEncoder:
 
     @cached_property
     def _reasoning(self) -> Reasoning:
-        """How the template writes reasoning. Finding that out renders probes, so it waits for the first dialogue."""
+        """How the template writes reasoning. That is found by rendering test dialogues, so only once it is needed."""
         return Reasoning(self._chat)
 
     @cached_property
@@ -61,8 +64,8 @@ class TemplatedEncoder:
     def _tool_call_tags(self) -> list[str]:
         """The control tokens that a model writes as part of its text, such as `<tool_call>`.
 
-        A reply may hold its calls as text with these tags. They are the control tokens that aren't special, and that
-        the template doesn't write in a dialogue without calls.
+        A reply may hold its calls as text with these tags. They are the control tokens that the tokenizer doesn't mark
+        as special, and that the template doesn't write in a dialogue without calls.
         """
         tool_result = {"role": "tool", "content": "?"}
         text_without_calls = self._chat.probe([QUESTION, REPLY]) + self._chat.probe([QUESTION, REPLY, tool_result])
@@ -128,7 +131,8 @@ class TemplatedEncoder:
 
         Once the dialogue is past `max_length`, replies are skipped, since they would be cut off. There are two
         exceptions. Generation needs the last reply's prompt. And at a new request of the user, a template may drop
-        earlier reasoning and so bring the prompt back under the limit, which is tried until it has failed once.
+        earlier reasoning and so bring the prompt back under the limit. Such replies are rendered until one of their
+        prompts is still too long.
         """
         sequences: list[Encoded] = []
         previous_turn = None
@@ -176,7 +180,7 @@ class TemplatedEncoder:
         return Exchange(turn.prompt, prompt_ids, reply_ids, target)
 
     def _without_end_token(self, reply_text: str, reply_ids: list[int]) -> str:
-        """Return the rendered text of a reply with tool calls, without the token that ends it."""
+        """Return the rendered text of a reply with tool calls without its end token, to compare generated text with."""
         text = reply_text.removesuffix(self._chat.reply_suffix)
         if text == reply_text and reply_ids[-1] in self._chat.special_tokens.values():
             # Some templates end a call with another token than they end an answer with.

@@ -103,6 +103,7 @@ class _Anchor(NamedTuple):
     """A control token of a tokenized text. No token spans one, so tokenizing can start again there."""
 
     text_start: int
+    """The index of the token's first character in the text."""
     text_end: int
     position: int
     """The token's index among the text's ids."""
@@ -155,14 +156,17 @@ class IncrementalTokenizer:
         return self._previous_ids
 
     def encode_continuation(self, prompt_text: str, prompt_ids: list[int], text: str) -> list[int]:
-        """Return the ids of a text as it follows a prompt, never merged with the prompt's last token."""
+        """Return the ids of a text as it follows a prompt, never merged with the prompt's last token.
+
+        `prompt_ids` are what `encode` gave for `prompt_text`. Generation starts from those, so training must too.
+        """
         ids = self.encode(prompt_text + text)
         if ids[: len(prompt_ids)] == prompt_ids:
             return ids[len(prompt_ids) :]
         return self._encode_mid_text(text, dummy_prefixes=("\n", "#"))
 
     def _count_shared_anchors(self, text: str) -> int:
-        """Count the anchors of the previous text up to whose end this text is the same."""
+        """Count the previous text's control tokens that lie wholly in the start which `text` has in common with it."""
 
         def is_past_shared_start(anchor: _Anchor) -> bool:
             return not text.startswith(self._previous_text[: anchor.text_end])

@@ -24,7 +24,8 @@ class UntemplatedEncoder:
     def encode_text(self, example: Example, window: int) -> EncodedRow:
         """Encode a plain text as sequences of at most `window` tokens.
 
-        The sequences overlap by one token, since a sequence's first token is not trained. So each is trained once.
+        The sequences overlap by one token, since a sequence's first token has no label. So no token goes untrained
+        at a boundary, and none is trained twice.
         """
         if not example.text or example.text.isspace():
             raise RowError("the text is empty, so nothing to train on")
@@ -66,7 +67,10 @@ class UntemplatedEncoder:
         return row
 
     def _end_completion(self, reply_ids: list[int], prompt_text: str, is_templated: bool) -> list[int]:
-        """Return a completion with its end token: the template's end of turn after a rendered dialogue, or else EOS."""
+        """Return a completion with its end token: the template's end of turn after a rendered dialogue, or else EOS.
+
+        `is_templated` says that the prompt came with the chat template applied already.
+        """
         if is_templated:
             end_of_turn = self._chat.end_of_turn
             if end_of_turn and end_of_turn in prompt_text:
@@ -74,10 +78,11 @@ class UntemplatedEncoder:
         return self._boundaries.with_end(reply_ids)
 
     def encode_choices(self, example: Example) -> EncodedRow:
-        """Encode a multiple-choice question as one group, with a sequence of the question and a choice for each choice.
+        """Encode a multiple-choice question as sequences that are scored together: the question with each choice.
 
         As in lm-evaluation-harness, there is no template and no end token, and the whitespace between the question and
-        a choice belongs to the choice.
+        a choice belongs to the choice. Each sequence's `fields` say whether its choice is right, and give its length in
+        characters for the length-normalized accuracy.
         """
         question = example.text or ""
         prompt_text = question.rstrip()
@@ -107,8 +112,8 @@ class UntemplatedEncoder:
     def encode_tokenized(self, row_id: str | int, tokens: Encoded, for_training: bool) -> EncodedRow:
         """Check a row that comes as token ids and labels, and find the prompt in it.
 
-        The prompt is what comes before the last run of trained tokens. A row that is trained from its start has none in
-        training, and is a prompt as a whole for generation.
+        The prompt is what comes before the last run of trained tokens. If there is no such run, or it begins at the
+        second token, the row has no prompt with `for_training`, and otherwise all its tokens are the prompt.
         """
         ids = tokens.input_ids
         labels = [IGNORE, *tokens.labels[1:]]  # no token comes before the first to predict it

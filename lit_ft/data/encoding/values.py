@@ -14,6 +14,8 @@ _MAX_QUOTED_CHARACTERS = 40
 class Cells:
     """A row's cells, looked up by our column names in any letter case. A null cell counts as absent.
 
+    Our names are those that lit-ft's formats read, such as `prompt` and `messages`.
+
     Args:
         row: The row as it was read from the user's data.
         columns: The option `data.columns`, which maps our column names to the user's columns or to dotted paths.
@@ -82,7 +84,7 @@ class Cells:
 
 
 def as_text(value: object, name: str) -> str | None:
-    """Return a scalar as text, or None for an empty cell. A container is refused, under the column's `name`."""
+    """Return a scalar as text, or None for an empty cell. A container raises a `RowError` that cites `name`."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):

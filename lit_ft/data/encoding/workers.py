@@ -17,8 +17,8 @@ import torch
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
-_INPUTS_WITHOUT_WORKERS = 3  # so few inputs don't pay for starting processes
-_MAX_WORKERS = 32  # about as many as one reader can feed
+_INPUTS_WITHOUT_WORKERS = 3  # for so few inputs, starting processes costs more than it saves
+_MAX_WORKERS = 32  # about as many as the parent, which reads the inputs, can keep busy
 _PENDING_INPUTS_PER_WORKER = 2
 _PARENT_POLL_SECONDS = 0.5
 

@@ -1,4 +1,4 @@
-"""Read Parquet and Arrow files as rows, without unpacking much at once."""
+"""Read Parquet and Arrow files as rows, without decompressing much at once."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ _FILE_FORMAT_SIGNATURE = b"ARROW1"
 def parquet_rows(path: Path) -> Iterator[object]:
     """Yield each row of a Parquet file as a dict without nulls.
 
-    A small file can hold huge values, so each row group's own sizes decide how many rows are unpacked at once.
+    A small file can hold huge values, so each row group's own sizes decide how many rows are decompressed at once.
     """
     import pyarrow.parquet as parquet
 

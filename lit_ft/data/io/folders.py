@@ -1,4 +1,8 @@
-"""Choose which files of a folder are the data of a stage, such as `train` or `val`, and warn of the files left out."""
+"""Choose which files of a folder are the data of a stage, such as `train` or `val`, and warn of the files left out.
+
+A stage is what the data is for: `train`, `val`, `test`, `predict`, or another option that takes data. A split is a
+part of the folder's files, told by a word such as `train` or `dev` in their names or subfolders.
+"""
 
 import os
 import re
@@ -31,13 +35,13 @@ _MAX_LISTED_NAMES = 8
 def option_of(stage: str) -> str:
     """Return the option that names a stage's sets, such as `data.train`, for use in messages.
 
-    The stage of a callback's data is its option's full name already, as in `EWC.reference`.
+    For data that a callback reads, `stage` is the option's full name already, such as `EWC.reference`.
     """
     return stage if "." in stage else f"data.{stage}"
 
 
 def split_names(stage: str) -> tuple[str, ...]:
-    """Return the names that a stage's split may have, the preferred one first. Other stages read `train`."""
+    """Return the names that a stage's split may have, the preferred one first. An unlisted stage reads `train`."""
     return _SPLIT_NAMES.get(stage, _SPLIT_NAMES["train"])
 
 
@@ -72,7 +76,10 @@ def files_in(folder: Path, stage: str) -> list[Path]:
 
 
 def split_files(folder: Path, stage: str) -> list[Path]:
-    """Return the data files of a folder whose paths name this stage's split. The list is empty if none does."""
+    """Return the data files of a folder whose paths name this stage's split. The list is empty if none does.
+
+    Unlike `files_in`, it never falls back on all the files, so it can tell whether a folder has a split at all.
+    """
     data_files = _data_files(folder, _visible_files(folder))
     return _files_of_stage(_find_splits(data_files, folder), stage)
 
@@ -150,7 +157,7 @@ def _words_in_name(path: Path) -> frozenset[str]:
 
 
 def _files_of_stage(splits: FileSplits, stage: str) -> list[Path]:
-    """Return the files of the first of the stage's split names that has any."""
+    """Return the files of a stage's split, trying its names in order: `validation` before `val`, for example."""
     for split_name in split_names(stage):
         if files := [path for path, words in splits.items() if split_name in words]:
             return files

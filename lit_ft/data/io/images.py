@@ -1,4 +1,8 @@
-"""Find, check and measure the images that a row names, before training starts."""
+"""Find, check and measure the images that a row names, before training starts.
+
+In a prompt, an image is a run of placeholder tokens, whose embeddings its features replace. Its key is a hash of its
+bytes, which tells it from other images with the same tokens.
+"""
 
 import base64
 import binascii
@@ -40,7 +44,7 @@ def read_image(cell: object, folder: Path, place: str, vision: Vision, stamps: F
         folder: What a relative path starts from.
         place: The row's file and number, for messages.
         vision: The model's image processing, which decides how many tokens the image takes.
-        stamps: The size and time of the image's file are added to this, even if the file is missing.
+        stamps: Receives the size and modification time of the image's file, or None if the file is missing.
 
     Raises:
         RowError: If the image is missing or can't be used.

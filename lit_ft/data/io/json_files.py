@@ -29,7 +29,7 @@ class VerbatimFloat(float):
 
 _DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
 _SEPARATORS = re.compile(r"[\s,]*")
-_MAX_CUT_TOKEN_LENGTH = 16  # more than a literal, an exponent or an escape takes
+_MAX_CUT_TOKEN_LENGTH = 16  # in characters: more than a JSON literal, exponent or escape takes
 
 
 def json_rows(file: TextFile) -> Iterator[tuple[int, object]]:
@@ -48,7 +48,7 @@ def json_rows(file: TextFile) -> Iterator[tuple[int, object]]:
 
 
 def _starts_with_list_of_turns(start: str) -> bool:
-    """Return whether the list that a file starts with is one dialogue, rather than an array of rows."""
+    """Return whether a file whose text begins with `start` opens with one dialogue, rather than an array of rows."""
     if not start.startswith("["):
         return False
     try:
@@ -131,5 +131,5 @@ def _read_values(file: TextFile, lists_are_rows: bool) -> Iterator[object]:
 
 
 def _may_be_cut_off(error: json.JSONDecodeError) -> bool:
-    """Return whether more text could mend the error: it lies in an open string, or in the text's last token."""
+    """Return whether reading on could mend the error: it lies in an open string, or at the very end of the buffer."""
     return error.msg.startswith("Unterminated") or len(error.doc) - error.pos < _MAX_CUT_TOKEN_LENGTH

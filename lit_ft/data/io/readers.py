@@ -1,4 +1,4 @@
-"""Read a data file of any supported format as rows. Nothing here knows what the columns mean, or retypes a cell."""
+"""Read a data file of any supported format as rows. Nothing here interprets columns or converts their types."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -27,7 +27,7 @@ _KIND_BY_SUFFIX = {
     ".txt": "text",
     ".md": "document",
 }
-_BYTES_PER_CHARACTER = 4  # how embedded files, such as images, count towards a row's size
+_BYTES_PER_CHARACTER = 4  # in a row's size, this many bytes of an embedded image count as one character
 
 
 class Row(NamedTuple):

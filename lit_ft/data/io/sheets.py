@@ -25,7 +25,10 @@ _SIMPLE_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")  # such as 000
 
 
 def sheet_lines(path: Path, count_known_columns: _ColumnCounter) -> Iterator[TableLine]:
-    """Yield the numbered lines of the one sheet that names a known column, from its header on."""
+    """Yield the numbered lines of the sheet that holds the data, from its header on.
+
+    The sheet and its header are recognised by known column names, such as `prompt`, which `count_known_columns` counts.
+    """
     import openpyxl
 
     try:

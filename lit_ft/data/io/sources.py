@@ -1,4 +1,7 @@
-"""Turn what `data.train` and the other data options name into sources of rows: files, Hub data sets, Python objects."""
+"""Turn what `data.train` and the other data options name into sources of rows: files, Hub data sets, Python objects.
+
+A set is one named data set. A stage is what it is for, such as `train` or `val`, and chooses among its splits.
+"""
 
 import glob
 import hashlib
@@ -65,15 +68,21 @@ class Source:
         for number, cells in enumerate(objects, 1):
             if has_arrow_nulls:
                 cells = without_nulls(cells)
-            # The objects of a source that `sample` made are rows already.
+            # The objects of a source that `head` made are rows already.
             yield cells if isinstance(cells, Row) else make_row(self.name, number, cells)
 
     def head(self, columns: Mapping[str, str], num_rows: int) -> "Source":
-        """Return a source that holds this source's first `num_rows` rows in memory."""
+        """Return a source that holds this source's first `num_rows` rows in memory.
+
+        Streaming data is never encoded whole, so these rows are checked in its place before training.
+        """
         return Source(self.name, objects=list(itertools.islice(self.rows(columns), num_rows)))
 
     def has_only_prompts(self, columns: Mapping[str, str]) -> bool:
-        """Return whether the set has nothing to train on, judged by its first row: a prompt or an unanswered chat."""
+        """Return whether the set has nothing to train on, judged by its first row: a prompt or an unanswered chat.
+
+        If a callback's reference data is such a set, the model answers the prompts before it is trained.
+        """
         try:
             cells = next((row.cells for row in self.rows(columns)), None)
             if is_dialogue(cells):
@@ -275,7 +284,10 @@ def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Sour
 
 
 def _choose_split(splits: Mapping[str, object], stage: str, description: str, how_to_choose: str) -> object:
-    """Return the split that `stage` reads. If there is none, the last two arguments word the `UsageError`."""
+    """Return the split that `stage` reads, or raise a `UsageError` if there is none.
+
+    The error calls the data set `description`, and shows `how_to_choose` as the way to name a split.
+    """
     for name in split_names(stage):
         if name in splits:
             return splits[name]

@@ -26,7 +26,8 @@ def csv_rows(file: TextFile, columns: Mapping[str, str]) -> Iterator[tuple[int, 
     with _csv_field_size_limit(MAX_ROW_CHARACTERS), closing(file.lines(newline="")) as lines:
         top_lines = list(itertools.islice(lines, HEADER_SEARCH_LINES))
         header_index, delimiter = _find_header(top_lines, columns)
-        # A space after a delimiter is layout only if the header has one after each. Otherwise it starts a completion.
+        # A space after a delimiter is dropped only if the header has one after each. Otherwise it belongs to the cell,
+        # as a completion's leading space does.
         header = top_lines[header_index] if top_lines else ""
         spaces_are_layout = header.count(delimiter) == header.count(f"{delimiter} ") > 0
 
@@ -48,7 +49,11 @@ def _csv_field_size_limit(limit: int) -> Iterator[None]:
 def _parse_csv(
     lines: Iterable[str], delimiter: str, skip_spaces: bool, path: Path, lines_above: int
 ) -> Iterator[TableLine]:
-    """Yield the cells of each CSV record, with the number of the file's line on which the record starts."""
+    """Yield the cells of each CSV record, with the number of the file's line on which the record starts.
+
+    `lines_above` is how many of the file's lines come before `lines`. With `skip_spaces`, the spaces after a delimiter
+    are dropped.
+    """
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=True)
     line_number = lines_above + 1
     try:
@@ -64,8 +69,8 @@ def _parse_csv(
 def _find_header(lines: list[str], columns: Mapping[str, str]) -> tuple[int, str]:
     """Return the index of the header among a file's first lines, and the delimiter.
 
-    The header is the first line that names a known column, or else the first line. The delimiter is the one that splits
-    it into the most known columns, and then into the most columns.
+    The header is the first line that names a known column, such as `prompt`, or else the first line. The delimiter is
+    the one that splits it into the most known columns, and then into the most columns.
     """
     header_index = 0
     best_delimiter = ","

@@ -19,7 +19,8 @@ from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_BLANK_LINES = 2**21  # a spreadsheet may end in a million
+MAX_BLANK_LINES = 2**21
+"""The limit is high because a spreadsheet may be saved with all its empty rows, of which Excel has 2**20."""
 BLOCK_SIZE = 2**20
 """How many bytes or characters are read from a file at once."""
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException)
@@ -137,7 +138,8 @@ def row_too_long_error(origin: str | Path, row_number: int | str) -> UsageError:
 def check_blank_lines(num_blank: int, path: Path, line_number: int) -> None:
     """Raise a `UsageError` if `num_blank` blank lines among a file's first `line_number` are too many.
 
-    Blank lines between rows are usual, so each line that isn't blank allows some more.
+    A small compressed file can unpack to blank lines almost without end. But blank lines between rows are usual, so
+    each line that isn't blank allows some more.
     """
     num_filled = max(0, line_number - num_blank)
     if num_blank > MAX_BLANK_LINES + _BLANK_LINES_PER_ROW * num_filled:
