@@ -1,4 +1,8 @@
-"""The callback that measures how far a model's general behaviour has moved since the fit began."""
+"""The callback that measures how far a model's general behaviour has moved since the fit began.
+
+That distance is called drift. It shows forgetting without any data from the user: the starting model answers ten fixed
+prompts, and its probabilities along those answers are compared with those of the model in training.
+"""
 
 from functools import partial
 from typing import Any
@@ -58,7 +62,7 @@ class Drift(Extension, Callback):
 
     @staticmethod
     def suits(module: object) -> bool:
-        """Return whether the module is a pretrained text model, with room for the prompts and their answers."""
+        """Return whether drift can be measured: the module must be a pretrained text model with enough context."""
         if not isinstance(module, CausalLM) or module.spec.source.pretrained is None or module.spec.vision:
             return False
         context_length = module.spec.source.context_length
@@ -82,7 +86,8 @@ class Drift(Extension, Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
         """Record the starting model's answers and probabilities, unless a checkpoint had them.
 
-        A resumed model still has its starting weights at this point, so a checkpoint without them does no harm.
+        A resume loads the checkpoint's weights only after this hook. So if the checkpoint has no record of the starting
+        model, that model is still here to be asked.
         """
         if self._start:
             return
@@ -121,7 +126,8 @@ class Drift(Extension, Callback):
     def _measure(self, engine: Engine) -> float:
         """Return the mean KL divergence from the starting model to the present one, alike on all ranks.
 
-        The tokens that weren't kept count as one, so this is a little below the divergence over the whole vocabulary.
+        All tokens but the starting model's likeliest are merged into one outcome, so this is a little below the
+        divergence over the whole vocabulary.
         """
         log_probs, _ = self._score_answers(engine, self._start["ids"])
         start = _probabilities_with_rest(self._start["log_probs"])
@@ -132,7 +138,8 @@ class Drift(Extension, Callback):
     def _score_answers(self, engine: Engine, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the model's log-probabilities of some tokens at each position of the starting answers, and the tokens.
 
-        They are `token_ids`, or without those the likeliest ones. All three are (positions, kept tokens), on the host.
+        The tokens are `token_ids`, or if that is None, the model's likeliest. `token_ids` and both results are
+        (positions, kept tokens), on the host.
         """
         batch = _batch_of(self._start["prompts"], self._start["answers"])
         log_prob_chunks: list[Tensor] = []
@@ -177,7 +184,7 @@ def _batch_of(prompts: list[list[int]], answers: list[list[int]]) -> Batch:
     sequences = []
     labels = []
     for prompt, answer in zip(prompts, answers, strict=True):
-        # One more token, whichever it is, makes the position after the answer count, where the model may have stopped.
+        # An arbitrary last token is added, so that the prediction after the answer, often a stop token, is scored too.
         ids = torch.tensor([*prompt, *answer, prompt[-1]])
         sequences.append(ids)
         labels.append(ids.where(torch.arange(len(ids)) >= len(prompt), IGNORE))

@@ -1,4 +1,8 @@
-"""Early stopping that rolls a diverged run back to a checkpoint and goes on with a lower learning rate."""
+"""Early stopping that rolls a diverged run back to a checkpoint and goes on with a lower learning rate.
+
+Such a rollback is called a restart. It happens inside the running fit, and an attempt is the training between two of
+them. A strike is a validation whose score is too far from the best.
+"""
 
 import math
 from contextlib import suppress
@@ -163,7 +167,7 @@ class EarlyStopWithRestart(Extension, Callback):
         return cost <= best_cost + abs(best_cost) * (self.factor - 1)
 
     def _protect_checkpoints(self, run: Run) -> None:
-        """Keep the first, the best and the last good checkpoint from being deleted as newer ones are saved."""
+        """Keep the checkpoints of step 0 and of the best and the last good validation from being deleted."""
         checkpoints = checkpoints_of(run)
         assert checkpoints is not None
         checkpoints.needed = {0, self._best.step, self._last_good.step}
@@ -237,7 +241,7 @@ def _open_checkpoint(run: Run, step: int) -> Checkpoint:
 def _save_rolled_back_run(run: Run, checkpoint: Checkpoint) -> None:
     """Save a run that has just gone back to `checkpoint`.
 
-    The saved step replaces the later ones, so that a resume stays on the new course.
+    This checkpoint replaces those of later steps, so that a resume goes on from here and not from the diverged weights.
     """
     checkpoints = checkpoints_of(run)
     assert checkpoints is not None

@@ -1,4 +1,8 @@
-"""Learning without Forgetting (Li and Hoiem, 2016): distillation from the model as the fit found it."""
+"""Learning without Forgetting (Li and Hoiem, 2016): distillation from the model as it was before the fit.
+
+A stream is the sequences in a batch that are there for one loss: `MAIN` for the training data, and another for LwF's
+reference data. The replay memory is `data.replay`: earlier data that is kept so that the model doesn't forget it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -92,8 +96,9 @@ class LwF(Extension, Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: CausalLM) -> None:
         """Freeze the teacher, and add the distillation term to the training step's losses.
 
-        A resumed model still has its starting weights at this point, so it is the right teacher even if the checkpoint
-        holds none.
+        The teacher is a `Snapshot`: a copy of the trainable weights, which shares the frozen ones with the model. A
+        resume loads the checkpoint's weights only after this hook, so the model is the right teacher even if the
+        checkpoint holds none.
         """
         if not self.strength:
             return

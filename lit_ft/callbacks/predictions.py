@@ -1,4 +1,8 @@
-"""The callback that writes generated answers to disk as they come."""
+"""The callback that writes generated answers to disk as they come.
+
+A set is one named dataset of the run, and each has a file of its own. A draft is the temporary file that is written
+first, and is moved to the real name when it is complete.
+"""
 
 import json
 from contextlib import ExitStack, suppress
@@ -39,7 +43,7 @@ class PredictionWriter(Extension, Callback):
         pl_module.evaluation.generates_in_validation |= self.on_validation
 
     def teardown(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
-        """Stop the module from generating in the validation of a later run."""
+        """Turn generation in validation off again, so that a later run without this writer does not generate."""
         pl_module.evaluation.generates_in_validation = False
 
     def _write_batch(

@@ -3,6 +3,9 @@
 Keys and values are held in pages (as in vLLM, Kwon et al. 2023), so a sequence takes memory and time for its own length
 alone, and sequences come and go without a copy of the others. In shapes, `group` is the number of query heads that
 share one key-value head.
+
+A prefill packs its prompts as a prefix tree: one sequence without padding, in which each shared prefix occurs once. A
+`Mask` takes the place of the model's attention mask, and computes the attention itself in `attend`.
 """
 
 from functools import cache, partial
@@ -41,7 +44,7 @@ def estimate_bytes_per_token(config: PreTrainedConfig | None, dtype: torch.dtype
 
 
 def _cached_values_per_token(layer_config: PreTrainedConfig) -> int:
-    """Return the size of one token's keys and values in one layer."""
+    """Return how many numbers one token's keys and values have in one layer."""
     query_heads = getattr(layer_config, "num_attention_heads", None)
     if not query_heads:
         return 0
@@ -152,7 +155,10 @@ class PrefillMask(Mask):
     """Attention for prompts packed as one prefix tree, which also writes their keys and values to the cache."""
 
     def __init__(self, kv_cache: KVCache, cached: int, tree: Tree, rule: MaskFunction, device: torch.device) -> None:
-        """The `tree` lacks the first `cached` tokens of the prompts, which the cache holds as its prefix."""
+        """The `tree` lacks the first `cached` tokens of the prompts, which the cache holds as its prefix.
+
+        `rule` is the model's mask function for this kind of layer, which says what keys a query may see.
+        """
         self.tree = tree
         self._tree_mask = mask_for(tree.with_prefix(cached) if cached else tree, rule, device)
         self._cache = kv_cache
@@ -164,10 +170,13 @@ class PrefillMask(Mask):
         offsets = np.minimum(offsets, kv_cache.lengths[owners] - 1)
         prompts = owners - owners[0]
         self._page_tokens = kv_cache.to_device(tree.index[prompts, offsets + kv_cache.prefix_length - cached])
-        """For each slot of the new pages, the index of its token in the packed sequence: (new pages, PAGE)."""
+        """For each position in the new pages, the index of its token in the packed sequence: (new pages, PAGE)."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Cache the keys and values (kv heads, tokens, head size), and return (tokens, heads, head size)."""
+        """Cache the keys and values (kv heads, tokens, head size), and return (tokens, heads, head size).
+
+        `query` is (heads, tokens, head size). `scoring` holds the layer's options for its scores, such as their scale.
+        """
         kv_cache = self._cache
         prefix = kv_cache.next_prefix()
         for states in (key, value):
@@ -193,7 +202,7 @@ class DecodeMask(Mask):
     """
 
     def __init__(self, kv_cache: KVCache, rule: MaskFunction, device: torch.device) -> None:
-        """`rule` is the model's own for this kind of layer, such as a sliding window."""
+        """`rule` is the model's mask function for this kind of layer, such as a sliding window."""
         page_counts = pages_for(kv_cache.lengths)
         pages_in_order = np.lexsort((kv_cache.page_numbers, kv_cache.page_owners))
         first_pages = page_counts.cumsum() - page_counts
@@ -207,7 +216,7 @@ class DecodeMask(Mask):
         self._pages_in_order = kv_cache.to_device(pages_in_order)
         self._first_pages = kv_cache.to_device(first_pages)
         self._page_owners = kv_cache.to_device(kv_cache.page_owners)
-        self._newest_slots = kv_cache.to_device(newest % PAGE)
+        self._newest_slots = kv_cache.to_device(newest % PAGE)  # each new token's position in its page
 
         query_positions = kv_cache.to_device(newest)[:, None] + kv_cache.prefix_length
         key_positions = torch.arange(kv_cache.prefix_length + page_counts.max() * PAGE, device=device)[None]
@@ -225,7 +234,7 @@ class DecodeMask(Mask):
         pages = self._cache.next_pages(states)
         new_pages = self._cache.new_pages
         if new_pages.start < new_pages.stop:
-            pages[new_pages] = 0  # uninitialized memory may hold NaN, which a weight of zero doesn't cancel
+            pages[new_pages] = 0  # uninitialized memory may hold NaN, which masking doesn't cancel
         pages[self._page_table[:, -1], :, self._newest_slots] = states.transpose(0, 1)
         return pages
 

@@ -1,4 +1,8 @@
-"""The forward passes of decoding: a prefill of the prompts as one prefix tree, then steps over the paged KV cache."""
+"""The forward passes of decoding: a prefill of the prompts as one prefix tree, then steps over the paged KV cache.
+
+A prefill packs its prompts into one sequence without padding, in which each shared prefix occurs once. A hybrid model
+also has mixers: recurrent or convolutional layers, which keep a state for each sequence in place of keys and values.
+"""
 
 from functools import partial
 from typing import Protocol
@@ -24,7 +28,7 @@ class Decoder(Protocol):
 
     device: torch.device
     regroup_share: float
-    """The share of its sequences that must have finished before they are dropped and others are admitted."""
+    """The fraction of its sequences that must have finished before the scheduler drops them and admits others."""
 
     def prefill(self, prompts: Tensors) -> Tensor:
         """Add left-padded prompts after the present sequences, and return their logits: (prompts, vocabulary)."""
@@ -37,7 +41,7 @@ class Decoder(Protocol):
 
 
 def supports_paged_cache(network: Network) -> bool:
-    """Return whether `PagedDecoder` can run this model: it must be packed, with recurrent layers that we can step."""
+    """Return whether `PagedDecoder` can run this model: it and its mixers, if any, must accept packed sequences."""
     return network.route is Route.PACKED and all(map(can_run_packed, network.mixers))
 
 
@@ -47,7 +51,10 @@ class PagedDecoder:
     regroup_share = 1 / 8  # sooner, a prefill would have too few prompts to be efficient
 
     def __init__(self, network: Network, context_length: int | None, prefix_length: int, max_bytes: float) -> None:
-        """All prompts must begin with the same `prefix_length` tokens, and have more. `max_bytes` caps spare pages."""
+        """All prompts must begin with the same `prefix_length` tokens, and have at least one token after those.
+
+        The cache allocates no spare pages beyond `max_bytes`.
+        """
         self.device = network.device
         # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
         self.cache = KVCache(network.device, 0 if network.mixers else prefix_length, max_bytes)
@@ -81,6 +88,7 @@ class PagedDecoder:
 
         self.cache.begin_pass(np.concatenate([self.cache.lengths, lengths.cpu().numpy() - self.cache.prefix_length]))
         make_mask = partial(PrefillMask, self.cache, cached)
+        # `packed_index` (prompts, width) says where each token lies in the packed sequence.
         output, packed_index = self._network.run_packed(inputs, is_last, make_mask, self._recurrent.for_prefill)
 
         self._head = Head(self._network.model, output)

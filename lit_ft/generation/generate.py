@@ -1,6 +1,7 @@
 """transformers' `generate`: the check of its settings, the rules that it builds, and its decoding loop.
 
-Its loop serves what ours can't: beam search, sharded weights, and models that can't run packed.
+Its loop serves what lit-ft's can't: beam search, sharded weights, and models that can't run on a packed sequence,
+in which prompts are joined without padding. The rules are its logits processors and stopping criteria.
 """
 
 from collections.abc import Iterator, Sequence
@@ -110,15 +111,17 @@ class ModelGenerate:
         Args:
             sequences: The sequences of the batch.
             prompts: Their prompts, left-padded.
-            pick: Picks each token, except in a search.
+            pick: Picks each token, unless `is_search`.
             context_length: The most positions that the model has.
-            syncs_ranks: Whether a rank that has finished must go on with its passes until all have.
+            syncs_ranks: Whether a rank that has finished must go on with its forward passes until all have, as
+                sharded weights require.
         """
         model = self._network.model
         prompts = move_data_to_device(prompts, self._network.device)
         width = prompts["input_ids"].shape[1]
 
         forced_pick = _ForcedPick(pick, sequences)
+        # `generate` can make these two picks itself, but then `forced_pick` records no log-probabilities.
         picks_alike = pick in (pick_likeliest, draw_globally) and not self._params.log_probs
         overrides = [] if self.is_search or picks_alike else [with_last_processor(model, forced_pick)]
 
@@ -135,7 +138,7 @@ class ModelGenerate:
 
     @contextmanager
     def _model_defaults(self) -> Iterator[None]:
-        """Hide most of the model's own generation config, unless the parameters ask for it.
+        """Hide most of the model's own generation config, unless the parameters sample with `use_model_defaults`.
 
         A model's own penalties and beams are meant for sampling or chat. Greedy decoding takes the likeliest token.
         """
@@ -164,7 +167,7 @@ def _return_rules(
 
 
 class _ForcedPick(LogitsProcessor):
-    """A last logits processor, which picks each sequence's token itself and leaves `generate` no other choice."""
+    """A last logits processor, which picks each sequence's token itself and sets all other scores to -inf."""
 
     def __init__(self, pick: Picker, sequences: Sequence[SequenceState]) -> None:
         self._pick = pick

@@ -1,6 +1,7 @@
 """Decoding without a KV cache, by a whole forward pass for each token.
 
-It fills in blanks that have fixed tokens between them, and it serves a user's module that has no `generate`.
+It fills in blanks, which are unknown tokens inside a prompt, such as the missing residues of a protein. It also serves
+a user's module that has no `generate`.
 """
 
 from collections.abc import Sequence
@@ -86,13 +87,16 @@ class UncachedDecoder:
         self._slots = [self._slots[slot] for slot in slots]
 
     def wait_for_other_ranks(self, filler_id: int) -> None:
-        """Make forward passes over one token for as long as any rank needs this rank's shard of the weights."""
+        """Make dummy forward passes for as long as any other rank needs this rank's shard of the weights.
+
+        Each is over the one token `filler_id`, and its output is dropped. With unsharded weights there are none.
+        """
         filler = {"input_ids": torch.tensor([[filler_id]]), "attention_mask": torch.tensor([[1]])}
         while self._any_rank_has_work(False):
             self._network.states(filler, torch.tensor([[False]]))
 
     def _any_rank_has_work(self, has_work: bool) -> bool:
-        """Return whether a rank that shares this one's weights is about to make a forward pass."""
+        """Return whether this rank `has_work`, or with sharded weights, whether any rank has a forward pass to make."""
         if not self._backend.shards_weights:
             return has_work
         return bool(self._backend.all_reduce(torch.tensor(int(has_work))))

@@ -1,4 +1,9 @@
-"""The sampler that generates with the weights of this process, and chooses a decoding loop for each request."""
+"""The sampler that generates with the weights of this process, and chooses a decoding loop for each request.
+
+"Our loop" is lit-ft's own, in `scheduler.py`, as opposed to that of transformers' `generate`. Under continuous batching
+a finished sequence makes room for the next, while the sequences of a static batch all start together. The `Rules` are
+transformers' logits processors and stopping criteria.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -84,7 +89,7 @@ class LocalSampler:
             yield
             return
 
-        # Each rank has its own requests, and their tokens don't count among those that training has computed.
+        # Each rank has its own requests, so sequence parallelism is off. Their tokens don't count as training's.
         apart_from_training: list[Override] = [
             (self._network, "sequence_group", None),
             (self._network, "computed", Counter()),
@@ -99,7 +104,7 @@ class LocalSampler:
             torch.clear_autocast_cache()
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        """Return a completion for each request, in their order. All are generated, and the cache freed, on return.
+        """Return a completion for each request, in their order. It is not lazy, and keeps no KV cache afterwards.
 
         All ranks call this together. They may have different numbers of requests, or none.
         """
@@ -198,7 +203,7 @@ class LocalSampler:
         ContinuousScheduler(self._network, sequences, rules, self._picker(sequences[0].request.params), limits).run()
 
     def _decode_uncached(self, groups: list[list[SequenceState]]) -> None:
-        """Decode the groups with our loop and no cache, and then serve the ranks that are still at it."""
+        """Decode the groups without a KV cache, and then join the passes of ranks that still need this one's shard."""
         backend = self._engine.backend
         for group in groups:
             params = group[0].request.params
@@ -226,7 +231,7 @@ class LocalSampler:
 
         pick = self._picker(params)
         if model_generate.is_search and pick is draw_by_seed:
-            size = 1  # a search draws from the global generator, which can follow only one request's seed
+            size = 1  # beam search and the like draw from the global generator, which takes one request's seed
         return [_StaticBatch(sequences[start : start + size], pick) for start in range(0, len(sequences), size)]
 
     def _decode_statically(self, sequences: list[SequenceState]) -> None:
@@ -245,7 +250,10 @@ class LocalSampler:
         draws.advance_global_generator()
 
     def _decode_in_step_with_ranks(self, batches: list[_StaticBatch]) -> None:
-        """Decode this rank's batches, and then fillers until it has decoded as many as any rank that shares weights."""
+        """Decode this rank's batches under sharded weights, where all ranks must decode equally many.
+
+        A rank with fewer batches makes up the number with fillers: one-token requests whose output is dropped.
+        """
         own_params = [batch.sequences[0].request.params for batch in batches]
         busiest_params = max(self._engine.backend.all_gather_object(own_params), key=len)
 
@@ -298,7 +306,11 @@ def _group_alike(sequences: Sequence[SequenceState], ignores_length: bool) -> li
 
 
 def _with_image_keys(request: Request, placeholder: int) -> Request:
-    """Return the request with the input `image_keys`: an image's key at each of its placeholder tokens, or else 0."""
+    """Return the request with the input `image_keys`: an image's key at each of its placeholder tokens, or else 0.
+
+    Placeholder tokens stand where an image's features go, and have the same id for every image. The keys tell them
+    apart, so that prompts with different images are not taken to share a prefix.
+    """
     keys = np.zeros(len(request.prompt_ids), dtype=np.int64)
     positions = np.flatnonzero(np.array(request.prompt_ids) == placeholder)
     for image in request.images:

@@ -13,7 +13,7 @@ Picker = Callable[[Tensor, Sequence[SequenceState]], Tensor]
 
 
 def pick_likeliest(scores: Tensor, sequences: Sequence[SequenceState]) -> Tensor:
-    """Return each sequence's likeliest token, for greedy decoding."""
+    """Return each sequence's likeliest token, for greedy decoding. `sequences` is there to match `Picker`."""
     return scores.argmax(-1)
 
 
@@ -41,8 +41,8 @@ def set_global_rng_state(device: torch.device, state: Tensor) -> None:
 class SplitGlobalDraws:
     """Gives the slices of a batch, decoded one after another, the draws that `draw_globally` gives the whole batch.
 
-    So the tokens don't depend on how much of the batch fits in memory. Each slice replays the global generator from the
-    same state, and draws for the whole batch at every step.
+    So the tokens don't depend on how much of the batch fits in memory. Each slice starts from the same state of the
+    global generator, and draws for the whole batch at every step.
     """
 
     def __init__(self, device: torch.device, batch_size: int) -> None:
@@ -75,7 +75,7 @@ class SplitGlobalDraws:
         return draw
 
     def advance_global_generator(self) -> None:
-        """Leave the global generator where the whole batch would have: after the steps of the longest slice."""
+        """Set the global generator to its state after the longest slice, as decoding the whole batch would have."""
         set_global_rng_state(self._device, self._end_state)
 
 

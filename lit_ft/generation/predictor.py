@@ -1,4 +1,8 @@
-"""From an evaluation batch's prompts to predictions, as text with its reasoning and tool calls told apart."""
+"""From an evaluation batch's prompts to predictions, as text with its reasoning and tool calls told apart.
+
+A query is a row that generation is to answer: its prompt as text, its target, and its number within its set of data.
+A prompt may have blanks, which are unknown tokens inside it. Its answer then fills those in, and doesn't follow it.
+"""
 
 import json
 import math
@@ -65,20 +69,20 @@ class Predictor:
         ]
 
     def _requests(self, batch: EvalBatch) -> list[Request]:
-        """Return a request for each query. A filler prompt has no query, and gets none."""
+        """Return a request for each query, and none for the dummy prompt that a rank without queries is given."""
         if batch.prompts is None:
             return []
         queries = batch.queries[: len(batch.prompts["input_ids"])]
         return [self._request(batch.prompts, slot, query.number) for slot, query in enumerate(queries)]
 
     def _request(self, prompts: Tensors, slot: int, row_number: int) -> Request:
-        """Return the request for the prompt at this index of a padded batch."""
+        """Return the request for the prompt at index `slot` of a padded batch. `row_number` goes into its seed."""
         inputs = _unpadded_inputs(prompts, slot)
         prompt_ids = tuple(inputs.pop("input_ids")[0].tolist())
         [images] = inputs.pop("images", [()])
 
         blanks = None
-        if "choices" in inputs:
+        if "choices" in inputs:  # the tokens that may fill the blanks, which `labels` marks
             is_blank = inputs.pop("labels")[0] != IGNORE
             blanks = Blanks(is_blank.nonzero()[:, 0].tolist(), inputs.pop("choices"))
 
@@ -148,7 +152,10 @@ class Predictor:
         return prediction
 
     def _extract_tool_calls(self, prediction: Prediction) -> None:
-        """Move the tool calls out of the prediction's answer. Mark it if even the target's calls can't be parsed."""
+        """Move the tool calls out of the prediction's answer, and into its `tool_calls`.
+
+        If even the target's calls can't be parsed, it sets `has_unread_calls`, so that they are compared as text only.
+        """
         split = partial(split_calls, self._chat, prompt=prediction.prompt, tools=prediction.request.get("tools", []))
         prediction.answer, prediction.tool_calls = split(prediction.answer, prediction.prediction)
         if not prediction.request.get("target_calls"):
@@ -196,7 +203,8 @@ def _unpadded_inputs(prompts: Tensors, slot: int) -> Tensors:
 def continue_prompts(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) -> list[list[int]]:
     """Return the tokens that follow each prompt, without a stop token. All ranks call this together.
 
-    Sampling draws from torch's global generator, in batches of a fixed size, so its seed decides the tokens.
+    This serves prompts that lit-ft makes itself, as for self-generated data. Sampling draws from torch's global
+    generator, in batches of a fixed size, so its seed decides the tokens.
     """
     params = SamplingParams.from_settings(settings)
     continuations = []

@@ -1,4 +1,8 @@
-"""The states that the convolutions and recurrences of a hybrid model keep for each sequence during decoding."""
+"""The states that the convolutions and recurrences of a hybrid model keep for each sequence during decoding.
+
+A hybrid model has mixers: layers that mix tokens by other means than attention, such as Mamba's. A scan is a mixer's
+linear recurrence. An override replaces an attribute of a layer, such as its `forward`, inside a `with` block.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +23,7 @@ class RecurrentCache:
     """
 
     def __init__(self, mixers: Sequence[nn.Module], device: torch.device) -> None:
-        """`mixers` are the model's layers that mix tokens by other means than attention."""
+        """`mixers` is empty for a model with attention alone, and then the cache holds nothing."""
         self._mixers = mixers
         self._device = device
         self._states: list[Tensor] = []
@@ -38,7 +42,7 @@ class RecurrentCache:
             self._states[index] = state.index_select(0, kept)
 
     def for_prefill(self, tree: Tree) -> Iterator[Override]:
-        """Return the overrides under which the mixers run on a tree of prompts, and leave their last states here."""
+        """Return the overrides under which the mixers run on the prompts' prefix tree, and cache their last states."""
         self._next_index = 0
         return packed_overrides(self._mixers, TreeMixing(tree, self._device, self._add_sequences))
 
@@ -77,14 +81,14 @@ class RecurrentCache:
         """Advance a linear recurrence by one token of each sequence, and return its output in the shape of `value`.
 
         The state decays, gains the outer product of value and key, and is read with the query. With `beta`, this is the
-        delta rule: what is written is that share of the difference between the value and what the key reads already.
+        delta rule: what is written is that fraction of the difference between the value and what the key reads already.
 
         Args:
             query: (sequences, key heads, key size).
             key: (sequences, key heads, key size).
             value: (sequences, value heads, value size).
-            log_decay: (sequences, value heads).
-            beta: (sequences, value heads).
+            log_decay: The logarithm of the factor that the state decays by: (sequences, value heads).
+            beta: (sequences, value heads), or None without the delta rule.
         """
         state = self._next_state()  # (sequences, key heads, value heads of each, value size, key size)
 

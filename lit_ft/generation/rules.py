@@ -11,7 +11,7 @@ from lit_ft.generation.picking import Picker, log_probs_of
 from lit_ft.generation.sequence import SequenceState
 
 _RepetitionPenalty = generation.RepetitionPenaltyLogitsProcessor
-# These look at a sequence's own tokens at most, and not at the step or at the sequence's slot in the batch.
+# These look at a sequence's own tokens at most, and not at the step or at the sequence's index in the batch.
 _PER_SEQUENCE = (
     generation.TemperatureLogitsWarper,
     generation.TopKLogitsWarper,
@@ -35,11 +35,11 @@ class Rules(NamedTuple):
 
     @property
     def are_per_sequence(self) -> bool:
-        """Whether they hold no matter which sequences are decoded together, as continuous batching needs."""
+        """Whether no rule depends on the step or on the rest of the batch, which continuous batching requires."""
         return all(type(rule) in _PER_SEQUENCE for rule in (*self.processors, *self.criteria))
 
     def for_any_batch(self) -> "Rules":
-        """Return the rules with a repetition penalty that forgets the padding of the batch it was built for."""
+        """Return the rules for continuous batching, with a repetition penalty that is tied to no prompt width."""
         processors = LogitsProcessorList()
         for processor in self.processors:
             is_penalty = isinstance(processor, _RepetitionPenalty)
@@ -50,7 +50,7 @@ class Rules(NamedTuple):
         """Choose the next token of each sequence, and append it to that sequence.
 
         Args:
-            sequences: The sequences, which have the same sampling parameters. Those that have finished ignore it.
+            sequences: The sequences, which have the same sampling parameters. Finished ones take no token.
             history: Their tokens so far, left-padded: (sequences, width).
             logits: Their next token's logits in fp32: (sequences, vocabulary).
             pick: Picks the tokens, once the processors have turned the logits into scores.

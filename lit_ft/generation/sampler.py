@@ -25,7 +25,7 @@ class SamplingParams:
     Attributes:
         max_new_tokens: The most tokens of a completion, its stop token included.
         do_sample: Whether tokens are drawn at random. If not, decoding is greedy, and ignores the next three.
-        temperature: What the logits are divided by. None leaves this, or either of the next two, to transformers.
+        temperature: What the logits are divided by. With None, here or in the next two, transformers decides.
         top_k: Draw from only this many of the likeliest tokens, or from all at 0.
         top_p: Draw from only the likeliest tokens that together have this probability.
         stop_token_ids: The tokens that end a completion. The default is those that end a reply of the model.
@@ -46,7 +46,7 @@ class SamplingParams:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
-        """Return the parameters that mean what `settings` mean as the option `model.generation`."""
+        """Convert the option `model.generation` to parameters. Decoding is greedy unless it sets `do_sample`."""
         other_settings = dict(settings)
 
         # An explicit None stays among the other settings, where it switches the model's own value off.
@@ -100,7 +100,7 @@ class Request:
         params: How its tokens are chosen.
         seed: One or more non-negative numbers, such as `(run seed, step, row, sample)`. They alone decide the random
             draws, so the completion doesn't depend on the other requests, on their order or on the rank.
-        images: The images whose placeholder tokens the prompt has, in order.
+        images: The prompt's images, in order. In `prompt_ids`, placeholder tokens stand where their features go.
         extra_inputs: Further inputs of the model, such as `position_ids`, as a batch of this request alone. One with a
             value for each token has the shape (1, prompt tokens, ...).
         blanks: With these, the completion holds the tokens that fill them, and not tokens that follow the prompt.
@@ -127,7 +127,7 @@ class Completion:
         log_probs: Each token's log-probability in the distribution that it was chosen from: the model's, after any
             penalty, temperature, top-k and top-p. It is None unless `SamplingParams.log_probs` asks for it.
         finish_reason: Why the completion ended.
-        has_stop_token: Whether the last token is a stop token. After a stop string, it is part of the text.
+        has_stop_token: Whether the last token is a stop token. A stop string doesn't count, and stays in the text.
     """
 
     key: Hashable

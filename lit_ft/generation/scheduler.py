@@ -1,4 +1,8 @@
-"""Our decoding loop, and the policies by which sequences enter it: continuous batching and static batching."""
+"""Our decoding loop, and the policies by which sequences enter it: continuous batching and static batching.
+
+To regroup is to change which sequences run: finished ones leave the batch, and waiting ones are prefilled and join it.
+The `Rules` are transformers' logits processors and stopping criteria, and a `Picker` takes a token from their scores.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -19,7 +23,7 @@ from lit_ft.generation.rules import Rules
 from lit_ft.generation.sequence import SequenceState, pad_with_first_token
 
 _MAX_PREFILL_TOKENS = 4096
-_HEADROOM_TOKENS = 256  # a sequence is admitted only if all that run could grow by this much
+_HEADROOM_TOKENS = 256  # a sequence is admitted only if it and all running ones could grow by this much
 
 
 class Scheduler(ABC):
@@ -93,7 +97,7 @@ class Scheduler(ABC):
 
 
 class Limits(NamedTuple):
-    """What continuous batching may use."""
+    """The limits that continuous batching stays within."""
 
     max_running: int
     """The most sequences that are decoded at once."""
@@ -159,7 +163,10 @@ class ContinuousScheduler(Scheduler):
 
 
 def _shared_prefix_length(sequences: list[SequenceState]) -> int:
-    """Return how many tokens, in whole pages, all the prompts begin with. Each prompt keeps a token of its own."""
+    """Return how many tokens all the prompts begin with, rounded down to whole pages of the KV cache.
+
+    A prompt's last token is never counted, since its prefill must compute that to get the next token's logits.
+    """
     if len(sequences) < 2:
         return 0
     shared = len(os.path.commonprefix([sequence.ids[:-1] for sequence in sequences]))  # noqa: RUF071
@@ -167,10 +174,11 @@ def _shared_prefix_length(sequences: list[SequenceState]) -> int:
 
 
 class StaticScheduler(Scheduler):
-    """Static batching: all the sequences start together, and none takes the slot of one that has finished.
+    """Static batching: all the sequences start together, and none takes the place of one that has finished.
 
-    It serves prompts with more inputs than their tokens, and rules that count steps or hold something for each slot.
-    The rules see the whole batch at every step, while the model computes only the sequences that are still running.
+    It serves prompts with other inputs besides their tokens, such as images, and rules that count steps or keep state
+    for each index of the batch. The rules see the whole batch at every step, while the model computes only the
+    sequences that the decoder still holds.
     """
 
     def __init__(

@@ -1,7 +1,8 @@
 """Self-generated data: general text that the starting model writes, or its answers to a user's prompts.
 
-Training on it holds a model close to how it started. A base model writes documents from its start token. A chat model
-writes a question after the header of a user's turn (Magpie, Xu et al. 2024), and then answers it.
+The starting model is the model as it was before this run's training, and training on its text holds a model close to
+it. A user asks for the general text by giving `self` in place of a data file. A base model writes documents from its
+start token. A chat model writes a question after the header of a user's turn (Magpie, Xu et al. 2024), and answers it.
 """
 
 import gc
@@ -62,7 +63,10 @@ class PromptSet(Protocol):
     def __len__(self) -> int: ...
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        """Return the row at this index, and its encoded prompt."""
+        """Return the row at this index as a query, which is a row for generation to answer, and its encoded prompt.
+
+        `number` only becomes `Query.number`, the place of the answer among those of its set.
+        """
 
 
 class _Sample(NamedTuple):
@@ -87,7 +91,7 @@ class SelfGenerator:
         self._chat = Chat(spec.tokenizer)
 
     def general_text_file(self, data: HasCacheDir, held_out: bool) -> Path:
-        """Return the file of the source `self`: the rows for training, or the other ones that are `held_out`."""
+        """Return the file that `self` stands for: the rows for training, or with `held_out` others, for evaluation."""
         if self._spec.vision is not None or self._spec.source.pretrained is None:
             raise UsageError("`self` is text that a pretrained text model writes. Name a file instead.")
         name = "self_held_out" if held_out else "self"
@@ -122,6 +126,7 @@ class SelfGenerator:
         spec = self._spec.starting_model()
         backend = single_device(self._backend)
         if spec.has_files:
+            # The skeleton is the model without weights. ASSIST means frozen, and outside any trainer.
             skeleton = load_skeleton(spec, Purpose.ASSIST, self._dtype)
             estimator = MemoryEstimator(skeleton, MemoryConfig(backend.device.type, self._dtype))
             if estimator.weight_bytes > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
@@ -137,9 +142,10 @@ class SelfGenerator:
         return generated
 
     def _cached_file(self, cache_dir: Path, name: str, prompts: str, write_rows: Callable[[], Rows]) -> Path:
-        """Return a file with the rows, on this rank's node. Rank 0 calls `write_rows` if nothing holds them yet.
+        """Return a file with the rows, on this rank's node. All ranks call this together.
 
-        `prompts` stands for what the rows depend on besides the model and the seed.
+        Rank 0 calls `write_rows` if neither the run's folder nor the cache has them. `prompts` is the JSON of the
+        prompts that the rows answer, or empty for general text. It goes into the cache's key.
         """
         keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
 
@@ -164,7 +170,7 @@ class SelfGenerator:
         adapter_hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in adapter_files]
         model = [spec.identity() | {"model.lora": None}, adapter_hashes]
 
-        # A model that was given as an object has no files to be known by, so it gets a random token.
+        # A model that was given as an object has no files to be known by, so a random value takes their place.
         token = spec.has_files or spec.nonce
         key = [_VERSION, model, token, self._chat.source, spec.source.overrides, run_seed(), prompts]
         return _short_hash(json.dumps(key, default=str))

@@ -18,7 +18,8 @@ class SequenceState:
         ids: The prompt and the new tokens, without a stop token.
         max_length: The length of `ids` at which the sequence runs out of tokens or of context.
         rng: The source of its random draws, one for each token.
-        idle_steps: For how many decode steps it has stayed in the batch since it finished.
+        idle_steps: For how many decode steps it has stayed in the batch since it finished. Each takes room
+            in the KV cache.
     """
 
     def __init__(self, request: Request, stop_ids: Collection[int], context_length: int | None) -> None:
@@ -91,7 +92,11 @@ def collate_left(requests: Sequence[Request], pad_id: int) -> Tensors:
 
 
 def _collate_extra_input(requests: Sequence[Request], name: str) -> object:
-    """Join the requests' values of one input. What is neither a list nor a tensor of one sequence is common to all."""
+    """Join the requests' values of one input into its value for the batch.
+
+    Lists and tensors of shape (1, ...) are concatenated, and left-padded if they have a value for each token. Any other
+    value is taken to be the same in all requests.
+    """
     values = [request.extra_inputs[name] for request in requests]
     lists = [value for value in values if isinstance(value, list)]
     tensors = [value for value in values if isinstance(value, Tensor) and value.shape[:1] == (1,)]
@@ -122,7 +127,7 @@ def move_padding_right(prompts: Tensors) -> Tensors:
 def pad_with_first_token(sequences: Sequence[SequenceState]) -> Tensors:
     """Return the tokens that the sequences have so far, as a left-padded batch on the host.
 
-    Each is padded with its own first token, which a repetition penalty counts anyway.
+    Each is padded with its own first token. A repetition penalty counts that anyway, so the padding changes no score.
     """
     lengths = np.array([len(sequence.ids) for sequence in sequences])
     width = lengths.max()

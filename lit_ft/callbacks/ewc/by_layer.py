@@ -1,7 +1,9 @@
 """The squared gradients of many examples from a single backward pass, for EWC's Fisher.
 
-The backward pass gives the gradient of each layer's output. An example's own tokens of that, with the same tokens of
-the layer's input, give the example's gradient of the layer's weights. Nothing here touches `.grad`, so no strategy
+EWC (Elastic Weight Consolidation) sums them into the Fisher, its measure of how much each weight matters.
+
+The backward pass gives the gradient of each layer's output. That gradient and the layer's input, both cut down to one
+example's tokens, give that example's gradient of the layer's weights. Nothing here touches `.grad`, so no strategy
 reduces the gradients over the ranks before they are squared.
 """
 
@@ -22,7 +24,10 @@ from lit_ft.compute.network import Route, States
 
 
 def can_square_by_layer(parameters: ParameterMap) -> bool:
-    """Return whether every trained parameter is in a linear layer, an embedding or a norm of the language model."""
+    """Return whether `square_gradients_by_layer` supports this model.
+
+    Every trained parameter must be in a linear layer, an embedding or a norm, and none in the layers for images.
+    """
     if parameters.network.route is Route.WHOLE:  # the model's own forward doesn't say where each example's tokens lie
         return False
 
@@ -45,7 +50,10 @@ class _LayerCall(NamedTuple):
 
 
 def square_gradients_by_layer(parameters: ParameterMap, batch: Batch, loss_of: BatchLoss) -> SquaredGradients:
-    """Yield each parameter's squared gradients, summed over the examples of a batch in which no token is shared."""
+    """Yield each parameter's squared gradients, summed over the examples of a batch.
+
+    The network must compute each example's tokens apart, and not once for a prefix that several examples have.
+    """
     head = _HeadSquares(parameters)
     with parameters.engine.backend.without_reduction(parameters.network):
         loss, token_index, calls = _forward_recording_calls(parameters, batch, loss_of, head)
@@ -118,7 +126,8 @@ def _count_tokens(activations: Tensor) -> int:
 class _HeadSquares:
     """The squared gradients of the language-model head's own parameters, summed over a batch's examples.
 
-    The head takes its gradient during the forward pass, so a trained head must go one example at a time.
+    The loss computes the head's gradient along with its logits, a chunk at a time, and sums it over all the tokens that
+    it is given. So a trained head is given one example at a time.
     """
 
     def __init__(self, parameters: ParameterMap) -> None:
@@ -128,7 +137,10 @@ class _HeadSquares:
         """By tied parameter and example: the example's distinct token ids, and the head's gradient at those ids."""
 
     def compute_loss(self, states: States, batch: Batch, loss_of: BatchLoss) -> Tensor:
-        """Fill `squares`, and return a scalar that gives the hidden states the same gradient as the batch's loss."""
+        """Fill `squares`, and return a scalar that gives the hidden states the same gradient as the batch's loss.
+
+        `states.hidden` holds the last hidden states at the positions that have a loss: (trained tokens, hidden).
+        """
         head = states.head
 
         def loss_from(hidden: Tensor, sequences: Batch) -> Tensor:

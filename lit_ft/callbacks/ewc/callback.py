@@ -1,4 +1,8 @@
-"""Elastic Weight Consolidation (Kirkpatrick et al., 2017), in its online form (Schwarz et al., 2018)."""
+"""Elastic Weight Consolidation (Kirkpatrick et al., 2017), in its online form (Schwarz et al., 2018).
+
+A task is one fit in a series on different data. "Online" means that one Fisher and one anchor stand for all earlier
+tasks. `backend.master(parameter)` is this rank's shard of the weights that the optimizer updates.
+"""
 
 import weakref
 from collections.abc import Mapping
@@ -56,7 +60,7 @@ class EWC(Extension, Callback):
 
     guard_name = "EWC"
     weight_copies = 2
-    """For the memory estimate: the Fisher and the anchor. The next Fisher takes the place of the gradients."""
+    """For the memory estimate: the Fisher and the anchor. The Fisher of this task reuses the gradients' memory."""
 
     def __init__(
         self,
@@ -105,7 +109,10 @@ class EWC(Extension, Callback):
             self._reference_sets = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
 
     def _state_path_for(self, module: CausalLM) -> str | Path | None:
-        """Return the state file of this callback's last fit if that trained `module`, or else the `state` option."""
+        """Return the state file of this callback's last fit if that trained `module`, or else the `state` option.
+
+        So a second `fit` of the same module, with the same callback, protects what the first one learnt.
+        """
         if self._last_fit is not None and self._last_fit.module() is module:
             return self._last_fit.state_path
         return self.state
@@ -246,10 +253,10 @@ def _can_roll_back(trainer: Trainer) -> bool:
 
 
 def _adapter_identity(spec: ModelSpec) -> dict[str, object]:
-    """Return the options that give an adapter's weights their meaning, or none if there is no adapter.
+    """Return the model options that a later run must match to use the state file, or none if there is no adapter.
 
-    An adapter's weights mean something only on their base model, and at their scale. `model.lora` is left out where it
-    is unset, as it is when the adapter is loaded from a folder.
+    A LoRA adapter's Fisher and anchor hold only on the same base model, and at the same LoRA scale. `model.lora` is
+    left out where it is unset, as it is when the adapter is loaded from a folder.
     """
     if not spec.has_adapter:
         return {}

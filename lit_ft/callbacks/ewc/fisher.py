@@ -1,7 +1,10 @@
 """Estimates the diagonal Fisher information: the sum over examples of each example's squared gradient.
 
-The sum is divided by the same sum for the logits. A penalty weighted by it is then about the squared change of the
-logits, whatever is trained, however long the examples are and however sure the model is of them.
+EWC (Elastic Weight Consolidation) takes it as a measure of how much each weight matters, and scales its penalty for
+moving that weight by it.
+
+The sum is divided by the sum of the squared gradients of the logits. The penalty is then about the squared change of
+the logits, whatever is trained, however long the examples are and however sure the model is of them.
 """
 
 import zlib
@@ -35,7 +38,7 @@ _TRIAL_EXAMPLES = 2
 _FP32_TOLERANCE = 1e-3
 _16_BIT_TOLERANCE = 0.3
 _NOISE_FLOOR = 1e-3
-"""In the trial, the share of the mean over parameters below which a parameter's sum is too small to compare."""
+"""In `_choose_method`, a parameter's sum is too small to compare if it is below this fraction of the mean sum."""
 
 
 def estimate_fisher(engine: Engine, batches: Iterable[Batch], sample_labels: bool) -> dict[str, Tensor]:
@@ -78,7 +81,8 @@ def _differentiable_in_eval_mode(network: nn.Module) -> AbstractContextManager[o
 
 def _square_in_batches(parameters: ParameterMap, batch: Batch, loss_of: BatchLoss) -> SquaredGradients:
     """Square each example's gradient with one backward pass for as many examples as fit in memory."""
-    # Packing computes a shared prefix once. An input that differs between the examples leaves no token shared.
+    # The network computes a prefix that examples share only once, which would mix their gradients. An extra input that
+    # differs between the examples leaves no token shared.
     input_ids = batch.inputs["input_ids"]
     example_numbers = torch.arange(len(input_ids))[:, None].expand_as(input_ids)  # (sequences, positions)
     unshared = replace(batch, inputs={**batch.inputs, "example": example_numbers})
@@ -90,7 +94,7 @@ def _square_in_batches(parameters: ParameterMap, batch: Batch, loss_of: BatchLos
 def _square_one_by_one(parameters: ParameterMap, batch: Batch, loss_of: BatchLoss) -> SquaredGradients:
     """Square each example's gradient with a backward pass of its own.
 
-    Ranks must make the same number of passes, so one with fewer examples runs fillers, which train nothing.
+    Ranks must make the same number of passes, so one with fewer examples runs fillers: dummy batches with no loss.
     """
     pass_count = max(parameters.engine.backend.all_gather_object(len(batch)))
     for index in range(pass_count):
@@ -101,7 +105,8 @@ def _square_one_by_one(parameters: ParameterMap, batch: Batch, loss_of: BatchLos
 def _choose_method(parameters: ParameterMap, batch: Batch) -> SquaringMethod:
     """Return the batched method if a trial shows that it suits this model, or else the one that always works.
 
-    The batched method goes layer by layer, and so misses a weight that is used outside its own layer.
+    The batched method goes layer by layer, and so misses a weight that is used outside its own layer. The trial runs
+    both methods on the first examples of `batch`, and compares their sums.
     """
     # The batched method keeps each layer's input, which is the memory that activation checkpointing is there to save.
     if parameters.network.settings.checkpointed_blocks or not can_square_by_layer(parameters):
@@ -125,7 +130,7 @@ def _sum_trial_squares(method: SquaringMethod, parameters: ParameterMap, trial: 
 
 
 def _loss_of_wrong_labels(device: torch.device, batch: Batch) -> LogitSum:
-    """Return the cross-entropy of arbitrary labels, half of each true token id, for the trial.
+    """Return the cross-entropy of arbitrary labels, each true token id divided by 2, for comparing the two methods.
 
     Where a model is sure of the label, the gradient is mostly rounding error, and no two methods agree.
     """

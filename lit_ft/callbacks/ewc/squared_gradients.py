@@ -1,6 +1,8 @@
 """The squared gradient of a single example, for EWC's Fisher, and a map of the parameters that it is taken for.
 
-Nothing here touches `.grad`, so no strategy reduces the gradients over the ranks before they are squared.
+EWC (Elastic Weight Consolidation) sums these squares over examples into the Fisher, its measure of how much each
+weight matters. Nothing here touches `.grad`, so no strategy reduces the gradients over the ranks before they are
+squared.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +20,10 @@ from lit_ft.compute.head import LogitSum, sum_over_logits
 BatchLoss = Callable[[Batch], LogitSum]
 """Gives the loss to differentiate for a batch, as a sum over the logits that is yet to be computed."""
 SquaredGradients = Iterator[tuple[str, Tensor]]
-"""Each trainable parameter's name, in order, with its fp32 square as `ParameterMap.reduce_if_sharded` leaves it."""
+"""Each trainable parameter's name, in order, with its squared gradient in fp32.
+
+With sharded weights that is this rank's shard of the sum over all ranks. Otherwise it is whole, and this rank's alone.
+"""
 
 
 class Owner(NamedTuple):
@@ -35,7 +40,7 @@ class ParameterMap:
         self.engine = engine
         self.network = engine.network
         self.shapes = engine.shapes()
-        """The whole shape of each trainable parameter, by name."""
+        """The unsharded shape of each trainable parameter, by name."""
         self.block_of = {layer: block for block in self.network.blocks() for layer in block.modules()}
         """The transformer block that contains a layer. Layers outside the blocks are absent."""
         self._trainable = engine.trainable()
@@ -81,7 +86,7 @@ def square_gradient_of_example(parameters: ParameterMap, batch: Batch, loss_of: 
     squares: dict[str, Tensor] = {}
 
     def keep_square(name: str, gradient: Tensor) -> Tensor:
-        """Keep a gradient's square, and leave autograd a stand-in of no size, so all gradients never exist at once."""
+        """Keep a gradient's square, and hand autograd zeros that take no memory, so that the gradient can be freed."""
         squares[name] = parameters.reduce_if_sharded(name, gradient.float().square())
         return gradient.new_zeros(()).expand_as(gradient)
 

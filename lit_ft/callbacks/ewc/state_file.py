@@ -1,6 +1,9 @@
 """The file `ewc.safetensors`, which carries EWC's Fisher and anchor from one task to the next.
 
-It holds `fisher/<parameter>` and `anchor/<parameter>` as whole fp32 tensors, so it opens under any strategy.
+EWC (Elastic Weight Consolidation) holds weights near their old values, the anchor, in proportion to how much each
+mattered, the Fisher.
+
+The file holds `fisher/<parameter>` and `anchor/<parameter>` as unsharded fp32 tensors, so it opens under any strategy.
 """
 
 import itertools
@@ -31,8 +34,8 @@ def write(
 
     Args:
         path: The file to write.
-        shapes: The whole shape of each trained parameter, by name.
-        model_identity: The model options that a run must share in order to use the file.
+        shapes: The unsharded shape of each trained parameter, by name.
+        model_identity: The model options, by name, that a later run must have too in order to use the file.
         tensors: Every parameter's Fisher and then every parameter's anchor, both in the order of `shapes`.
     """
     header = _encode_header(shapes, model_identity)
@@ -91,7 +94,7 @@ class EWCStateFile:
                 )
 
     def load_tensors(self) -> dict[str, dict[str, Tensor]]:
-        """Return the whole tensors by parameter name, under the keys `fisher` and `anchor`.
+        """Return the unsharded tensors by parameter name, under the keys `fisher` and `anchor`.
 
         They are memory-mapped, so a rank reads only its own shards from the disk.
         """
