@@ -1,4 +1,8 @@
-"""Activation checkpointing: blocks are recomputed in the backward pass, so that their activations need not be kept."""
+"""Activation checkpointing: blocks are recomputed in the backward pass, so that their activations need not be kept.
+
+An override is an attribute that `overriding` sets on an object for the length of a `with` block, such as a layer's
+fused `forward`. A recomputed block must run under the same overrides as it did the first time.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence

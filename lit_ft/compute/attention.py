@@ -1,5 +1,8 @@
 """Attention over a prefix tree, plugged in through transformers' interfaces so that no model code is copied.
 
+The tree (see `tree.py`) holds a batch as one packed sequence, with each shared prefix once. A token attends to itself
+and its ancestors, which are the earlier tokens of its own sequence. A span is a run of consecutive packed tokens.
+
 The model asks for its attention masks as always, and is handed our `Mask` objects. Each carries the layout of the
 packed sequence, and the model's own rule for that kind of layer (a sliding window, say), to the attention function.
 
@@ -37,14 +40,14 @@ _MAX_KEPT_KEYS_PER_TOKEN = 10
 _KEYS_FOR_FLASH = 768
 
 MaskFunction = Callable[..., Tensor]
-"""transformers' mask function: from a batch, a head, a query's position and a key's, to whether the query sees it."""
+"""transformers' mask function, or rule: from (batch, head, query position, key position) to whether the key is seen."""
 MaskMaker = Callable[[MaskFunction, torch.device], "Mask"]
 
 _mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
 
 
 class NotPackable(Exception):
-    """Raised when the model's attention does something that attention over a tree does not."""
+    """Raised when the model's attention needs something that attention over a tree lacks, so it must run padded."""
 
 
 @contextmanager
@@ -83,7 +86,7 @@ class Mask:
         raise NotImplementedError
 
     def __getitem__(self, index: tuple[object, ...]) -> "Mask":
-        """Allow slices that keep everything.
+        """Return this mask for a slice that keeps everything, and raise `NotPackable` for any other.
 
         Some models cut their mask to the positions whose logits are wanted, which here are all.
         """
@@ -174,7 +177,7 @@ class TreeMask(Mask):
         )
 
     def _visible_keys(self, start: int, stop: int) -> np.ndarray:
-        """Return the span's tokens and their ancestors, without those that lie before every query's window."""
+        """Return the indices of a span's tokens and their ancestors, except those before every query's window."""
         keys = self.tree.keys_seen_by(start, stop)
         return keys[self.tree.depth[keys] >= self._first_visible[start:stop].min()]
 
@@ -186,7 +189,7 @@ class TreeMask(Mask):
 
     @cached_property
     def _all_span_keys(self) -> tuple[Tensor, list[_SpanKeys]]:
-        """The indices of all spans' keys, one span after another, and each span's keys by themselves."""
+        """The key indices of all spans, concatenated for a single gather, and the same keys span by span."""
         span_keys = [self._span_keys(*span) for span in self._spans]
         return torch.cat([keys.tokens for keys in span_keys]), span_keys
 
@@ -216,7 +219,7 @@ class SequenceParallelMask(Mask):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Compute attention for this rank's tokens, from (heads, tokens, head_dim) to (tokens, heads, head_dim)."""
         ranks = self._ranks
-        if len(key) % ranks.size:  # then each query head gets its own keys, so that the ranks are about even
+        if len(key) % ranks.size:  # give each query head its own key head, so that heads divide more evenly
             key, value = (states.repeat_interleave(len(query) // len(states), 0) for states in (key, value))
 
         key_heads_by_rank = [len(heads) for heads in np.array_split(range(len(key)), ranks.size)]
@@ -234,7 +237,8 @@ class SequenceParallelMask(Mask):
 def first_visible(rule: MaskFunction, depths: np.ndarray) -> np.ndarray:
     """Return, for a query at each of the positions `depths`, the earliest position that the rule lets it see.
 
-    A causal rule hides only the far past, so bisection finds the boundary, for all positions at once.
+    That is 0 under full attention, and the window's start under a sliding window. The result has the shape of `depths`.
+    Of the past, a causal rule hides only the oldest part, so bisection finds the boundary for all positions at once.
     """
     zero = torch.zeros((), dtype=torch.long)  # the batch and the head
     positions = torch.arange(depths.max() + 1)
@@ -258,7 +262,10 @@ def group_heads(query: Tensor, key_heads: int) -> Tensor:
 
 
 def ungroup_heads(output: Tensor, group: int) -> Tensor:
-    """Reshape the output of grouped queries from (key heads, tokens * group, dim) to (tokens, heads, dim)."""
+    """Reshape attention's output from (key heads, tokens * group, head_dim) to (tokens, heads, head_dim).
+
+    `group` is the number of query heads for each key head, as `group_heads` arranged them.
+    """
     return output.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
 

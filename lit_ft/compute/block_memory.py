@@ -1,6 +1,8 @@
 """The memory that one transformer block takes in a training pass, estimated from its layers' sizes.
 
-The formulas count the tensors that each kind of block makes. `benchmarks/simulated.py` compares them with traced steps.
+A pass is one forward and backward computation. The formulas count the tensors that each kind of block makes in it, and
+`benchmarks/simulated.py` compares them with traced steps. A fused block is a Llama-style block that lit-ft runs with a
+hand-written backward pass. Fused expert weights are unrelated: they are transformers' stacks of all experts' matrices.
 """
 
 from dataclasses import dataclass
@@ -46,13 +48,13 @@ class BlockEstimator:
 
     Attributes:
         text_config: The language model's transformers config, or None if it has none.
-        value_bytes: The size of one value in the compute dtype.
-        residual_bytes: The size of one token's hidden state between two blocks.
+        value_bytes: The bytes of one value in the compute dtype.
+        residual_bytes: The bytes of one token's hidden state between two blocks.
         is_quantized: Whether the blocks' matrices are quantized.
         casts_weights: Whether autocast makes a 16-bit copy of each fp32 matrix.
         fuses_trained_blocks: Whether a block whose own matrices are trained can take the fused forward pass.
         on_cpu: Whether attention runs on a CPU, where it saves scores.
-        longest: The number of tokens in the longest group of sequences.
+        longest: The number of tokens in the largest group, which is the sequences of one row that a loss compares.
     """
 
     text_config: object
@@ -136,7 +138,7 @@ class BlockEstimator:
         return sum(any(size_of(weight) == self._hidden_size for weight in norm.parameters()) for norm in norms)
 
     def _expert_activations(self, block: nn.Module) -> float:
-        """Return the bytes that each token makes in the experts that it is routed to, or 0 without experts."""
+        """Return the bytes of one token's activations in the experts that it is routed to, or 0 without experts."""
         weight_count = _expert_weight_count(block)
         if not weight_count:
             return 0
@@ -149,7 +151,7 @@ class BlockEstimator:
         return self.value_bytes * experts_per_token * (intermediate_values + input_and_output_values)
 
     def _token_mixing_activations(self, block: nn.Module) -> float:
-        """Return the bytes that each token saves in recurrent layers, or in attention on a CPU."""
+        """Return the bytes saved for each token by recurrent or convolutional layers, or by attention on a CPU."""
         if mixers := mixers_in(block):
             features = sum(getattr(layer, "out_features", 0) for mixer in mixers for layer in mixer.children())
             return _RECURRENCE_BYTES_PER_FEATURE * features
@@ -161,7 +163,10 @@ class BlockEstimator:
 
 
 def matmul_weights(block: nn.Module) -> list[nn.Parameter]:
-    """Return the weights of a block's linear layers and its fused expert weights, without those of adapters."""
+    """Return the weights of a block's linear layers and its fused expert weights, without those of adapters.
+
+    These are the matrices that quantization shrinks and that autocast copies.
+    """
     linear_weights = [cast(nn.Parameter, layer.weight) for layer in _linear_layers(block)]
     return linear_weights + expert_weights(block)
 

@@ -1,4 +1,8 @@
-"""The choice of a pass's size and of the checkpointed blocks, for the memory that a device has."""
+"""The choice of a pass's size and of the checkpointed blocks, for the memory that a device has.
+
+A pass is one forward and backward computation, and a micro-batch that is too large is split into several. A
+checkpointed block is a transformer block whose activations are recomputed in backward instead of being kept.
+"""
 
 import bisect
 from contextlib import suppress
@@ -23,13 +27,13 @@ _MAX_CPU_FP32_PASS_TOKENS = 1024  # the fixed cost of a pass is small beside thi
 
 
 class Budget(NamedTuple):
-    """How a run uses its memory.
+    """The size of pass and the number of checkpointed blocks that were chosen for a run.
 
     Attributes:
         pass_tokens: The most tokens that one forward and backward pass takes.
         checkpointed_count: How many blocks, from the first on, are recomputed in backward.
         estimate: The memory that the run then takes.
-        fits: Whether that is within the memory that there is.
+        fits: Whether that estimate is within the device's memory, less a margin for the allocator.
     """
 
     pass_tokens: int
@@ -100,7 +104,7 @@ class MemoryOptions:
 
 
 def _useful_pass_sizes(estimator: MemoryEstimator) -> list[int]:
-    """Return the numbers of tokens that are worth trying for a pass, from the smallest to the largest."""
+    """Return the sizes of pass, in tokens, that are worth trying, from the smallest to the largest."""
     config = estimator.config
     smallest = max(config.longest_tokens, _MIN_PASS_TOKENS)
 
@@ -110,14 +114,14 @@ def _useful_pass_sizes(estimator: MemoryEstimator) -> list[int]:
         largest = _MAX_CPU_FP32_PASS_TOKENS * FP32_BYTES // value_bytes
     else:
         largest = _MAX_GPU_PASS_TOKENS
-    # Long examples may have most of their tokens in common, so leave room beside the longest.
+    # Long sequences may share a prefix that a pass computes only once, so leave room for more than the longest.
     largest = max(largest, config.longest_tokens + min(config.longest_tokens, largest))
 
     return [smallest, *reversed(range(largest, smallest, -_PASS_TOKENS_STEP))]
 
 
 def usable_memory(device: str, capacity: float) -> float:
-    """Return how many of a device's `capacity` bytes a run can take."""
+    """Return how many of a device's `capacity` bytes a run can take, for planning without the device at hand."""
     return capacity if device == "cpu" else capacity - _CUDA_CONTEXT_BYTES
 
 
@@ -139,7 +143,7 @@ def free_memory(device: torch.device, local_ranks: int = 1) -> float:
 
 
 def spare_memory(device: torch.device, local_ranks: int = 1) -> float:
-    """Return the bytes that this process may take besides those that it has."""
+    """Return how many more bytes this process may take, such as for a KV cache."""
     taken = torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident_bytes()
     return free_memory(device, local_ranks) - taken
 
@@ -163,7 +167,7 @@ def _resident_bytes() -> int:
 def memory_advice(
     estimator: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
 ) -> str:
-    """Return a sentence that lists the options with which the run would take less memory, the cheapest first."""
+    """Return a sentence that lists the options with which the run would take less memory, the least drastic first."""
     config = estimator.config
     would_help = {
         f"a model.pass_tokens below {budget.pass_tokens:,}": budget.pass_tokens > config.longest_tokens,

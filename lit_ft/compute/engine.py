@@ -1,4 +1,9 @@
-"""A loaded model on the devices of a run."""
+"""A loaded model on the devices of a run.
+
+A pass is one forward and backward computation, and a micro-batch that is too large for one is split into several. The
+route is how a pass goes through the model: packed into one sequence without padding, padded, or by the model's own
+`forward`. The memory plan sets the size of a pass and the blocks that use activation checkpointing.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -56,7 +61,9 @@ class Engine:
     ) -> Self:
         """Load a model, and cast and shard it for the backend. All of the backend's ranks call this together.
 
-        A model that a trainer runs is moved to its device by that trainer. One that assists is moved and prepared here.
+        A model that a trainer runs is moved to its device by that trainer. With `Purpose.ASSIST` the model is frozen
+        and runs outside any trainer, as a teacher does, so it is moved and prepared here. With `Purpose.EXPORT` it
+        never runs, and is only loaded.
         """
         engine = cls(load_model(spec, purpose, compute_dtype, backend), backend)
         if purpose is Purpose.EXPORT:
@@ -129,7 +136,7 @@ class Engine:
             packing: The user's `model.packing`.
             training: Whether the run takes gradients.
             memory: The user's memory options and what the run needs. Without them, any earlier plan stays.
-            quietly: Log the route only if it is not the fastest.
+            quietly: Log the route only if it is not the packed one, which is the fastest.
         """
         if memory is not None:
             options, config = memory
@@ -155,14 +162,17 @@ class Engine:
         self._route_checked_for = needed_check
 
     def release(self) -> None:
-        """Drop the fused layers that `prepare` made, and with them any copies of the weights."""
+        """Drop the fused layers that `prepare` made, after a run, and with them any copies of the weights."""
         self.network.fusions.clear()
 
     def _change_settings(self, **changes: object) -> None:
         self.network.settings = replace(self.network.settings, **changes)  # type: ignore[arg-type]
 
     def _fuse_layers(self, training: bool) -> None:
-        """Find the layers that have a fused form. On a CPU with memory to spare, also prepack the frozen weights."""
+        """Find the layers that have a fused form. On a CPU with memory to spare, also prepack the frozen weights.
+
+        Prepacking keeps a copy of a matrix in the layout that the CPU's matmul reads fastest.
+        """
         network = self.network
         is_short_of_memory = self.backend.shards_weights or self.spec.quantize or network.settings.checkpointed_blocks
         prepacks = network.device.type == "cpu" and not is_short_of_memory
@@ -184,7 +194,11 @@ class Engine:
         return choice
 
     def _local_gradient(self, compute_loss: Callable[[], Tensor], tensor: Tensor) -> Tensor:
-        """Run `compute_loss` as a forward pass without dropout, and return this rank's gradient for one tensor."""
+        """Run `compute_loss` as a forward pass without dropout, and return this rank's gradient for one tensor.
+
+        `gradient_fault` compares routes by it. The gradient is not reduced over ranks, and is zero if the loss doesn't
+        depend on `tensor`.
+        """
         with in_eval_mode(self.network), torch.enable_grad(), self.backend.without_reduction(self.network):
             loss = self.run(compute_loss)
             gradient = torch.autograd.grad(loss, tensor, allow_unused=True)[0] if loss.requires_grad else None
@@ -212,7 +226,7 @@ class Engine:
         return _UNPLANNED_PASS_TOKENS if self.memory_plan is None else self.memory_plan.pass_tokens
 
     def lower_pass_tokens(self, pass_tokens: int) -> None:
-        """Use smaller passes than were planned, for the rest of the run."""
+        """Use smaller passes than were planned for the rest of the run, after a step has run out of memory."""
         assert self.memory_plan is not None
         self.memory_plan = replace(self.memory_plan, pass_tokens=pass_tokens)
 
@@ -224,11 +238,12 @@ class Engine:
     def passes(self, batch: Batch) -> list[Batch]:
         """Split a micro-batch into passes that fit in memory.
 
-        Where ranks must run their passes together, a rank with fewer gets fillers, so all ranks call this together.
+        All ranks call this together. Under sharding they must make equally many passes, so a rank with fewer gets
+        fillers: batches of one token that trains nothing.
         """
         if not self.splits_batches:
             return [batch]
-        # A packed sequence is rounded up, and must stay within the limit after that.
+        # A packed sequence is padded to a multiple, and must stay within the limit after that.
         limit, multiple = self.pass_tokens, self.network.length_multiple
         if limit > multiple:
             limit -= limit % multiple
@@ -250,7 +265,10 @@ class Engine:
         return {**self.backend.shards(self.trainable()), **persistent_buffers(self.loaded.model)}
 
     def load_weights(self, weights: Mapping[str, Tensor], origin: object) -> None:
-        """Load unsharded weights and buffers, or refuse them if they don't fit. `origin` names them in the error."""
+        """Load unsharded weights and buffers, or refuse them if their names or shapes are not the model's.
+
+        `origin` says where they came from, such as a checkpoint's path, in the error.
+        """
         buffers = persistent_buffers(self.loaded.model)
         check_shapes(origin, weights, {**self.shapes(), **{name: buffer.shape for name, buffer in buffers.items()}})
         self.backend.load_weights(self.trainable(), weights)

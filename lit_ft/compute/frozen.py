@@ -1,4 +1,4 @@
-"""Models that score batches and are never trained: a DPO reference, LwF's teacher, or a distillation teacher."""
+"""Models that score batches and are never trained, such as a DPO reference or a distillation teacher."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -30,10 +30,10 @@ class FrozenModel(ABC):
         """The network that computes this model's forward pass."""
 
     def __call__(self, batch: Batch) -> ModelOutput:
-        """Score the batch's trained positions, without gradients.
+        """Return the predictions at the positions whose next token is trained, without gradients.
 
         All ranks call it together, inside the trained network's forward pass. A rank with an empty batch computes a
-        filler, because the others may need its shards.
+        filler, one token that nothing reads, because the others may need its shards of the weights.
         """
         with torch.no_grad():
             states = self._states(batch if len(batch) else batch.filler())
@@ -52,7 +52,7 @@ class SeparateModel(FrozenModel):
         super().__init__(Engine.build(spec, backend, Purpose.ASSIST, beside.network.compute_dtype))
 
     def suits(self, engine: Engine) -> bool:
-        """Return whether this model is on the device, and in the dtype, that the engine computes with."""
+        """Return whether this model has the engine's device and compute dtype, so that it need not be loaded again."""
         return (self.network.device, self.network.compute_dtype) == (
             engine.network.device,
             engine.network.compute_dtype,
@@ -65,7 +65,7 @@ class SeparateModel(FrozenModel):
 
 
 class _Slot(NamedTuple):
-    """A place in the model that holds a trainable parameter."""
+    """A module's attribute that holds a trainable parameter. A tied parameter has several such slots."""
 
     module: nn.Module
     attribute: str
@@ -73,7 +73,7 @@ class _Slot(NamedTuple):
 
 
 class Snapshot(FrozenModel):
-    """The trained model as it was earlier.
+    """The trained model with its weights frozen as they were at one moment, such as the start of the run.
 
     It takes no second model. The trained model's own layers run, with copies in place of the trainable weights.
     """
@@ -118,7 +118,7 @@ class Snapshot(FrozenModel):
         }
 
     def _states(self, batch: Batch) -> States:
-        # The head in the result holds on to the frozen weights, so it can be used after this block.
+        # The head in the result holds on to the frozen weights, so it can be used after this `with` ends.
         with in_eval_mode(self.network), self._frozen_weights_in_place():
             return self.network.states(batch.inputs, batch.trained)
 
@@ -139,7 +139,7 @@ class Snapshot(FrozenModel):
             yield
 
     def _overrides(self, slots: list[_Slot]) -> Iterator[Override]:
-        """Yield an override that puts the whole frozen weight into each slot.
+        """Yield for each slot the (module, attribute, unsharded frozen weight) that `overriding` is to set.
 
         An instance attribute hides the parameter from the layer's code, and not from the optimizer or the strategy.
         """

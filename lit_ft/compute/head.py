@@ -2,6 +2,8 @@
 
 The head computes the logits of one chunk of positions at a time. Each chunk's gradient is taken at once, in the forward
 pass, and its logits are dropped. A CPU works through a chunk in still smaller blocks, which fit its cache.
+
+The backbone is the model without its LM head. The positions are those whose next token is trained.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,10 +26,10 @@ _CHUNK_LOGITS = {"cpu": 2**23}
 _DEFAULT_CHUNK_LOGITS = 2**27
 _CPU_CACHE_LOGITS = 2**20
 
-_UNSHARED = (0, 1)
+_UNSHARED = (0, 1)  # a `share` of (rank, ranks) in which one rank has all the positions
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
-"""A loss from fp32 logits, (tokens, vocabulary), and their targets to each token's value, or to the sum of those."""
+"""Takes fp32 logits, (tokens, vocabulary), and their targets, and returns each token's loss or the sum of those."""
 
 
 @dataclass
@@ -41,6 +43,7 @@ class LogitSum:
     targets: Callable[[slice], Tensor]
     """Returns the function's targets for a slice of the positions."""
     weight: float = 1.0
+    """The factor of the sum in the loss. Multiplying a `LogitSum` by a number changes it, and computes nothing."""
 
     def __mul__(self, factor: float) -> "LogitSum":
         """Return the same sum with its weight multiplied by `factor`."""
@@ -50,7 +53,7 @@ class LogitSum:
 
 
 class ClosedForm:
-    """A `TokenLoss` that knows its own gradient, which takes half as many passes over the logits as autograd does."""
+    """A `TokenLoss` that knows its own gradient, and so goes over the logits half as often as autograd does."""
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss summed over the tokens, and leave the logits as they are."""
@@ -76,9 +79,10 @@ class CrossEntropy(ClosedForm):
 
 
 def _exponentiate_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite logits with `exp(logits - max)`, and return the targets' log-probabilities and each token's sum.
+    """Overwrite logits with `exp(logits - max)`, and return the targets' log-probabilities and the normalizer.
 
-    `logits` is (tokens, vocabulary). `targets` and both results are (tokens, 1).
+    The normalizer is each token's sum of those exponentials. `logits` is (tokens, vocabulary). `targets` and both
+    results are (tokens, 1).
     """
     target_logits = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
     normalizer = logits.exp_().sum(-1, keepdim=True)
@@ -107,7 +111,8 @@ class Head:
         model: The whole model.
         output: An output of the model's backbone, whose other fields are handed back with the hidden states.
         loss_scale: The factor by which fp16 training scales the loss, if it does.
-        share: If several ranks have the same hidden states and divide the positions: this rank's index and their count.
+        share: (rank, ranks) under sequence parallelism, where those ranks all have the same hidden states and each sums
+            the logits of its own slice of the positions. Otherwise (0, 1).
     """
 
     def __init__(
@@ -145,7 +150,7 @@ class Head:
 
 
 class NoHead:
-    """The `Head` of a model whose backbone can't be told from its head, so that its hidden states are the logits."""
+    """A stand-in for `Head` where the model's own `forward` has run, so the hidden states are the logits already."""
 
     parameters: Sequence[Tensor] = ()
     loss_scale = None
@@ -167,7 +172,7 @@ class _BackboneStub:
         self._original_output = output
 
     def set_output(self, **fields: object) -> None:
-        """Make calls return the backbone's original output with these fields replaced, of those that it has."""
+        """Make calls return the backbone's original output with these fields replaced, ignoring any that it lacks."""
         original = self._original_output
         known_fields = {name: value for name, value in fields.items() if hasattr(original, name)}
         self._output = type(original)(**{**original, **known_fields})
@@ -209,6 +214,7 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
 
     Returns:
         The weighted total of the terms, ready for backward, and each term's sum without its weight, (terms,).
+        Under sequence parallelism both cover only this rank's slice of the positions.
     """
     unit = _weight_unit(head, terms)
     weights = [term.weight / unit if torch.is_grad_enabled() else 0.0 for term in terms]
@@ -262,6 +268,8 @@ def token_log_probs(
 ) -> tuple[Tensor, Tensor | None]:
     """Compute each target's log-probability a chunk at a time, without an autograd graph.
 
+    `hidden` is (positions, hidden), and `targets` has the token ids, (positions,).
+
     Returns:
         The log-probabilities, (positions,). With `with_gradients`, also the gradient of each with respect to its own
         hidden state, (positions, hidden), and otherwise None.
@@ -281,6 +289,7 @@ def token_log_probs(
 def _write_cross_entropies(logits: Tensor, targets: Tensor, losses: Tensor, with_gradient: bool) -> Tensor | None:
     """Write each token's cross-entropy into `losses`, and return the logits' gradient if it is asked for.
 
+    `logits` and the gradient are (tokens, vocabulary), and `targets` and `losses` are (tokens,).
     A GPU's kernel returns the gradient in any case.
     """
     if logits.is_cuda:
@@ -310,12 +319,13 @@ def _cpu_block_size(logits: Tensor) -> int:
 def _sum_chunk(
     logits: Tensor, terms: Sequence[LogitSum], weights: list[float], chunk: slice, sums: Tensor
 ) -> Tensor | None:
-    """Add each term's sum over one chunk to `sums`, and return the gradient of their weighted total.
+    """Add each term's sum over one chunk to `sums`, and return their weighted total's gradient for the logits.
 
     Args:
         logits: The chunk's logits, (tokens, vocabulary).
         terms: The sums to compute.
-        weights: Each term's weight in the gradient. If all are zero, the result is None.
+        weights: Each term's factor in the gradient, used in place of its own `weight`, from which the caller has
+            divided out `_weight_unit`. If all are zero, the result is None.
         chunk: The chunk's place among all positions, by which the terms find their targets.
         sums: The running sum of each term, (terms,).
     """

@@ -1,4 +1,8 @@
-"""The memory that a run takes on each device, estimated from the model's structure and the options."""
+"""The memory that a run takes on each device, estimated from the model's structure and the options.
+
+The estimate decides the size of a pass, which is one forward and backward computation over some of a micro-batch, and
+how many blocks use activation checkpointing. `budget.py` makes that choice.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -25,7 +29,7 @@ from lit_ft.parallel import Sharding, backend_for
 
 _QUANTIZED_BYTES = {"nf4": 0.52, "int8": 1.0}  # for each weight, with its share of the scales
 _PROCESS_BYTES = 0.75e9  # Python and the libraries, in the host's memory
-_PATCHES_PER_IMAGE_TOKEN = 4  # what an aligner usually merges into one token
+_PATCHES_PER_IMAGE_TOKEN = 4  # what an image encoder's projector usually merges into one token
 _GATHERED_BLOCKS = 3  # under sharding: the block in use, the next one, and the buffer that gathers that
 
 
@@ -38,9 +42,10 @@ class MemoryConfig:
         dtype: The compute dtype.
         optim: The optimizer's options, or None if the model only runs forward.
         sharding: How the strategy divides the weights, gradients and optimizer state.
-        weight_copies: The number of further fp32 copies of the trained weights, as EWC and a frozen model keep.
+        weight_copies: The number of further fp32 tensors for each trained weight, such as a DPO reference's copy.
         other_models: Models that only run forward beside this one, such as a teacher.
-        longest_tokens: The number of tokens in the largest group of sequences, which no pass can be smaller than.
+        longest_tokens: The tokens of the largest group (the sequences of one row that a loss compares). A group is
+            never split, so a pass must hold at least this many.
         batch_tokens: The most tokens that a micro-batch may have.
         sequence_parallel: The number of ranks that divide each pass's tokens among them.
         splits_batches: Whether a micro-batch may be split into several passes.
@@ -59,7 +64,7 @@ class MemoryConfig:
 
 
 class Estimate(NamedTuple):
-    """The bytes that a run takes on each device at its peak, and in the host's memory for each device."""
+    """The bytes that a run takes on each device at its peak, and in `host` those of CPU memory for each device."""
 
     weights: int
     gradients: int
@@ -81,7 +86,9 @@ class _ShardedUnit(NamedTuple):
 
 
 class MemoryEstimator:
-    """Estimates a model's memory for any size of pass. The model may be loaded, sharded or only a skeleton.
+    """Estimates a model's memory for any size of pass.
+
+    The model may be loaded, sharded, or only a skeleton whose parameters have shapes and no values.
 
     Attributes:
         config: The run's devices and options.
@@ -124,7 +131,7 @@ class MemoryEstimator:
     def _weight_bytes(
         self, parameters: Iterable[nn.Parameter], quantized: set[nn.Parameter], is_gathered: bool = False
     ) -> float:
-        """Return the bytes of these parameters, as they are stored or as they are gathered for a forward pass."""
+        """Return the bytes of these parameters as stored, or with `is_gathered` as gathered for a forward pass."""
 
         def bytes_per_weight(parameter: nn.Parameter) -> float:
             if parameter in quantized:
@@ -138,7 +145,7 @@ class MemoryEstimator:
         return sum(size_of(parameter) * bytes_per_weight(parameter) for parameter in parameters)
 
     def _sharded_unit(self, parameters: list[nn.Parameter], quantized: set[nn.Parameter]) -> _ShardedUnit:
-        """Return what the strategy holds unsharded while it runs these parameters. Without sharding that is 0."""
+        """Return the bytes that the strategy holds unsharded while it uses these parameters, or 0 without sharding."""
         sharding = self.config.sharding
         weights = self._weight_bytes(parameters, quantized, is_gathered=True) if sharding.shards_weights else 0
 
@@ -196,7 +203,7 @@ class MemoryEstimator:
         self._image_encoder_bytes_per_token = _PATCHES_PER_IMAGE_TOKEN * saved_per_patch
 
     def _count_active_weights(self, model: nn.Module) -> float:
-        """Count the weights of the blocks that each token goes through, which include only its own experts."""
+        """Count the blocks' weights that one token uses, for `flops`. Of the experts, only its own count."""
         config = self._text_config
         expert_share = getattr(config, "num_experts_per_tok", 0) / max(1, expert_count(config))
         routed = set(expert_weights(model))
@@ -246,7 +253,7 @@ class MemoryEstimator:
         return estimate._replace(host=estimate.total) if on_cpu else estimate
 
     def _state_bytes(self) -> tuple[float, float, float]:
-        """Return the bytes of one rank's share of the weights, the gradients and the optimizer state."""
+        """Return the bytes that one rank holds of the weights, the gradients and the optimizer state."""
         config = self.config
         sharding = config.sharding
         share = 1 / sharding.shards
@@ -256,7 +263,7 @@ class MemoryEstimator:
             weights *= share
 
         gradients: float = FP32_BYTES * self._trained_count
-        if config.optim and config.optim.steps_in_backward:  # each is used and freed as soon as it is there
+        if config.optim and config.optim.steps_in_backward:  # each gradient is applied and freed at once
             gradients = FP32_BYTES * self._largest_trained_count
         elif sharding.shards_gradients:
             gradients *= share
@@ -312,7 +319,7 @@ class MemoryEstimator:
         return int(FP32_BYTES * self._trained_count * fp32_copies + self._optimizer_state_bytes)
 
     def flops(self, tokens: int, positions: int) -> float:
-        """Count the operations of the matmuls by weights, forward and backward.
+        """Count the floating-point operations of multiplying by the weights, forward and backward.
 
         Attention and recomputed blocks are not counted.
 

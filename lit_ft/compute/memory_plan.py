@@ -1,4 +1,8 @@
-"""The memory plan of a real run: the size of a pass and the checkpointed blocks, for the devices that it has."""
+"""The memory plan of a run: the size of a pass and the checkpointed blocks, for its devices' free memory.
+
+A pass is one forward and backward computation over some or all of a micro-batch. `budget.py` makes the choice for a
+given number of bytes. Here the bytes are measured, and the choice is applied to the loaded model and logged.
+"""
 
 from dataclasses import dataclass, replace
 

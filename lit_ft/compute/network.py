@@ -2,6 +2,9 @@
 
 `Network` is the module that strategies wrap and shard. A batch stays on the host, where the packed sequence and its
 indices are worked out, so a pass never waits for the device.
+
+The backbone is the model without its LM head. A packed sequence holds all of a batch's sequences as one prefix tree,
+with no padding between them and each shared prefix once. A `Route` says whether a batch is packed or stays padded.
 """
 
 import inspect
@@ -61,7 +64,7 @@ class States(NamedTuple):
     """The hidden states that a forward pass leaves for the LM head."""
 
     hidden: Tensor
-    """The last hidden state at each wanted position, in the order of the batch: (positions, hidden).
+    """The last hidden state at each position that the caller wanted, in the order of the batch: (positions, hidden).
 
     On the route `WHOLE` these are the logits already, and `head` does nothing.
     """
@@ -71,7 +74,10 @@ class States(NamedTuple):
     router_losses: Tensor | None = None
     """The weighted load-balancing loss of a mixture of experts: (sequences,)."""
     packed_index: Tensor | None = None
-    """Each wanted position's index among the tokens that the backbone computed, on the host: (positions,)."""
+    """Each wanted position's index among the tokens that the backbone computed, on the host: (positions,).
+
+    Positions in a shared prefix have the same index. This and `token_index` are None on the route `WHOLE`.
+    """
 
 
 class Network(nn.Module):
@@ -85,7 +91,7 @@ class Network(nn.Module):
         self.image_layers: list[nn.Module] = []
         """The modules that only images go through."""
         self.computed = Counter[str]()
-        """Counts of the `tokens` that the blocks have computed, and of the `positions` that reached the head."""
+        """Counts of the `tokens` that the blocks computed and the `positions` that reached the head, for FLOPs."""
         self.fusions = Fusions()
         self.mixers = mixers_of(model)
         """The recurrent and convolutional layers of a hybrid model."""
@@ -109,7 +115,7 @@ class Network(nn.Module):
 
     @property
     def sequence_group(self) -> SequenceGroup | None:
-        """The ranks that share the tokens of the running forward pass, under sequence parallelism."""
+        """The ranks that divide the tokens of the running forward pass, under sequence parallelism."""
         return self._sequence_group
 
     @property
@@ -140,7 +146,7 @@ class Network(nn.Module):
 
         Args:
             work: The computation, which typically calls `states` and takes a loss.
-            sequence_group: The ranks that divide this pass's tokens among them.
+            sequence_group: The ranks that divide this pass's tokens among them, under sequence parallelism.
             loss_scale: The factor by which fp16 training will scale the loss. The head needs it, because it takes its
                 gradient during the forward pass.
         """
@@ -229,7 +235,10 @@ class Network(nn.Module):
         }
 
     def generate_arguments(self, prompts: Tensors) -> Tensors:
-        """Return the arguments of transformers' `generate` for a batch of left-padded prompts."""
+        """Return the arguments of transformers' `generate` for a batch of left-padded prompts.
+
+        For text they are the prompts themselves. `VisionNetwork` adds the images' features.
+        """
         return prompts
 
     def run_backbone(self, inputs: Tensors) -> BackboneOutput:
@@ -251,10 +260,12 @@ class Network(nn.Module):
             needed: The positions whose output is read: (sequences, width). Tokens after a sequence's last needed one
                 are left out, and the output is valid at the needed positions only.
             mask: Makes the attention mask for the prefix tree.
-            mix: Makes the overrides by which recurrent layers follow the tree. Generation brings its own.
+            mix: Makes the overrides (temporary attributes) by which a hybrid model's recurrent and convolutional layers
+                follow the tree's branches. Generation brings its own.
 
         Returns:
-            The backbone's output for the packed sequence, and each batch position's index in that sequence.
+            The backbone's output for the packed sequence, and each batch position's index in that sequence, or -1
+            if it was left out: (sequences, width).
         """
         group = self._sequence_group
         is_needed = needed.cpu().numpy()
@@ -296,7 +307,8 @@ class Network(nn.Module):
     def _router_losses(self, head: Head, output: BackboneOutput, token_index: Tensor, is_real: Tensor) -> Tensor:
         """Compute each sequence's weighted load-balancing loss with the model's own code: (sequences,).
 
-        The load is balanced within each sequence. Over a micro-batch, the loss would depend on how a step is divided.
+        The load is balanced within each sequence. Balanced over a micro-batch, the loss would depend on how a step is
+        divided into micro-batches and passes.
         """
         any_hidden_state = output.last_hidden_state.flatten(0, 1)[:1].detach()
         losses = []

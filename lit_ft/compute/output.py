@@ -1,4 +1,8 @@
-"""The view of a model's predictions that an objective is given."""
+"""The view of a model's predictions that an objective is given.
+
+An objective is a loss, such as supervised training's or DPO's. The trained positions are those whose next token has a
+label. The head is the LM head, which computes their logits a chunk at a time.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -21,7 +25,7 @@ class ModelOutput:
         forward: Runs the model's backbone on the batch.
         batch: The batch, on the host.
         device: The model's device.
-        frozen: Whether the model gets no gradient, as a teacher or a reference doesn't.
+        frozen: Whether the model is never trained, like a teacher or a reference, so that no gradient is taken.
     """
 
     def __init__(self, forward: Callable[[], States], batch: Batch, device: torch.device, frozen: bool = False) -> None:
@@ -66,7 +70,7 @@ class ModelOutput:
         distinct, self._distinct_index = self._distinct_predictions()
 
         # Taking the hidden states' gradients here saves a second run of the head. That run is still needed if the head
-        # is trained, if fp16 scales the loss, or if ranks divide the positions.
+        # is trained, if fp16 scales the loss, or if ranks divide the positions (sequence parallelism).
         _, ranks = head.share
         with_gradients = self._differentiable and not (head.parameters or head.loss_scale or ranks > 1)
         values, self._distinct_gradients = token_log_probs(
@@ -75,9 +79,14 @@ class ModelOutput:
         return values[self._distinct_index].requires_grad_(self._differentiable)
 
     def _distinct_predictions(self) -> tuple[Tensor, Tensor]:
-        """Return one trained position for each distinct (packed token, target), and each position's index in those.
+        """Find the trained positions that predict the same target from the same hidden state, to score them once.
 
-        An answer that several pairs have is in the packed sequence once, and so need go through the head only once.
+        Packing computes a prefix that several sequences share only once. So if two preference pairs have the same
+        prompt and chosen answer, say, their positions in that answer have the same hidden states.
+
+        Returns:
+            The first position of each distinct prediction, (distinct,), and each position's index among those,
+            (trained tokens,).
         """
         states, targets = self.states, self._batch.targets
         packed_tokens = (
@@ -94,7 +103,10 @@ class ModelOutput:
         return self.log_probs.new_zeros(trained.shape).masked_scatter(trained, self.log_probs).sum(1)
 
     def logits(self, positions: slice) -> Tensor:
-        """Compute the logits of a slice of the trained positions without a gradient, as a teacher's targets."""
+        """Compute the logits, (positions, vocabulary), of a slice of the trained positions, without a gradient.
+
+        Distillation takes a teacher's as its targets.
+        """
         states = self.states
         with torch.no_grad():
             return states.head(states.hidden[positions])
@@ -109,13 +121,16 @@ class ModelOutput:
     def reduce(self, values: Sequence[Tensor | LogitSum], weights: Sequence[float]) -> tuple[Tensor, list[Tensor]]:
         """Combine what objectives returned into one loss.
 
+        Nothing is averaged here. To get a mean, the caller puts the division by the step's count into the weight.
+
         Args:
             values: Deferred sums over the logits, and tensors, which may depend on `log_probs`.
-            weights: The factor of each value's sum in the loss.
+            weights: The factor of each value's sum in the loss. For a `LogitSum` it multiplies that sum's own `weight`.
 
         Returns:
-            The weighted total, ready for backward, and each value's own sum. Where ranks divide the positions, each
-            rank returns its share of both.
+            The weighted total, a scalar ready for backward, and each value's sum for logging, which includes a
+            `LogitSum`'s own `weight` but not `weights`. Under sequence parallelism each rank returns a part of both,
+            and the parts add up to the whole.
         """
         weighted = list(zip(values, weights, strict=True))
         logit_terms = [value * weight for value, weight in weighted if isinstance(value, LogitSum)]
@@ -127,6 +142,7 @@ class ModelOutput:
         if tensor_total.requires_grad:
             [grad_log_probs] = torch.autograd.grad(tensor_total, self.log_probs)
             if self._distinct_gradients is None:
+                # The cross-entropy is minus the log-probability, hence the sign.
                 labels_and_weights = torch.stack([self.labels.float(), -grad_log_probs], 1)
                 logit_terms.append(LogitSum(_WeightedCrossEntropyGradient(), labels_and_weights.__getitem__))
             else:
@@ -136,7 +152,7 @@ class ModelOutput:
 
         logit_total, logit_sums = sum_over_logits(self.states.head, self.states.hidden, logit_terms)
 
-        # Each rank has summed the logits of its own positions only, but has the tensors whole.
+        # Each rank has summed the logits of its own positions only, but has the tensors whole, so it divides those.
         _, ranks = self.states.head.share
         remaining_logit_sums = iter(logit_sums)
         sums = []
@@ -149,7 +165,10 @@ class ModelOutput:
 
 
 class _WeightedCrossEntropyGradient(ClosedForm):
-    """A loss whose value is zero, and whose gradient is that of a cross-entropy with a weight for each token."""
+    """A loss whose value is zero, and whose gradient is that of a cross-entropy with a weight for each token.
+
+    `ModelOutput.reduce` uses it to carry the gradient of `log_probs` back through the head.
+    """
 
     def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return zero and the weighted gradient. `targets` is (tokens, 2): each token's label and its weight."""

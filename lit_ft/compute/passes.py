@@ -1,4 +1,8 @@
-"""The split of a micro-batch into several forward passes. The loss is a sum, so the gradient is the same."""
+"""The split of a micro-batch into several forward and backward passes, each of which fits in memory.
+
+The loss is a sum, so the split doesn't change the gradient. A group is the sequences of one row that a loss compares,
+such as a chosen and a rejected answer, or else a single sequence.
+"""
 
 import bisect
 import itertools
@@ -10,9 +14,9 @@ from lit_ft.compute.tree import common_prefix_length, sort_by_prefix, token_keys
 
 
 def split_into_passes(batch: Batch, budget: int, packed: bool) -> list[Batch]:
-    """Split a batch into as few passes as compute at most `budget` tokens each, of about equal size.
+    """Split a batch into few passes of about equal size, each of which computes at most `budget` tokens.
 
-    A group of sequences is never split, so one that exceeds the budget is a pass by itself.
+    A group is never split, so one that exceeds the budget is a pass by itself.
 
     Args:
         batch: The micro-batch.

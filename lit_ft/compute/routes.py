@@ -1,5 +1,9 @@
 """Choosing the fastest route that is exact for a model.
 
+A route is how a batch goes through the model. `PACKED` joins its sequences into one, without padding and with each
+shared prefix once. `PADDED` leaves them padded. Both run the backbone (the model without its LM head) and then compute
+the logits in chunks. `WHOLE` calls the model's own `forward`, and is the reference that the others must match.
+
 Packing is first ruled out from the model's structure where that is possible. Each remaining route is then tried on a
 small batch, and compared with the model's own forward pass. Every function here is called by all ranks together.
 """
@@ -34,8 +38,8 @@ _GRADIENT_TOLERANCE_16_BIT = 0.7
 _LEAK_TOLERANCE = 1e-4
 _LEAK_TOLERANCE_16_BIT_EXPERTS = 0.02
 
-_SHIFT_SIZE = 64
-_SCORED_IMAGE_TOKENS = 3
+_SHIFT_SIZE = 64  # the length of the vector for which `gradient_fault` takes gradients
+_SCORED_IMAGE_TOKENS = 3  # how many tokens at the end of each sequence the trial with an image compares
 
 GradientOf = Callable[[Callable[[], Tensor], Tensor], Tensor]
 """Runs a function that returns a loss as a forward pass, and returns the loss's gradient for a tensor."""
@@ -60,7 +64,7 @@ def choose_route(network: Network, try_packing: bool) -> RouteChoice:
 
 
 def gradient_fault(network: Network, route: Route, gradient_of: GradientOf) -> str | None:
-    """Return why a route can't be trained on, if its gradient at the embeddings differs from the model's own.
+    """Return why a route is unfit for training, or None if its gradient at the embeddings matches the model's own.
 
     The embeddings may be frozen, so the gradient is taken for a zero vector that is added to their output.
     """
@@ -135,7 +139,10 @@ def _structural_obstacle(network: Network) -> str | None:
 
 
 def _trial_batch(vocabulary_size: int, seed: int = 0) -> Batch:
-    """Return four random sequences of unequal length, three of which share a prefix and none trained at its start."""
+    """Return four random sequences of unequal length to try a route on.
+
+    Three share a prefix, and the first tokens of each have no label, as in a prompt.
+    """
     lowest_id = min(5, vocabulary_size - 2)
     rng = torch.Generator().manual_seed(seed)
     input_ids = torch.randint(lowest_id + 1, min(256, vocabulary_size), (4, 12), generator=rng)
@@ -150,7 +157,11 @@ def _trial_batch(vocabulary_size: int, seed: int = 0) -> Batch:
 
 
 def _image_trial_batch(network: VisionNetwork) -> Batch:
-    """Return two sequences that share an image and one without, having checked the first against the processor."""
+    """Return a trial batch of two sequences that share an image, and one without an image.
+
+    It raises a `UsageError` if the first sequence's logits, with the image encoded separately as lit-ft does it, differ
+    from those that the model gives for its processor's own output.
+    """
     vision = network.vision
     processed = network.processed_example().to(network.device)
     example_ids = processed["input_ids"][0]

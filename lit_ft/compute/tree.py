@@ -7,7 +7,8 @@ attends to exactly the earlier tokens whose subtree has not ended yet. The seque
     depth  0  1  2  2  3
     end    5  5  3  5  5
 
-A branch is the run of tokens that one sequence adds to the tree: here `a b c`, and `d e`.
+A branch is the run of tokens that one sequence adds to the tree: here `a b c`, and `d e`. A span is a run of packed
+tokens whose attention is computed together.
 """
 
 import itertools
@@ -41,7 +42,7 @@ class Tree:
     multiple: int = 1
     """The number of which the packed length and the lengths of all spans are multiples."""
     outputs: np.ndarray | None = None
-    """The only packed tokens whose last hidden state is read, if that is known."""
+    """The indices of the packed tokens whose last hidden state is read, if known. The last block may skip the rest."""
 
     def __len__(self) -> int:
         """Return the length of the packed sequence, with its padding."""
@@ -56,7 +57,8 @@ class Tree:
     def with_prefix(self, prefix: int) -> "Tree":
         """Return the tree with `prefix` more tokens at its root, with which all sequences begin.
 
-        The result serves only for attention: its `source`, `index` and `outputs` don't describe the longer sequences.
+        Generation uses it to attend to a prefix that is in the KV cache already. The result serves only for attention:
+        its `source`, `index` and `outputs` don't describe the longer sequences.
         """
         prefix_tokens = np.arange(prefix)
         is_real = np.arange(len(self)) < self.real_tokens
@@ -83,18 +85,22 @@ class Tree:
         return list(itertools.pairwise(sorted({*rounded_cuts, len(self)})))
 
     def keys_seen_by(self, start: int, stop: int) -> np.ndarray:
-        """Return the tokens that any token of a span attends to: the first token's ancestors, and the span itself."""
+        """Return the indices of the tokens that a span attends to: its first token's ancestors, and the span itself."""
         return np.flatnonzero(self.subtree_end[:stop] > start)
 
 
 def token_keys(inputs: Tensors) -> np.ndarray:
-    """Return all that tells two tokens apart, such as their ids, as (sequences, width, values per token)."""
+    """Return each token's id and other per-token inputs, as (sequences, width, values per token).
+
+    Two sequences share a prefix only as far as all these values agree. They have nothing to do with attention's keys.
+    """
     return torch.cat([torch.atleast_3d(value) for value in per_token_inputs(inputs).values()], -1).cpu().numpy()
 
 
 def sort_by_prefix(keys: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int]]:
     """Yield each non-empty sequence's index, and how many leading tokens it shares with the one yielded before it.
 
+    `keys` is from `token_keys`, and `lengths` has each sequence's number of tokens.
     The order is lexicographic, so no earlier sequence shares more with it than the previous one does.
     """
 
@@ -122,7 +128,7 @@ def build_tree(keys: np.ndarray, lengths: np.ndarray, multiple: int = 1) -> Tree
         keys: (sequences, width, values per token). Two tokens are the same if all their values are.
         lengths: How many tokens of each sequence the loss needs.
         multiple: Pad the packed length to a multiple of this. An empty tree gets that many padding tokens, so that even
-            a filler batch runs every layer, in step with the other ranks.
+            a rank with nothing to train on runs every layer, in step with the other ranks.
     """
     width = keys.shape[1]
     index = np.full(keys.shape[:2], -1)

@@ -2,7 +2,7 @@
 
 The aligner is the projector between the vision encoder and the language model. What is cached of an image is whatever
 the encoder handed to the aligner. To use that again, the model's code runs with the encoder's blocks skipped and the
-aligner given the cached arguments. So no family's way of selecting, splitting or reordering features is copied here.
+aligner given the cached arguments. So no model's way of selecting, splitting or reordering features is copied here.
 """
 
 from contextlib import ExitStack
@@ -35,12 +35,15 @@ class _CachedImage:
     """What is kept of an image, on the host, so that the encoder need not see it again."""
 
     inputs: dict[str, tuple[Tensor, torch.dtype]]
-    """The image processor's tensors, with placeholders for the pixels, each with its original dtype."""
+    """The image processor's tensors as `_placeholder` shrinks them, without pixels, each with its original dtype."""
     aligner_calls: list[_AlignerCall]
 
 
 class ImageFeatures:
-    """The source of a multimodal model's image features, with a cache of a frozen encoder's outputs."""
+    """The source of a multimodal model's image features, with a cache of a frozen encoder's outputs.
+
+    `towers` holds the model's vision encoders and aligners, its image processor and the size of the cache.
+    """
 
     def __init__(self, model: PreTrainedModel, towers: ImageTowers) -> None:
         vision, encoders, aligners, cache_bytes = towers
@@ -62,7 +65,10 @@ class ImageFeatures:
         """Whether each of the encoder's blocks returns a tuple, which it must also do when it is skipped."""
 
     def layouts(self, images: list[LazyImage]) -> dict[str, Tensor]:
-        """Return the small integer tensors that describe the images, such as their grids, joined over the images."""
+        """Return the small integer tensors that describe the images, such as their grids, joined over the images.
+
+        An example is `image_grid_thw`. The model needs them for its multimodal rotary positions, and in `generate`.
+        """
         if not images:
             return {}
         layouts = [self._layout(image) for image in images]
@@ -107,7 +113,7 @@ class ImageFeatures:
         return image.key, torch.get_autocast_dtype(device_type) if is_mixed else torch.float32
 
     def _processor_inputs(self, image: LazyImage) -> dict[str, Tensor]:
-        """Return the image processor's tensors for an image. A cached image gets placeholders, and is not read."""
+        """Return the image processor's tensors for an image. A cached image is not read, and gets dummy pixels."""
         cached = self._cache.get(self._cache_key(image))
         if cached is not None:
             return {name: tensor.to(dtype) for name, (tensor, dtype) in cached.inputs.items()}
@@ -121,7 +127,7 @@ class ImageFeatures:
         copies: dict[nn.Module, nn.Module],
         device: torch.device,
     ) -> BackboneOutput:
-        """Run `get_image_features` on one image, replaying the encoder's output if it is cached and caching it if not.
+        """Run `get_image_features` on one image, reusing the encoder's output if it is cached and caching it if not.
 
         `copies` maps each of the backbone's modules to its counterpart in `backbone_copy`.
         """
@@ -132,7 +138,7 @@ class ImageFeatures:
         calls: list[_AlignerCall] = []
 
         def record_or_replay(aligner: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _AlignerCall:
-            """Note an aligner's arguments, or replace them with the cached ones. None leaves them as they are."""
+            """Record an aligner's arguments, or return cached ones in their place. Returning None keeps them."""
             if cached:
                 calls.append(next(cached_calls))
             elif not calls or aligner in encoder_modules:
@@ -197,7 +203,7 @@ def _skip_block(as_tuple: bool, hidden_states: Tensor, *_: object, **__: object)
 
 
 def _placeholder(tensor: Tensor) -> Tensor:
-    """Return a form of an image processor's tensor that takes little memory, and serves once the encoder is skipped.
+    """Return a small stand-in for an image processor's tensor, for use when the encoder's blocks are skipped.
 
     Pixels, whose values don't matter then, and masks of all ones become a single 1 expanded to their shape. Other masks
     become booleans. Small tensors and all others stay as they are.

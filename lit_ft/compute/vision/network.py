@@ -1,4 +1,9 @@
-"""The network of a multimodal model: the same forward pass, with image features in place of placeholder tokens."""
+"""The network of a multimodal model: the same forward pass, with image features in place of placeholder tokens.
+
+A placeholder is the token that stands in `input_ids` for one of an image's feature vectors. The aligner is the
+projector from the vision encoder to the language model, and `ImageTowers` holds both. A packed sequence is a batch's
+sequences joined into one, with each shared prefix once.
+"""
 
 from functools import cached_property
 
@@ -33,7 +38,10 @@ class VisionNetwork(Network):
         self.image_layers = [module for module in model.modules() if module not in text_layers]
 
     def processed_example(self) -> BatchFeature:
-        """Return the processor's own output for a short question about an image of seeded noise."""
+        """Return the processor's own output for a short question about an image of seeded noise.
+
+        It shows which inputs the processor makes, and is what the model is tried on before a run.
+        """
         pixels = np.random.default_rng(0).integers(0, 256, (56, 84, 3), dtype=np.uint8)
         return self.vision.process(Image.fromarray(pixels), " Is it a cat or a dog?")
 
@@ -53,7 +61,7 @@ class VisionNetwork(Network):
         return blocks_of(self.model.get_decoder())
 
     def states(self, inputs: Tensors, wanted: Tensor, route: Route | None = None) -> States:
-        """Run the backbone as `Network.states` does, so that every trained image layer gets a gradient."""
+        """Run the backbone as `Network.states` does, and give trained image layers a gradient even without images."""
         trained = [
             parameter
             for layer in self.image_layers
@@ -69,7 +77,7 @@ class VisionNetwork(Network):
             return super().states(inputs, wanted, route)
 
     def with_positions(self, inputs: Tensors) -> Tensors:
-        """Return the inputs with the model's multimodal rotary positions, if it has such: (sequences, width, axes)."""
+        """Return the inputs with multimodal rotary `position_ids`, (sequences, width, axes), if the model uses them."""
         backbone = self.model.base_model
         if not hasattr(backbone, "get_rope_index") or "position_ids" in inputs:
             return inputs
