@@ -1,4 +1,8 @@
-"""The types that go from the data to the model: encoded sequences, and batches for training and evaluation."""
+"""The types that go from the data to the model: encoded sequences, and batches for training and evaluation.
+
+An optimizer step has one or more micro-batches on each rank. Each of those is run in one or more *passes*, which are
+forward and backward computations small enough to fit in memory.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,7 +42,7 @@ class Encoded:
     extras: dict[str, list[int]] = field(default_factory=dict)
     """Further inputs of the model with one value for each token, such as `position_ids`."""
     images: list[Any] = field(default_factory=list)
-    """The sequence's images. The extra `image_keys` has an image's key at each of its tokens, and 0 elsewhere."""
+    """The sequence's images. `extras["image_keys"]` identifies the image at each of its tokens, and is 0 elsewhere."""
     role: str = ""
     """`chosen` or `rejected`, if the sequence is one of the answers to a prompt."""
     fields: dict[str, FieldValue] = field(default_factory=dict)
@@ -110,7 +114,7 @@ class Batch:
     def to(self, *_: object, **__: object) -> Self:
         """Return the batch unmoved, when Lightning tries to move it to the device.
 
-        Packing is worked out on the host, and only the packed sequence is sent to the device.
+        The network joins the sequences into one without padding on the host, and sends only that to the device.
         """
         return self
 
@@ -212,7 +216,7 @@ def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> Totals:
     Args:
         trained: Each sequence's number of trained tokens.
         roles: Each sequence's role.
-        rows: The number of groups that the sequences make up.
+        rows: The number of groups that the sequences make up. Each sequence beyond one in a group counts as a pair.
     """
     is_chosen = roles == "chosen"
     return {
@@ -228,7 +232,7 @@ def totals_of(trained: np.ndarray, roles: np.ndarray, rows: int) -> Totals:
 def per_token_inputs(inputs: Tensors) -> Tensors:
     """Return the inputs that have a value for each token, apart from the labels and the attention mask.
 
-    Two sequences can share a token only if they agree on it in all of these.
+    A prefix that two sequences have is computed once only as far as they agree in all of these.
     """
     shape = inputs["input_ids"].shape
     return {
@@ -271,6 +275,7 @@ class Query(NamedTuple):
     id: str | int
     prompt: str
     target: str | None
+    """The answer that the row gives, if it has one."""
     request: str | None = None
     """For a dialogue, the JSON of what was asked."""
 
@@ -282,9 +287,11 @@ class EvalBatch:
     set: str
     """The name of the set that the batch comes from."""
     kind: str = "examples"
-    """The kind of the set's rows."""
+    """The kind of the set's rows, such as `examples` or `pairs`."""
     in_overall_loss: bool = True
+    """Whether the set counts in the loss over all sets."""
     scored: Batch | None = None
+    """The sequences whose loss is computed, if any are."""
     prompts: Tensors | None = None
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
@@ -292,7 +299,7 @@ class EvalBatch:
     max_running: int | None = None
     """How many queries may be answered at once, if the user has said."""
     upcoming_batches: Callable[[], Iterable["EvalBatch"]] = tuple
-    """Gives this rank's next batches, with prompts only. They may take the slots of requests that finish early."""
+    """Gives this rank's next batches, with prompts only, so that generation can start on them as others finish."""
 
     def to(self, *_: object, **__: object) -> Self:
         """Return the batch unmoved, when Lightning tries to move it to the device."""
@@ -305,6 +312,7 @@ class Prediction:
 
     set: str
     number: int
+    """The row's index among those of its set that are answered."""
     id: str | int
     prompt: str
     prediction: str
@@ -326,7 +334,7 @@ class Prediction:
     answer_with_calls: str = ""
     """The text that is compared with `target_answer`."""
     has_unread_calls: bool = False
-    """Whether even the target's calls can't be parsed."""
+    """Whether even the target's tool calls can't be parsed, so that calls are compared as text only."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

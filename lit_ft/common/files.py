@@ -24,7 +24,7 @@ class DiskFullError(UsageError, OSError):
 def reporting_full_disk(path: Path) -> Iterator[None]:
     """Turn any library's error for a full disk, within the block, into a `DiskFullError` that names `path`.
 
-    torch, safetensors and tokenizers each raise a type of their own, so the error is known by the system's message.
+    torch, safetensors and tokenizers each raise a type of their own, so the error is recognised by its message.
     """
     try:
         yield

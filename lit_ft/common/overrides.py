@@ -38,9 +38,9 @@ def overriding(overrides: Iterable[Override]) -> Iterator[None]:
 
 
 def active_overrides() -> Iterator[Override]:
-    """Yield the overrides of all enclosing blocks, the outermost first.
+    """Yield the overrides of all enclosing `overriding` blocks, the outermost first.
 
-    A checkpointed block is recomputed after those blocks have ended, and must apply them again.
+    Gradient checkpointing recomputes a layer after those blocks have ended, and must apply the overrides again.
     """
     return (override for overrides in _active.get() for override in overrides)
 

@@ -1,4 +1,9 @@
-"""What every data module does once it has its sets: hold out, sample, plan and load."""
+"""The base class of data modules, which splits and samples the encoded data sets and builds their loaders.
+
+A *set* is one named data set, and a *stage* is the option that lists it, such as `train`. The *plan* says which
+examples make up each optimizer step. *Replay* mixes examples of earlier or general data into every step, so that the
+model forgets less.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -43,7 +48,7 @@ class HasInputSpec(Protocol):
     """What encoding needs of a model."""
 
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
-        """Return the facts that decide how rows are encoded. A model with no tokenizer takes the default one."""
+        """Return the facts that decide how rows are encoded. `default_tokenizer` is for a model that has none."""
 
     @property
     def self_generator(self) -> SelfGenerator:
@@ -54,7 +59,7 @@ class StepPreparer(Protocol):
     """The training step, as a loader sees it."""
 
     def prepare(self, share: StepShare, step: int) -> list[Batch]:
-        """Return a step's micro-batches as the objective prepares them. All ranks call this together."""
+        """Turn this rank's part of a step into micro-batches, through the objective. All ranks call this together."""
 
 
 class TrainedModule(HasInputSpec, Protocol):
@@ -66,7 +71,7 @@ class TrainedModule(HasInputSpec, Protocol):
 
 
 class PlannedData(LightningDataModule):
-    """The base class of our data modules, whose steps follow from a seed.
+    """The base class of our data modules, in which a seed decides the examples of every optimizer step.
 
     A subclass documents the options, passes its arguments here, and reads the sets. An option that it doesn't have
     keeps the default below.
@@ -102,7 +107,7 @@ class PlannedData(LightningDataModule):
 
         self.sets: SetsByStage = {}
         self.streams: dict[str, Stream] = {}
-        """Data that callbacks send along with each step, by the name of its loss."""
+        """Data that callbacks add to each step for a loss of their own, by the name that marks it in a batch."""
         self.self_generated_files: list[Path] = []
         """The files of self-generated data that the model has written for this run."""
         self._logged: set[str] = set()
@@ -143,7 +148,10 @@ class PlannedData(LightningDataModule):
         raise NotImplementedError
 
     def read_reference(self, sources: object, option: str) -> list[SequenceSet]:
-        """Check, encode and log the sets that a callback's option names."""
+        """Check, encode and log the sets that a callback's option names.
+
+        `sources` is the value of an option such as `LwF.reference`, and `option` is its name.
+        """
         sets = self.read(sources, option)
         for data in sets:
             self.log_set("reference", data)
@@ -156,7 +164,10 @@ class PlannedData(LightningDataModule):
         return type(self)(**{**self._arguments, **arguments})
 
     def set_batch_size(self, size: int) -> None:
-        """Change the batch size, in the options that a run records too."""
+        """Change the batch size, in the options that a run records too.
+
+        The `Tuner`'s search for a batch size calls this.
+        """
         self.batch_size = size
         self._arguments["batch_size"] = size
         self.options["batch_size"] = size
@@ -208,7 +219,10 @@ class PlannedData(LightningDataModule):
                 self.log_set(stage, data)
 
     def _leave_other_kinds_out_of_overall_loss(self, sets: list[SequenceSet]) -> None:
-        """Keep the loss over all sets to the objective's kind of rows, if any has it: different losses have no mean."""
+        """Count only sets of the objective's kind of rows in the loss over all sets, if there are any such sets.
+
+        Other kinds, such as multiple-choice questions, have another loss, and a mean over both would say nothing.
+        """
         if any(data.kind == self.spec.rows for data in sets):
             for data in sets:
                 if data.kind != self.spec.rows:
@@ -247,7 +261,7 @@ class PlannedData(LightningDataModule):
     def held_out_count(self, total: int, what: str | None) -> int:
         """Return how many of `total` rows, or other units, `val_split` holds out.
 
-        Given `what` they are, for the message, it refuses to hold out all of them.
+        `what` names the units, for the error when all of them would be held out. With None, there is no such error.
         """
         split = self.val_split or 0
         is_share = 0 < split < 1
@@ -276,7 +290,7 @@ class PlannedData(LightningDataModule):
             val += held_out
 
     def replay_sample(self, data: SequenceSet) -> SequenceSet:
-        """Return the seeded sample of a set that the replay memory keeps.
+        """Return the replay memory of a set: the seeded sample of it from which replayed examples are drawn.
 
         It leaves out the rows that `val_split` held out while the set was trained on.
         """
@@ -354,7 +368,7 @@ class PlannedData(LightningDataModule):
         config = self.loader_config(self.batch_size, self.trainer.accumulate_grad_batches)
         plan = self.plan(config.batch_size * config.micro_batches * config.ranks)
 
-        # Ranks that share their passes load as one rank, with the examples of all of them.
+        # Under sequence parallelism, the ranks that split the same sequences load as one, with the examples of all.
         sharing = self.spec.sequence_parallel
         config = replace(
             config,
@@ -425,9 +439,12 @@ class PlannedData(LightningDataModule):
         return EvalLoader(data, self.loader_config(self.batch_size), self.train_collator or pad_right, None)
 
     def all_batches(self, kind: str) -> Iterator[Batch]:
-        """Return this rank's share of all the rows of one kind that a run or a later test will score."""
+        """Return this rank's batches of all the rows of one kind, such as `pairs`, that a run or later test scores.
+
+        A preference loss with `precompute` scores them with the starting model before the first step.
+        """
         sets = [data for stage_sets in self.sets.values() for data in stage_sets if data.lengths.any()]
-        if "test" not in self.sets:  # by the time of a test, the weights have moved
+        if "test" not in self.sets:  # by the time of a test, the starting weights are gone
             sets += self.read(self.sources["test"], "test")
 
         loaders = (self.example_loader(data) for data in sets if data.kind == kind)
@@ -460,12 +477,18 @@ class PlannedData(LightningDataModule):
 
     @property
     def template_tokens(self) -> list[int]:
-        """The ids of the chat template's own tokens that the training sets, or else the validation sets, have."""
+        """The ids of the chat template's own tokens that the training sets, or else the validation sets, have.
+
+        The model may never have trained their embeddings, in which case LoRA trains those too.
+        """
         sets = self.sets.get("train") or self.sets.get("val", [])
         return sorted({token for data in sets for token in data.summary.template_tokens})
 
     def identity(self) -> dict[str, object]:
-        """Return what must stay the same for a run to be resumed."""
+        """Return what must stay the same for a run to be resumed.
+
+        A checkpoint stores these values, and a resume compares them with its own.
+        """
         return {
             **{f"{stage}_hash": _hash_of_sets(self.sets[stage]) for stage in ("train", "val", "replay")},
             **{f"{name}_hash": _hash_of_sets(stream.sets) for name, stream in self.streams.items()},

@@ -132,7 +132,7 @@ class FineTuneData(PlannedData):
         return [dataset_encoder.load(source, self.cache_dir) for source in set_sources]
 
     def _preparation(self, stage: str) -> DatasetEncoder:
-        """Return the settings with which the rows of a stage are encoded."""
+        """Return the encoder for the sets of a stage, such as `train` or `predict`."""
         max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
         text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
         return DatasetEncoder(
@@ -146,7 +146,10 @@ class FineTuneData(PlannedData):
         )
 
     def read_reference(self, sources: object, option: str) -> list[SequenceSet]:
-        """Check, encode and log the sets that a callback's option names. The starting model answers bare prompts."""
+        """Check, encode and log the sets that a callback's option, such as `LwF.reference`, names.
+
+        A set that has only prompts is completed with the starting model's answers to them.
+        """
         sets = []
         for source in find_sources(self._with_self_generated_data(sources, option), option):
             rows = source.files or source.objects
@@ -157,14 +160,14 @@ class FineTuneData(PlannedData):
         return sets
 
     def _with_self_generated_data(self, sources: object, stage: str) -> object:
-        """Return an option's value with a file of the starting model's own text wherever it names the source `self`."""
+        """Return an option's value with each `self` in it replaced by a file of text that the starting model writes."""
         if isinstance(sources, str) and sources == "self":
             is_held_out = stage in ("val", "test", "predict")
             return self._note_generated(self.model.self_generator.general_text_file(self, held_out=is_held_out))
         if type(sources) is dict:  # a `DatasetDict` is a subclass, and names no sources
             return {name: self._with_self_generated_data(source, stage) for name, source in sources.items()}
 
-        # A list without strings holds rows, and may be long.
+        # A list without strings can't name `self`. It may hold a great many rows, so only its start is looked at.
         if isinstance(sources, list | tuple) and any(
             isinstance(entry, str) for entry in sources[:_ENTRIES_CHECKED_FOR_NAMES]
         ):
@@ -172,7 +175,7 @@ class FineTuneData(PlannedData):
         return sources
 
     def _note_generated(self, path: Path) -> Path:
-        """Add a file that the model has written to `written`, and return its path."""
+        """Record a file that the model has written in `self_generated_files`, and return its path."""
         if path not in self.self_generated_files:
             self.self_generated_files.append(path)
         return path
@@ -215,7 +218,7 @@ class FineTuneData(PlannedData):
     def identity(self) -> dict[str, object]:
         """Return what must stay the same for a run to be resumed.
 
-        Streaming data is known by the tokens of its first rows, and by the sizes of its files.
+        Streaming data is never read whole, so only the tokens of its first rows and the sizes of its files are checked.
         """
         identity = super().identity()
         if self.streaming:

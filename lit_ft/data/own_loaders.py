@@ -1,4 +1,8 @@
-"""Training on a user's own `DataLoader`s or data module, with batches of `input_ids` and `labels`."""
+"""Training on a user's own `DataLoader`s or data module, with batches of `input_ids` and `labels`.
+
+The batches are unpadded and collated again as lit-ft's own. Each training batch then carries its step's *totals*: the
+counts over all ranks and micro-batches, such as of trained tokens, that divide the loss.
+"""
 
 import copy
 import itertools
@@ -25,7 +29,7 @@ from lit_ft.data.sampling.loaders import LoaderConfig, StepShare, count_totals
 from lit_ft.data.sets import GroupInfo, SequenceSet
 
 UserBatch = list[Group]
-"""One batch of the user's loader, as a group for each of its sequences."""
+"""One batch of the user's loader. A `Group` lists the sequences that a loss compares, and here each has only one."""
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
 _WHAT_IS_GIVEN_UP = (
@@ -37,7 +41,10 @@ _WHAT_IS_GIVEN_UP = (
 
 
 def for_own_loaders(trainer: Trainer) -> Iterator[Override]:
-    """Yield the overrides that put `OwnLoaders` between a trainer and data that is not one of our data modules."""
+    """Yield the overrides that put `OwnLoaders` between a trainer and data that is not one of our data modules.
+
+    Each is an (object, attribute, value) that is set for the length of a run.
+    """
     datamodule = getattr(trainer, "datamodule", None)
     sources = data_sources(trainer)
     if isinstance(datamodule, PlannedData):
@@ -104,7 +111,7 @@ class OwnLoaders(PlannedData):
             self._datamodule.teardown(stage)
 
     def read(self, sources: object, stage: str) -> list[SequenceSet]:
-        """Refuse to read further data, since how the user's own was encoded is not known."""
+        """Refuse to read further data, such as a callback's, since how the user's own was encoded is not known."""
         raise UsageError(f"{stage} is encoded as the training data is, which takes a FineTuneData.")
 
     def _named_loaders(self, stage: str) -> dict[str, Iterable[object]]:
@@ -148,9 +155,10 @@ class OwnLoaders(PlannedData):
 
 
 class _SharedLoader:
-    """A user's loader of which every rank reads every batch, in an order that the seed decides, and takes its share.
+    """A wrapper with which every rank reads all of a user's loader, in a seeded order, and keeps its own batches.
 
-    A step takes one of the user's batches for each rank and micro-batch. A loader without a length gives `max_steps`.
+    A step takes one of the user's batches for each rank and micro-batch. If the loader has no length, an epoch has
+    `max_steps` steps.
     """
 
     def __init__(
@@ -209,7 +217,10 @@ class _SharedLoader:
             yield step_batches
 
     def _collate_share(self, step_batches: list[UserBatch]) -> list[Batch]:
-        """Return this rank's batches of a step in our form, with a filler wherever the step has none for it."""
+        """Return this rank's micro-batches of a step as `Batch`es, given the user's batches for all ranks.
+
+        Where the last step has too few, a rank gets a filler: one untrained token that keeps it in step with the rest.
+        """
         config = self._config
         any_sequence = step_batches[0][0][0]
         collated = []
@@ -244,7 +255,7 @@ class _TrainBatches(_SharedLoader):
         self._epoch = epoch
 
     def seek(self, epoch: int, step: int, *_: object) -> None:
-        """Make the next iteration start at this step of this epoch."""
+        """Make the next iteration start at this step of this epoch. `TrainLoader.seek`'s other arguments are unused."""
         self._epoch = epoch
         self._first_step = step
 

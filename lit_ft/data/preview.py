@@ -56,7 +56,7 @@ class Preview:
     """The sets of each stage."""
     tokenizer: PreTrainedTokenizerBase
     examples: int
-    """How many groups are shown of each training set. Other sets show one."""
+    """How many examples are shown of each training set. A preference pair counts as one. Other sets show one."""
 
     def text(self, color: bool = False) -> str:
         """Return the preview as text, with a terminal's colour codes if `color` is set."""
@@ -115,7 +115,7 @@ class Preview:
 
 
 def _title(sequence: Encoded) -> str:
-    """Return the line that names a sequence, with its role, its single-valued fields and its counts of tokens."""
+    """Return a sequence's heading: its id, any role such as `chosen`, its numeric fields and its counts of tokens."""
     names = [str(sequence.id)]
     if sequence.role:
         names.append(sequence.role)
@@ -126,7 +126,7 @@ def _title(sequence: Encoded) -> str:
 
 
 def _count_repeated_tokens(text: str) -> str:
-    """Replace each run of one special token, such as an image's placeholder, with `<token>×count`."""
+    """Replace each run of one special token, such as those that stand for an image, with `<token>×count`."""
     return _REPEATED_TOKEN.sub(lambda match: f"{match[1]}×{len(match[0]) // len(match[1])}", text)
 
 

@@ -1,4 +1,8 @@
-"""A named set of sequences, wherever its tokens come from."""
+"""A named set of sequences, wherever its tokens come from.
+
+A set's unit is the *group*: the sequences that a loss compares, such as a preference pair, or else a single one. A
+*query* is a row as generation sees it: a prompt to answer, and perhaps a target.
+"""
 
 import copy
 import hashlib
@@ -35,7 +39,7 @@ class Summary:
     template_tokens: list[int] = field(default_factory=list)
     """The chat template's own tokens that the set's sequences have."""
     placeholder: int | None = None
-    """The id of the tokens that image features replace."""
+    """The id of the placeholder token, which stands in a sequence wherever an image's features go."""
     digest: str = ""
     """A hash of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
 
@@ -48,7 +52,9 @@ class GroupInfo(NamedTuple):
     trained: list[int]
     """Each sequence's number of trained tokens."""
     roles: list[str]
+    """Each sequence's role: `chosen`, `rejected` or empty."""
     read: Callable[[], Group]
+    """Returns the group's sequences."""
 
     @classmethod
     def from_group(cls, group: Group) -> "GroupInfo":
@@ -60,7 +66,10 @@ class GroupInfo(NamedTuple):
 
 
 def _distinguishing_tokens(sequence: Encoded) -> np.ndarray:
-    """Return a sequence's ids with each image's key in place of its placeholders, so that other images differ."""
+    """Return a sequence's ids, with the key that identifies each image in place of its placeholder tokens.
+
+    All images have the same placeholder, so sequences with different images would otherwise seem to share a prefix.
+    """
     if not sequence.images:
         return np.array(sequence.input_ids)
     image_keys = sequence.extras["image_keys"]
@@ -80,7 +89,7 @@ class SequenceSet:
     """
 
     in_overall_loss = True
-    """Whether the set counts in the loss over all sets. A second view of another set doesn't."""
+    """Whether the set counts in the loss over all sets. One that scores another's rows a second way doesn't."""
 
     def __init__(
         self,
@@ -109,11 +118,17 @@ class SequenceSet:
         return GroupInfo.from_group(self.group(index, epoch))
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        """Return a group's row as the query with this number, and the prompt that generation is given."""
+        """Return the row of the group at `index` as a query, and the encoded prompt that generation is given.
+
+        `number` becomes `Query.number`: the row's index among those of the set that generation can answer.
+        """
         raise NotImplementedError
 
     def hashes(self) -> np.ndarray | None:
-        """Return a hash of each group's tokens, or None if the tokens are not the same in every epoch."""
+        """Return a hash of each group's tokens, or None if the tokens are not the same in every epoch.
+
+        The hashes find validation rows that are trained on too.
+        """
         return None
 
     def __len__(self) -> int:
@@ -148,7 +163,10 @@ class SequenceSet:
         return self.select(np.random.default_rng([seed, _SAMPLE_OF_ONE_SET]).permutation(len(self)) < sequences)
 
     def first(self, queries: int) -> Self:
-        """Return the first few groups that generation can answer, or the very first group if there is none."""
+        """Return the first few groups that generation can answer, or the very first group if there is none.
+
+        `queries` is how many. A run's report shows the model's answers to them.
+        """
         is_selected = self.has_query & (np.cumsum(self.has_query) <= queries)
         if not is_selected.any():
             is_selected = np.arange(len(self)) == 0

@@ -10,10 +10,16 @@ from lit_ft.objectives.objective import Objective, Terms
 
 
 class MultipleChoice(Objective):
-    """Scores questions by whether the right choice is the likeliest. A group is a question, and a sequence a choice."""
+    """Scores questions by whether the right choice is the likeliest.
+
+    Each choice is one sequence of the batch, and `batch.groups` says which question it belongs to.
+    """
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        """Return the right choices' loss, and the accuracy by log-probability in all and for each character."""
+        """Return the right choices' negative log-probability, and two accuracies.
+
+        `accuracy` ranks the choices by log-probability, and `accuracy_norm` by log-probability per character.
+        """
         is_right = batch.sequence_field("is_right").bool().numpy()
         characters = batch.sequence_field("characters").long().numpy()
         log_probs = output.sequence_log_probs.cpu().numpy()

@@ -1,4 +1,8 @@
-"""Matching a teacher's distribution over the vocabulary."""
+"""Matching a teacher's distribution over the vocabulary.
+
+The *trained positions* are those whose next token has a label. A loss is returned as `(sum, "tokens")`, and is later
+divided by the number of such positions in the whole step.
+"""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +26,10 @@ from lit_ft.objectives.supervised import Supervised
 
 @dataclass
 class MatchTeacher(Objective):
-    """The loss `strength × temperature² × KL(teacher ‖ student)`, as a mean over the trained positions."""
+    """The loss `strength × temperature² × KL(teacher ‖ student)`, as a mean over the trained positions.
+
+    The callback LwF (Learning without Forgetting) adds it to a run, with an earlier state of the model as the teacher.
+    """
 
     teacher: FrozenModel
     strength: float
@@ -55,7 +62,8 @@ class ForwardKL(ClosedForm):
         # A model may give impossible tokens −inf, which makes their products NaN.
         divergence = teacher_log_probs.sub_(student_log_probs).mul_(teacher_probs).nansum()
         gap = student_log_probs.exp_().sub_(teacher_probs)
-        # The gap sums to what rounding did to the two normalisers, which would otherwise swamp a small divergence.
+        # Without rounding, the gap would sum to 0. Adding its sum cancels the rounding error of the two softmaxes,
+        # which would otherwise swamp a small divergence.
         return temperature**2 * (divergence + gap.sum()), gap.mul_(temperature)
 
 

@@ -2,6 +2,9 @@
 
 Each sequence of a batch belongs to a *stream*, which names the loss that it is there for. The backbone runs once for
 all sequences, and each objective sees only those of its own stream.
+
+An objective returns *terms*: values to sum, each with the name of a *total*. A total is a count over the whole
+optimizer step, such as its trained `tokens`. Dividing by it makes the losses of all passes add up to the step's mean.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -103,7 +106,11 @@ def _weight_in_loss(term: _NamedTerm, totals: Totals) -> float:
 
 
 def _select_states(is_selected: np.ndarray, batch: Batch, batch_states: Callable[[], States]) -> States:
-    """Return the hidden states of the sequences that a mask, (sequences,), selects, out of the whole batch's."""
+    """Return the hidden states of the sequences that a mask, (sequences,), selects, out of the whole batch's.
+
+    `States.hidden` is (trained positions, hidden), one sequence after another, and has nothing for other positions.
+    `packed_index` has an entry for each of those positions too, so it is selected alike.
+    """
     if is_selected.all():
         return batch_states()
 

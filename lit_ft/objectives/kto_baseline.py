@@ -12,9 +12,11 @@ from lit_ft.objectives.step_context import StepContext
 
 
 def estimate_baseline(context: StepContext, reference: FrozenModel) -> Tensor:
-    """Return the mean log-ratio of each of the step's prompts with the answer of the row before it, or at least 0.
+    """Return the step's estimate of KL(model ‖ reference), as a scalar that is clamped to at least 0.
 
-    A log-ratio is a log-probability under the model less that under the reference. All ranks call this together.
+    As in the KTO paper, each prompt is paired with the answer of another row, here the one before it. The estimate is
+    the mean of those answers' log-probability under the model less that under the reference. Fillers, the dummy
+    sequences of a rank without work, don't count. All ranks call this together.
     """
     engine = context.engine
 
@@ -31,7 +33,7 @@ def estimate_baseline(context: StepContext, reference: FrozenModel) -> Tensor:
 
 
 def _mismatched_batch(context: StepContext) -> Batch:
-    """Return this rank's prompts, each with the answer of the row before it. The step's first takes the last's."""
+    """Return this rank's prompts, each with the answer of the row before it. The step's rows wrap around."""
     groups = []
     for position in sorted(context.positions):
         [sequence] = context.read_group(position)

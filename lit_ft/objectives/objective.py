@@ -1,4 +1,9 @@
-"""The base class of objectives."""
+"""The base class of objectives.
+
+- A *group* is the sequences of one row that a loss compares, such as a preference pair, or else a single one.
+- A *pass* is one forward and backward computation. An optimizer step may take many, over micro-batches and ranks.
+- A *total* is a count over the whole step, such as its trained `tokens`, by which a sum is divided.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, Protocol
@@ -31,7 +36,7 @@ class RunData(Protocol):
 class Objective:
     """What a run minimises. A subclass defines `__call__`, and says in `rows` what data it takes.
 
-    It is called on parts of a step, in any division. So it returns sums, and never compares one row with another.
+    It is called once for each pass, however a step is divided. So it returns sums, and never compares two rows.
     """
 
     rows: Literal["examples", "pairs", "verdicts"] = "examples"
@@ -41,7 +46,7 @@ class Objective:
     dropout = True
     """Whether the model's dropout is on in training."""
     default_lrs: tuple[float, float] | None = None
-    """The default learning rates under LoRA and otherwise, if they are not those of supervised training."""
+    """The default learning rates with and without LoRA, if they are not those of supervised training."""
 
     @property
     def weight_copies(self) -> int:
@@ -50,7 +55,7 @@ class Objective:
 
     @property
     def compares_with_start(self) -> bool:
-        """Whether its scores are relative to the model as the fit found it, and so say nothing of an untrained one."""
+        """Whether its scores are relative to the model at the start of the fit, and so are 0 before any training."""
         return False
 
     def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
@@ -61,7 +66,11 @@ class Objective:
         return []
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
-        """Get ready for a run, on all ranks, while the model has the weights that it started with."""
+        """Get ready for a run, on all ranks, while the model has the weights that it started with.
+
+        `is_new_fit` is false for validation and testing, and for a fit that resumes this module's last one. What the
+        objective kept from that fit then still holds.
+        """
 
     def prepare_step(self, groups: list[Group], context: StepContext) -> list[Group]:
         """Return the groups that this rank trains on in an optimizer step, given those that the data planned for it.

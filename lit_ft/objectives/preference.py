@@ -1,4 +1,9 @@
-"""Preference losses. Each is a mean over the pairs, or the rows, of the whole step."""
+"""Preference losses. Each is a mean over the pairs, or the rows, of the whole step.
+
+An objective returns *terms* such as `(losses, "pairs")`. The values are later summed, and divided by the count of that
+name over the whole optimizer step. `output.lengths` and `output.sequence_log_probs` cover only the trained tokens of
+each sequence, which are its answer.
+"""
 
 from typing import Literal
 
@@ -35,7 +40,7 @@ class Preference(Objective):
 
 
 class WithReference(Preference):
-    """The base class of preference losses that compare the model with itself as the fit found it: the reference."""
+    """The base class of preference losses that compare the model with its starting weights: the reference."""
 
     precompute = False
     reference: Reference | None = None
@@ -51,7 +56,7 @@ class WithReference(Preference):
         return True
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
-        """Take the model's present weights as the reference, unless this run goes on with an earlier fit's."""
+        """Take the model's present weights as the reference, unless this run evaluates or resumes an earlier fit."""
         if not is_new_fit and self.reference is not None and self.reference.engine is engine:
             return
         if self.precompute and data.streaming:
@@ -133,7 +138,7 @@ class DPO(WithReference):
         return {"loss": loss, **preference_metrics(output, batch, self.beta * log_ratios)}
 
     def _pair_losses(self, margins: Tensor) -> Tensor:
-        """Return each pair's loss, from how far its chosen answer's reward leads, (pairs,)."""
+        """Return each pair's loss, (pairs,), from its margin: the chosen answer's reward less the rejected one's."""
         noise = self.label_smoothing
         if self.loss_type == "ipo":
             return ((margins - 0.5) / self.beta).square()
@@ -198,7 +203,7 @@ class KTO(WithReference):
         undesirable_weight: The weight of a bad one.
     """
 
-    rows = "verdicts"
+    rows = "verdicts"  # unpaired preferences: a good answer has the role `chosen`, and a bad one `rejected`
 
     def __init__(self, beta: float = 0.1, desirable_weight: float = 1.0, undesirable_weight: float = 1.0) -> None:
         super().__init__(beta)

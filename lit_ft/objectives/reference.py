@@ -1,4 +1,4 @@
-"""The log-probabilities that answers had under the model as the fit found it."""
+"""The log-probabilities of answers under the model as it was at the start of the fit, which DPO and KTO need."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _KEY_BYTES = 12
 
 
 class Reference:
-    """The reference model of a preference loss, which gives each sequence's log-probability under the first weights.
+    """A preference loss's reference model, which gives each sequence's log-probability under the starting weights.
 
     Args:
         engine: The trained model, which must still have those weights.
@@ -45,7 +45,10 @@ class Reference:
             self._cache = rank_cache | self._cache
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Return each sequence's log-probability, (sequences,). Call it inside the forward pass, on all ranks."""
+        """Return each sequence's log-probability, (sequences,). Call it inside the forward pass, on all ranks.
+
+        That is the sum over the sequence's trained tokens, and it has no gradient.
+        """
         keys = _cache_keys(batch)
         is_cached = all(key in self._cache for key in keys)
         if self.model is None:
@@ -53,7 +56,7 @@ class Reference:
                 raise UsageError("These answers were not there when the reference was computed. Turn precompute off.")
             return self._from_cache(keys)
 
-        # Where a pass needs all ranks, none may skip it for having the answer already.
+        # With sharded weights or sequence parallelism, a forward pass needs all ranks, so none may skip it.
         may_skip_pass = not self.engine.backend.shards_weights and self.engine.network.sequence_group is None
         if may_skip_pass and is_cached:
             return self._from_cache(keys)

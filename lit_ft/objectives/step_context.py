@@ -16,7 +16,8 @@ from lit_ft.generation.sampler import Sampler
 class StepContext:
     """One optimizer step as one rank sees it, before its groups are counted and collated.
 
-    A *position* is a group's place in the whole step. It is the same however the step is divided.
+    A *group* is the sequences of one row that a loss compares, or else a single one. A *position* is a group's place in
+    the whole step. It is the same however the step is divided.
     """
 
     step: int
@@ -28,12 +29,15 @@ class StepContext:
     read_group: Callable[[int], Group]
     """Gives the group at any position, whichever rank it is assigned to."""
     collate: Callable[[list[Group]], Batch]
-    """Pads groups into a batch that the objective can run itself, without the user's collator. None give a filler."""
+    """Pads groups into a batch that the objective can run itself, without the user's collator.
+
+    An empty list gives a filler: one untrained token, with which a rank without work stays in step with the others.
+    """
     engine: Engine
     """Runs the model. All ranks must use it together."""
     get_sampler: Callable[[], Sampler]
     extra_totals: Counter[str] = field(default_factory=Counter)
-    """Counts that this rank adds to the step's totals: those of groups that stay in a divisor but need no pass."""
+    """Counts that this rank adds to the loss's divisors, for groups that it drops but that still count in the mean."""
 
     @property
     def sampler(self) -> Sampler:
@@ -43,7 +47,8 @@ class StepContext:
     def seed(self, index: int, sample: int = 0, turn: int = 0) -> int:
         """Return the seed of one sample of the group `groups[index]`, and of one turn of that sample.
 
-        It depends on the run's seed, the step and the group's position, and not on ranks or accumulation.
+        `groups` is the list that `prepare_step` is given, and `sample` numbers the completions drawn for one group. The
+        seed depends on the run's seed, the step and the group's position, and not on ranks or accumulation.
         """
         entropy = [run_seed(), self.step, self.positions[index], sample, turn]
         [seed] = np.random.SeedSequence(entropy).generate_state(1, np.uint64)

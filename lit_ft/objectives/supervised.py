@@ -24,7 +24,7 @@ class Supervised(Objective):
             self.loss = partial(F.cross_entropy, reduction="sum", label_smoothing=label_smoothing)
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
-        """Return the trained tokens' loss."""
+        """Return the summed loss of the trained tokens, which is later divided by their number in the whole step."""
         return {"loss": (output.over_logits(self.loss), "tokens")}
 
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:

@@ -1,4 +1,9 @@
-"""Families of proteins as sets of token sequences: to train on, to score, or to fill in."""
+"""Families of proteins as sets of token sequences: to train on, to score, or to fill in.
+
+A *span* is a run of residues that is cut out of a protein and moved behind its `<eos>`, where the model fills it in;
+see `fim.py`. Spans are random in training and scoring. For prediction they are the *blanks*, which the user marks with
+`?`.
+"""
 
 import dataclasses
 import hashlib
@@ -128,7 +133,10 @@ class InfillSet(SequenceSet):
         super().__init__(name, summary, np.arange(num_queries), no_tokens, no_tokens, has_query)
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
-        """Return the protein at `index` as query number `number`, and its prompt, whose labels mark the blanks."""
+        """Return the protein at `index` as a `Query` for generation, and its prompt, whose labels mark the blanks.
+
+        `number` becomes `Query.number`, the query's index in the set.
+        """
         family, protein = self._proteins_to_fill[self._records[index]]
         tokens_left = self._max_length - len(protein.residues) - fim.MAX_ADDED_TOKENS
         context = []

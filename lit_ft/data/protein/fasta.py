@@ -33,6 +33,7 @@ def find_families(option_value: object, stage: str) -> dict[str, list[Path]]:
     """Return the files, one for each family, of each set that a data option names.
 
     `option_value` is a file, a folder or a glob, a list of those, or a map from the set's name to one of those.
+    `stage` names the option, such as `train`, for messages and as the default name of a glob's set.
     """
     if option_value is None:
         return {}

@@ -73,7 +73,10 @@ class ProteinData(PlannedData):
         self.test_collator = _collate_with_amino_acid_choices
 
     def connect(self, model: HasInputSpec, default_tokenizer: str | None = proteins.NAME) -> None:
-        """Attach this data to `model`, after checking that its vocabulary starts with the protein tokens."""
+        """Attach this data to `model`, after checking that its vocabulary starts with the protein tokens.
+
+        `default_tokenizer` is for a model that has no tokenizer of its own.
+        """
         tokenizer = model.input_spec(default_tokenizer).tokenizer
         first_ids = list(range(min(len(tokenizer), len(proteins.TOKENS))))
         if tokenizer.convert_ids_to_tokens(first_ids) != proteins.TOKENS:
@@ -168,7 +171,7 @@ class ProteinData(PlannedData):
         return train_set, self._build_scored_sets(data.name, val_families, Summary())
 
     def _split_key(self, family: str, protein: Protein) -> str:
-        """Return what proteins share if they must go to the same side of the split: their family, or their residues."""
+        """Return a protein's family or its residues, as a key. The split keeps proteins with the same key together."""
         return family if self.hold_out == "families" else protein.residues
 
 
@@ -194,6 +197,9 @@ def _family_name(path: Path, files: list[Path]) -> str:
 
 
 def _collate_with_amino_acid_choices(sequences: list[Encoded], pad_id: int) -> Tensors:
-    """Pad sequences into a batch, and add `choices`: the ids of the 20 amino acids, which are all that fill a blank."""
+    """Pad sequences into a batch, and add `choices`: the ids of the 20 amino acids.
+
+    This collates the prompts for prediction, so that no other token is generated for a `?`.
+    """
     choices = tuple(proteins.IDS[residue] for residue in proteins.AMINO_ACIDS)
     return {**pad_right(sequences, pad_id), "choices": choices}

@@ -37,7 +37,7 @@ def filler_like(sequence: Encoded) -> Encoded:
 
 
 def _pad_inputs(sequences: list[Encoded], pad_id: int, on_left: bool) -> Tensors:
-    """Return the ids, the attention mask and the extras, each (sequences, width), and any images."""
+    """Return the ids, the attention mask and any other per-token inputs, each (sequences, width), and any images."""
     inputs: Tensors = {
         "input_ids": _pad([sequence.input_ids for sequence in sequences], pad_id, on_left),
         "attention_mask": _pad([[1] * len(sequence.input_ids) for sequence in sequences], 0, on_left),

@@ -1,6 +1,11 @@
 """One rank's batches. These are not `DataLoader`s, so Lightning adds no sampler that would repeat examples.
 
-A *group* is the sequences of a row that a loss compares, and a *stream* names the loss that a group is there for.
+- A *group* is the sequences of a row that a loss compares, such as a preference pair, or else a single one.
+- A *stream* names the loss that a group is there for: `MAIN` for the objective, or a callback's. It has nothing to do
+  with *streaming* data, which is read as the run goes.
+- A step's *totals* are the counts over all ranks and micro-batches, such as of trained tokens, that divide the loss.
+- A *filler* is one untrained token, which a rank without work computes to stay in step with the others.
+- A *query* is a row that generation is to answer.
 """
 
 import math
@@ -31,7 +36,7 @@ class StreamingPosition(TypedDict):
     place: tuple[int, int]
     """How many rows came before the step, and how many groups of the next row."""
     reshuffles: list[int]
-    """The numbers of rows after which restarts have drawn the order anew."""
+    """For each rollback by early stopping, the number of rows after which the order was drawn anew."""
 
 
 @dataclass
@@ -121,7 +126,7 @@ class StepShare:
         return self.step_groups[position].read()
 
     def pad(self, groups: list[Group]) -> Batch:
-        """Return groups as one batch of the main stream, without the user's collator."""
+        """Return groups as one batch for the objective to run itself, without the user's collator."""
         return replace(self.config, count_group=None).collate(pad_right, groups, [MAIN] * len(groups), self.like)
 
     def micro_batches(self, groups: list[Group]) -> list[Batch]:
@@ -141,12 +146,12 @@ class StepShare:
         return batches
 
     def as_planned(self) -> list[Batch]:
-        """Return the micro-batches of the groups that the plan gives this rank. They have no step totals yet."""
+        """Return the micro-batches of the groups at `positions`, unchanged. They have no step totals yet."""
         return self.micro_batches([self.read_group(position) for position in self.positions])
 
 
 class Concatenated:
-    """Several sets as one, with their groups numbered through."""
+    """Several sets as one, with their groups numbered consecutively."""
 
     def __init__(self, sets: Sequence[SequenceSet]) -> None:
         self._sets = sets
@@ -204,7 +209,11 @@ class TrainLoader:
     def seek(
         self, epoch: int, step: int, reshuffles: list[tuple[int, int]], position: StreamingPosition | None = None
     ) -> None:
-        """Make the next iteration start at this step of this epoch, in the order that the restarts have drawn."""
+        """Make the next iteration start at this step of this epoch, on a resume or a rollback by early stopping.
+
+        `reshuffles` has the epoch and step of each rollback so far, from which on the order is drawn anew. `position`
+        is only for streaming data.
+        """
         self._epoch = epoch
         self._first_step = step
         self.plan.reshuffles = reshuffles
@@ -298,7 +307,7 @@ class EvalLoader:
         self.max_running: int | None = None
         """How many queries may be answered at once. The default is what fits."""
         self.limit: float = 1.0
-        """How many batches will be taken if it is an int, and otherwise what share of them, as a `Trainer` says it."""
+        """The trainer's `limit_*_batches`: a number of batches if it is an int, and otherwise a fraction of them."""
 
     def __len__(self) -> int:
         """Return the number of batches that each rank gets."""

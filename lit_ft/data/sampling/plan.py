@@ -2,6 +2,9 @@
 
 The steps follow from the seed and the epoch alone, so the result depends on the global batch size and not on how a
 step is divided, and the place to resume is one integer.
+
+*Replay* mixes examples from a sample of earlier or general data, the replay memory, into every step. A *restart* is
+early stopping's rollback to a checkpoint, after which the remaining examples come in a new order.
 """
 
 import itertools
@@ -31,7 +34,7 @@ _TOKENS_PER_SHARED_TOKEN = 5
 
 @dataclass
 class Plan:
-    """The order of examples in each epoch. Examples are numbered through the sets, one set after another."""
+    """The order of examples in each epoch. Examples are numbered consecutively, one set after another."""
 
     sizes: Sequence[int]
     """The number of examples in each training set."""
@@ -46,6 +49,7 @@ class Plan:
     replay_size: int = 0
     """The number of examples in the replay memory, which are numbered after those of the sets."""
     replay_share: float = 0.0
+    """The fraction of each step's examples that are replayed."""
 
     @property
     def steps(self) -> int:
@@ -54,7 +58,7 @@ class Plan:
 
     @cached_property
     def _is_replay(self) -> np.ndarray:
-        """For each slot of an epoch, whether a replayed example fills it.
+        """For each slot in an epoch's order of examples, whether a replayed example fills it.
 
         Those slots are spread evenly, so that every step has its share.
         """
@@ -91,7 +95,7 @@ class Plan:
         return order
 
     def stream_examples(self, size: int, epoch: int, step: int, count: int) -> np.ndarray:
-        """Return the numbers of the `count` examples, out of a callback's `size`, that go along with a step."""
+        """Return the numbers of the `count` examples that a callback adds to a step, out of the `size` that it has."""
         return self._draw_from_cycle(_CALLBACK_KEY, size, (epoch * self.steps + step) * count, count)
 
     def step(self, order: np.ndarray, step: int) -> np.ndarray:
@@ -132,7 +136,9 @@ class Plan:
 def assign(examples: Sequence[Tokens], ranks: int, micro_batches: int, batch_size: int) -> list[list[list[int]]]:
     """Return for each rank and micro-batch the indices of the examples that it computes.
 
-    A rank's micro-batches are filled one after another, so its last ones may be short or empty.
+    `examples` has the token ids of each example in one step. A prefix that several examples of a forward pass have is
+    computed once, so those are kept together. A rank's micro-batches are filled one after another, so its last ones may
+    be short or empty.
     """
     # Sorted by their tokens, so that examples with a common prefix are neighbours.
     by_tokens = sorted(range(len(examples)), key=lambda index: np.asarray(examples[index], ">u8").tobytes())
@@ -179,7 +185,7 @@ def _balance_ranks(lengths: np.ndarray, overlaps: np.ndarray, ranks: int, capaci
         token_counts[rank] = with_example[rank]
         example_counts[rank] += 1
 
-        # In sorted order, two examples share the least of the overlaps between them.
+        # In sorted order, two examples' common prefix is the shortest of the overlaps of the neighbours between them.
         shared_with_earlier = np.minimum.accumulate(overlaps[:index][::-1])[::-1]
         shared_with_later = np.minimum.accumulate(overlaps[index:])
         shared = np.concatenate([shared_with_earlier, [0], shared_with_later])

@@ -2,6 +2,9 @@
 
 The order of rows follows from the seed alone, so every rank makes the same steps. A place in the run is a count of
 rows, and a resume reads past them without encoding any.
+
+A row is encoded as one or more *groups*, each a single sequence or those that a loss compares. A *restart* is early
+stopping's rollback to a checkpoint, after which the remaining rows come in a new order.
 """
 
 import itertools
@@ -45,7 +48,7 @@ class StreamingRows:
     seed: int
     shuffle: bool
     encode: Callable[[Row], tuple[list[Group], list[tuple[str, str, str]]]]
-    """Gives a row's groups, and the notes on it: each an action such as `cut`, the row's place and the cause."""
+    """Gives a row's groups, and notes on it: each an action such as `cut`, where the row is, and the cause."""
     note_counts: Counter[str] = field(default_factory=Counter)
     """How many rows have had a note with each action."""
 
@@ -122,7 +125,10 @@ def _uniform_draws(seed: list[int]) -> Iterator[float]:
 
 
 class StreamingLoader(TrainLoader):
-    """One rank's micro-batches of streaming data, with the whole run of `steps` as one epoch."""
+    """One rank's micro-batches of streaming data, with the whole run of `steps` as one epoch.
+
+    The examples come from `rows`. The other arguments are `TrainLoader`'s, and `sets` holds only the first rows.
+    """
 
     def __init__(
         self,
@@ -146,13 +152,17 @@ class StreamingLoader(TrainLoader):
         return self._steps * self.config.micro_batches
 
     def position(self, step: int) -> StreamingPosition:
-        """Return how far the data had been read before a recent step."""
+        """Return how far the data had been read before a recent step, for a checkpoint to store."""
         return {"step": step, "place": self._places[step], "reshuffles": list(self._reshuffles)}
 
     def seek(
         self, epoch: int, step: int, reshuffles: list[tuple[int, int]], position: StreamingPosition | None = None
     ) -> None:
-        """Make the next iteration start at a stored position. Each restart that is new since then reshuffles there."""
+        """Make the next iteration start at the `position` that a checkpoint stored. `epoch` and `step` are unused.
+
+        `reshuffles` has an entry for each restart of the run. For each that came after the checkpoint was saved, the
+        rows from that position on are shuffled again.
+        """
         assert position is not None
         rows_before, groups_before = position["place"]
         self._first_step = position["step"]
