@@ -28,7 +28,7 @@ Patches that are undone:
 - `lightning/trainer.py` changes the class of a trainer's checkpoint connector, from when a module is attached until
   `ckpt_path` has been noted. Lightning resolves that path before it calls any hook.
 - `lightning/loop.py` changes the class of a trainer's epoch loop for the length of a run. Lightning has no hook
-  between two optimizer steps, at which a run can be saved or moved.
+  between two optimizer steps, at which a run can be saved or rolled back.
 - `lightning/closures.py` replaces the function by which a trainer's loop makes each micro-batch's closure, for the
   length of a run on one device. No public hook surrounds both the forward and the backward pass, which a step that
   has run out of memory must repeat.

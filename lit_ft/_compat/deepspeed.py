@@ -26,7 +26,7 @@ class FlatShard(NamedTuple):
     size: int
 
     def view_in(self, flat: Tensor) -> Tensor:
-        """Return the shard's range of the buffer, or of a tensor with the same layout, such as an Adam moment."""
+        """Return the shard's range of `flat`, which is the buffer or has its layout, as an Adam moment does."""
         return flat.detach()[self.start_in_buffer :][: self.size]
 
 

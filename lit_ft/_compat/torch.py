@@ -29,7 +29,7 @@ def has_hooks(module: nn.Module) -> bool:
 def copy_without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module, object] = {}) -> Any:
     """Return a copy of a module tree that shares its weights and has no forward hooks.
 
-    No strategy notices calls of the copy, so ranks may make different numbers of them.
+    Distributed strategies communicate in those hooks, so ranks may call the copy different numbers of times.
 
     Args:
         module: The root of the tree. A child of a module may be None.
@@ -54,7 +54,7 @@ def copy_without_hooks(module: nn.Module | None, replacements: Mapping[nn.Module
 
 @contextmanager
 def without_backward_hooks(model: nn.Module) -> Iterator[None]:
-    """Take the backward hooks off all the model's modules for the length of a block."""
+    """Take the backward hooks off all the model's modules inside a `with` block."""
     hooks_by_module = {module: module._backward_hooks for module in model.modules() if module._backward_hooks}
     for module in hooks_by_module:
         module._backward_hooks = OrderedDict()
@@ -76,12 +76,18 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def write_count(tensor: Tensor) -> int:
-    """Return how often the tensor has been changed in place. An inference tensor keeps no count, and gives 0."""
+    """Return how often the tensor has been changed in place. An inference tensor keeps no count, and gives 0.
+
+    A cached copy of a weight is out of date once this has changed.
+    """
     return 0 if tensor.is_inference() else tensor._version
 
 
 def prepack(weight: Tensor) -> Tensor:
-    """Return a linear layer's (out, in) weight in the layout of oneDNN's matmul."""
+    """Return a linear layer's (out, in) weight in the layout of oneDNN's matmul.
+
+    `onednn_linear` then need not reorder it at each call.
+    """
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TOKENS_HINT)
 
 
@@ -94,7 +100,10 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def default_store() -> Any:
-    """Return the `dist.Store` through which the default process group was set up. Its stub lacks `clone`."""
+    """Return the `dist.Store` through which the default process group was set up.
+
+    Ranks tell each other of a failure through it. It is typed `Any` because torch's stub lacks `clone`.
+    """
     return dist.distributed_c10d._get_default_store()
 
 
@@ -122,7 +131,7 @@ def unscale_before_step(optimizer: Optimizer) -> None:
 def flash_forward(
     inputs: Sequence[Tensor], layout: Sequence[Tensor | int], dropout: float, **options: object
 ) -> list[Tensor]:
-    """Run causal FlashAttention over packed sequences of any lengths.
+    """Run causal FlashAttention over sequences of any lengths, laid end to end without padding.
 
     `varlen_attn` calls the same kernel, but hides its backward pass and can't differentiate the log-sum-exp.
 

@@ -19,9 +19,9 @@ from transformers import (
 from lit_ft._compat.patching import Override, environment_variable, patched
 
 ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"
-"""The attribute of a config that names its attention function. The public setter would change its towers' too."""
+"""The attribute of a config that names its attention function. The public setter changes sub-configs too."""
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"
-"""The attribute by which a model knows that it has the hooks that collect its routers' logits."""
+"""The attribute by which a model knows that it has the hooks that collect its MoE routers' logits."""
 
 
 def register_attention(name: str, attention: Callable[..., object], make_mask: Callable[..., object]) -> None:
@@ -82,14 +82,14 @@ def watching_loads(on_loaded: Callable[[PreTrainedModel, str, torch.dtype], None
 
 
 def as_published(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return some of a model's weights with the names and the layout that its files have."""
+    """Return some of a model's weights with the names and layout of its files, which loading may have changed."""
     return core_model_loading.revert_weight_conversion(model, weights)
 
 
 def packed_parameter(packed: Tensor, shape: torch.Size) -> nn.Parameter:
     """Wrap quantized weights in a frozen parameter that transformers takes as loaded.
 
-    peft makes adapters of the unquantized `shape` for it, because it reads that from where ZeRO 3 would put it.
+    peft makes adapters of the unquantized `shape` for it, because it reads a shape from `ds_shape`, as for ZeRO 3.
     """
     parameter = nn.Parameter(packed, requires_grad=False)
     vars(parameter)["ds_shape"] = shape

@@ -27,7 +27,7 @@ def answer(
 ) -> list[Prediction]:
     """Return a prediction for each prompt.
 
-    The prompts are encoded by the code that encodes training rows, so the model sees the tokens that it was trained on.
+    The prompts are encoded by the code that encodes training rows, so they have the format that the model learnt.
 
     Args:
         module: The model.

@@ -1,4 +1,8 @@
-"""The Lightning module for text. It holds the options, and hands each of Lightning's hooks to what does the work."""
+"""The Lightning module for text. It holds the options, and hands each of Lightning's hooks to what does the work.
+
+`spec` describes the model without reading its weights, and `engine` is the loaded model on its devices. A pass is one
+forward and backward computation, and a micro-batch that is too large for memory takes several.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -231,7 +235,10 @@ class CausalLM(TrainableModule):
         return engine
 
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
-        """Return what a data module needs to know of the model. It may suggest a tokenizer for a model without one."""
+        """Return what a data module needs to know of the model.
+
+        `default_tokenizer` is the data module's suggestion, which a model without a tokenizer takes and keeps.
+        """
         self.spec = self.spec.with_default_tokenizer(default_tokenizer)
         return InputSpec(
             self.spec.tokenizer,
@@ -245,7 +252,7 @@ class CausalLM(TrainableModule):
 
     @property
     def self_generator(self) -> SelfGenerator:
-        """What has the starting model write rows, for a data module that reads the source `self`."""
+        """The writer of rows for the data source named `self`, which stands for text from the starting model."""
         trainer = trainer_of(self)
         run_folder = Path(trainer.default_root_dir) if trainer else None
         return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder)
@@ -275,13 +282,17 @@ class CausalLM(TrainableModule):
                 self._warn_of_frozen_template_tokens()
             self._engine.move_to(backend, self._compute_dtype)
 
-        if backend.shards_weights:  # such a strategy moves nothing but the network, and a subclass may have more
+        if backend.shards_weights:  # such a strategy moves nothing but the network, and a subclass may add modules
             for child in self.children():
                 if child is not self.network:
                     child.to(backend.device)
 
     def _spec_for_run(self) -> ModelSpec:
-        """Return the spec with the template tokens of the run's data, and the untrained tokens of its checkpoint."""
+        """Return the model's spec with what the run knows about the chat template's tokens.
+
+        The data says which of them occur, and a checkpoint says which of them pretraining never saw. An adapter trains
+        the embeddings of those.
+        """
         run = active_run(trainer_of(self))
         if run is None:
             return self.spec
@@ -289,7 +300,7 @@ class CausalLM(TrainableModule):
         return spec if run.untrained_tokens is None else replace(spec, untrained_tokens=run.untrained_tokens)
 
     def _warn_of_frozen_template_tokens(self) -> None:
-        """Warn if the data has template tokens that need training, and that the loaded adapter leaves frozen."""
+        """Warn if the chat template has tokens that pretraining never saw, and the loaded adapter can't train them."""
         if not self.spec.untrained_tokens and find_untrained_tokens(self.spec, self.engine.loaded.model):
             log.warning(
                 "The base model never learnt some of the template's tokens, and this adapter, which was made "

@@ -1,4 +1,9 @@
-"""The Lightning module for images and text. It differs from `CausalLM` only in how it builds its model."""
+"""The Lightning module for images and text. It differs from `CausalLM` only in how it builds its model.
+
+The model has three towers, each trained in its own way: the image encoder, the aligner that maps its output to the
+language model's embeddings, and the language model. A native model was published with all three. A composed one is
+joined here from an encoder and a causal LM.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -78,7 +83,7 @@ class MultimodalLM(CausalLM):
 def _multimodal_source(
     text_source: ModelSource, encoder: str | None, projector: str, processor: object
 ) -> NativeSource | ComposedSource:
-    """Return the source of a native multimodal model, or of a text model that is to be joined to `encoder`."""
+    """Return what loads a native multimodal model, or a text model that is to be joined to `encoder`."""
     location = (
         text_source.pretrained,
         text_source.overrides,

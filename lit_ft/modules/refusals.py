@@ -1,4 +1,8 @@
-"""Refusing model options that can't work with each other or with the trainer's, before any weights load."""
+"""Refusing model options that can't work with each other or with the trainer's, before any weights load.
+
+A step in backward updates each parameter as soon as its gradient is ready. A pass is one forward and backward
+computation, of a micro-batch or of a part of one.
+"""
 
 import math
 
@@ -18,7 +22,10 @@ _COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-m
 
 
 def check(module: TrainableModule, fitting: bool) -> None:
-    """Raise a `UsageError` for the first of the module's options that can't be honoured under its trainer."""
+    """Raise a `UsageError` for the first of the module's options that can't be honoured under its trainer.
+
+    Without `fitting`, the options that only training uses are not checked.
+    """
     trainer, spec, optim = module.trainer, module.spec, module.optim
     backend = backend_for(trainer)
     compute_dtype(trainer.precision)
@@ -56,7 +63,7 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 
 def _obstacle_to_sequence_parallel(module: TrainableModule, backend: Backend) -> str | None:
-    """Return why `model.sequence_parallel` ranks can't share a pass of this model, if they can't."""
+    """Return why this model's sequences can't be split over `model.sequence_parallel` ranks, or None if they can."""
     group_size = module.sequence_parallel
     config = module.spec.source.config and module.spec.source.config.get_text_config()
     if group_size < 1 or backend.world_size % group_size:
@@ -75,7 +82,7 @@ def _obstacle_to_sequence_parallel(module: TrainableModule, backend: Backend) ->
 
 
 def _check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> None:
-    """Refuse quantized weights that can't be loaded, trained or sharded, whether we quantize them or they come so."""
+    """Refuse quantized weights that can't be loaded, trained or sharded, from `model.quantize` or stored that way."""
     stored_method = spec.source.quantized_by
     if stored_method and spec.quantize:
         raise UsageError("The model is quantized already. Remove model.quantize.")
@@ -96,7 +103,7 @@ def _check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> 
 
 
 def _check_optimizer(optim: Optim, has_adapter: bool, backend: Backend) -> None:
-    """Refuse an optimizer that doesn't suit the adapter, or that would take another step on this strategy's shards."""
+    """Refuse an optimizer that doesn't suit the adapter, or whose update this strategy's sharding would change."""
     optimizer_spec, _ = find_optimizer_spec(optim)
     if optim.lora_plus is not None and not has_adapter:
         raise UsageError(
@@ -118,7 +125,7 @@ def _check_optimizer(optim: Optim, has_adapter: bool, backend: Backend) -> None:
 
 
 def _obstacle_to_step_in_backward(trainer: Trainer, backend: Backend) -> str | None:
-    """Return the trainer option that needs all gradients before any update, with its way out, if there is one."""
+    """Return the trainer option that needs all gradients before any update, and how to change it, or None."""
     if trainer.accumulate_grad_batches > 1:
         return "accumulation; set trainer.accumulate_grad_batches=1"
     if trainer.gradient_clip_val:

@@ -1,4 +1,7 @@
-"""Everything that a run changes in its `Trainer` and its process, and the one place where that is undone."""
+"""Everything that a run changes in its `Trainer` and its process, and the one place where that is undone.
+
+A run is one call of `fit`, `validate`, `test` or `predict`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -66,7 +69,7 @@ def attach(module: TrainableModule) -> list[Callback]:
 
 
 def _replace_defaults(trainer: Trainer, callbacks: list[Callback]) -> Iterator[Callback]:
-    """Yield the callbacks without those that Lightning added by itself. Our progress bar takes the place of its."""
+    """Yield the callbacks without those that Lightning added by itself. Our progress bar replaces Lightning's."""
     for callback in callbacks:
         is_default_summary = lightning.is_default_callback(trainer, callback, ModelSummary, RichModelSummary)
         if lightning.is_default_callback(trainer, callback, TQDMProgressBar, RichProgressBar):
@@ -81,13 +84,13 @@ def _trainer_settings(trainer: Trainer) -> Iterator[Override]:
     sanity_steps = math.inf if lightning.has_default_sanity_check(trainer) else trainer.num_sanity_val_steps
     yield trainer, "num_sanity_val_steps", sanity_steps
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        yield loop, "inference_mode", False  # weights that are gathered in that mode can't be trained afterwards
+        yield loop, "inference_mode", False  # shards that are gathered in that mode can't be trained afterwards
 
 
 def _out_of_memory_retries(run: Run) -> Iterator[Override]:
-    """Yield the override by which a step that runs out of memory starts again with smaller passes, where it can.
+    """Yield the override by which a step that runs out of memory starts again, with fewer tokens at a time.
 
-    With several ranks it can't, because the others would be waiting in a collective.
+    There is none if a micro-batch can't be split, or with several ranks, where the others would wait in a collective.
     """
     module = run.module
     if not (run.backend.is_parallel or obstacle_to_passes(module.optim, run.backend)):

@@ -1,4 +1,7 @@
-"""When checkpoints are written, and which are kept."""
+"""When checkpoints are written, and which are kept.
+
+A restart is `EarlyStopWithRestart`'s rollback of a diverged run to an earlier checkpoint, from which it trains on.
+"""
 
 import math
 import time
@@ -54,6 +57,7 @@ class Checkpoints(Extension, Checkpoint):
         self._best_value = math.inf
         """The best monitored score so far, negated if higher is better."""
         self._state_before_save = self.state_dict()
+        """The best step and score to go back to, if the latest save turns out to have failed."""
         self._folder = Path()
         self._last_save_seconds = 0.0
 
@@ -124,14 +128,14 @@ class Checkpoints(Extension, Checkpoint):
         self._saved_step = step
 
     def save_if_new(self, run: Run) -> bool:
-        """Save the present step unless it is saved already, and return whether it now has a checkpoint."""
+        """Save the present step unless it is saved already, and return False if this save fails."""
         return run.trainer.global_step == self._saved_step or self.save(run)
 
     def save(self, run: Run, rotate: bool = True) -> bool:
         """Save the present step, and return whether that worked. With `rotate`, old checkpoints are then deleted."""
         step = run.trainer.global_step
         started = time.monotonic()
-        # A save may finish in the background, when these have changed.
+        # The values are bound now, because they may change before a save in the background finishes.
         steps_to_keep = partial(_steps_to_keep, step, self.keep, self.best_step, set(self.needed))
         with run.saving_shards():
             state = dump_checkpoint(run.trainer)
@@ -152,7 +156,7 @@ def _steps_to_keep(
     present_step: int, newest_count: int, best_step: int | None, needed: set[int], saved_steps: list[int]
 ) -> list[int | None]:
     """Return which of the saved steps stay: the newest few, the best, and those that a restart may go back to."""
-    # Later steps belong to a course that the run has left by a rollback.
+    # Checkpoints after the present step were written before a rollback, so the steps that they hold have been undone.
     steps = [step for step in saved_steps if step <= present_step]
     for_restarts = [max((step for step in steps if step <= target), default=None) for target in needed]
     return [*steps[-newest_count:], best_step, *for_restarts]

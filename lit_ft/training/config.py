@@ -67,7 +67,7 @@ def our_class(instance: object) -> str:
 
 
 def arguments_of(instance: object) -> dict[str, Any]:
-    """Return the constructor arguments of one of our callbacks or objectives, which keep each under its name."""
+    """Return the constructor arguments of one of our callbacks or objectives, from its attributes of those names."""
     return {name: getattr(instance, name) for name in inspect.signature(type(instance)).parameters}
 
 
@@ -77,7 +77,7 @@ def _config_entry(instance: object) -> dict[str, object]:
 
 
 def _class_path(instance: object) -> str:
-    """Return the import path of the object's class. Ours go by their public names, which outlast a file's move."""
+    """Return the import path of the object's class. Ours are `lit_ft.<Name>`, which stays valid if a file moves."""
     cls = type(instance)
     module = "lit_ft" if _is_defined_in_lit_ft(cls) else cls.__module__
     return f"{module}.{cls.__qualname__}"

@@ -1,4 +1,8 @@
-"""The scores of each named set, over one round of validation or testing."""
+"""The scores of each named set, over one round of validation or testing.
+
+A set is one validation or test data set. A batch is computed in passes, which are parts of it that fit in memory. A
+pass may hold a filler: a dummy sequence that a rank without work computes to stay in step with the others.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -24,7 +28,7 @@ from lit_ft.parallel import Backend
 _ALL_SETS = ""
 """The name under which the sums of the overall loss are kept."""
 _OBJECTIVES_BY_ROWS: dict[str, type[Objective]] = {"choices": MultipleChoice}
-"""What scores a kind of rows that the model's own objective doesn't take. The default is `Supervised`."""
+"""The objective for each kind of rows that the model's own doesn't take. The default is `Supervised`."""
 
 
 @dataclass
@@ -93,7 +97,10 @@ class Evaluation:
         return predictions
 
     def _add_losses(self, engine: Engine, batch: EvalBatch, sequences: Batch) -> None:
-        """Run the objective on the batch's `sequences`, and add its sums to those of their set and of all sets."""
+        """Run the objective on the batch's `sequences`, and add its sums to those of their set and of all sets.
+
+        A set whose kind of rows the model's objective doesn't take is scored by an objective that does.
+        """
         objective = self._objective
         if batch.kind != objective.rows:
             objective = _OBJECTIVES_BY_ROWS.get(batch.kind, Supervised)()
@@ -126,7 +133,10 @@ class Evaluation:
                 metric.update(answers, targets)
 
     def results(self, stage: str, backend: Backend) -> dict[str, float]:
-        """Return the scores over all ranks, as `<stage>/<set>/<score>` and `<stage>/loss`. All ranks call this."""
+        """Return the scores over all ranks, as `<stage>/<set>/<score>` and `<stage>/loss`.
+
+        `stage` is `val` or `test`. All ranks call this together.
+        """
         gathered = backend.all_gather_object((self._sums_by_set, self._structured_by_set))
 
         def means_of(set_name: str) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Writing a model as a Hugging Face folder, at the end of a fit or from a checkpoint.
 
-The weights pass through in chunks, each a block or a single parameter, so a large model is never whole in memory.
+The weights pass through in chunks, each a transformer block or one parameter, so a model is never whole in memory.
 """
 
 import shutil
@@ -33,7 +33,10 @@ Chunks = Iterator[dict[str, Tensor]]
 
 
 def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str) -> None:
-    """Export the model that an engine holds, under any strategy. All ranks call this together."""
+    """Export the model that an engine holds, under any strategy. All ranks call this together.
+
+    `chat_template` is the one that the training rows were rendered with, if any. `card` is the text of `README.md`.
+    """
     backend, loaded = engine.backend, engine.loaded
 
     def write_merged(weights: Mapping[str, Tensor]) -> None:
@@ -62,7 +65,9 @@ def write_checkpoint(
     dtype: torch.dtype = torch.float32,
     blend: float | None = None,
 ) -> None:
-    """Export a checkpoint's weights, in one process. The base's matrices stay in their files until their turn comes.
+    """Export a checkpoint's weights, in one process.
+
+    Each matrix of the base model is read from its file only when it is about to be written.
 
     Args:
         spec: The model that the checkpoint was trained from.
@@ -72,7 +77,7 @@ def write_checkpoint(
         chat_template: The template that the training rows were rendered with, if any were.
         merge: Whether to add the adapter into the base's weights.
         dtype: The dtype of the exported weights.
-        blend: The share of the fine-tuning's change to keep. By default all of it is kept.
+        blend: The fraction of the fine-tuning's change to keep: 0 gives the starting model. By default it is all kept.
     """
     backend = backend_for(None)
     engine = Engine.build(replace(spec, quantize=None), backend, Purpose.EXPORT)
@@ -92,7 +97,7 @@ def write_checkpoint(
             return trained
         return blending.blend_parameter(name, start, trained, blend, is_new_adapter)
 
-    # A merge reads the adapter from the model, so it is loaded into that. Otherwise each value is read in its turn.
+    # A merge reads the adapter from the model, so it is loaded first. Other weights are read as they are written.
     loaded_at_once = buffers | engine.trainable() if merge else buffers
     for name, tensor in loaded_at_once.items():
         tensor.data = exported_value(name, tensor).clone()
@@ -116,7 +121,7 @@ def _file_bytes(engine: Engine) -> float:
     """Return the size of an export's files. Rank 0 holds a file in memory, so under sharding they are smaller."""
     if engine.backend.shard_count == 1:
         return FILE_BYTES
-    # A byte for each of a rank's weights is a quarter of what those take in fp32.
+    # A file has one byte for each weight that a rank holds, which is a quarter of that rank's shard in fp32.
     weights_per_rank = engine.loaded.size / engine.backend.shard_count
     return min(FILE_BYTES, max(_LEAST_FILE_BYTES, weights_per_rank))
 
@@ -124,7 +129,7 @@ def _file_bytes(engine: Engine) -> float:
 def _exported_chunks(loaded: LoadedModel) -> Iterator[dict[str, nn.Parameter]]:
     """Return the exported parameters in chunks: all those of a block, or else a single one.
 
-    A block's parameters stay together, because the published layout of a checkpoint may join several into one tensor.
+    A block's parameters stay together, because the model's files on the Hub may join several into one tensor.
     """
     parameters = saving.exported_parameters(loaded.model, loaded.adapter, loaded.adapter_has_embeddings)
     block_of = {parameter: block for block in blocks_of(loaded.model) for parameter in block.parameters()}
@@ -137,10 +142,13 @@ def _exported_chunks(loaded: LoadedModel) -> Iterator[dict[str, nn.Parameter]]:
 def _write_folder(
     folder: Path, loaded: LoadedModel, chunks: Chunks, chat_template: str | None, file_bytes: float
 ) -> None:
-    """Write the adapter or the whole model, its generation config, and its tokenizer or processor."""
+    """Write the adapter or the whole model, its generation config, and its tokenizer or processor.
+
+    `file_bytes` is the size at which a whole model's weights go on in another file.
+    """
     spec, model, adapter = loaded.spec, loaded.model, loaded.adapter
     stop_ids = Chat(spec.tokenizer).stop_ids(model)
-    # If only the language model of a multimodal checkpoint was trained, the export takes the form of the whole.
+    # If only the language model of a multimodal checkpoint was trained, the export is still the whole model.
     published_model = None if spec.vision else spec.source.load_multimodal_parent(model, with_values=adapter is None)
     folder.mkdir(exist_ok=True)
 

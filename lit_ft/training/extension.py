@@ -1,4 +1,4 @@
-"""What a callback may tell a run about itself, so that the run needs to know none of them by name."""
+"""What a callback may tell a run about itself, so that the run needs to know no callback by name."""
 
 from typing import ClassVar, Protocol, runtime_checkable
 
@@ -12,7 +12,7 @@ class Extension:
     """
 
     guard_name: ClassVar[str | None] = None
-    """What a model card calls the callback, if it guards against forgetting."""
+    """What a model card calls the callback, if it guards against catastrophic forgetting."""
 
     @property
     def weight_copies(self) -> int:

@@ -1,4 +1,9 @@
-"""What a run's module, data and callbacks say about its memory, and what the run took in the end."""
+"""The inputs of a run's memory estimate, and the memory and time that the run took in the end.
+
+A group is the sequences of one row that a loss compares, such as a chosen and a rejected answer. They are always
+computed together. `data.streams` has the groups that callbacks add to each step for losses of their own, and `replay`
+is earlier data that is mixed into training against forgetting.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -21,7 +26,7 @@ from lit_ft.training.run import Run, callbacks_of
 
 
 def memory_config_of(run: Run) -> MemoryConfig:
-    """Return what decides the memory of a real run besides its model."""
+    """Return the settings of a run under a trainer that its memory estimate needs, besides the model itself."""
     module, backend = run.module, run.backend
     config = replace(
         build_memory_config(module, run.data, callbacks_of(run.trainer), run.is_fit),
@@ -34,7 +39,7 @@ def memory_config_of(run: Run) -> MemoryConfig:
 
 
 def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
-    """Return what forbids more than one backward pass in a micro-batch, if anything does."""
+    """Return, in words for an error, what forbids splitting a micro-batch into several backward passes, or None."""
     if not backend.allows_extra_backward:
         return "DDP's static_graph"
     return "a step in backward" if optim.steps_in_backward else None
@@ -43,7 +48,10 @@ def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
 def build_memory_config(
     module: TrainableModule, data: PlannedData, callbacks: Iterable[object], trains: bool
 ) -> MemoryConfig:
-    """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype."""
+    """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype.
+
+    It needs no trainer, so `lit-ft plan` uses it too. `trains` is False for a run that only evaluates.
+    """
     longest = _longest_group(data, trains)
     batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
     groups_per_batch = batch_size + sum(stream.per_step for stream in data.streams.values())
@@ -57,14 +65,17 @@ def build_memory_config(
         module.optim,
         weight_copies=callback_copies + module.objective.weight_copies,
         longest_tokens=longest,
-        batch_tokens=groups_per_batch * longest * module.sequence_parallel,  # the ranks of a group pool their batches
+        batch_tokens=groups_per_batch * longest * module.sequence_parallel,  # such ranks pool their batches
         sequence_parallel=module.sequence_parallel,
         splits_batches=not module.optim.steps_in_backward,
     )
 
 
 def _longest_group(data: PlannedData, trains: bool) -> int:
-    """Return the number of tokens in the run's largest group of sequences, or 0 if nothing says it."""
+    """Return the number of tokens in the run's largest group of sequences, or 0 if that is not known.
+
+    Where rows have not been read yet, as in streaming, `data.max_length` stands in for them.
+    """
     stages = ("train", "replay") if trains else ("val", "test")
     datasets = [dataset for stage in stages for dataset in data.sets.get(stage, [])]
     datasets += [dataset for stream in data.streams.values() for dataset in stream.sets]
@@ -75,7 +86,10 @@ def _longest_group(data: PlannedData, trains: bool) -> int:
 
 
 def with_other_models(config: MemoryConfig, module: TrainableModule) -> MemoryConfig:
-    """Return a copy of `config` that counts the models that the objective runs beside the trained one."""
+    """Return a copy of `config` that counts the models that the objective runs beside the trained one.
+
+    Such a model, a teacher for one, is frozen. It is measured on a skeleton, which has its shapes and no weights.
+    """
     forward_only = replace(config, optim=None, weight_copies=0)
     skeletons = [
         load_skeleton(spec, Purpose.ASSIST, config.dtype) for spec in module.objective.other_models(module.spec)

@@ -24,9 +24,12 @@ class MetricsLog(RunCallback):
         self._has_write_failed = False
 
     def on_fit_start(self, *_: object) -> None:
-        """Start the history with any scores that the folder has from before the fit, and a row for step 0."""
+        """Start the history with any scores that the folder has from before the fit, and a row for step 0.
+
+        Such scores come from an earlier `validate` or `test`, whose rows have no `epoch`.
+        """
         run = self.run
-        if run.history.records:  # a resumed run has its checkpoint's
+        if run.history.records:  # a resumed run has its checkpoint's history
             return
         stored_rows = History.from_run_folder(run.folder).records if run.writes else []
         earlier_scores = [row for row in stored_rows if "epoch" not in row]
@@ -47,7 +50,7 @@ class MetricsLog(RunCallback):
         self._copy_user_step_metrics()
 
     def on_train_epoch_end(self, *_: object) -> None:
-        """Note that an epoch has ended. Lightning works out its means only after this hook."""
+        """Note that an epoch has ended. Lightning computes the epoch's mean metrics only after this hook."""
         self._has_epoch_ended = True
 
     def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
@@ -81,7 +84,7 @@ class MetricsLog(RunCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
-        """Record what the user logged in a fit's validation, or append other scores to the folder's `metrics.csv`."""
+        """Record what the user logged in a fit's validation. Outside a fit, append the scores to `metrics.csv`."""
         run = self.run
         if run.is_fit and not trainer.sanity_checking:
             self._copy_user_step_metrics()

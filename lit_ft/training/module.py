@@ -17,7 +17,7 @@ from lit_ft.training.step import TrainingStep
 class TrainableModule(NotesCheckpointPath):
     """The base of our Lightning modules, which declares the state that a run reads.
 
-    The modules depend on the training callbacks. This class lets the callbacks do without depending on them in turn.
+    The modules depend on the training callbacks. The callbacks import only this class, which avoids a cycle.
     """
 
     arguments: dict[str, Any]
@@ -30,7 +30,7 @@ class TrainableModule(NotesCheckpointPath):
     packing: Packing
     memory: MemoryOptions
     sequence_parallel: int
-    """The number of ranks that share each training pass."""
+    """The number of ranks that each training sequence is split over."""
     generation: dict[str, Any]
     """Arguments of transformers' `GenerationConfig`."""
     evaluation: Evaluation

@@ -1,4 +1,8 @@
-"""Getting the model ready for a run: its memory plan, its route, and its objective."""
+"""Getting the model ready for a run: its memory plan, its route, and its objective.
+
+The memory plan says how many tokens are computed at once, and which blocks use gradient checkpointing. The route is how
+a batch goes through the model: packed without padding, padded, or by the model's own `forward`.
+"""
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,7 +17,7 @@ class Prepare(RunCallback):
     """Prepares the model at the start of a run. It goes before the user's callbacks, which may run the model."""
 
     def setup(self, *_: object, stage: str) -> None:
-        """Refuse trainer options that don't fit the epoch, before any weights load."""
+        """Refuse trainer options that conflict with the epoch's length, before any weights load."""
         if stage == "fit":
             _check_epoch_limits(self.run.trainer, len(self.run.data.train_dataloader()))
 
@@ -53,7 +57,7 @@ def prepare_model(run: Run) -> None:
 
     memory_config = memory_config_of(run)
     is_sequence_parallel = memory_config.sequence_parallel > 1
-    if is_sequence_parallel and engine.network.mixers:
+    if is_sequence_parallel and engine.network.mixers:  # a hybrid model's recurrent or convolutional layers
         raise UsageError("model.sequence_parallel can't divide recurrent layers. Use model.activation_offload.")
     packing = True if is_sequence_parallel else module.packing
     engine.prepare(packing, training=run.is_fit, memory=(module.memory, memory_config))

@@ -14,7 +14,7 @@ _AVERAGED_STEPS = 10
 
 
 class Progress(ProgressBar):
-    """Shows a fit's steps on one bar. Its validations show in that bar's label, and others have their own."""
+    """Shows a fit's steps on one bar. Its validations show in the label, and evaluations outside a fit get a bar."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -44,12 +44,15 @@ class Results(RunCallback):
     """Writes a fit's `config.yaml`, `run.json`, `metrics.csv`, exported model and report to the run's folder."""
 
     def on_fit_start(self, *_: object) -> None:
-        """Generate the starting model's samples. A resumed model has its starting weights at this point too."""
+        """Generate the starting model's answers, which the report shows beside the trained model's.
+
+        This works for a resumed run too, because its checkpoint's weights are loaded only in `on_train_start`.
+        """
         is_pretrained = self.run.module.spec.source.pretrained is not None
         self._starting_samples = _generate_samples(self.run) if self.run.keeps_files and is_pretrained else []
 
     def on_train_start(self, *_: object) -> None:
-        """Write the config, copies of any self-generated data, and a `run.json` that says the run is under way."""
+        """Write the config, any data that the starting model generated, and a `run.json` with the status `running`."""
         run = self.run
         run.status = "running"
         if not run.writes:
@@ -106,7 +109,7 @@ class Results(RunCallback):
             log.info(summary.format_fit_summary(run.folder))
 
     def teardown(self, *_: object, **__: object) -> None:
-        """Update the report of a fit whose folder a validation, test or prediction has just written to."""
+        """After a validation, test or prediction in an earlier fit's folder, write that fit's report again."""
         run = self.run
         if not run.is_fit and run.writes and (run.folder / "run.json").exists():
             report.write_report(run.folder)
@@ -125,7 +128,7 @@ class Results(RunCallback):
 
 
 def write_run_json(run: Run, samples: list[Sample] | None = None) -> None:
-    """Write `run.json`: the run's status, what it found, its data sets, and any samples."""
+    """Write `run.json`, which the report is made from: the status, callbacks' findings, data sets and samples."""
     data_sets = []
     for stage in ("train", "replay", "val"):
         for data in run.data.sets.get(stage, []):
@@ -167,7 +170,7 @@ def _generate_samples(run: Run) -> list[Sample]:
         predictions = [prediction for of_rank in by_rank for prediction in of_rank]
 
         for prediction in sorted(predictions, key=lambda prediction: prediction.number):
-            _, encoded_prompt = first_rows.query(prediction.number, 0)
+            _, encoded_prompt = first_rows.query(prediction.number, 0)  # for its images; the query is unused
             sample = Sample(
                 set=prediction.set,
                 id=prediction.id,

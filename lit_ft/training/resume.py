@@ -1,4 +1,8 @@
-"""What a checkpoint holds of a run, and putting a run back where a checkpoint was."""
+"""What a checkpoint holds of a run, and putting a run back where a checkpoint was.
+
+An identity is a dict of the settings, of the model or of the run, that must be the same as in the checkpoint. A restart
+is `EarlyStopWithRestart`'s rollback of a diverged run to an earlier checkpoint.
+"""
 
 import math
 import os
@@ -31,7 +35,7 @@ class Resume(RunCallback):
     """The checkpoint that the run starts from, until it has been restored."""
 
     def setup(self, trainer: Trainer, *_: object, stage: str) -> None:
-        """Choose the folder and open the checkpoint, and refuse one that doesn't fit before any weights load."""
+        """Choose the folder and open the checkpoint, and refuse one of another model or run before weights load."""
         run = self.run
         ckpt_path = lightning.requested_checkpoint(trainer)
         named_folder = None if lightning.has_default_folder(trainer) else trainer.default_root_dir
@@ -72,7 +76,7 @@ class Resume(RunCallback):
         return run_folder, path
 
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
-        """Restore the history and the callbacks' state. The model keeps its starting weights for now."""
+        """Restore the history and the callbacks' state. The weights follow in `on_train_start`."""
         run, checkpoint = self.run, self._checkpoint
         if checkpoint is None:
             return
@@ -118,7 +122,8 @@ class Resume(RunCallback):
 def move_to(run: Run, checkpoint: Checkpoint) -> None:
     """Put a fit at a checkpoint's step: its weights, optimizer state, position in the data and learning rate.
 
-    Each of the run's restarts has reshuffled the data and lowered the learning rate, and those changes are kept.
+    A resume and a restart both use this. Each of the run's restarts has reshuffled the data and lowered the learning
+    rate, and those changes are kept.
     """
     training_step = run.module.step
     run.module.engine.load_weights(checkpoint.weights, checkpoint.path)
@@ -138,7 +143,10 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
 
 
 def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> None:
-    """Turn the checkpoint that Lightning has collected into ours, which is the same under every strategy."""
+    """Turn the checkpoint that Lightning has collected into ours, which is the same under every strategy.
+
+    It is changed in place. All ranks call this together, because a `trainer.save_checkpoint` gathers the shards.
+    """
     run = run_of(module.trainer)
     backend = module.engine.backend
     checkpoint["state_dict"] = module.engine.weights()
@@ -151,7 +159,10 @@ def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> 
 
 
 def _options_to_rebuild(module: TrainableModule) -> dict[str, object]:
-    """Return the module's options in a form from which the same model can be built in another process."""
+    """Return the module's options in a form from which the same model can be built in another process.
+
+    Options that were Python objects are left out, because `module.options` has only a placeholder text for each.
+    """
     spec, adapter = module.spec, module.engine.loaded.adapter
     options = {name: value for name, value in module.options.items() if not is_placeholder(value)}
     if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
@@ -180,8 +191,8 @@ def _run_record(run: Run) -> dict[str, object]:
         "facts": run.facts() if run.is_fit else {},
         "chat_template": run.data.chat_template,
         "encoding": ENCODING_VERSION,
-        "stream": loader and loader.position(module.global_step),
-        "unlearnt": module.spec.untrained_tokens,
+        "stream": loader and loader.position(module.global_step),  # how far streamed data has been read
+        "unlearnt": module.spec.untrained_tokens,  # tokens that pretraining never saw, which the adapter trains
         "history": run.history.text(),
         "restarts": run.restarts,
         "skipped_in_a_row": run.skipped_in_a_row,

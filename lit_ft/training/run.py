@@ -18,7 +18,7 @@ from lit_ft.training.extension import Extension
 from lit_ft.training.module import TrainableModule
 
 _MOST_SKIPPED_STEPS = 10
-_MOST_SKIPPED_STEPS_FP16 = 30  # a loss scale skips some steps while it finds its level
+_MOST_SKIPPED_STEPS_FP16 = 30  # fp16's loss scaler skips steps until it has lowered the scale far enough
 
 
 class Restart(TypedDict):
@@ -42,7 +42,7 @@ class Run:
         self.trainer = module.trainer
         self.backend = backend_for(module.trainer)
         self.status = ""
-        """How the fit stands, in the words of its report. It is empty until training starts."""
+        """The status that the report shows, such as `running` or `finished after 10 steps`. Empty before training."""
         self.is_over = False
 
         self.history = History()
@@ -60,7 +60,7 @@ class Run:
         self.resumed_from: Path | None = None
         """The folder of the run whose checkpoint this one starts from."""
         self.untrained_tokens: list[int] | None = None
-        """The tokens whose embeddings the adapter in that checkpoint trains."""
+        """The tokens that pretraining never saw, whose embeddings the adapter in that checkpoint trains."""
         self.export_from: Checkpoint | None = None
         """A checkpoint whose weights are to be exported in place of the last ones."""
 
@@ -106,7 +106,7 @@ class Run:
 
     @property
     def is_saving_shards(self) -> bool:
-        """Whether the checkpoint that is being collected goes to our checkpointer, which needs nothing gathered."""
+        """Whether the checkpoint being collected goes to our checkpointer, to which each rank gives its own shards."""
         return self._is_saving_shards
 
     @contextmanager
@@ -130,7 +130,11 @@ class Run:
             self.module.log(name, value)
 
     def facts(self) -> dict[str, Any]:
-        """Return what a model card says of the run, besides the model's options."""
+        """Return what a model card says of the run, besides the model's options.
+
+        `replay` is earlier data that is mixed into training, and `guards` are the callbacks that work against
+        forgetting.
+        """
         train_rows, replay_rows = (
             {dataset.name: dataset.row_count for dataset in self.data.sets.get(stage, [])}
             for stage in ("train", "replay")
@@ -148,9 +152,12 @@ class Run:
         }
 
     def identity(self) -> dict[str, object]:
-        """Return what a resume must not change: each step's examples, and the meaning of the optimizer's state."""
+        """Return what a resume must not change: each step's examples, and the meaning of the optimizer's state.
+
+        A checkpoint stores this, and a resume compares its own with it.
+        """
         micro_batches = self.trainer.accumulate_grad_batches
-        batch_limit = self.trainer.limit_train_batches  # a number of micro-batches, or a share of the epoch
+        batch_limit = self.trainer.limit_train_batches  # a number of micro-batches, or a fraction of the epoch
         return {
             **self.data.identity(),
             "global_batch_size": self.data.batch_size * micro_batches * self.trainer.world_size,

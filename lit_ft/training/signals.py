@@ -33,7 +33,7 @@ class Signals:
         if threading.current_thread() is not threading.main_thread() or self.received:
             return
         signal.signal(signal.SIGTERM, self._receive)
-        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a background job ignores Ctrl-C, and should go on so
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a background job must go on ignoring Ctrl-C
             signal.signal(signal.SIGINT, self._receive)
         if requeue_signal := _requeue_signal(self._trainer):
             signal.signal(requeue_signal, self._receive)
@@ -49,7 +49,7 @@ class Signals:
             os.write(2, b"\nStopping at the end of this step. Press Ctrl-C again to stop at once.\n")
 
     def exit(self, number: int) -> NoReturn:
-        """End the process because of a signal. If that was SLURM's warning, requeue the job first."""
+        """End the process because of signal `number`. If that was SLURM's time warning, requeue the job first."""
         if number == _requeue_signal(self._trainer) and self._trainer.is_global_zero:
             _requeue(str(requeued_job(self._trainer)))
         # Lightning's own launcher kills rank 0 as soon as a process that it started exits with an error.

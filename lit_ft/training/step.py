@@ -3,6 +3,10 @@
 An optimizer step has micro-batches, and a micro-batch is split into passes that fit in memory. The backward of each
 pass but the last runs here. The last is Lightning's, so that hooks get a loss with a graph and a strategy can reduce
 the gradients.
+
+A total is a count to divide by, such as the step's trained tokens. A stream is the sequences of a batch that are there
+for one loss: the main stream is the training data, and a callback may add another. A group is the sequences of one row
+that a loss compares, and is never split between passes.
 """
 
 import gc
@@ -52,7 +56,7 @@ class TrainingStep:
         objective: The loss of the main stream.
         optim: The options of the optimizer and its schedule, which are built here.
         trainer: The trainer of the fit.
-        sequence_parallel: How many ranks share each pass.
+        sequence_parallel: How many ranks each sequence is split over.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class TrainingStep:
 
         lr = optim.learning_rate(engine.spec.has_adapter, objective.default_lrs)
         parameters = engine.loaded.describe_trainable(self.backend, lr)
-        groups = build_groups(parameters, optim, lr, find_optimizer_spec(optim)[0].special)
+        groups = build_groups(parameters, optim, lr, find_optimizer_spec(optim)[0].special)  # such as Muon's matrices
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
         self.schedule = Schedule(self.optimizer, build_lr_factor(optim, lr, trainer.estimated_stepping_batches))
         self._step_in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
@@ -79,7 +83,7 @@ class TrainingStep:
         self.losses = {MAIN: StreamLoss(objective)}
         """The losses that are added up, by name. A callback may add its own for this fit."""
         self.totals: dict[str, float] = {"seconds": 0, "tokens": 0, "flops": 0}
-        """What this fit's steps have taken so far."""
+        """The time, tokens and FLOPs of this fit's steps so far, for the report. They divide no loss."""
         self.deferred: list[_DeferredLoss] | None = None
         """Inside a subclass's `training_step`, the losses whose gradient waits for `settle`. Otherwise it is None."""
 
@@ -92,12 +96,15 @@ class TrainingStep:
         self._latest_batch: Batch | None = None
 
     def prepare(self, share: StepShare, step: int) -> list[Batch]:
-        """Return a step's micro-batches as the objective prepares them. The loader calls this, on all ranks."""
+        """Return this rank's micro-batches of a step, as the objective prepares them from the rank's `share` of groups.
+
+        The loader calls this on all ranks, for an objective that overrides `prepare_step` or `counts`.
+        """
         self._start_step()
         return self._preparation.micro_batches(share, step)
 
     def _start_step(self) -> None:
-        """Start the step's clock and its count of computed tokens, and read its loss scale."""
+        """Start the step's clock and its count of computed tokens, and read fp16's loss scale, if there is one."""
         self._start_time = time.perf_counter()
         self._loss_scale = self.backend.loss_scale()
         self.engine.network.computed.clear()
@@ -106,7 +113,7 @@ class TrainingStep:
         """Return a micro-batch's share of the step's loss, times the number of micro-batches.
 
         Lightning divides by that number. Only the last pass has a graph in the result, and the gradient of the others
-        has been accumulated already.
+        has been accumulated already. `step` and `batch_idx` only seed the dropout.
         """
         if self._start_time is None:
             self._start_step()
@@ -155,7 +162,7 @@ class TrainingStep:
         return loss.detach()
 
     def _before_last_backward(self, loss: Tensor) -> None:
-        """Show the final loss to an optimizer that steps in backward, which skips the step if it is not finite."""
+        """Give the final loss to an optimizer that updates during backward, so it can skip a non-finite step."""
         if self._step_in_backward is not None:
             self._step_in_backward.begin(loss)
 
@@ -163,6 +170,7 @@ class TrainingStep:
         """Return the loss of several passes for a subclass to change, and leave their gradient to `settle`.
 
         The subclass may yet scale the loss, and a gradient that has been accumulated can't be scaled afterwards.
+        `seed` is the passes' dropout seed, with which `settle` repeats them exactly.
         """
         assert self.deferred is not None
         with torch.no_grad():
@@ -216,7 +224,7 @@ class TrainingStep:
             earlier_runs = self._micro_batch_runs[:-1]
 
     def _smaller_pass_tokens(self) -> int | None:
-        """Return about half the size of the latest micro-batch's passes, or None if it can't be split further."""
+        """Return about half the tokens of the latest micro-batch's passes, or None if it can't be split further."""
         batch = self._latest_batch
         if batch is None:
             return None
@@ -239,6 +247,8 @@ class TrainingStep:
 
     def add_penalty(self, label: str, penalty: Callable[[str, nn.Parameter], tuple[Tensor, Tensor]]) -> None:
         """Add to this step's loss a term that depends on the weights alone. Call it just before the last backward.
+
+        EWC's penalty, which pulls weights back to their earlier values, is one. Its gradient is added directly.
 
         Args:
             label: The name of the term among the metrics.

@@ -13,7 +13,7 @@ from lit_ft.training.signals import Signals, signal_name
 
 
 class _Interruption(NamedTuple):
-    """Why the ranks must pause together."""
+    """What the ranks have agreed to do before they go on: stop for a signal, save a checkpoint, or neither."""
 
     signal: int
     """The number of a signal that some rank has received, or 0."""
@@ -52,11 +52,11 @@ class StepControl(RunCallback):
         self.after_step()
 
     def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
-        """Refuse a change of accumulation, and round a fractional validation interval to whole steps."""
+        """Refuse a change of gradient accumulation, and round a fractional validation interval to whole steps."""
         if trainer.accumulate_grad_batches != self._micro_batches:
             raise UsageError("Steps are planned ahead, so trainer.accumulate_grad_batches can't change during a run.")
         interval = getattr(trainer, "val_check_interval", None)
-        if isinstance(interval, float):  # so that validation follows the same steps, however they are divided
+        if isinstance(interval, float):  # so that the same steps are validated, whatever the accumulation
             steps_between_validations = max(1, int(self.run.loop.steps_per_epoch * interval))
             trainer.val_check_batch = steps_between_validations * self._micro_batches
 
@@ -90,7 +90,10 @@ class StepControl(RunCallback):
             )
 
     def _agree_on_interruption(self) -> _Interruption:
-        """Return a signal that any rank has received, and whether any rank's clock says that a checkpoint is due."""
+        """Return a signal that any rank has received, and whether any rank's clock says that a checkpoint is due.
+
+        All ranks call this together.
+        """
         checkpoints = checkpoints_of(self.run)
         is_due_here = self.run.is_fit and checkpoints is not None and checkpoints.is_overdue
         of_ranks = self.run.backend.all_gather_object((self._signals.received, is_due_here))

@@ -1,4 +1,9 @@
-"""The micro-batches of a step whose objective overrides `prepare_step` or `counts`."""
+"""The micro-batches of a step whose objective overrides `prepare_step` or `counts`.
+
+A group is the sequences of one row that a loss compares. A stream is the groups that are there for one loss: the main
+stream is the training data, and a callback may add another. A total is a count over the whole step that a loss is
+divided by, such as the number of trained tokens.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -19,7 +24,7 @@ class _RankReport(NamedTuple):
     totals: dict[str, Counter[str]]
     """The rank's totals of each stream."""
     tokens_hash: int | None
-    """A hash of its groups' tokens, if other ranks must have the same."""
+    """A hash of its groups' tokens, under sequence parallelism, where other ranks must have the same."""
 
 
 class StepPreparation:
@@ -28,7 +33,7 @@ class StepPreparation:
     Args:
         engine: The trained model.
         objective: The objective of the main stream.
-        sequence_parallel: How many adjacent ranks share each pass, and so have the same groups.
+        sequence_parallel: How many adjacent ranks each sequence is split over. They all have the same groups.
     """
 
     def __init__(self, engine: Engine, objective: Objective, sequence_parallel: int) -> None:
@@ -38,7 +43,10 @@ class StepPreparation:
         self._sampler: Sampler | None = None
 
     def micro_batches(self, share: StepShare, step: int) -> list[Batch]:
-        """Return this rank's micro-batches of a step, with the totals of all ranks. All ranks call this together."""
+        """Return this rank's micro-batches of a step, with the totals of all ranks. All ranks call this together.
+
+        `share` says which of the step's groups fall to this rank, and `step` is the step's number.
+        """
         context = StepContext(
             step=step,
             step_size=len(share.step_groups),
@@ -65,7 +73,7 @@ class StepPreparation:
         return batches
 
     def _get_sampler(self) -> Sampler:
-        """Return the fit's sampler, which is made only for an objective that asks for it."""
+        """Return the sampler that generates from the trained model. It is made when an objective first asks."""
         if self._sampler is None:
             self._sampler = LocalSampler(self._engine)
         return self._sampler
@@ -79,7 +87,7 @@ class StepPreparation:
             )
 
     def _sum_over_ranks(self, report: _RankReport) -> dict[str, Totals]:
-        """Return the totals of each stream over all ranks, where the ranks that share their passes count once."""
+        """Return each stream's totals over all ranks. Sequence-parallel ranks with the same groups count once."""
         reports = self._engine.backend.all_gather_object(report)
         step_totals = {stream: Counter[str]() for stream in report.totals}
         for first_rank in range(0, len(reports), self._sequence_parallel):

@@ -1,4 +1,4 @@
-"""Making the two searches of Lightning's `Tuner` work on planned steps."""
+"""Making the searches of Lightning's `Tuner`, for a learning rate and a batch size, work with our training step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -34,7 +34,11 @@ class Tuning:
     def _find_lr(
         self, search: Callable[..., Any], *args: object, update_attr: bool, attr_name: str, **kwargs: object
     ) -> object:
-        """Run Lightning's learning rate sweep, restore the weights, and set `model.optim.lr` to its suggestion."""
+        """Run Lightning's learning rate sweep, restore the weights, and set `model.optim.lr` to its suggestion.
+
+        `search` is Lightning's own function, whose result is returned. `update_attr` says whether to apply the
+        suggestion. If `attr_name` names another attribute, Lightning sets that one and `model.optim.lr` stays.
+        """
         run, module = self.run, self.run.module
         prepare_model(run)
         starting_weights = {name: _copy_to_host(weight) for name, weight in module.engine.weights().items()}
@@ -61,9 +65,10 @@ class Tuning:
         yield module, "on_train_batch_end", finish_step
 
     def _find_batch_size(self, mode: str, upper_bound: int) -> int:
-        """Set `data.batch_size` to the largest that takes one pass, and return it.
+        """Set `data.batch_size` to the largest that is computed in one forward pass, and return it.
 
         No size runs out of memory, because a micro-batch is split into passes that fit. So nothing needs trying.
+        The size is at most `upper_bound`, and a power of two if `mode` is `power`.
         """
         run, data = self.run, self.run.data
         if not data.sets["train"]:

@@ -14,7 +14,8 @@ MicroBatchRun = Callable[[], object]
 def closure_override(trainer: Trainer, run: Callable[[MicroBatchRun], object]) -> tuple[object, str, object]:
     """Return an override that has Lightning hand each micro-batch to `run`, which returns what running it returned.
 
-    No public hook surrounds both the forward and the backward pass of every micro-batch.
+    `run` can then repeat a micro-batch that has run out of memory. No public hook surrounds both the forward and the
+    backward pass. The override is an object, an attribute's name and a value, for `overriding` to apply.
     """
     loop = trainer.fit_loop.epoch_loop.automatic_optimization
 

@@ -1,4 +1,4 @@
-"""Lightning's training loop, with a place between optimizer steps at which the run can be saved or moved."""
+"""Lightning's training loop, with a place between optimizer steps at which a run can be saved or rolled back."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +38,10 @@ class StepLoop(_TrainingEpochLoop):
         return self._accumulated_batches_reached() or self._num_ready_batches_reached()
 
     def seek(self, step: int) -> None:
-        """Set Lightning's counters as if `step` steps had been taken. The loader must have been moved there already."""
+        """Set Lightning's counters as if `step` steps had been taken, for a resume or a rollback.
+
+        The training loader must have been moved to that step already.
+        """
         fit_loop = self.trainer.fit_loop
         accumulation = self.trainer.accumulate_grad_batches
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)

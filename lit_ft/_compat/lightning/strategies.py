@@ -19,7 +19,7 @@ def forks(strategy: Strategy) -> bool:
 
 
 def ddp_options(strategy: Strategy) -> dict[str, object]:
-    """Return the strategy's own dict of arguments for `DistributedDataParallel`, or an empty one if it has none."""
+    """Return the strategy's arguments for `DistributedDataParallel`, to read or change in place, or else `{}`."""
     return getattr(strategy, "_ddp_kwargs", {})
 
 
@@ -47,7 +47,7 @@ def register_strategy(name: str, strategy_class: type[Strategy], description: st
 def allow_fsdp_on_cpu() -> None:
     """Keep a `Trainer` from refusing the name `fsdp` without a GPU.
 
-    It does so before it knows that the model would make the strategy FSDP2, which runs on a CPU too.
+    It refuses before it sees a lit-ft model, which would replace that strategy with FSDP2. That runs on a CPU too.
     """
     FSDPStrategy._registered_strategies = [name for name in FSDPStrategy._registered_strategies if name != "fsdp"]
 

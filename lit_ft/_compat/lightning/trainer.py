@@ -38,7 +38,7 @@ Trainer.__init__ = _noting_arguments(Trainer.__init__)  # type: ignore[method-as
 
 
 def _has_argument(trainer: Trainer, name: str) -> bool:
-    """Return whether the trainer was given this argument. One that was built before the patch has no note."""
+    """Return whether the trainer was given this argument. For one built before the patch, return False."""
     return name in getattr(trainer, "_given_arguments", ())
 
 
@@ -124,7 +124,7 @@ class _PathNotingConnector(_CheckpointConnector):
 
 
 def requested_checkpoint(trainer: Trainer) -> str | None:
-    """Return the `ckpt_path` of the trainer's present call, and forget it."""
+    """Return the `ckpt_path` of the trainer's present call, which `NotesCheckpointPath` has noted, and forget it."""
     return vars(trainer._checkpoint_connector).pop("_requested", None)
 
 
@@ -139,7 +139,10 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore_plugin_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Give the module, the data module, the callbacks and the precision plugin their state, as Lightning would."""
+    """Give the module, the data module, the callbacks and the precision plugin their state, as Lightning would.
+
+    A resume needs this because Lightning is told that there is no `ckpt_path`, and so restores nothing by itself.
+    """
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = checkpoint
     trainer.lightning_module.on_load_checkpoint(checkpoint)
