@@ -48,7 +48,10 @@ def require_installed(strategy: object) -> None:
 
 
 def adopt_strategy(trainer: Trainer) -> None:
-    """Make the trainer's strategy one that gives the same result as one process, or refuse it."""
+    """Make the trainer's strategy one that gives the same result as one process, or refuse it.
+
+    Call this as a run starts, before the strategy is set up. It changes or replaces the trainer's strategy object.
+    """
     if lightning.strategy_name(trainer) == "fsdp" and isinstance(trainer.strategy, FSDPStrategy):
         lightning.replace_strategy(trainer, FSDP2Strategy())
     strategy = trainer.strategy
@@ -76,7 +79,7 @@ def _set_timeout_from_environment(strategy: Strategy) -> None:
 
 
 def _convert_to_our_subclass(strategy: Strategy) -> None:
-    """Give one of Lightning's sharding strategies lit-ft's corrections. The object keeps the user's settings."""
+    """Turn Lightning's DeepSpeed or FSDP2 strategy into lit-ft's subclass in place, keeping the user's settings."""
     if type(strategy) is DeepSpeedStrategy:
         lightning.convert_to_subclass(strategy, ZeROStrategy)
     elif type(strategy) is ModelParallelStrategy:
@@ -104,7 +107,10 @@ def _refuse_if_unsupported(strategy: Strategy) -> None:
 
 
 def single_device(backend: Backend) -> Backend:
-    """Return a backend for this rank's device by itself, in the precision of the run that `backend` serves."""
+    """Return a backend for this rank's device by itself, in the precision of the run that `backend` serves.
+
+    It serves an unsharded copy of the model that one rank runs without the others, as for generating data.
+    """
     plugin: Precision | None = backend.strategy.precision_plugin
     is_unsharded = isinstance(backend.strategy, SingleDeviceStrategy | DDPStrategy) and not backend.flattens_parameters
     if not is_unsharded:  # a sharding strategy's plugin may work only with that strategy

@@ -2,6 +2,9 @@
 
 A rank holds a *shard* of each parameter: all of it here, some matrix rows under FSDP, and a flat range under ZeRO.
 Checkpoints, exports and EWC are written once, in terms of `master`, `shard_of` and `all_gather`.
+
+A step is one update of the weights, and a micro-batch is one call of `training_step`. A micro-batch is computed in one
+or more *passes*, each a forward and a backward computation that fits in memory. Lightning runs the last one's backward.
 """
 
 from collections import deque
@@ -109,7 +112,7 @@ class Backend:
 
     @property
     def forks(self) -> bool:
-        """Whether each call of the trainer runs in processes that end with it."""
+        """Whether each call of the trainer runs in processes that end with it, as under `ddp_spawn`."""
         return lightning.forks(self.strategy)
 
     @property
@@ -130,7 +133,7 @@ class Backend:
         return not lightning.ddp_options(self.strategy).get("static_graph")
 
     def agree_on_pass_count(self, needed: int) -> int:
-        """Return how many passes this rank must make of a micro-batch that by itself takes `needed`.
+        """Return how many passes this rank must split a micro-batch into, if its own data takes `needed`.
 
         Under sharding every pass has collectives, so all ranks make as many as the rank that needs the most.
         """
@@ -153,12 +156,18 @@ class Backend:
 
     @contextmanager
     def inference(self, network: nn.Module) -> Iterator[None]:
-        """Surround forward passes that no optimizer step follows."""
+        """Surround forward passes that no optimizer step follows.
+
+        There is nothing to do here. FSDP frees the weights that it has gathered for `network`.
+        """
         yield
 
     @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:
-        """Surround a forward pass and its `torch.autograd.grad`, whose results are not reduced over the ranks."""
+        """Surround a forward pass and its `torch.autograd.grad`, whose results are not reduced over the ranks.
+
+        It is for gradients that are measured and not trained on, such as those of EWC's Fisher information.
+        """
         with self.inference(network):
             yield
 
@@ -169,7 +178,10 @@ class Backend:
         return self
 
     def future_shard_of(self, whole: Tensor) -> Tensor:
-        """Return the view of a parameter's values that this rank will keep once `shard_model` has run."""
+        """Return the view of a parameter's values that this rank will keep once `shard_model` has run.
+
+        Loading uses it to read only that part of a weight from the model's files.
+        """
         return whole
 
     def shard_model(
@@ -257,13 +269,16 @@ class Backend:
     # Gradients
 
     def is_step_boundary(self) -> bool:
-        """Return whether the optimizer really steps after this call of `on_before_optimizer_step`."""
+        """Return whether the optimizer really steps after this call of `on_before_optimizer_step`.
+
+        It always does, except under DeepSpeed, where Lightning calls that hook after every micro-batch.
+        """
         return True
 
     def add_to_gradients(self, parameters: NamedParameters, term: GradientTerm) -> None:
         """Have a term added to each parameter's gradient, once, before the norm is measured.
 
-        Call this just before the step's last backward pass.
+        This is how EWC applies its penalty. Call it just before the step's last backward pass.
         """
         self._gradient_term = term
 
@@ -324,9 +339,9 @@ class Backend:
         return value
 
     def load_optimizer_state(self, optimizer: Optimizer, parameters: NamedParameters, state: OptimizerState) -> None:
-        """Give the optimizer this rank's share of a checkpoint's state.
+        """Give the optimizer this rank's shards of a checkpoint's state.
 
-        The groups' settings stay as they are configured, so a learning rate that is given for the resumed run wins.
+        The parameter groups keep their configured settings, so a learning rate that is given for the resumed run wins.
         """
         # torch's state dict knows a parameter by its index, counted through all the groups.
         ordered: list[nn.Parameter] = []
@@ -395,7 +410,8 @@ class Backend:
     def all_gather_object(self, value: T, channel: str = "") -> list[T]:
         """Return every rank's value, in the order of the ranks.
 
-        A background thread needs a `channel` of its own, which the main thread must have used first.
+        A `channel` names a separate process group, so that two threads' exchanges don't mix. A background thread needs
+        one of its own, which the main thread must have used first.
         """
         values = [value] * self.world_size
         if self.world_size > 1:
@@ -403,7 +419,7 @@ class Backend:
         return values
 
     def sequence_group(self, size: int) -> SequenceGroup | None:
-        """Return the `size` ranks with which this one divides each pass's tokens, or None if `size` is 1."""
+        """Return this rank's group of `size` ranks for sequence parallelism, or None if `size` is 1."""
         return sequence_group(dist.group.WORLD, size) if size > 1 else None
 
 
@@ -414,9 +430,10 @@ def _exhaust(values: Iterator[object]) -> None:
 
 @cache
 def _host_group(world: dist.ProcessGroup, channel: str) -> dist.ProcessGroup:
-    """Return a gloo group of all ranks, one for each channel.
+    """Return a gloo group of all ranks, one for each `channel` of `all_gather_object`.
 
-    Through NCCL, an exchange of objects would wait for the device to finish its work.
+    Through NCCL, an exchange of objects would wait for the device to finish its work. `world` is the default process
+    group, so the cache gives new groups once that has been replaced.
     """
     if "gloo" in dist.get_backend(world) and not channel:
         return world

@@ -19,7 +19,7 @@ from lit_ft.common.errors import UsageError
 
 _FAILURE_POLL_SECONDS = 0.25
 _INFORMED_POLL_SECONDS = 0.02
-_GRACE_SECONDS = 3.0  # in which a rank may meet the same error by itself
+_GRACE_SECONDS = 3.0  # how long a rank may take to raise the same error by itself before it is ended
 _call_numbers = itertools.count()
 
 
@@ -43,7 +43,7 @@ class FailureWatch(Callback):
         self._stop_watching()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: BaseException) -> None:
-        """Tell the other ranks of the error, and wait until they know, since this process may serve the store."""
+        """Tell the other ranks of the error, and wait until they know, as the store may end with this process."""
         self._stop_watching()
         if not _is_distributed() or not isinstance(error, Exception):
             return

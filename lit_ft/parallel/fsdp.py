@@ -33,7 +33,7 @@ class FSDP2Strategy(DataParallelOnly):
         **options: The arguments of `ModelParallelStrategy`.
     """
 
-    within_nodes = False  # for an object that got this class without `__init__`
+    within_nodes = False  # for a user's `ModelParallelStrategy`, which is given this class without `__init__`
 
     def __init__(self, offload: bool = False, within_nodes: bool = False, **options: Any) -> None:
         super().__init__(tensor_parallel_size=1, **options)
@@ -44,11 +44,11 @@ class FSDP2Strategy(DataParallelOnly):
         """Do nothing, because `FSDPBackend.shard_model` has placed everything."""
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        """Return no weights. The module adds them to a checkpoint, in the form that every strategy shares."""
+        """Return no weights. The LightningModule adds them to a checkpoint, in one form for all strategies."""
         return {}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """Return no state. The module adds it to a checkpoint, in the form that every strategy shares."""
+        """Return no state. The LightningModule adds it to a checkpoint, in one form for all strategies."""
         return {}
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -59,8 +59,8 @@ class FSDP2Strategy(DataParallelOnly):
 class FSDPBackend(Backend):
     """The backend for FSDP2.
 
-    It also shards a frozen model beside one under ZeRO 3. Its `strategy` is then DeepSpeed's, and has neither a mesh
-    nor the options of `FSDP2Strategy`.
+    Under ZeRO 3 it also shards a frozen model, such as a teacher. Its `strategy` is then DeepSpeed's, and has neither
+    a mesh nor the options of `FSDP2Strategy`.
     """
 
     strategy: FSDP2Strategy
@@ -86,7 +86,10 @@ class FSDPBackend(Backend):
         return Sharding.fsdp(self.shard_count, offload=getattr(self.strategy, "offload", False))
 
     def future_shard_of(self, whole: Tensor) -> Tensor:
-        """Return the range of a parameter's first dimension that this rank will keep once `shard_model` has run."""
+        """Return the range of a parameter's first dimension that this rank will keep once `shard_model` has run.
+
+        Loading uses it to read only that part of a weight from the model's files.
+        """
         return _chunk(whole, self.rank % self.shard_count, self.shard_count)
 
     def shard_model(
@@ -94,7 +97,8 @@ class FSDPBackend(Backend):
     ) -> None:
         """Apply `fully_shard` to each block, and then to the rest of the network.
 
-        Unless each rank `has_local_values` values for its shard, a unit first gets rank 0's values.
+        With `has_local_values`, each rank has loaded the values of its own shards. Otherwise rank 0's are broadcast
+        first, a block at a time. `dtype` is the compute dtype, in which weights are gathered.
         """
         mesh = self._make_mesh()
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -20,18 +20,19 @@ class _Thresholds(NamedTuple):
     trim: int
     """Free memory at the top of the heap is returned once there is this much."""
     mmap: int
-    """A block of this size is mapped by itself, and is returned as soon as it is freed."""
+    """An allocation of at least this size is mapped by itself, and is returned as soon as it is freed."""
 
 
 _KEEP_FREED = _Thresholds(trim=2**31 - 1, mmap=_LARGEST_MMAP_THRESHOLD)
 _RETURN_FREED = _Thresholds(trim=2**17, mmap=2**18)
-# glibc can't be asked for its values. It arrives at these by itself once large blocks have been freed.
+# These are set after a run, because glibc can't be asked for its earlier values. It arrives at these by itself once
+# large allocations have been freed.
 _GLIBC_SETTLED = _Thresholds(trim=2 * _LARGEST_MMAP_THRESHOLD, mmap=_LARGEST_MMAP_THRESHOLD)
 
 
 @contextmanager
 def tuned_malloc(sharded: bool) -> Iterator[None]:
-    """Have malloc keep freed memory for the length of a block, or return it at once if the run is `sharded`.
+    """Have malloc keep freed memory inside the `with` block, or return it at once if the run is `sharded`.
 
     Keeping it spares each forward pass a page fault for every page that it uses. But under sharding, gathered weights
     would leave holes in the heap between the shards that stay, and the holes would take most of what sharding saves.

@@ -1,4 +1,8 @@
-"""Sequence parallelism as in Ulysses: each rank has some of a pass's tokens, and in attention some of the heads."""
+"""Sequence parallelism as in Ulysses: each rank has some of a pass's tokens, and in attention some of the heads.
+
+A pass is one forward and backward computation, whose sequences are packed into one. Each rank has an equal, consecutive
+part of that, its local tokens. Attention needs all tokens, so around it the ranks exchange tokens for heads.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -26,14 +30,20 @@ class SequenceGroup:
     size: int
 
     def to_heads(self, states: Tensor, heads_per_rank: list[int]) -> Tensor:
-        """Exchange (all heads, local tokens, head size) for (local heads, all tokens, head size)."""
+        """Exchange (all heads, local tokens, head size) for (local heads, all tokens, head size).
+
+        Call this on the queries, keys and values before attention. `heads_per_rank` says how many heads each rank gets.
+        """
         local_heads = heads_per_rank[self.rank]
         received = _AllToAll.apply(states, heads_per_rank, [local_heads] * self.size, self.group)
         by_rank = received.unflatten(0, (self.size, -1))  # (ranks, local heads, local tokens, head size)
         return by_rank.transpose(0, 1).flatten(1, 2)
 
     def to_tokens(self, states: Tensor, heads_per_rank: list[int]) -> Tensor:
-        """Exchange (all tokens, local heads, head size) for (local tokens, all heads, head size)."""
+        """Exchange (all tokens, local heads, head size) for (local tokens, all heads, head size).
+
+        Call this on attention's output, with the `heads_per_rank` that `to_heads` was given for the queries.
+        """
         local_heads = heads_per_rank[self.rank]
         by_rank = states.unflatten(0, (self.size, -1))  # (ranks, local tokens, local heads, head size)
         outgoing = by_rank.transpose(1, 2).flatten(0, 1)  # (ranks × local heads, local tokens, head size)
@@ -41,7 +51,10 @@ class SequenceGroup:
         return received.transpose(0, 1)
 
     def all_tokens(self, states: Tensor) -> Tensor:
-        """Gather (local tokens, hidden) into (all tokens, hidden). Backward sums the ranks' gradients."""
+        """Gather (local tokens, hidden) into (all tokens, hidden). Backward sums the ranks' gradients.
+
+        It is called on the last hidden states, so that every rank has those of the whole packed sequence.
+        """
         return _AllGather.apply(states, self)
 
 

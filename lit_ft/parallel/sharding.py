@@ -44,6 +44,8 @@ class Sharding:
     def from_strategy(cls, strategy: str | Namespace, ranks: int, local_ranks: int) -> "Sharding":
         """Return the sharding that a value of `trainer.strategy` would give, without building the strategy.
 
+        The `plan` command uses it to estimate a run's memory without starting the ranks.
+
         Args:
             strategy: A registered name, or a parsed config with a `class_path` and `init_args`.
             ranks: The number of ranks in all.

@@ -1,4 +1,8 @@
-"""DeepSpeed's ZeRO, under which each rank keeps a range of a flat fp32 copy of each parameter group."""
+"""DeepSpeed's ZeRO, under which each rank keeps a range of a flat fp32 copy of each parameter group.
+
+Those copies, the flat buffers, hold the master weights, which the optimizer updates. Forward passes read the model's
+own parameters, which are copied from them after each step.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,8 +34,8 @@ from lit_ft.parallel.zero_strategy import ZeROStrategy
 class ZeROBackend(Backend):
     """The backend for ZeRO's stages 1 to 3. A shard is a range of the flattened parameter, and may be empty.
 
-    At stages 1 and 2 only the master weights are sharded. At stage 3 the parameters are too, and a rank's partition of
-    one, in the compute dtype, is called its working shard.
+    At stages 1 and 2 the master weights are sharded, and the model's parameters are whole. At stage 3 those are sharded
+    too, and a rank's partition of one, in the compute dtype, is called its working shard.
     """
 
     strategy: ZeROStrategy
@@ -63,7 +67,10 @@ class ZeROBackend(Backend):
         return FSDPBackend(self.strategy) if self.shards_weights else Backend(self.strategy)
 
     def future_shard_of(self, whole: Tensor) -> Tensor:
-        """Return the range of a flattened parameter that this rank will keep once `shard_model` has run."""
+        """Return the range of a flattened parameter that this rank will keep once `shard_model` has run.
+
+        At stage 3, loading uses it to read only that part of a weight from the model's files.
+        """
         size = -(-whole.numel() // self.world_size)  # rounded up
         return whole.flatten()[self.rank * size :][:size]
 
@@ -72,7 +79,8 @@ class ZeROBackend(Backend):
     ) -> None:
         """Partition the network's parameters at stage 3, and set the units in which they are gathered.
 
-        Each rank keeps its own values for its partitions if it `has_local_values`, and otherwise gets those of rank 0.
+        With `has_local_values`, each rank has loaded the values of its own partitions. Otherwise it gets rank 0's.
+        The parameters are cast to `dtype`, the compute dtype.
         """
         if not self.shards_weights:
             return
@@ -88,7 +96,7 @@ class ZeROBackend(Backend):
             set_z3_leaf_module(block, True)
             block.register_forward_pre_hook(_require_input_gradient)
 
-        # The rest stays gathered for the whole pass, because ranks call the head different numbers of times.
+        # The rest stays gathered for the whole pass, because ranks call the LM head different numbers of times.
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         for parameter in network.parameters():
             if parameter not in in_blocks:
@@ -171,7 +179,10 @@ class ZeROBackend(Backend):
         return self.strategy.engine.is_gradient_accumulation_boundary()
 
     def extra_backward(self, loss: Tensor) -> None:
-        """Add the gradients of `loss` to those of the step, without DeepSpeed taking it as the step's last pass."""
+        """Add the gradients of `loss` to those of the step, without DeepSpeed taking it as the step's last pass.
+
+        A micro-batch that doesn't fit in memory at once has several backward passes. This runs all but the last.
+        """
         engine = self.strategy.engine
         engine.set_gradient_accumulation_boundary(False)
         engine.backward(loss, scale_wrt_gas=False)
@@ -187,6 +198,8 @@ class ZeROBackend(Backend):
 
     def add_to_gradients(self, parameters: NamedParameters, term: GradientTerm) -> None:
         """Have a term added to each parameter's gradient during the next backward pass.
+
+        This is how EWC applies its penalty. `term` gives this rank's shard for a parameter's name and the parameter.
 
         Each rank adds its shard before the gradients are averaged over the ranks. Afterwards would be too late, since
         with offload DeepSpeed has measured the norm by then.
@@ -236,7 +249,7 @@ class ZeROBackend(Backend):
         }
 
     def load_optimizer_state(self, optimizer: Optimizer, parameters: NamedParameters, state: OptimizerState) -> None:
-        """Replace the state of the flat buffers with this rank's share of a checkpoint's state."""
+        """Replace the state of the flat buffers with this rank's shards of a checkpoint's state."""
         state_by_buffer = self._zero_optimizer.optimizer.state
         state_by_buffer.clear()
         if not state:
@@ -257,7 +270,10 @@ class ZeROBackend(Backend):
 
 
 def _initial_state(buffer: Tensor, sample_value: object) -> object:
-    """Return an entry of a flat buffer's optimizer state: zeros for one with a value per weight, or else the scalar."""
+    """Return an entry of a flat buffer's optimizer state: zeros for one with a value per weight, or else the scalar.
+
+    `sample_value` is the same entry of any one parameter in the checkpoint, such as its "exp_avg" or "step".
+    """
     if getattr(sample_value, "ndim", 0):
         return torch.zeros_like(buffer)
     return sample_value.to(buffer.device, copy=True) if isinstance(sample_value, Tensor) else sample_value
@@ -267,7 +283,7 @@ def _require_input_gradient(block: nn.Module, inputs: tuple[Tensor, ...]) -> tup
     """Make a trained block's hidden states require a gradient, as a forward pre-hook.
 
     DeepSpeed frees a block's weights when its input has got a gradient. If the input needs none, it frees them before
-    the block's backward has run.
+    the block's backward has run. The result is the block's new inputs, or None to keep them.
     """
     if not inputs or inputs[0].requires_grad:
         return None

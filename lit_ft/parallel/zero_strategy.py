@@ -38,12 +38,15 @@ class ZeROStrategy(OpenDeepSpeed):
     """DeepSpeed's engine. There is none outside a fit, except at stage 3."""
 
     def check_config(self, trainer: Trainer) -> None:
-        """Refuse a DeepSpeed config or trainer options that would change the result, or that checkpoints can't read."""
+        """Refuse a DeepSpeed config or trainer options that lit-ft doesn't support.
+
+        Those would train differently from one process, or keep state in a form that lit-ft's checkpoints can't read.
+        """
         if '"auto"' in json.dumps(self.config):
             raise UsageError(
                 "The DeepSpeed config has values of 'auto', which only transformers' Trainer fills in. Remove them."
             )
-        if not self.is_config_final:  # a final one has the keys that Lightning has written
+        if not self.is_config_final:  # once it is final, Lightning itself has written some of these keys
             for key, option in _OPTION_FOR_KEY.items():
                 if key in self.config:
                     raise UsageError(f"The DeepSpeed config sets {key!r}. Remove that, and use {option}.")
@@ -157,7 +160,10 @@ class ZeROStrategy(OpenDeepSpeed):
         return nullcontext()
 
     def init_deepspeed(self) -> None:
-        """Build DeepSpeed's engine if this call needs one, in place of any that an earlier call left on the module."""
+        """Build DeepSpeed's engine if this call needs one, in place of any that an earlier call left on the module.
+
+        A call is one of `fit`, `validate`, `test` or `predict`. Only `fit` needs an engine, except at stage 3.
+        """
         module = self.lightning_module
         assert module is not None
         previous_engine = vars(module).pop("_zero_engine", None)
@@ -178,7 +184,7 @@ class ZeROStrategy(OpenDeepSpeed):
         return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
     def teardown(self) -> None:
-        """End the call, and at stage 3 leave the module on its device.
+        """End the trainer's call, and at stage 3 leave the module on its device.
 
         Lightning would move the partitioned parameters to the CPU, where a later call can't use them.
         """
@@ -188,11 +194,11 @@ class ZeROStrategy(OpenDeepSpeed):
             super().teardown()
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        """Return no weights. The module adds them to a checkpoint, in the form that every strategy shares."""
+        """Return no weights. The LightningModule adds them to a checkpoint, in one form for all strategies."""
         return {}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """Return no state. The module adds it to a checkpoint, in the form that every strategy shares."""
+        """Return no state. The LightningModule adds it to a checkpoint, in one form for all strategies."""
         return {}
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

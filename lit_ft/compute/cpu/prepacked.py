@@ -16,8 +16,8 @@ from lit_ft._compat.torch import onednn_linear, prepack, write_count
 
 LinearLayer: TypeAlias = nn.Linear | Conv1D
 
-# In these dtypes the product itself is slow. In training, copies would save only a tenth of the time, for twice the
-# weights' memory.
+# In these dtypes the product itself is slow. In training, prepacked copies would save only a tenth of the time, for
+# twice the weights' memory, so none are made.
 _TRAINS_WITHOUT_COPIES = {torch.float32}
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -51,10 +51,13 @@ class PrepackedWeight:
         self._versions: list[tuple[int, int]] = []
         """Each parameter's address and count of writes, when the copies were last discarded."""
         self._first_slices: list[Tensor] = []
-        """Each parameter's `[0]` at that time."""
+        """Each parameter's first row, or a bias's first value, at that time."""
 
     def prepare(self) -> bool:
-        """Return whether the weights are constant CPU tensors in the coming pass, and discard copies that are stale."""
+        """Return whether the weights are constant CPU tensors in the coming pass, and discard copies that are stale.
+
+        Call this before each forward pass, and use `matmul` and `bias` in it only if the result is True.
+        """
         parameters = [parameter for layer in self.layers for parameter in layer.parameters(recurse=False)]
         may_train = self._training or torch.is_grad_enabled()
         if may_train and any(parameter.requires_grad for parameter in parameters):
@@ -62,7 +65,8 @@ class PrepackedWeight:
         if not all(type(parameter) is nn.Parameter and parameter.is_cpu for parameter in parameters):
             return False
 
-        # A callback may write to frozen weights. A write through `.data`, as in peft's merge, shows only in the values.
+        # A callback may write to frozen weights. A write through `.data`, as in peft's merge, isn't counted, so the
+        # first values are compared too.
         versions = [(parameter.data_ptr(), write_count(parameter)) for parameter in parameters]
         first_slices = [parameter.data[0] for parameter in parameters]
         if versions != self._versions or not all(map(torch.equal, first_slices, self._first_slices)):
@@ -83,7 +87,10 @@ class PrepackedWeight:
         return torch.cat(biases).to(self.dtype)
 
     def matmul(self, inputs: Tensor, backward: bool = False) -> Tensor:
-        """Compute `inputs @ W.T`, or with `backward` `inputs @ W`, which turns an output's gradient into an input's."""
+        """Compute `inputs @ W.T`, or with `backward` `inputs @ W`, which turns an output's gradient into an input's.
+
+        That is from (tokens, in_features) to (tokens, sum of `widths`), or the reverse. The bias is not added.
+        """
         if backward not in self._copies:
             matrices = [_matrix(layer).detach().to(self.dtype) for layer in self.layers]
             if self._training and self.dtype in _TRAINS_WITHOUT_COPIES:
@@ -94,7 +101,7 @@ class PrepackedWeight:
 
 
 def is_worthwhile(dtype: torch.dtype, training: bool) -> bool:
-    """Return whether `PrepackedWeight` is faster here than torch's own matmul.
+    """Return whether `PrepackedWeight` is faster on this CPU than torch's own matmul.
 
     Where it makes no copies, oneDNN gains only by AVX512, which torch's own matmul leaves unused on AMD.
     """

@@ -1,1 +1,1 @@
-"""Kernels that only a CUDA GPU uses. Each must match the portable code in a trial before it is trusted."""
+"""Kernels that only a CUDA GPU uses. Each must match plain PyTorch code in a trial before it is trusted."""

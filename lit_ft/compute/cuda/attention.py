@@ -1,4 +1,9 @@
-"""The choice of the kernel that computes a layer's attention over a prefix tree on a GPU."""
+"""The choice of the kernel that computes a layer's attention over a prefix tree on a GPU.
+
+The tree is the layout of a packed sequence: all sequences of a forward pass as one, with each shared prefix once. The
+portable code is `TreeMask`, which is plain PyTorch for any device. A kernel is used only after a trial, in which it
+must give that code's results on a small tree.
+"""
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
@@ -31,7 +36,10 @@ _TRIAL_WINDOW = 70
 
 
 def mask_for(tree: Tree, rule: MaskFunction, device: torch.device) -> Mask:
-    """Return the mask that computes attention over the tree in the fastest way that the device has."""
+    """Return the mask that computes attention over the tree in the fastest way that the device has.
+
+    `rule` is the layer's mask function from transformers, which says whether a query may see a key, as in a window.
+    """
     return KernelMask(tree, rule, device) if device.type == "cuda" else TreeMask(tree, rule, device)
 
 
@@ -49,7 +57,10 @@ class KernelMask(Mask):
         self._kernels: dict[str, Kernel] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Compute attention with the first kernel that supports this layer and passes its trial."""
+        """Compute attention with the first kernel that supports this layer and passes its trial.
+
+        The inputs are (heads, tokens, head_dim), and the result is (tokens, heads, head_dim).
+        """
         head_shapes = tuple(states.shape[::2] for states in (query, key, value))  # (heads, head_dim) of each
         variant = head_shapes, value.dtype, scoring.softcap, scoring.sinks is None
         for name in self._candidates(key, value, scoring):
@@ -75,7 +86,7 @@ class KernelMask(Mask):
         return names
 
     def kernel(self, name: str) -> Kernel:
-        """Return the named kernel, set up for this tree once for all the layers that share the mask."""
+        """Return the kernel `FLASH` or `FLEX`, set up for this tree once for all the layers that share the mask."""
         if name not in self._kernels:
             if name == FLASH and self._window is not None:
                 self._kernels[name] = Flash(self.tree, self._window, self._device)

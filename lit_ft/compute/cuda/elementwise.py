@@ -1,7 +1,8 @@
 """Chains of elementwise operations that a GPU compiles into one kernel each, for any number of tokens.
 
-The functions here are written for the compiler, which fuses away their temporary tensors. Their names appear in the log
-if they fail their trial.
+The functions here are written for the compiler, which fuses away their temporary tensors. Each is paired with a
+portable form, which is plain PyTorch for any device, and is used only if it gives that form's results in a trial on
+its first input of each kind. If it doesn't, its name appears in the log.
 """
 
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class CompiledOnGpu:
         return self.portable(inputs, *others)
 
     def compiled(self, *arguments: Tensor | float) -> tuple[Tensor, ...]:
-        """Run the compiled form, with grad mode and autocast held constant so that neither causes a recompilation."""
+        """Run the compiled form, with grad mode and autocast both turned off so that neither causes a recompilation."""
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             return self._compiled(*map(_for_compiler, arguments))
 
@@ -104,7 +105,7 @@ def rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's cross-entropy, (tokens, 1), and its gradient `softmax(logits) - one_hot(targets)`.
 
-    `logits` is (tokens, vocabulary) and `targets` is (tokens, 1).
+    `logits` and the gradient are (tokens, vocabulary), and `targets` has the right token ids as (tokens, 1).
     """
     logits_fp32 = logits.float()
     logsumexp = logits_fp32.logsumexp(-1, keepdim=True)

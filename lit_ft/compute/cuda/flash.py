@@ -1,5 +1,6 @@
 """Attention over any prefix tree by FlashAttention's variable-length kernel.
 
+The tree is the layout of a packed sequence: all sequences of a forward pass as one, with each shared prefix once.
 A branch is a run of tokens that one sequence adds to the tree. To the kernel, each branch is a sequence of queries,
 whose keys are gathered from the branch's ancestors and the branch itself. The kernel aligns the causal mask and the
 sliding window with the end of the keys, which is where the branch's queries are.
@@ -20,7 +21,7 @@ from lit_ft.compute.attention import Scoring
 from lit_ft.compute.autograd import AutogradContext
 from lit_ft.compute.tree import Tree
 
-_KEYS_PER_CALL = 2**15  # a shared prefix is gathered once for each branch, and only so much of that exists at a time
+_KEYS_PER_CALL = 2**15  # limits memory, since a shared prefix's keys are gathered again for each branch
 _NO_WINDOW = -1  # the kernel's value for "all earlier tokens"
 
 
@@ -45,6 +46,8 @@ class _Call(NamedTuple):
 
 def sliding_window(first_visible: np.ndarray, depth: np.ndarray) -> int | None:
     """Return how many earlier tokens each token sees: -1 for all, or None if no single window describes that.
+
+    FlashAttention takes only such a window, so it can't be used if the result is None.
 
     Args:
         first_visible: For each token, the earliest position that it sees.
@@ -95,7 +98,7 @@ class Flash:
 
 
 def _branch_keys(tree: Tree, start: int, stop: int, window: int) -> np.ndarray:
-    """Return the tokens that the branch `start:stop` sees: its ancestors within the window, and then itself."""
+    """Return the indices of the tokens that the branch `start:stop` sees: ancestors in the window, then its own."""
     keys = tree.keys_seen_by(start, stop)
     return keys if window == _NO_WINDOW else keys[-(window + stop - start) :]
 
@@ -109,7 +112,7 @@ def _layout(bounds: np.ndarray, device: torch.device) -> _Layout:
 
 
 def _gather_inputs(call: _Call, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Return the queries of a call's branches, and the keys and values that those see."""
+    """Return the queries of a call's branches and the keys and values they see, each (tokens, heads, head_dim)."""
     return [query[call.queries], key.index_select(0, call.keys), value.index_select(0, call.keys)]
 
 

@@ -1,5 +1,8 @@
 """Attention over a prefix tree by FlexAttention, for soft-capped scores and heads too large for FlashAttention.
 
+The tree is the layout of a packed sequence: all sequences of a forward pass as one, with each shared prefix once. It is
+laid out depth first, so a token's descendants follow it up to its `subtree_end`. Its `depth` is its position.
+
 The tree and the sliding window reach the kernel as tensors, so all lengths and kinds of layer share one compilation.
 """
 
@@ -19,7 +22,7 @@ from lit_ft.compute.attention import Scoring
 from lit_ft.compute.tree import Tree
 
 _BLOCK_SIZE = 128
-_MIN_BLOCKS = 2  # a single block would be compiled apart
+_MIN_BLOCKS = 2  # a single block would need a compilation of its own
 _RECOMPILE_LIMIT = 64  # all kinds of layer, of all models, count against one function's limit
 
 
@@ -48,7 +51,10 @@ class Flex:
         depth, subtree_end, earliest = map(to_device, host_arrays)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            """Return whether the key is the query or an ancestor of it, and is within the query's window."""
+            """Return whether the key is the query or an ancestor of it, and is within the query's window.
+
+            The arguments are indices, as in any `mask_mod`. The mask doesn't depend on `batch` or `head`.
+            """
             return (key <= query) & (query < subtree_end[key]) & (depth[key] >= earliest[query])
 
         # For the partly and then the fully visible key blocks: how many each query block has, and which they are.
@@ -97,12 +103,16 @@ def _visible_blocks(
 
 @cache
 def _kernel(scale: float, softcap: float | None, compiled: bool) -> Callable[..., Tensor]:
-    """Return FlexAttention with this scale and soft cap, as a function of the queries, keys, values and block mask."""
+    """Return FlexAttention with this scale and soft cap, as a function of the queries, keys, values and block mask.
+
+    A soft cap turns each score into `softcap * tanh(score / softcap)`. `compiled` is true on a GPU.
+    """
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
         score_mod = None if softcap is None else lambda score, *_: torch.tanh(score / softcap) * softcap
         options = {"BACKEND": "TRITON"}  # otherwise, short sequences get another kernel
         return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=options)  # type: ignore
 
-    # It is compiled for the trial's length, then once for all others. Without `fullgraph`, a failure would be silent.
+    # It is compiled for the first length, that of the trial which checks it, and then once for all other lengths.
+    # Without `fullgraph`, a failure would be silent.
     return torch.compile(attend, fullgraph=True) if compiled else attend

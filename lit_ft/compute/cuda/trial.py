@@ -1,4 +1,7 @@
-"""The trial in which a GPU kernel must match the portable code before it is used. A failure is logged."""
+"""The trial in which a GPU kernel must match the portable code before it is used. A failure is logged.
+
+The portable code is plain PyTorch that computes the same on any device, and that runs if the kernel fails.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 

@@ -1,6 +1,8 @@
 """A whole decoder block of Llama's kind over a packed sequence, with its seven linear layers run as four.
 
 It launches fewer operations than the block's own code, passes over memory less often, and saves less for backward.
+A packed sequence is all sequences of a forward pass as one, with each shared prefix once. A `Mask` describes its
+layout, a prefix tree, and arrives in place of the attention mask.
 """
 
 import math
@@ -58,7 +60,7 @@ class FusedBlock(FusedModule):
 
     @staticmethod
     def linear_groups(module: llama.LlamaDecoderLayer) -> list[list[nn.Module]]:
-        """Return the groups of linear layers: query, key and value; attention's output; gate and up; down."""
+        """Group the linear layers by their input: query, key and value; attention's output; gate and up; down."""
         attention = module.self_attn
         qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
         return [qkv, [attention.o_proj], *FusedMLP.linear_groups(module.mlp)]
@@ -70,7 +72,10 @@ class FusedBlock(FusedModule):
         return not has_dropout and super().prepare()
 
     def __call__(self, module: llama.LlamaDecoderLayer, hidden: Tensor, *args: object, **kwargs: Any) -> Tensor:
-        """Apply the block to a packed sequence, (1, tokens, hidden), or fall back to the block's own code."""
+        """Apply the block to a packed sequence, (1, tokens, hidden), or fall back to the block's own code.
+
+        The fused form needs a `Mask` as `attention_mask`, and the rotary cosines and sines as `position_embeddings`.
+        """
         mask = kwargs.get("attention_mask")
         if args or not isinstance(mask, Mask) or (projections := self._projections(hidden)) is None:
             return type(module).forward(module, hidden, *args, **kwargs)
@@ -91,7 +96,7 @@ class FusedBlock(FusedModule):
     def _tokens_to_finish(self, mask: Mask, device: torch.device) -> Tensor | None:
         """Return the indices of the tokens whose output is read, or None if all tokens must be computed.
 
-        Unread tokens are added to round the count up to a positive multiple of `tree.multiple`.
+        Unread tokens are added to round the count up to a positive multiple of `tree.multiple`, like the packed length.
         """
         tree = mask.tree
         if not self.skips_unread_tokens or tree is None or tree.outputs is None:
@@ -104,7 +109,7 @@ class FusedBlock(FusedModule):
     def _finish(self, residual: Tensor, attended: Tensor, projections: list[Projection]) -> Tensor:
         """Add attention's output projection and then the MLP to the residual, (tokens, hidden).
 
-        No token depends on another here, so this may be given any subset of them.
+        `attended` is the result of `_attend`. No token depends on another here, so both may hold any subset of them.
         """
         _, o_proj, gate_up_proj, down_proj = projections
         residual = residual + project(attended, *o_proj)

@@ -1,7 +1,8 @@
 """The elementwise steps between matmuls, with hand-written gradients.
 
 To save memory, the backward pass recomputes a step's output instead of keeping it. The functions at the end of this
-file are the portable forms, which work in place where they can. `cuda/elementwise.py` has those that a GPU compiles.
+file are plain PyTorch for any device, and work in place where they can. `CompiledOnGpu` pairs each with a form from
+`cuda/elementwise.py`, which is compiled for large inputs on a GPU. Both forms return a tuple, even of one tensor.
 """
 
 from collections.abc import Sequence
@@ -34,11 +35,14 @@ class Elementwise:
         return self.forward(*saved)[0]
 
     def backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, ...]:
-        """Return the recomputed output and the input's gradient. `grad_output` may be overwritten."""
+        """Return the recomputed output and the input's gradient. `grad_output` may be overwritten.
+
+        The output is the input of the matmul that follows, which needs it for the gradients of its own weights.
+        """
         return saved[0], grad_output
 
     def weight_gradients(self, grad_output: Tensor, saved: Saved) -> list[Tensor]:
-        """Compute the gradients of the `trained` weights from the output's gradient."""
+        """Compute the gradients of the `trained` weights from the output's gradient. Call this before `backward`."""
         return []
 
 
@@ -146,7 +150,7 @@ def _norm_backward(
 
 
 def _gate(gate_up: Tensor) -> tuple[Tensor]:
-    """Compute `silu(gate) * up` from the two halves of `gate_up`."""
+    """Compute `silu(gate) * up`, (tokens, features), from the two halves of `gate_up`, (tokens, 2 * features)."""
     gate, up = gate_up.chunk(2, -1)
     return (F.silu(gate).mul_(up),)
 
@@ -168,7 +172,10 @@ def _gate_backward(grad_output: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor
 
 
 def _rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
-    """Compute `heads * cos + swapped * signed_sin`, where `swapped` has the halves of each head exchanged."""
+    """Compute `heads * cos + swapped * signed_sin`, where `swapped` has the halves of each head exchanged.
+
+    This is the kernel of `Rotary`, which gives the shapes and puts the sign of `rotate_half` into `signed_sin`.
+    """
     half = heads.shape[-1] // 2
     return (torch.addcmul(heads * cos, heads.roll(half, -1), signed_sin).to(heads.dtype),)
 

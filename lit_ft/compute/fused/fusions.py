@@ -1,4 +1,9 @@
-"""The choice of which modules of a model are replaced by their fused forms in a run."""
+"""The choice of which modules of a model are replaced by their fused forms in a run.
+
+A fused form is a faster replacement for a module's `forward`. It is put in place by an override, which sets an
+attribute for the length of one forward pass. A prepacked weight is a copy of a constant weight in the layout of the
+CPU's matmul.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +21,7 @@ from lit_ft.compute.fused.stored import is_linear
 from lit_ft.models.structure import blocks_of, decoder_of
 
 MAX_PREPACKED_BYTES = 2**30
-"""The memory for prepacked copies of weights. What doesn't fit goes without, as small layers gain the most anyway."""
+"""The memory for prepacked copies of weights. Layers that don't fit get none; small ones gain the most anyway."""
 _MIN_PREPACKED_BYTES = 2**17
 """A module whose copies would be smaller than this is not prepacked."""
 
@@ -37,7 +42,7 @@ class Fusions:
         """The decoder's last block, or nothing if the model has no blocks."""
 
     def __reduce__(self) -> tuple[type["Fusions"], tuple[()]]:
-        """Copy and pickle as an empty instance, because oneDNN's tensors allow neither."""
+        """Copy and pickle as an empty instance, because prepacked (oneDNN) tensors allow neither."""
         return Fusions, ()
 
     def find(self, model: nn.Module, prepack_in: torch.dtype | None, training: bool) -> None:
@@ -57,7 +62,7 @@ class Fusions:
             prepacked = _prepack(model, prepack_in, training)
         self._fused_modules = [*prepacked]
 
-        # The remaining blocks and MLPs are fused on their stored weights.
+        # The remaining blocks and MLPs are fused without copies, and multiply by the layers' own weights.
         already_fused = {module for fused in prepacked for module in fused.module.modules()}
         blocks = blocks_of(decoder_of(model))
         for block in blocks:
@@ -76,8 +81,9 @@ class Fusions:
                 continue
             yield new_forward(fused.module, fused)
             if isinstance(fused, FusedBlock) and fused.module in self._last_block:
-                # A hook might read the skipped tokens. As an override, the flag has the same value when the backward
-                # pass recomputes the block, even if a hook has been added or removed by then.
+                # The last block may skip the tokens whose output nothing reads, unless a hook might read them. As an
+                # override, the flag has the same value when the backward pass recomputes the block, even if a hook
+                # has been added or removed by then.
                 yield fused, "skips_unread_tokens", not has_hooks(fused.module)
 
 
@@ -94,7 +100,7 @@ def _fused_class(module: nn.Module) -> type[FusedModule] | None:
 def _prepack(model: nn.Module, dtype: torch.dtype, training: bool) -> list[FusedModule | PrepackedLinear]:
     """Return fused forms with prepacked weights, for as many modules as fit in `MAX_PREPACKED_BYTES`.
 
-    The model is walked from its head towards its first block.
+    The model is walked from its LM head towards its first block. `dtype` is that of the copies.
     """
     prepacked = []
     free_bytes = MAX_PREPACKED_BYTES

@@ -1,6 +1,7 @@
 """Faster `forward` functions for single layers, which work on any device and under any strategy.
 
 Each takes the layer first. Its input keeps the name that it has in the `forward` that it replaces, such as peft's `x`.
+A prepacked weight is a copy of a constant weight in the layout of the CPU's matmul.
 """
 
 import inspect
@@ -47,7 +48,7 @@ def is_lora_linear(module: nn.Module) -> TypeGuard[lora.Linear]:
 def has_same_code(candidate: object, original: object) -> bool:
     """Return whether two functions, or the `forward`s of two module classes, have the same bytecode.
 
-    Many model families have Llama's layers and functions under other names.
+    Many model families have Llama's layers and functions under other names, and this finds them so they can be fused.
     """
     original_code = _bytecode(original)
     return original_code is not None and _bytecode(candidate) == original_code
@@ -93,13 +94,19 @@ def uses_4bit_kernel(layer: nn.Module) -> bool:
 
 
 def _sharded_4bit_linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """Apply a 4-bit linear layer whose weight is sharded, and so is a plain tensor without a `quant_state`."""
+    """Apply a 4-bit linear layer whose weight is sharded, and so is a plain tensor without a `quant_state`.
+
+    That state is what dequantizing needs, and `StoredWeight` takes it from the layer instead.
+    """
     weight = StoredWeight([layer])
     return project(x.flatten(0, -2).to(weight.dtype), weight).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
 def _lora_linear(layer: lora.Linear, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-    """Apply a frozen linear layer and its LoRA adapter as one autograd node, or fall back to peft's code."""
+    """Apply a frozen linear layer and its LoRA adapter as one autograd node, or fall back to peft's code.
+
+    `x` is (..., in_features). Any further argument, such as peft's `adapter_names`, causes the fallback.
+    """
     base = layer.base_layer
     trains_base = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
     weight: Weight = StoredWeight([base])
@@ -114,7 +121,10 @@ def _lora_linear(layer: lora.Linear, x: Tensor, *args: object, **kwargs: object)
 
 
 class PrepackedLinear:
-    """A replacement for a linear layer's `forward` that uses a copy of its weight in the CPU matmul's layout."""
+    """A replacement for a linear layer's `forward` that uses a copy of its weight in the CPU matmul's layout.
+
+    It has the interface that `Fusions` uses of a `FusedModule`. `training` says whether backward passes will run.
+    """
 
     def __init__(self, layer: nn.Module, dtype: torch.dtype, training: bool) -> None:
         self.module = layer

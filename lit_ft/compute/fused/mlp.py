@@ -1,4 +1,4 @@
-"""Llama's gated MLP, with its three linear layers run as two. Hybrids and many other families have this MLP too."""
+"""Llama's gated MLP, with its three linear layers run as two. Many other model families have this MLP too."""
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
@@ -25,7 +25,7 @@ class FusedMLP(FusedModule):
 
     @staticmethod
     def linear_groups(module: LlamaMLP) -> list[list[nn.Module]]:
-        """Return the gate and up projections as one group, and the down projection as another."""
+        """Group the linear layers by their input: the gate and up projections together, and the down one alone."""
         return [[module.gate_proj, module.up_proj], [module.down_proj]]
 
     def __call__(self, module: LlamaMLP, hidden: Tensor) -> Tensor:

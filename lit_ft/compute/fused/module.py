@@ -1,4 +1,8 @@
-"""The base of the fused block and the fused MLP, which join the linear layers that read the same input."""
+"""The base of the fused block and the fused MLP, which join the linear layers that read the same input.
+
+Such layers, like those for the queries, keys and values, are a group here, and run as one projection. A prepacked
+weight is a copy of a group's constant weights in the layout of the CPU's matmul.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -69,7 +73,8 @@ class FusedModule:
     def _projections(self, hidden: Tensor) -> list[Projection] | None:
         """Return a projection for each group of linear layers, or None if the module's own code must run.
 
-        The weights are looked up in every call, because a teacher model swaps its own weights into the layers.
+        `hidden` is the module's input, and only decides the dtype. The weights are looked up in every call, because a
+        frozen model that shares these modules, such as a teacher, swaps its own weights into the layers.
         """
         dtype = compute_dtype(hidden)
         # Without a gradient, the weights are left for autocast to cast: its copies serve many passes in generation.
@@ -88,7 +93,8 @@ class FusedModule:
 def _joinable_adapters(layers: Sequence[nn.Module], widths: list[int]) -> list[Adapter] | None:
     """Return the layers' LoRA adapters, placed among the layers' joined outputs, or None if they can't be joined.
 
-    Adapters can be joined if all are plain and have the same scale. `widths` has each layer's number of outputs.
+    Adapters can be joined if `plain_adapter` accepts all of them and they have the same scale. `widths` has each
+    layer's number of outputs.
     """
     adapters: list[Adapter] = []
     for layer, first_output in zip(layers, itertools.accumulate([0, *widths]), strict=False):

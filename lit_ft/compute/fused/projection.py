@@ -6,6 +6,8 @@ With W the layers' weights stacked along their outputs, the node computes
     low_rank = scale * inputs @ A.T                    (tokens, rank)
     output   = inputs @ W.T + bias + low_rank @ B.T    (tokens, out_features)
 
+The prologue is the elementwise step: an RMSNorm, SwiGLU's gate, or nothing.
+
 The adapters of several layers become one pair of matrices: their A's are stacked, and their B's lie along a diagonal.
 A and B are cast to the weight's dtype, which is cheaper than casting the activations to theirs.
 """
@@ -141,6 +143,8 @@ class _Project(torch.autograd.Function):
         grad_input    = grad_output @ W + grad_low_rank @ A, which then goes back through the prologue
         grad_A        = grad_low_rank.T @ inputs
         grad_B        = grad_output.T @ low_rank
+
+        The result follows the order of `forward`'s arguments, with None for `weight`, `adapters` and `prologue`.
         """
         weight, prologue = ctx.weight, ctx.prologue
         low_rank, lora_a, lora_b, *prologue_saved = ctx.saved_tensors

@@ -13,12 +13,12 @@ from lit_ft.models.quantize import dequantize_nf4, is_4bit
 class StoredWeight:
     """Linear layers that read the same input, used as one matrix W whose outputs are the layers' side by side.
 
-    An instance serves one call of the layers, because strategies swap a layer's weights between calls.
+    An instance serves one call of the layers, because FSDP and ZeRO swap a layer's weights between calls.
 
     Args:
         layers: Layers of one type: `nn.Linear`, transformers' `Conv1D` or bitsandbytes' `Linear4bit`.
-        cast_to: The dtype to which master weights are cast for each matmul. Autocast would keep its copies until the
-            backward pass.
+        cast_to: The dtype to which the weights are cast for each matmul, or None to use theirs. Casting here saves
+            memory, because autocast would keep its copies until the backward pass. 4-bit layers ignore it.
     """
 
     def __init__(self, layers: Sequence[Any], cast_to: torch.dtype | None = None) -> None:
@@ -34,7 +34,7 @@ class StoredWeight:
         """The dtype of the matmul."""
 
         self._trained: list[tuple[int, Tensor]] = []
-        """Each weight or bias that needs a gradient, after the index of its layer."""
+        """(the layer's index, the parameter) for each weight or bias that needs a gradient."""
         for index, layer in enumerate(layers):
             for parameter in (layer.weight, layer.bias):
                 if parameter is not None and parameter.requires_grad and torch.is_grad_enabled():
@@ -72,7 +72,10 @@ class StoredWeight:
                 yield grad.T @ inputs
 
     def matmul(self, inputs: Tensor, backward: bool = False) -> Tensor:
-        """Compute `inputs @ W.T`, or with `backward` `inputs @ W`, which turns an output's gradient into an input's."""
+        """Compute `inputs @ W.T`, or with `backward` `inputs @ W`, which turns an output's gradient into an input's.
+
+        That is from (tokens, in_features) to (tokens, sum of `widths`), or the reverse. The bias is not added.
+        """
         matrices = map(self._matrix, self._weights, self._quant_states)  # lazy, so one cast copy exists at a time
         if backward:
             first_grad, *other_grads = inputs.split(self.widths, 1)
@@ -102,7 +105,7 @@ def _quant_state(layer: nn.Module) -> object | None:
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """Return whether the layer is a plain linear one: not quantized, not patched, and with no computed weight."""
+    """Return whether the layer is a plain linear one: not quantized or patched, and its weight is a parameter."""
     return (
         type(layer) in (nn.Linear, Conv1D) and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
     )

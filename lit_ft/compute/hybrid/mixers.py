@@ -1,9 +1,13 @@
 """The mixers of a hybrid model, run on a packed sequence.
 
 A mixer is a layer other than attention that mixes neighbouring tokens: a short convolution, Mamba or a gated DeltaNet.
+A packed sequence is all sequences of a forward pass as one, laid out as a prefix tree with each shared prefix once. So
+the token before another in it need not precede that one in any sequence, and a mixer can't run on it unchanged.
+
 transformers' mixers do the mixing in a few functions of their modeling file. Where we have a form of each of those for
 a prefix tree, the mixer's own code runs once on the packed sequence, with our functions in their place. Any other mixer
-is given each sequence's own path through the tree (see `paths.py`).
+is given each sequence's own path through the tree (see `paths.py`). Either way the change is made by overrides, which
+set attributes such as `forward` for the length of a forward pass.
 """
 
 import inspect
@@ -38,7 +42,7 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def mixers_in(block: nn.Module) -> list[nn.Module]:
-    """Return a block's mixers: its layers that have a `Conv1d`, with which recurrent layers begin too."""
+    """Return a block's mixers: its layers that have a `Conv1d` as a child, as the recurrent ones do too."""
     layers = (layer for layer in block.modules() if layer is not block)
     return [layer for layer in layers if any(isinstance(child, nn.Conv1d) for child in layer.children())]
 
@@ -54,7 +58,10 @@ def tree_overrides(mixers: Sequence[nn.Module], tree: Tree, device: torch.device
 
 
 def packed_overrides(mixers: Sequence[nn.Module], mixing: Mixing) -> Iterator[Override]:
-    """Yield the overrides under which the mixers run on a packed sequence, with `mixing`'s convolution and scan."""
+    """Yield the overrides under which the mixers run on a packed sequence, with `mixing`'s convolution and scan.
+
+    Each mixer must pass `can_run_packed`. Generation calls this too, with a `mixing` that keeps the mixers' states.
+    """
     for mixer in mixers:
         yield new_forward(mixer, partial(_forward_with_replacements, _Replacements(mixing)))
 
@@ -68,7 +75,7 @@ def can_run_packed(mixer: nn.Module) -> bool:
 
 @cache
 def _called_functions(forward: Callable[..., object]) -> set[str]:
-    """Return the names of the callables of its own file that a `forward` refers to, except the harmless ones."""
+    """Return the names of the callables of its own file that a `forward` uses, except `_HARMLESS_FUNCTIONS`."""
     function = inspect.unwrap(forward)
     names = {name for name in function.__code__.co_names if callable(function.__globals__.get(name))}
     return names - _HARMLESS_FUNCTIONS
@@ -105,7 +112,8 @@ def _forward_with_replacements(
 class _Replacements:
     """Our forms of transformers' mixing functions, for a batch that is one packed sequence.
 
-    Each public method replaces the function of its name, and has that function's arguments.
+    Each public method replaces the function of its name, and has that function's arguments. No cache is used,
+    so `cache` and `layer_idx` are ignored.
     """
 
     def __init__(self, mixing: Mixing) -> None:

@@ -1,5 +1,8 @@
 """Any convolution or recurrent layer (a mixer) on a prefix tree, by giving it each sequence's own path.
 
+The tree is the layout of a packed sequence: all sequences of a forward pass as one, with each shared prefix once. A
+"packed token" is an index into it.
+
 A path is one sequence's tokens from the root of the tree. Paths are gathered from the packed sequence into padded
 batches, on which the mixer's own code runs. The mixer's input and output projections, like the rest of the model, run
 once on the packed sequence. The shared prefix that saves the most runs once too, and paths continue from its state.
@@ -22,15 +25,18 @@ from lit_ft.compute.tree import Tree
 # A slot is one place in a padded batch of paths. With more slots than this for each packed token, the backward pass
 # recomputes the paths, a few at a time.
 _MAX_SLOTS_PER_TOKEN = 1.5
-# A path starts another batch if, even with the slack's tokens, it would fill less than this share of the batch's width.
+# A path starts another batch if its length plus `_PADDING_SLACK` is less than this fraction of the batch's width.
 _MIN_FILLED_SHARE = 0.6
 _PADDING_SLACK = 16
-# A prefix is worth a call of its own only if it saves more than this share of the paths' tokens.
+# A prefix is worth a call of its own only if it saves more than this fraction of the paths' tokens.
 _MIN_PREFIX_SAVING = 1 / 8
 
 
 def path_overrides(mixers: Sequence[nn.Module], tree: Tree, device: torch.device) -> Iterator[Override]:
-    """Yield the overrides under which the mixers take a packed sequence, and run on each of its paths."""
+    """Yield the overrides under which the mixers take a packed sequence, and run on each of its paths.
+
+    An override sets an attribute, here each mixer's `forward`, for the length of a forward pass.
+    """
     if not mixers:
         return
     paths = _Paths(tree, device, all(map(_can_continue_from_state, mixers)))
@@ -69,7 +75,7 @@ def _batch_by_length(
         sequences: The indices of the sequences to batch.
         lengths: For every sequence, how many tokens it has from its offset on.
         offsets: For every sequence, the position at which it starts. Those in one batch have the same.
-        max_slots: The largest size of a batch of several sequences, with its padding.
+        max_slots: The most tokens, padding included, that a batch of several sequences may have.
     """
 
     def fits(sequence: int, batch: list[int]) -> bool:
@@ -100,7 +106,10 @@ class _PathBatch(NamedTuple):
 
 
 class _Paths:
-    """A tree's paths as a shared prefix and padded batches, and the way back from those to the packed sequence."""
+    """A tree's paths as a shared prefix and padded batches, and the way back from those to the packed sequence.
+
+    `share_prefix` says whether the mixers can continue from a state. Without it, every path runs from its start.
+    """
 
     def __init__(self, tree: Tree, device: torch.device, share_prefix: bool) -> None:
         sequence_of_token = tree.source // tree.index.shape[1]
@@ -138,7 +147,8 @@ class _Paths:
 class _StateCache:
     """An object in place of a mixer's cache, whose states keep their gradient. transformers' cache writes in place.
 
-    The public methods are those that mixers call on a cache. An instance serves one call of one layer.
+    The public methods are those that mixers call on a cache. An instance serves one call of one layer, so `layer_idx`
+    is ignored. `state_idx` tells a layer's states apart if it has several of one kind.
 
     Args:
         previous: The cache of the prefix from whose final states this call starts, if there is one.
@@ -164,7 +174,7 @@ class _StateCache:
         return self._initial_state("recurrent", state_idx)
 
     def update_conv_state(self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        """Keep the last of a convolution's inputs, (paths, channels, tokens), and return them after the prefix's."""
+        """Keep the end of a convolution's inputs, (paths, channels, tokens), and return all, after the prefix's end."""
         self._final_states["conv", state_idx] = inputs[..., -conv_kernel_size:]
         earlier = self.get_conv_state(layer_idx, state_idx)
         return inputs if earlier is None else torch.cat([earlier, inputs], -1)
@@ -195,6 +205,8 @@ class _LayerProxy:
 class _MixerCall:
     """One call of a mixer, which is run batch by batch with its input and output projections taken out.
 
+    The projections treat each token by itself, so `_forward_on_paths` runs them once on the packed sequence.
+
     Args:
         mixer: The mixer.
         forward: The mixer's own `forward`.
@@ -214,7 +226,7 @@ class _MixerCall:
         self.in_projs = {name: layer for name, layer in children if name.startswith(("in_proj", "out_proj"))}
         self.out_proj = self.in_projs.pop("out_proj", None)
         self.skipped_out_proj = False
-        """Whether `out_proj` is still to be applied. A fused kernel reads its weight instead of calling it."""
+        """Whether `out_proj` is still to be applied. It isn't if a fused kernel has applied its weight directly."""
 
     def run(
         self, tokens: Tensor, make_cache: Callable[[], _StateCache] | None, hidden: Tensor, *projected: Tensor

@@ -1,18 +1,21 @@
 """A causal convolution and a linear recurrence along the branches of a prefix tree, on its packed sequence.
 
+A packed sequence is all sequences of a forward pass as one, with each shared prefix once, and a "packed token" is an
+index into it. A branch is the run of tokens that one sequence adds to the tree.
+
 Each head of the recurrence has a state S of shape (value_dim, key_dim). For each token t,
 
     S_t      = exp(log_decay_t) * S_{t-1} + u_t ⊗ key_t
     output_t = S_t @ query_t
 
-In Mamba 2, the update u_t is `value_t`. Under the delta rule, it is a share `beta_t` of what the decayed state lacks:
+In Mamba 2, the update u_t is `value_t`. In the delta rule, it is a fraction `beta_t` of what the decayed state lacks:
 
     u_t = beta_t * (value_t - exp(log_decay_t) * S_{t-1} @ key_t)
 
 The recurrence is computed chunkwise, as in Gated DeltaNet (Yang et al. 2025): by matmuls within a chunk, and with the
 state carried only from chunk to chunk. Each sequence is cut into chunks from its start, and sequences that agree up to
 a chunk's end share that chunk. So the chunks form a tree too, and each starts from its parent's last state. A level is
-the chunks that start at one depth. The heads of a group share their queries and keys.
+the chunks that start at one depth. A group is the heads that have the same queries and keys.
 """
 
 import math
@@ -29,7 +32,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_ft.common.batch import upload
 from lit_ft.compute.tree import Tree
 
-# The chunk sizes to try in turn, by the type of device. Smaller chunks make more levels, and a GPU pays for each.
+# The chunk sizes to try in turn, by the type of device. Smaller chunks need less padding, but make more levels, each of
+# which costs a GPU more kernel launches.
 _CHUNK_SIZES = {"cpu": (32, 16)}
 _DEFAULT_CHUNK_SIZES = (64, 32, 16)
 # A slot is one place in a chunk. With more slots than this for each packed token, the next chunk size is tried.
@@ -59,7 +63,7 @@ class TreeMixing:
     Args:
         tree: The layout of the packed sequence.
         device: The device of the layers.
-        keep: Is called by each convolution and scan with the states from which decoding can continue the sequences.
+        keep: For generation. Each convolution and scan calls it with the states from which decoding continues.
     """
 
     def __init__(self, tree: Tree, device: torch.device, keep: StateReceiver | None = None) -> None:
@@ -94,7 +98,7 @@ def _upload_array(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _append_zero_token(inputs: Tensor) -> Tensor:
-    """Return (tokens, channels) with one more token, of zeros, which stands for all before a sequence's start."""
+    """Return (tokens, channels) with one more token, of zeros, which is read before a sequence's start."""
     return F.pad(inputs, (0, 0, 0, 1))
 
 
@@ -203,8 +207,8 @@ class TreeScan:
             key: (tokens, groups, key_dim).
             value: (tokens, heads, value_dim).
             log_decay: (tokens, heads).
-            beta: (tokens, heads), for the delta rule. Then what is added is this share of the difference between the
-                value and what the key reads already.
+            beta: (tokens, heads), for the delta rule. Then what is added is this fraction of the difference between
+                the value and what the key reads already.
 
         Returns:
             The outputs in fp32, (tokens, heads, value_dim).
@@ -234,7 +238,10 @@ class TreeScan:
     def _chunk_terms(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None
     ) -> _ChunkTerms:
-        """Lay the arguments of `scan` out in chunks, and compute the decays and scores within all chunks at once."""
+        """Lay the arguments of `scan` out in chunks, and compute the decays and scores within all chunks at once.
+
+        None of this depends on the state, so only `_scan_level` is left to run level by level.
+        """
         groups = key.shape[1]
         query, key = (self._to_chunks(packed).transpose(1, 2).contiguous() for packed in (query, key))
         value = self._to_grouped_chunks(value, groups)
@@ -280,7 +287,8 @@ class TreeScan:
 def _paths(tree: Tree, all_sequences: bool) -> np.ndarray:
     """Return the packed tokens of each sequence to scan, (sequences, width), padded with -1.
 
-    Without `all_sequences`, only those that add a branch to the tree are scanned. An empty tree has one token.
+    Without `all_sequences`, only those that add a branch to the tree are scanned. An empty tree gives one path of a
+    single padding token.
     """
     if not tree.real_tokens:
         return np.zeros((1, 1), dtype=int)
@@ -291,6 +299,9 @@ def _paths(tree: Tree, all_sequences: bool) -> np.ndarray:
 
 def _cut_into_chunks(paths: np.ndarray, packed_length: int, sizes: tuple[int, ...]) -> np.ndarray:
     """Reshape paths to (sequences, levels, size), with the first of `sizes` that pads little, or else the last.
+
+    The padding is little if the distinct chunks have at most `_MAX_SLOTS_PER_TOKEN` slots for each of the packed
+    sequence's `packed_length` tokens.
 
     Each path is padded with its own last token. Two chunks are the same if their last tokens are.
     """
