@@ -15,7 +15,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.parts import NestedState
 from lit_ft.common.errors import UsageError
 
-ENCODING_VERSION = 2
+ENCODING_VERSION = 3
 """The version of the way that rows are turned into tokens. Raise it when a release gives the same rows other tokens."""
 
 _START_ANEW = "To start a new run from its weights, give its export as model.pretrained."
@@ -122,6 +122,18 @@ class Checkpoint:
         if not self.contents.get("optimizer_states"):
             raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")
         return any(stored[name] != identity[name] for name in excused_hashes)
+
+    def check_row_counts(self, facts: Mapping[str, Any]) -> None:
+        """Refuse to resume on sets with other numbers of rows, which other tokens for the same rows wouldn't explain.
+
+        `facts` are those of the present run. The first release stored none, and a stream's rows are not counted.
+        """
+        stored_facts = self.metadata.get("facts", {})
+        for key, description in (("data", "the number of training rows"), ("replay", "the number of replay rows")):
+            if stored_facts.get(key) and facts[key]:
+                stored_counts = " + ".join(map(str, stored_facts[key].values()))
+                counts = " + ".join(map(str, facts[key].values()))
+                self._check_unchanged({description: stored_counts}, {description: counts}, _START_ANEW)
 
     def _check_unchanged(self, stored: Mapping[str, object], current: Mapping[str, object], way_out: str) -> None:
         """Raise a `UsageError` for the first setting that both mappings have, with different values."""

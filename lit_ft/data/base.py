@@ -18,6 +18,7 @@ from lit_ft.common.batch import Batch
 from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed, to_serializable
+from lit_ft.data.encoding.extra_columns import LABELLED_BAD
 from lit_ft.data.preview import Preview
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, Stream, TrainLoader
@@ -40,7 +41,6 @@ _ADVICE_FOR_KIND = {
     "examples": "Leave model.objective out, or give rows with chosen and rejected, or for KTO with a label",
     "pairs": "Set model.objective to DPO, ORPO or SimPO",
     "verdicts": "Set model.objective to KTO, or remove the column label or kto_tag to train every answer",
-    "choices": "Those are scored in data.val and data.test, and not trained on",
 }
 
 
@@ -248,6 +248,12 @@ class PlannedData(LightningDataModule):
                 log.warning(
                     f"The rows of {data.name} are trained as plain text, and their label is not. To train the model "
                     "to answer with it, set data.columns='{prompt: text, completion: label}'."
+                )
+            if bad_rows := sum(action == LABELLED_BAD for action, _, _ in data.summary.notes):
+                log.warning(
+                    f"{data.name} has {format_count(bad_rows, 'row')} whose label is false or 0, and every answer is "
+                    "trained as a good one. If that label marks a bad answer, set model.objective to KTO, or remove "
+                    "those rows."
                 )
 
         if self.weights is None:

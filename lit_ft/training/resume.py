@@ -51,8 +51,8 @@ class Resume(RunCallback):
         self._checkpoint.check_model(run.module.spec.identity())
         run.resumed_from = path.resolve().parent.parent
         run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
-        if run.is_fit:
-            self._checkpoint.check_run(run.identity())
+        if run.is_fit and self._checkpoint.check_run(run.identity()):
+            self._checkpoint.check_row_counts(run.facts())
 
     def _claim_folder(self, named_folder: str | None, ckpt_path: str | None) -> tuple[Path, Path | None]:
         """Choose and lock the run's folder, and return it with the checkpoint to start from, if there is one.

@@ -36,9 +36,7 @@ def test_accuracies_are_those_of_one_sequence_at_a_time(llama):
     assert accuracies == pytest.approx(torch.tensor(hits).float().mean(0).tolist()) and accuracies[0] != accuracies[1]
 
 
-def test_questions_are_not_trained_on_and_an_answer_must_name_a_choice(llama):
-    with pytest.raises(UsageError, match=r"scored in data\.val"):
-        tiny.trainer().fit(CausalLM(llama), FineTuneData(questions(2)))
+def test_an_answer_must_name_a_choice(llama):
     with pytest.raises(UsageError, match="must name one of the 2 choices"):
         tiny.trainer().validate(
             CausalLM(llama), FineTuneData(val=[{"prompt": "a", "choices": ["b", "c"], "answer": 2}])

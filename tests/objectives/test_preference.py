@@ -162,7 +162,8 @@ def test_every_form_of_a_pair_gives_the_tokens_of_its_two_dialogues(llama, row):
     [
         (pairs(2), None, "Set model.objective to DPO"),
         (tiny.rows(2), DPO(), "Leave model.objective out"),
-        (verdicts(2), None, "Set model.objective to KTO"),
+        (verdicts(2), DPO(), "Set model.objective to KTO"),
+        ([{"prompt": "a", "completion": "b", "kto_tag": False}], None, "Set model.objective to KTO"),
         ([{"prompt": "a", "completion": "b", "kto_tag": "maybe"}], KTO(), "true or false"),
     ],
 )

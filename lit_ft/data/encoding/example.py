@@ -46,6 +46,8 @@ class Example:
     """Whether the last reply or the text stops short, so that the model must not be trained to end there."""
     is_templated: bool = False
     """Whether the prompt has been through the chat template already."""
+    notes: list[tuple[str, str]] = field(default_factory=list)
+    """The warnings for the user about how the row was read: an action, and its cause."""
 
     @property
     def kind(self) -> str:

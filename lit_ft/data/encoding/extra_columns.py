@@ -7,25 +7,36 @@ from lit_ft.data.encoding.messages import as_untrained, read_tools, system_text
 from lit_ft.data.encoding.values import Cells, parse_json
 from lit_ft.processing.images import IMAGE_MARKER
 
+LABELLED_BAD = "labelled as bad"
+"""The action of the note on a row whose answer is trained though its label says that it is bad."""
+
 _ROLE_OF_LABEL = {"true": "chosen", "1": "chosen", "false": "rejected", "0": "rejected"}
 
 
-def add_preference_label(example: Example, cells: Cells, label_is_expected: bool) -> None:
+def add_preference_label(example: Example, cells: Cells, wanted: str, is_scored: bool) -> None:
     """Mark a dialogue as `chosen` or `rejected` if its row has the true-or-false label of an unpaired preference.
 
-    Only the last message is then trained. With `label_is_expected`, as for KTO, a `label` may also be 0, 1 or text.
-    Otherwise one that is not a boolean is taken to mean something else, such as a class, and is left alone.
+    Only the last message is then trained. Unless the loss takes such rows (`wanted` is `verdicts`), a `label` may as
+    well be a class. So supervised training takes the row as it is, with a note if the label says that it is bad.
     """
     column = cells.first(["kto_tag", "label"])
     if column is None or not example.messages:
         return
-    if not (label_is_expected or column == "kto_tag" or cells.is_bool(column)):
-        return
-
-    label = cells.get(column)
+    label = cells.peek(column)
     role = _ROLE_OF_LABEL.get(str(label).strip().lower().removesuffix(".0"))
+
+    if wanted != "verdicts" and column != "kto_tag":
+        if cells.source_of(column) in cells.read:
+            return  # the label is the answer itself
+        is_trained_as_it_is = wanted == "examples" and not is_scored
+        if is_trained_as_it_is and role == "rejected" and example.messages[-1]["role"] == "assistant":
+            example.notes.append((LABELLED_BAD, f"its label is {label}"))
+        if is_trained_as_it_is or not isinstance(label, bool):
+            return
+
     if role is None:
         raise RowError(f"{column} must be true or false, not {label!r}")
+    cells.get(column)  # this marks it as read
     example.role = role
     example.messages[:-1] = as_untrained(example.messages[:-1])
 

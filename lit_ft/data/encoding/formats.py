@@ -8,16 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from lit_ft.common.batch import IGNORE, Encoded
+from lit_ft.data.encoding.choices import RIGHT_CHOICE_COLUMNS, question_to_score, show_choices
+from lit_ft.data.encoding.column_names import ANSWER_COLUMNS, CHOSEN_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.extra_columns import add_dialogue_context, add_images, add_preference_label
 from lit_ft.data.encoding.messages import as_untrained, read_messages, read_tools, text_messages
 from lit_ft.data.encoding.values import Cells, as_text, normalize_name
 from lit_ft.processing.chat import Message
 
-_PROMPT_COLUMNS = ("prompt", "question", "input")
-_ANSWER_COLUMNS = ("completion", "answer", "output", "response")
-_CHOSEN_COLUMNS = ("chosen", "preferred_output")
-_REJECTED_COLUMNS = ("rejected", "non_preferred_output")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 _COLUMNS_WITHOUT_PROMPT = ("text", "input_ids")  # these formats hold the whole sequence in one column
 # The last word of a text, with the space before it. Thai, Lao, Tibetan, Burmese, Khmer and CJK characters don't count,
@@ -39,12 +37,14 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
         example = preference_pair(cells)
     elif format_column is None:
         return None
-    elif _is_multiple_choice(cells, format_column, is_scored):
-        example = multiple_choice(cells)
+    elif is_scored and _is_multiple_choice(cells, format_column):
+        example = question_to_score(cells)
     else:
         convert = prediction if _is_prediction(cells, format_column) else FORMATS[format_column]
         example = convert(cells)
-        add_preference_label(example, cells, label_is_expected=wanted == "verdicts")
+        if cells.peek("choices") and convert in (alpaca, completion):
+            show_choices(example, cells, label_may_be_answer=wanted == "examples")
+        add_preference_label(example, cells, wanted, is_scored)
 
     example.is_cut_off = cells.get("finish_reason") == "length"
     if example.text is None and example.tokens is None:
@@ -78,12 +78,12 @@ def _has_answer(cells: Cells, format_column: str | None) -> bool:
     """Return whether the row has an answer column beside its prompt, or is a text or tokens, which need none."""
     if format_column is None:
         return False
-    return format_column in _COLUMNS_WITHOUT_PROMPT or cells.has(*_ANSWER_COLUMNS)
+    return format_column in _COLUMNS_WITHOUT_PROMPT or cells.has(*ANSWER_COLUMNS)
 
 
 def _is_preference_pair(cells: Cells, format_column: str | None, wanted: str) -> bool:
     """Return whether to read the row as a pair: it has one, and pairs are wanted or it has no other reply to train."""
-    if not (cells.has(*_CHOSEN_COLUMNS) and cells.has(*_REJECTED_COLUMNS)):
+    if not (cells.has(*CHOSEN_COLUMNS) and cells.has(*REJECTED_COLUMNS)):
         return False
     if wanted == "pairs":
         return True
@@ -96,15 +96,9 @@ def _has_dialogue_ending_in_reply(cells: Cells) -> bool:
     return bool(turns) and read_messages(turns, images=[])[-1]["role"] == "assistant"
 
 
-def _is_multiple_choice(cells: Cells, format_column: str, is_scored: bool) -> bool:
-    """Return whether to read the row as a question with choices.
-
-    Outside validation and test sets (`is_scored`), only an integer `answer` makes it one, since an `answer` in words is
-    a completion to train on.
-    """
-    if not (cells.has("choices") and cells.has("answer", "label") and format_column in _PROMPT_COLUMNS):
-        return False
-    return is_scored or type(cells.get("answer")) is int
+def _is_multiple_choice(cells: Cells, format_column: str) -> bool:
+    """Return whether the row is a question with choices, and says which of them is right."""
+    return cells.has("choices") and cells.has(*RIGHT_CHOICE_COLUMNS) and format_column in PROMPT_COLUMNS
 
 
 def _is_prediction(cells: Cells, format_column: str) -> bool:
@@ -130,16 +124,16 @@ def alpaca(cells: Cells) -> Example:
         messages += text_messages(user=as_text(exchange[0], "history"), assistant=as_text(exchange[1], "history"))
 
     request = "\n".join(text for text in (cells.text("instruction"), cells.text("input")) if text)
-    messages += text_messages(user=request, assistant=cells.text(*_ANSWER_COLUMNS))
+    messages += text_messages(user=request, assistant=cells.text(*ANSWER_COLUMNS))
     return Example(messages=messages)
 
 
 def completion(cells: Cells) -> Example:
     """Convert a prompt and its completion, as texts or as lists of messages. Only the completion is trained."""
-    prompt = cells.get(*_PROMPT_COLUMNS)
-    answer = cells.get(*_ANSWER_COLUMNS)
+    prompt = cells.get(*PROMPT_COLUMNS)
+    answer = cells.get(*ANSWER_COLUMNS)
     if not isinstance(prompt, list):
-        messages = text_messages(user=cells.text(*_PROMPT_COLUMNS), assistant=cells.text(*_ANSWER_COLUMNS))
+        messages = text_messages(user=cells.text(*PROMPT_COLUMNS), assistant=cells.text(*ANSWER_COLUMNS))
         return Example(messages=messages, is_completion=True)
 
     images: list[object] = []
@@ -147,7 +141,7 @@ def completion(cells: Cells) -> Example:
     if isinstance(answer, list):
         messages += read_messages(answer, images)
     else:
-        messages += text_messages(assistant=cells.text(*_ANSWER_COLUMNS))
+        messages += text_messages(assistant=cells.text(*ANSWER_COLUMNS))
     return Example(messages=messages, images=images)
 
 
@@ -163,8 +157,8 @@ def preference_pair(cells: Cells) -> Example:
     """
     prompt_column = cells.first(name for name in FORMATS if name not in _COLUMNS_WITHOUT_PROMPT)
     example = _prompt_of_pair(cells, prompt_column)
-    chosen_cell = cells.get(*_CHOSEN_COLUMNS)
-    rejected_cell = cells.get(*_REJECTED_COLUMNS)
+    chosen_cell = cells.get(*CHOSEN_COLUMNS)
+    rejected_cell = cells.get(*REJECTED_COLUMNS)
 
     if prompt_column is None and isinstance(chosen_cell, str) and isinstance(rejected_cell, str):
         prompt = _common_words(chosen_cell, rejected_cell)
@@ -236,45 +230,13 @@ def _common_message_count(first: list[Message], second: list[Message]) -> int:
     return min(len(first), len(second)) - 1
 
 
-def multiple_choice(cells: Cells) -> Example:
-    """Convert a question with `choices`, whose `answer` is the right choice's index from 0, its text or its letter."""
-    choices = [as_text(choice, "choices") or "" for choice in cells.nested("choices")]
-    answer = cells.get("answer", "label")
-    if len(choices) < 2 or not all(choice.strip() for choice in choices):
-        raise RowError("choices must be two or more texts")
-
-    right_index = _index_of_answer(answer, choices)
-    marked_choices = [(choice, index == right_index) for index, choice in enumerate(choices)]
-    return Example(text=cells.text(*_PROMPT_COLUMNS), choices=marked_choices)
-
-
-def _index_of_answer(answer: object, choices: list[str]) -> int:
-    """Return the index of the choice that an answer names. An answer that could name two different ones is refused."""
-    if isinstance(answer, float) and answer.is_integer():
-        answer = int(answer)  # pandas may save an index as a float
-
-    numbers = [str(index) for index in range(len(choices))]
-    if type(answer) is int:
-        namings = [numbers]
-    else:
-        texts = [choice.strip() for choice in choices]
-        letters = [chr(ord("A") + index) for index in range(len(choices))]
-        namings = [texts, numbers, letters]
-
-    answer_text = str(answer).strip()
-    indices = {names.index(answer_text) for names in namings if answer_text in names}
-    if len(indices) != 1:
-        raise RowError(f"the answer {answer!r} must name one of the {len(choices)} choices: give its index from 0")
-    return indices.pop()
-
-
 def prediction(cells: Cells) -> Example:
     """Convert a row that `lit-ft predict` wrote, so that a model can be trained on its own or on corrected answers.
 
     The reply is the row's `prediction`, unless the user has mapped or added a column with another answer.
     """
     # `predict` writes an `answer` itself, so that column is a correction only if the user mapped it.
-    is_corrected = not cells.mapped.isdisjoint(_ANSWER_COLUMNS) or cells.has("completion", "output", "response")
+    is_corrected = not cells.mapped.isdisjoint(ANSWER_COLUMNS) or cells.has("completion", "output", "response")
     reply = cells.text("completion", "output", "response", "answer") if is_corrected else cells.text("prediction")
 
     input_turns = cells.get("input")
@@ -330,7 +292,7 @@ FORMATS: dict[str, Callable[[Cells], Example]] = {
     "messages": dialogue,
     "conversations": dialogue,
     "instruction": alpaca,
-    **dict.fromkeys(_PROMPT_COLUMNS, completion),
+    **dict.fromkeys(PROMPT_COLUMNS, completion),
     "text": plain_text,
     "contents": dialogue,
     "input_ids": tokenized,
@@ -339,7 +301,7 @@ FORMATS: dict[str, Callable[[Cells], Example]] = {
 
 COLUMNS = (
     *FORMATS,
-    *_ANSWER_COLUMNS,
+    *ANSWER_COLUMNS,
     "chosen",
     "rejected",
     "label",

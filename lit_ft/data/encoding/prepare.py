@@ -256,9 +256,10 @@ class DatasetEncoder:
             for sequence in group:
                 sequence.columns = kept
 
-        summary.notes += [(action, place, cause) for action, cause in encoded.notes]
+        summary.notes += [(action, place, cause) for action, cause in (*example.notes, *encoded.notes)]
         summary.used_template |= encoded.used_template
         _add_distinct(summary.columns, encoded.unused_fields)
+        _add_distinct(summary.kinds, [example.kind])
         return encoded
 
     def _may_skip(self, error: RowError) -> bool:
@@ -287,7 +288,6 @@ class DatasetEncoder:
         kept = kept_cells(named_cells, self.kept_columns, cells.read)
         _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
         _add_distinct(summary.mapped_columns, cells.mapped)
-        _add_distinct(summary.kinds, [example.kind])
         return example, kept
 
     def _read_images(self, example: Example, row: Row, image_stamps: FileStamps) -> None:

@@ -26,7 +26,7 @@ from lit_ft.data.io.images import FileStamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 7
+VERSION = 8
 """The version of the format, which is in the cache's key. Raise it when the schema or a row's tokens change."""
 
 _TOKEN_IDS = pa.list_(pa.int32())

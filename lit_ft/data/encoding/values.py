@@ -25,6 +25,8 @@ class Cells:
         self._cells = {normalize_name(key): value for key, value in row.items()}
         self._user_columns = {name: name for name in self._cells}
         """For each name in `_cells`, the user's column that its value comes from."""
+        self._unmapped_cells = dict(self._cells)
+        self._columns = columns
         self.mapped: set[str] = set()
         """Our column names that `columns` filled in this row."""
         self.read: set[str] = set()
@@ -58,9 +60,21 @@ class Cells:
         self.read.add(self._user_columns[name])
         return self._cells[name]
 
-    def is_bool(self, name: str) -> bool:
-        """Return whether a column that the row has holds a real boolean, rather than a number or a text."""
-        return isinstance(self._cells[name], bool)
+    def peek(self, name: str) -> object:
+        """Return the value of a column, or None, without marking it as read."""
+        return self._cells.get(name)
+
+    def source_of(self, name: str) -> str:
+        """Return the user's column from which one of the row's columns has its value."""
+        return self._user_columns[name]
+
+    def beside(self, name: str, field: str) -> object:
+        """Return another field of the object into which the user mapped a column, or None.
+
+        With `{choices: choices.text}`, the field `label` beside `choices` is `choices.label`.
+        """
+        parent_path = self._columns[name].rpartition(".")[0] if name in self.mapped else ""
+        return _follow_path(self._unmapped_cells, f"{parent_path}.{field}") if parent_path else None
 
     def text(self, *names: str) -> str | None:
         """Return the value of the first of these columns as text, or None if the row has none of them."""

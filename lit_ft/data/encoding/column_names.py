@@ -1,0 +1,6 @@
+"""The column names under which data sets commonly hold the same thing. If a row has several, the first is read."""
+
+PROMPT_COLUMNS = ("prompt", "question", "input")
+ANSWER_COLUMNS = ("completion", "answer", "output", "response")
+CHOSEN_COLUMNS = ("chosen", "preferred_output")
+REJECTED_COLUMNS = ("rejected", "non_preferred_output")
