@@ -38,10 +38,11 @@ def from_dict(kind: type[T], value: T | Mapping[str, object], option: str) -> T:
 
 
 def as_list(value: Sequence[T] | T | None) -> list[T]:
-    """Return an option that takes one value or several as a list, which is empty for None or any other false value."""
+    """Return an option that takes one value or several as a list, which is empty for None, False or `""`."""
     if isinstance(value, list | tuple):
         return list(value)
-    return [value] if value else []  # type: ignore[list-item]
+    is_unset = value is None or value is False or value == ""  # 0 is a value, such as a token's id
+    return [] if is_unset else [value]  # type: ignore[list-item]
 
 
 def to_serializable(value: object) -> Any:

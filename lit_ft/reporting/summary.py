@@ -117,7 +117,7 @@ def _diverged_loss(run: RunInfo, history: History) -> tuple[float, float] | None
     train_losses = [
         record["train/loss"] for record in history.records if "train/loss" in record and not record.get("train/skipped")
     ]
-    if train_losses and not run.get("exported_step"):
+    if train_losses and run.get("exported_step") is None:
         first_loss = max(train_losses[:_FIRST_STEPS]) if len(train_losses) > _SHORT_RUN_STEPS else train_losses[0]
         last_losses = train_losses[-_LAST_STEPS:]
         losses.append((first_loss, sum(last_losses) / len(last_losses)))

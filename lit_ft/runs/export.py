@@ -9,6 +9,7 @@ from lightning.pytorch import seed_everything
 import lit_ft
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.reporting import sequence_file
 from lit_ft.reporting.card import model_card
@@ -31,9 +32,35 @@ def find_checkpoint(path: Path) -> Path:
     if not path.is_dir() or checkpoint_file.is_checkpoint(path):
         checkpoint = checkpoint_file.locate(str(path), path)
     else:
-        checkpoint = checkpoint_file.newest_intact(path, up_to=read_run(path).get("exported_step"))
+        checkpoint = _checkpoint_of_result(path)
     if checkpoint is None:
         raise UsageError(f"{path} has no checkpoint.")
+    return checkpoint
+
+
+def _checkpoint_of_result(folder: Path) -> Path | None:
+    """Return the checkpoint that has the weights of a run's `model/`, or None if the run has no checkpoint at all.
+
+    If that one was lost, an earlier step must not pass for the result. A run that didn't finish has no result, so its
+    newest checkpoint serves, with a warning if it trained further.
+    """
+    run = read_run(folder)
+    checkpoint = checkpoint_file.newest_intact(folder, up_to=run.get("exported_step"))
+    result_step = run.get("exported_step")
+    if result_step is None and (records := History.from_run_folder(folder).fit_records):
+        result_step = int(records[-1]["step"])
+    if checkpoint is None or result_step is None:
+        return checkpoint
+
+    saved_step = Checkpoint.open(checkpoint).step
+    if saved_step >= result_step:
+        return checkpoint
+    if run.get("status", "").startswith(("finished", "stopped early")):
+        raise UsageError(
+            f"{folder} has no whole checkpoint of step {result_step}, whose weights are in {folder / 'model'}. "
+            f"Use that folder, or resume the run with ckpt_path=last. To export step {saved_step}, name {checkpoint}."
+        )
+    log.warning(f"The run reached step {result_step}, but its newest checkpoint is of step {saved_step}.")
     return checkpoint
 
 

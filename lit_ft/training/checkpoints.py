@@ -58,6 +58,8 @@ class Checkpoints(Extension, Checkpoint):
         """The best monitored score so far, negated if higher is better."""
         self._state_before_save = self.state_dict()
         """The best step and score to go back to, if the latest save turns out to have failed."""
+        self._latest_score = math.nan
+        """The monitored score after the latest step, or NaN if that step wasn't validated."""
         self._folder = Path()
         self._last_save_seconds = 0.0
 
@@ -67,7 +69,7 @@ class Checkpoints(Extension, Checkpoint):
             self.best_step = None
             self._best_value = math.inf
             self._folder = Path(trainer.default_root_dir)
-            self._saved_step = -1
+            self._saved_step: int | None = None
             self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,29 +105,38 @@ class Checkpoints(Extension, Checkpoint):
         step = run.trainer.global_step
         if scores and self.monitor is not None:
             check_choice("The monitored score", self.monitor, scores)
+        self._latest_score = scores.get(self.monitor or "val/loss", math.nan)
         periods = filter(None, (run.loop.steps_per_epoch, self.every_steps))
         ends_a_period = step > 0 and any(step % period == 0 for period in periods)
-        if not (urgent or scores or ends_a_period or step in self.needed):
-            return
+        if urgent or scores or ends_a_period or step in self.needed:
+            self._save_and_note_best(run)
 
+    def save_last(self, run: Run) -> None:
+        """Save a fit's last step, unless an earlier save of it succeeded, and wait until it is written."""
+        self._save_and_note_best(run)
+        self.wait_for_save(run)
+
+    def _save_and_note_best(self, run: Run) -> None:
+        """Save the present step unless it is saved already, and note whether its score is the best so far."""
         self.wait_for_save(run)
         self._state_before_save = self.state_dict()
-        score = scores.get(self.monitor or "val/loss", math.nan)
-        value = score if self.mode == "min" else -score
+        value = self._latest_score if self.mode == "min" else -self._latest_score
         if math.isfinite(value) and value < self._best_value:
-            self.best_step = step
+            self.best_step = run.trainer.global_step
             self._best_value = value
         if not self.save_if_new(run):
             self.load_state_dict(self._state_before_save)  # the best checkpoint must be one that exists
 
     def wait_for_save(self, run: Run) -> None:
-        """Wait for any save in the background. If it has failed, its step can't be the best."""
+        """Wait for any save in the background. If it has failed, its step is unsaved, and can't be the best."""
         if not run.checkpointer.wait():
+            self._saved_step = None
             self.load_state_dict(self._state_before_save)
 
     def moved_to(self, step: int) -> None:
         """Note that the run was restored from the checkpoint of this step, which need not be saved again."""
         self._saved_step = step
+        self._latest_score = math.nan
 
     def save_if_new(self, run: Run) -> bool:
         """Save the present step unless it is saved already, and return False if this save fails."""
@@ -141,7 +152,7 @@ class Checkpoints(Extension, Checkpoint):
             state = dump_checkpoint(run.trainer)
         is_saved = run.checkpointer.save(step, state, steps_to_keep if rotate else list)
 
-        self._saved_step = step
+        self._saved_step = step if is_saved else None
         self._saved_at = time.monotonic()
         self._last_save_seconds = self._saved_at - started
         return is_saved

@@ -70,8 +70,7 @@ class Results(RunCallback):
 
         checkpoints = checkpoints_of(run)
         if checkpoints is not None and run.keeps_files:
-            checkpoints.save_if_new(run)
-            checkpoints.wait_for_save(run)
+            checkpoints.save_last(run)
         if run.export_from is not None:
             run.module.engine.load_weights(run.export_from.weights, run.export_from.path)
         if run.status == "running":
