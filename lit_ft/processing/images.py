@@ -56,7 +56,7 @@ class LazyImage:
 
     @contextmanager
     def opened(self) -> Iterator[Image.Image]:
-        """Open the image and check its size, without decoding it.
+        """Open the image and check its size. Only an image of floats is decoded, to check its values.
 
         Raises:
             ImageError: If the image is too large or can't be read, here or inside the caller's `with` block.
@@ -66,6 +66,8 @@ class LazyImage:
             # Pillow warns about odd metadata, and about sizes that `_check_size` refuses.
             with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_safe_formats()) as image:
                 _check_size(image)
+                if image.mode == "F" and not np.isfinite(np.asarray(image).max()):
+                    raise ValueError("some of its pixels are NaN or infinite")
                 yield image
         except Image.DecompressionBombError:
             raise ImageError(f"{self.name} has more than {MAX_PIXELS:,} pixels") from None

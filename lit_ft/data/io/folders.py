@@ -1,7 +1,8 @@
 """Choose which files of a folder are the data of a stage, such as `train` or `val`, and warn of the files left out.
 
 A stage is what the data is for: `train`, `val`, `test`, `predict`, or another option that takes data. A split is a
-part of the folder's files, told by a word such as `train` or `dev` in their names or subfolders.
+part of the folder's files, which the folder declares, or which is told by a word such as `train` or `dev` in their
+names or subfolders.
 """
 
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError
+from lit_ft.data.io.layouts import Layout, declared_layout, sharded_layout, split_keywords
 from lit_ft.data.io.readers import file_kind
 from lit_ft.data.io.text import uncompressed
 
@@ -24,7 +26,9 @@ _SPLIT_NAMES = {
     "test": ("test",),
     "predict": ("predict", "test"),
 }
-_SPLIT_WORDS = {word for words in _SPLIT_NAMES.values() for word in words}
+_SPLIT_OF_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "test"}
+_PLAIN_WORDS = {word for words in _SPLIT_NAMES.values() for word in words}
+"""The words that always name a split. The other ones of `datasets`, such as `evaluation`, may also name a topic."""
 _DOCUMENTATION_STEMS = ("README", "LICENSE")
 _DATASETS_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _HIDDEN_FILE_PREFIXES = (".", "~$")  # Excel keeps a `~$` file beside an open workbook
@@ -42,7 +46,9 @@ def option_of(stage: str) -> str:
 
 def split_names(stage: str) -> tuple[str, ...]:
     """Return the names that a stage's split may have, the preferred one first. An unlisted stage reads `train`."""
-    return _SPLIT_NAMES.get(stage, _SPLIT_NAMES["train"])
+    if stage not in _SPLIT_NAMES:
+        stage = "train"
+    return tuple(dict.fromkeys([*_SPLIT_NAMES[stage], *split_keywords()[_SPLIT_OF_STAGE[stage]]]))
 
 
 def stem(path: Path) -> str:
@@ -56,32 +62,40 @@ def files_in(folder: Path, stage: str) -> list[Path]:
     Of a folder that is divided into splits, only this stage's files are returned, so that no test row is trained on.
     """
     all_files = _visible_files(folder)
-    data_files = _data_files(folder, all_files)
-    if not data_files:
+    layout = _layout(folder, all_files)
+    if not layout.files:
         kinds = "JSONL, JSON, CSV, Excel, Parquet, Arrow, text or Markdown"
         raise UsageError(f"{option_of(stage)}: {folder} holds no {kinds} file.")
 
-    splits = _find_splits(data_files, folder)
-    stage_files = _files_of_stage(splits, stage) if splits else data_files
-    if not stage_files:
-        raise UsageError(
-            f"{option_of(stage)}: {folder} is divided into splits, as {min(splits).name} shows, "
-            f"and has no {split_names(stage)[0]} file. Name the files."
-        )
+    if stage_files := _declared_split(layout, folder, stage):
+        of_other_stages = set(layout.files)
+    elif len(layout.splits) > 1:
+        raise _several_splits_error(layout, folder, stage)
+    else:
+        splits = _find_splits(layout.files, folder)
+        stage_files = _files_of_stage(splits, stage) if splits else layout.files
+        of_other_stages = {path for path, words in splits.items() if words.isdisjoint(split_names(stage))}
+        if not stage_files:
+            raise UsageError(
+                f"{option_of(stage)}: {folder} is divided into splits, as {min(splits).relative_to(folder)} shows, "
+                f"and has no {split_names(stage)[0]} file. Name the files."
+            )
+        if not splits:
+            _warn_of_held_out_names(stage_files, folder, stage)
 
-    if unread := sorted({*all_files} - {*stage_files, *splits}):
+    if unread := sorted({*all_files} - {*stage_files, *of_other_stages}):
         listing = _list_by_top_folder(path.relative_to(folder) for path in unread)
         log.warning(f"Of {folder}, these are not read: {listing}.")
     return stage_files
 
 
 def split_files(folder: Path, stage: str) -> list[Path]:
-    """Return the data files of a folder whose paths name this stage's split. The list is empty if none does.
+    """Return the data files of a folder that belong to this stage's split. The list is empty if none does.
 
     Unlike `files_in`, it never falls back on all the files, so it can tell whether a folder has a split at all.
     """
-    data_files = _data_files(folder, _visible_files(folder))
-    return _files_of_stage(_find_splits(data_files, folder), stage)
+    layout = _layout(folder, _visible_files(folder))
+    return _declared_split(layout, folder, stage) or _files_of_stage(_find_splits(layout.files, folder), stage)
 
 
 def without_other_splits(files: list[Path], stage: str) -> list[Path]:
@@ -90,12 +104,58 @@ def without_other_splits(files: list[Path], stage: str) -> list[Path]:
         return []
     common_folder = Path(os.path.commonpath([path.parent for path in files]))
     splits = _find_splits(files, common_folder)
-    stage_files = set(_files_of_stage(splits, stage))
-    left_out = splits.keys() - stage_files if stage_files else set()
+    left_out = set()
+    if stage_files := _files_of_stage(splits, stage):
+        synonyms = set(split_names(stage)) - _PLAIN_WORDS
+        left_out = {path for path, words in splits.items() if words.isdisjoint(synonyms)} - {*stage_files}
     if left_out:
         listing = _join_names([str(path) for path in sorted(left_out)])
         log.warning(f"{option_of(stage)} leaves out the files of other splits: {listing}.")
-    return [path for path in files if path not in left_out]
+
+    files = [path for path in files if path not in left_out]
+    if layout := sharded_layout(files):
+        names = _join_names(list(layout.splits))
+        log.warning(f"{option_of(stage)} joins the splits {names}. To read one, give {layout.how_to_choose}.")
+    return files
+
+
+def _layout(folder: Path, all_files: list[Path]) -> Layout:
+    """Return a folder's data files, with their splits if the folder declares any."""
+    if layout := declared_layout(folder, _readable(all_files)):
+        return layout
+    data_files = _data_files(folder, all_files)
+    return sharded_layout(data_files) or Layout(data_files, {})
+
+
+def _declared_split(layout: Layout, folder: Path, stage: str) -> list[Path]:
+    """Return the files of the declared split that is named after a stage, if any, and refuse to choose among several.
+
+    A split called `train` comes before one called `train_sft`.
+    """
+    for word in split_names(stage):
+        if word in layout.splits:
+            return layout.splits[word]
+    matches = [name for name in layout.splits if not _words(name).isdisjoint(split_names(stage))]
+    if len(matches) > 1:
+        raise _several_splits_error(layout, folder, stage)
+    return layout.splits[matches[0]] if matches else []
+
+
+def _several_splits_error(layout: Layout, folder: Path, stage: str) -> UsageError:
+    """Return the error for a folder whose declared splits don't show which one a stage should read."""
+    return UsageError(
+        f"{option_of(stage)}: {folder} has the splits {', '.join(layout.splits)}. Choose one: {layout.how_to_choose}."
+    )
+
+
+def _warn_of_held_out_names(files: list[Path], folder: Path, stage: str) -> None:
+    """Warn if tables are to be trained on that `datasets` would take for a validation or test split."""
+    if "train" not in split_names(stage):
+        return
+    held_out_words = {*split_names("val"), *split_names("test")}
+    names = [str(path.relative_to(folder)) for path in files if not _is_prose(path)]
+    if suspects := [name for name in names if _words(name) & held_out_words]:
+        log.warning(f"{option_of(stage)} reads all of {folder}, even what may be test rows: {_join_names(suspects)}.")
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -112,9 +172,14 @@ def _visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
+def _readable(files: list[Path]) -> list[Path]:
+    """Return the files that have a supported format, and are not documentation."""
+    return [path for path in files if file_kind(path) and stem(path).upper() not in _DOCUMENTATION_STEMS]
+
+
 def _data_files(folder: Path, all_files: list[Path]) -> list[Path]:
     """Return those of a folder's files that hold its data, judged by what lies at the folder's top level."""
-    readable = [path for path in all_files if file_kind(path) and stem(path).upper() not in _DOCUMENTATION_STEMS]
+    readable = _readable(all_files)
     top_level = [path for path in readable if path.parent == folder and file_kind(path) != "document"]
     if not top_level:
         return readable
@@ -132,28 +197,61 @@ def _is_prose(path: Path) -> bool:
 def _find_splits(files: list[Path], folder: Path) -> FileSplits:
     """Return the split words of each file that has any, in its subfolders below `folder` or else in its name.
 
-    The title of a prose file, such as `blood test.txt`, may have a split word by chance. So there the word counts only
-    if it is the whole name, or if another file's name differs in just that word.
+    A plain word, such as `test`, comes first. The looser names that `datasets` knows, such as `testing.jsonl` or
+    `test_data/`, count only where they divide the files.
     """
-    name_words = {path: _words_in_name(path) for path in files}
+    keywords = {word for words in split_keywords().values() for word in words}
+    common_folder = Path(os.path.commonpath([path.parent for path in files])) if files else folder
+    in_subfolders = {path: keywords & _words(str(path.parent.relative_to(common_folder))) for path in files}
+    in_names = _split_words_in_names(files, keywords | _PLAIN_WORDS, doubtful=set(filter(in_subfolders.get, files)))
+
+    plain_splits = {}
+    loose_splits = {}
+    for path in files:
+        subfolders = {name.lower() for name in path.parent.relative_to(folder).parts}
+        if words := _PLAIN_WORDS & subfolders or _PLAIN_WORDS & in_names[path]:
+            plain_splits[path] = words
+        elif words := in_subfolders[path] or in_names[path]:
+            loose_splits[path] = words
+
+    splits = plain_splits | loose_splits
+    if len(splits) < len(files) and all(map(_is_prose, loose_splits)):
+        return plain_splits  # a manual may have chapters on training and on evaluation among others
+    if plain_splits or _divides(loose_splits, files):
+        return {path: splits[path] for path in files if path in splits}
+    return {}
+
+
+def _divides(splits: FileSplits, files: list[Path]) -> bool:
+    """Return whether files are set apart as training or test data: by two splits, or by a bare name like `eval`."""
+    named_words = set().union(*splits.values())
+    if sum(not named_words.isdisjoint(words) for words in split_keywords().values()) > 1:
+        return True
+    has_bare_name = any(words in (_words(stem(path)), _words(path.parent.name)) for path, words in splits.items())
+    return has_bare_name and len(splits) < len(files)
+
+
+def _split_words_in_names(files: list[Path], split_words: set[str], doubtful: set[Path]) -> FileSplits:
+    """Return the split words in the name of each file, which may be none.
+
+    The title of a prose file, such as `blood test.txt`, may have a split word by chance, and so may a `doubtful` one.
+    There the word counts only if it is the whole name, or if another file's name differs in just that word.
+    """
+    name_words = {path: _words(stem(path)) for path in files}
     distinct_names = set(name_words.values())
-    splits_per_title = Counter(words - _SPLIT_WORDS for words in distinct_names if words & _SPLIT_WORDS)
+    splits_per_title = Counter(words - split_words for words in distinct_names if words & split_words)
 
     splits = {}
     for path, words in name_words.items():
-        title = words - _SPLIT_WORDS
-        is_by_chance = _is_prose(path) and bool(title) and splits_per_title[title] < 2
-        subfolders = {name.lower() for name in path.parent.relative_to(folder).parts}
-        if in_subfolders := _SPLIT_WORDS & subfolders:
-            splits[path] = in_subfolders
-        elif (in_name := _SPLIT_WORDS & words) and not is_by_chance:
-            splits[path] = in_name
+        title = words - split_words
+        is_by_chance = (_is_prose(path) or path in doubtful) and bool(title) and splits_per_title[title] < 2
+        splits[path] = set() if is_by_chance else split_words & words
     return splits
 
 
-def _words_in_name(path: Path) -> frozenset[str]:
-    """Return the lower-case words of a file's name, without a shard's numbering such as `00000-of-00004`."""
-    return frozenset(re.split(r"[\W_\d]+", stem(path).lower())) - {"", "of"}
+def _words(name: str) -> frozenset[str]:
+    """Return the lower-case words of a name, without a shard's numbering such as `00000-of-00004`."""
+    return frozenset(re.split(r"[\W_\d]+", name.lower())) - {"", "of"}
 
 
 def _files_of_stage(splits: FileSplits, stage: str) -> list[Path]:

@@ -101,7 +101,7 @@ def _read_values(file: TextFile, lists_are_rows: bool) -> Iterator[object]:
                 continue
 
             try:
-                value, position = _DECODER.raw_decode(buffer, position)
+                value, end = _DECODER.raw_decode(buffer, position)
             except json.JSONDecodeError as error:
                 if _may_be_cut_off(error):
                     if characters_read_for_row > MAX_ROW_CHARACTERS:
@@ -125,6 +125,8 @@ def _read_values(file: TextFile, lists_are_rows: bool) -> Iterator[object]:
             except (RecursionError, ValueError) as error:
                 raise UsageError(f"{file.path} row {row_number}: not usable JSON ({first_line(error)}).") from None
 
+            file.check_text(buffer[position:end], row_number)
+            position = end
             yield value
             row_number += 1
             characters_read_for_row = 0

@@ -36,12 +36,11 @@ from lit_ft.data.io.text import BLOCK_SIZE
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_HUB_DATASET = re.compile(
-    r"(?P<name>[\w.-]+(?:/[\w.-]+)?)"
-    r"(?:@(?P<revision>[^:]+))?"
-    r"(?::(?:(?P<config>[^:\[]+):)?(?P<split>.+))?"
-)
+_CONFIG_AND_SPLIT = r":(?:(?P<config>[^:\[]+):)?(?P<split>.+)"
+_HUB_DATASET = re.compile(rf"(?P<name>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>[^:]+))?(?:{_CONFIG_AND_SPLIT})?")
 """`name[@revision][[:config]:split]`, where the split may be a slice such as `train[:20%]`."""
+_SPLIT_OF_FOLDER = re.compile(rf"(?P<name>(?:[A-Za-z]:[\\/])?[^:]+){_CONFIG_AND_SPLIT}")
+"""`folder[:config]:split`, for a clone of a Hub data set."""
 _ROW_PER_LINE_SUFFIXES = (".jsonl", ".ndjson", ".txt")
 _MIN_BYTES_TO_CACHE_HASH = 2**26
 
@@ -240,6 +239,8 @@ def _source_at(location: str | os.PathLike[str], stage: str, streaming: bool) ->
         return Source(path.resolve().name, files_in(path, stage))
     if path.exists():
         return Source(stem(path), [path])
+    if (folder_spec := _SPLIT_OF_FOLDER.fullmatch(str(path))) and Path(folder_spec["name"]).is_dir():
+        return _load_from_hub(folder_spec, stage, streaming)
     if glob.has_magic(str(path)) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
         files = [Path(match) for match in matches if Path(match).is_file()]
         return Source(stage, without_other_splits(files, stage))
@@ -267,7 +268,7 @@ def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Sour
     import datasets
 
     typed_name = hub_spec[0]
-    options: dict[str, object] = {"split": hub_spec["split"], "revision": hub_spec["revision"]}
+    options: dict[str, object] = {"split": hub_spec["split"], "revision": hub_spec.groupdict().get("revision")}
     if streaming:
         options["streaming"] = True
     try:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ TableLine = tuple[int, list[str]]
 HEADER_SEARCH_LINES = 20
 """How many lines at the top of a table may be its header. People put titles and notes above it."""
 _DELIMITERS = ",;\t|"
+_CODE_FENCE = re.compile(r"\s*(`{3,}|~{3,})\w*\s*")
 
 
 def csv_rows(file: TextFile, columns: Mapping[str, str]) -> Iterator[tuple[int, object]]:
@@ -23,9 +25,10 @@ def csv_rows(file: TextFile, columns: Mapping[str, str]) -> Iterator[tuple[int, 
 
     `columns` is the user's `data.columns`, whose names help to recognise the header.
     """
-    with _csv_field_size_limit(MAX_ROW_CHARACTERS), closing(file.lines(newline="")) as lines:
+    with closing(file.lines(newline="")) as lines:
         top_lines = list(itertools.islice(lines, HEADER_SEARCH_LINES))
-        header_index, delimiter = _find_header(top_lines, columns)
+        with _csv_field_size_limit(MAX_ROW_CHARACTERS):
+            header_index, delimiter = _find_header(top_lines, columns)
         # A space after a delimiter is dropped only if the header has one after each. Otherwise it belongs to the cell,
         # as a completion's leading space does.
         header = top_lines[header_index] if top_lines else ""
@@ -33,12 +36,34 @@ def csv_rows(file: TextFile, columns: Mapping[str, str]) -> Iterator[tuple[int, 
 
         from_header_on = itertools.chain(top_lines[header_index:], lines)
         table_lines = _parse_csv(from_header_on, delimiter, spaces_are_layout, file.path, header_index)
-        yield from table_rows(table_lines, file.path)
+        if any(_CODE_FENCE.fullmatch(line) for line in top_lines[:header_index]):
+            yield from _fenced_rows(table_lines, file.path)
+        else:
+            yield from table_rows(table_lines, file.path)
+
+
+def _fenced_rows(lines: Iterator[TableLine], path: Path) -> Iterator[tuple[int, object]]:
+    """Yield the rows of a table that was pasted with its Markdown code fence. Text outside a fence is a bad row."""
+    fence_lines = []
+
+    def without_fences() -> Iterator[TableLine]:
+        for number, cells in lines:
+            if len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0]):
+                fence_lines.append(number)
+            else:
+                yield number, cells
+
+    for number, row in table_rows(without_fences(), path):
+        is_outside = len(fence_lines) % 2 == 1  # the opening fence lies above the header
+        yield number, RowError("follows the Markdown fence (```) that ends the table") if is_outside else row
 
 
 @contextmanager
 def _csv_field_size_limit(limit: int) -> Iterator[None]:
-    """Set the longest cell that the `csv` module accepts, which is a global setting, for the length of the block."""
+    """Set the longest cell that the `csv` module accepts, for the length of the block.
+
+    The setting is global, so the block must not yield: another reader would undo it meanwhile.
+    """
     previous_limit = csv.field_size_limit(limit)
     try:
         yield
@@ -57,7 +82,11 @@ def _parse_csv(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=True)
     line_number = lines_above + 1
     try:
-        for cells in reader:
+        while True:
+            with _csv_field_size_limit(MAX_ROW_CHARACTERS):
+                cells = next(reader, None)
+            if cells is None:
+                return
             yield line_number, [cell.replace("\r\n", "\n") for cell in cells]
             line_number = lines_above + reader.line_num + 1
     except csv.Error as error:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lit_ft.common.batch import BLANK
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.io.folders import option_of, stem
-from lit_ft.data.io.text import READ_ERRORS, TextFile
+from lit_ft.data.io.text import READ_ERRORS, TextFile, uncompressed
 
 SUFFIXES = (".a3m", ".a2m", ".fasta", ".fa", ".faa", ".fas", ".afa")
 _ANNOTATIONS = ("ss_pred", "ss_conf", "ss_dssp", "sa_dssp")  # HH-suite stores these as if they were proteins
@@ -81,8 +81,8 @@ def _find_files(location: object, stage: str) -> tuple[str, list[Path]]:
 
 
 def _is_family_file(path: Path) -> bool:
-    """Return whether `path` is a FASTA or A3M file, perhaps gzipped, that is not hidden."""
-    return path.is_file() and not path.name.startswith(".") and path.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+    """Return whether `path` is a FASTA or A3M file, perhaps compressed, that is not hidden."""
+    return path.is_file() and not path.name.startswith(".") and uncompressed(path).suffix.lower() in SUFFIXES
 
 
 def read_family(path: Path) -> Iterator[tuple[Protein, str | None]]:
