@@ -103,6 +103,11 @@ def mark_loaded(*layers_or_parameters: Any) -> None:
         target._is_hf_initialized = True
 
 
+def with_processors(model: PreTrainedModel, processors: LogitsProcessorList) -> Override:
+    """Return the override with which the model's `generate` uses these logits processors in place of its own."""
+    return model, "_get_logits_processor", lambda *_, **__: processors
+
+
 def with_last_processor(model: PreTrainedModel, processor: Callable[..., Tensor]) -> Override:
     """Return the override with which the model's `generate` applies a logits processor after all the others.
 

@@ -247,7 +247,8 @@ class Engine:
         limit, multiple = self.pass_tokens, self.network.length_multiple
         if limit > multiple:
             limit -= limit % multiple
-        passes = split_into_passes(batch, limit, packed=self.network.route is Route.PACKED)
+        packed = self.network.route is Route.PACKED
+        passes = split_into_passes(batch, limit, packed, self.network.rope.with_lengths(batch.inputs))
         missing = self.backend.agree_on_pass_count(len(passes)) - len(passes)
         return [batch.filler() for _ in range(missing)] + passes
 

@@ -30,6 +30,7 @@ from lit_ft.compute.cuda.attention import mask_for
 from lit_ft.compute.fused.fusions import Fusions
 from lit_ft.compute.head import Head, NoHead
 from lit_ft.compute.hybrid.mixers import mixers_of, tree_overrides
+from lit_ft.compute.rope import LengthDependentRope
 from lit_ft.compute.tree import Tree, build_tree, token_keys
 from lit_ft.models.structure import backbone_of, blocks_of
 from lit_ft.parallel import SequenceGroup
@@ -95,6 +96,7 @@ class Network(nn.Module):
         self.fusions = Fusions()
         self.mixers = mixers_of(model)
         """The recurrent and convolutional layers of a hybrid model."""
+        self.rope = LengthDependentRope(model)
         self._sequence_group: SequenceGroup | None = None
         self._loss_scale: float | None = None
 
@@ -174,6 +176,7 @@ class Network(nn.Module):
             is_real = inputs["attention_mask"].bool()
             input_ids = inputs["input_ids"].where(is_real, first_text_token(inputs))
             inputs = self.with_positions({**inputs, "input_ids": input_ids})
+            inputs = self.rope.with_lengths(inputs)
             route = route or self.route
             if route is Route.WHOLE:
                 return self._logits_from_model(inputs, wanted)
@@ -183,7 +186,8 @@ class Network(nn.Module):
         """Run the model's own `forward`, which computes the logits of every position, and keep the wanted ones."""
         arguments = self.arguments_for(self.model, inputs)
         arguments.pop("input_ids", None)  # a user's module may have another name for its first argument
-        output = self.model(upload(inputs["input_ids"], self.device), **arguments)
+        with overriding(self.rope.overrides(inputs)):
+            output = self.model(upload(inputs["input_ids"], self.device), **arguments)
         if isinstance(output, Tensor):
             logits = output
         elif type(output) is tuple:
@@ -244,7 +248,8 @@ class Network(nn.Module):
     def run_backbone(self, inputs: Tensors) -> BackboneOutput:
         """Run the model without its LM head."""
         backbone = backbone_of(self.model)
-        return backbone(**self.arguments_for(backbone, inputs))
+        with overriding(self.rope.overrides(inputs)):
+            return backbone(**self.arguments_for(backbone, inputs))
 
     def run_packed(
         self,

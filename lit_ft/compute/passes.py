@@ -9,11 +9,11 @@ import itertools
 
 import numpy as np
 
-from lit_ft.common.batch import Batch
+from lit_ft.common.batch import Batch, Tensors
 from lit_ft.compute.tree import common_prefix_length, sort_by_prefix, token_keys
 
 
-def split_into_passes(batch: Batch, budget: int, packed: bool) -> list[Batch]:
+def split_into_passes(batch: Batch, budget: int, packed: bool, inputs: Tensors | None = None) -> list[Batch]:
     """Split a batch into few passes of about equal size, each of which computes at most `budget` tokens.
 
     A group is never split, so one that exceeds the budget is a pass by itself.
@@ -22,11 +22,12 @@ def split_into_passes(batch: Batch, budget: int, packed: bool) -> list[Batch]:
         batch: The micro-batch.
         budget: The most tokens that a pass should compute.
         packed: Whether passes are packed as prefix trees, which compute no padding and each shared prefix once.
+        inputs: The batch's inputs with any that the network adds, since those too decide which prefixes are shared.
     """
     if batch.labels.numel() <= budget or len(batch) == 1:
         return [batch]
 
-    planner = _PassPlanner(batch, packed)
+    planner = _PassPlanner(batch, packed, inputs or batch.inputs)
     pass_count = len(planner.fill(budget))
     if pass_count == 1:
         return [batch]
@@ -42,10 +43,10 @@ class _PassPlanner:
     For packed passes, sequences that share a prefix are neighbours. For padded ones, the longest come first.
     """
 
-    def __init__(self, batch: Batch, packed: bool) -> None:
+    def __init__(self, batch: Batch, packed: bool, inputs: Tensors) -> None:
         self._packed = packed
         self._lengths = lengths = batch.inputs["attention_mask"].sum(1).numpy()
-        keys = token_keys(batch.inputs)
+        keys = token_keys(inputs)
         if packed:
             order = [sequence for sequence, _ in sort_by_prefix(keys, lengths)]
         else:

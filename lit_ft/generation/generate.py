@@ -23,18 +23,20 @@ from transformers import (
 )
 from transformers.generation import EosTokenCriteria, GenerationMode, MaxLengthCriteria
 
-from lit_ft._compat.transformers import generation_config, with_last_processor
+from lit_ft._compat.transformers import generation_config, with_last_processor, with_processors
 from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network
+from lit_ft.generation.checks import check_mode, check_values
 from lit_ft.generation.picking import Picker, draw_globally, log_probs_of, pick_likeliest
-from lit_ft.generation.rules import Rules
+from lit_ft.generation.rules import Rules, UnpaddedProcessors
 from lit_ft.generation.sampler import SamplingParams, Settings
 from lit_ft.generation.sequence import SequenceState
 
 _DEFAULTS = {"max_new_tokens": 256, "do_sample": False}
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
+_FLOAT_SETTINGS = ("temperature", "repetition_penalty", "encoder_repetition_penalty")
 
 
 def generation_settings(options: Settings | None) -> dict[str, Any]:
@@ -50,9 +52,18 @@ def generation_settings(options: Settings | None) -> dict[str, Any]:
         )
     if "max_length" in settings:
         raise UsageError("model.generation.max_length would count a batch's padding. Use max_new_tokens.")
+    try:
+        check_mode(settings)
+    except TypeError as error:
+        raise UsageError(f"model.generation: {first_line(error)}.") from None
     sampling = [name for name in _SAMPLING_SETTINGS if settings.get(name)]
     if sampling and not settings["do_sample"]:
         raise UsageError(f"model.generation.{sampling[0]} has no effect on greedy decoding. Set do_sample: true.")
+
+    check_values(settings)
+    for name in _FLOAT_SETTINGS:
+        if isinstance(settings.get(name), int):
+            settings[name] = float(settings[name])  # transformers refuses an int
 
     try:
         GenerationConfig(**settings).validate()
@@ -68,6 +79,7 @@ class ModelGenerate:
         pad_id: The token that follows the end of a finished sequence.
         num_beams: How many sequences `generate` decodes for each prompt.
         is_search: Whether it does more than pick one token for each sequence at a time, as beam search does.
+        takes_one_prompt: Whether these parameters allow only batches of a single prompt.
     """
 
     def __init__(
@@ -79,7 +91,9 @@ class ModelGenerate:
         if getattr(network.model.config, "output_router_logits", False):
             self._settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
 
-        stop_strings = self._settings.pop("stop_strings", None)
+        # Like its stop tokens, a model's own stop strings always hold. `generate` gets them as a criterion alone.
+        stop_strings = self._settings.get("stop_strings", network.model.generation_config.stop_strings)
+        self._settings["stop_strings"] = None
         self._stop_criteria = [StopStringCriteria(tokenizer, stop_strings)] if stop_strings else []
 
         with self._model_defaults():
@@ -90,10 +104,32 @@ class ModelGenerate:
         if self.is_search and params.log_probs:
             raise UsageError("Log-probabilities need greedy decoding or plain sampling, without beams or drafts.")
 
+        self._sees_padding = _sees_padding(config)
+        has_drafts = config.get_generation_mode() == GenerationMode.ASSISTED_GENERATION
+        # Guidance runs the model, and with sharded weights each rank must do that equally often in a step.
+        has_guidance = config.guidance_scale not in (None, 1)
+        self.takes_one_prompt = has_drafts or (has_guidance and self._sees_padding)
+
     def rules(self, prompts: Tensors) -> Rules:
-        """Return the logits processors and stopping criteria that `generate` builds for these left-padded prompts."""
+        """Return the logits processors and stopping criteria that `generate` builds for these left-padded prompts.
+
+        The processors treat each prompt as they would treat it alone.
+        """
+        rules = self._padded_rules(prompts)
+        if not self._sees_padding or len(prompts["input_ids"]) == 1:
+            return rules
+
+        paddings = (prompts["attention_mask"] == 0).sum(1).tolist()
+        processors = []
+        for padded_ids, padding in zip(prompts["input_ids"], paddings, strict=True):
+            ids = padded_ids[None, padding:]
+            processors.append(self._padded_rules({"input_ids": ids, "attention_mask": torch.ones_like(ids)}).processors)
+        return Rules(LogitsProcessorList([UnpaddedProcessors(processors, paddings)]), rules.criteria)
+
+    def _padded_rules(self, prompts: Tensors) -> Rules:
+        """Return the rules as `generate` builds them for the whole batch, where some take padding for tokens."""
         inputs = {name: prompts[name].to(self._network.device) for name in ("input_ids", "attention_mask")}
-        with self._model_defaults():
+        with self._model_defaults(), self._blaming_settings():
             return self._network.model.generate(
                 **inputs, **self._settings, stopping_criteria=self._stop_criteria, custom_generate=_return_rules
             )
@@ -123,7 +159,12 @@ class ModelGenerate:
         forced_pick = _ForcedPick(pick, sequences)
         # `generate` can make these two picks itself, but then `forced_pick` records no log-probabilities.
         picks_alike = pick in (pick_likeliest, draw_globally) and not self._params.log_probs
-        overrides = [] if self.is_search or picks_alike else [with_last_processor(model, forced_pick)]
+        last_processors = [] if self.is_search or picks_alike else [forced_pick]
+        if self._sees_padding:
+            processors = LogitsProcessorList([*self.rules(prompts).processors, *last_processors])
+            overrides = [with_processors(model, processors)]
+        else:
+            overrides = [with_last_processor(model, processor) for processor in last_processors]
 
         recorder = _Recorder(sequences, width, self._stop_criteria, forced_pick.log_probs)
         max_widths = torch.tensor([width + state.tokens_left for state in sequences], device=self._network.device)
@@ -133,8 +174,20 @@ class ModelGenerate:
 
         with self._model_defaults(), _clamping_positions(model, context_length), overriding(overrides):
             inputs = self._network.generate_arguments(prompts)
-            output = model.generate(**inputs, **self._settings, stopping_criteria=criteria, synced_gpus=syncs_ranks)
+            with self._blaming_settings():
+                output = model.generate(**inputs, **self._settings, stopping_criteria=criteria, synced_gpus=syncs_ranks)
         recorder.record(output)
+
+    @contextmanager
+    def _blaming_settings(self) -> Iterator[None]:
+        """Turn the `ValueError` by which `generate` refuses a setting for this model into a `UsageError`."""
+        try:
+            yield
+        except ValueError as error:
+            if isinstance(error, UsageError) or not self._params.other_settings:
+                raise
+            names = ", ".join(self._params.other_settings)
+            raise UsageError(f"model.generation fails on this model with {names}: {first_line(error)}.") from error
 
     @contextmanager
     def _model_defaults(self) -> Iterator[None]:
@@ -151,6 +204,20 @@ class ModelGenerate:
         plain = GenerationConfig(bos_token_id=config.bos_token_id, suppress_tokens=config.suppress_tokens)
         with overriding([(model, "generation_config", plain)]):
             yield
+
+
+def _sees_padding(config: GenerationConfig) -> bool:
+    """Return whether a logits processor of this config reads the prompts' tokens or their length, padding included."""
+    return bool(
+        (config.min_length and config.min_new_tokens is None)
+        or config.no_repeat_ngram_size
+        or config.encoder_no_repeat_ngram_size
+        or config.encoder_repetition_penalty not in (None, 1)
+        or config.forced_bos_token_id is not None
+        or config.bad_words_ids
+        or config.sequence_bias
+        or config.watermarking_config
+    )
 
 
 def _return_rules(

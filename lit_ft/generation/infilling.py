@@ -25,6 +25,9 @@ _SUPPORTED_SETTINGS = ("max_new_tokens", "do_sample", "temperature", "top_k", "t
 def uncached_rules(params: SamplingParams) -> Rules:
     """Return the logits processors for these parameters, and refuse those that need the model's own `generate`."""
     settings = params.to_settings()
+    settings.pop("eos_token_id", None)  # each sequence checks its stop tokens itself
+    if settings.get("repetition_penalty") == 1:  # which is no penalty
+        del settings["repetition_penalty"]
     if unsupported := [name for name in settings if name not in _SUPPORTED_SETTINGS]:
         raise UsageError(
             f"model.generation.{unsupported[0]} needs a model's own `generate`. "
@@ -111,7 +114,10 @@ class UncachedDecoder:
         columns = self._first_blank_columns()
         width = int(columns.max()) + 1
         precedes_blank = torch.arange(width) == columns[:, None] - 1
-        states = self._network.states(select_inputs(self._inputs, self._slots, width), precedes_blank)
+        inputs = select_inputs(self._inputs, self._slots, width)
+        # Each sequence ends before its own blank, so that its length doesn't depend on the other sequences.
+        inputs["attention_mask"] = (torch.arange(width) < columns[:, None]).long()
+        states = self._network.states(inputs, precedes_blank)
         logits = states.head(states.hidden).float()
 
         blanks = self._sequences[0].request.blanks

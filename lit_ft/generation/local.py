@@ -24,6 +24,7 @@ from lit_ft.generation.cache import estimate_bytes_per_token
 from lit_ft.generation.decoding import PagedDecoder, supports_paged_cache
 from lit_ft.generation.generate import ModelGenerate
 from lit_ft.generation.infilling import UncachedDecoder, uncached_rules
+from lit_ft.generation.lengths import changes_regime, split_by_length
 from lit_ft.generation.picking import (
     Picker,
     SplitGlobalDraws,
@@ -188,7 +189,8 @@ class LocalSampler:
             elif (rules := self._continuous_rules(group[0].request)) is not None:
                 self._decode_continuously(group, rules)
             else:
-                static += _group_alike(group, ignores_length=False)
+                for alike in _group_alike(group, ignores_length=False):
+                    static += split_by_length(alike, self._network)
 
         self._decode_uncached(uncached)
         if self._syncs_ranks:
@@ -198,9 +200,25 @@ class LocalSampler:
                 self._decode_statically(group)
 
     def _decode_continuously(self, sequences: list[SequenceState], rules: Rules) -> None:
-        pass_tokens = self._engine.pass_tokens
-        limits = Limits(self._continuous_batch_size, pass_tokens, self._cache_bytes(), self._context_length)
-        ContinuousScheduler(self._network, sequences, rules, self._picker(sequences[0].request.params), limits).run()
+        """Decode sequences with continuous batching, in one stage for each of LongRoPE's regimes.
+
+        A sequence that grows past a switch length needs all its keys with other frequencies. So it pauses there, and is
+        prefilled again in the next stage. Other models have a single stage.
+        """
+        pick = self._picker(sequences[0].request.params)
+
+        def decode(stage: list[SequenceState], context_length: int | None) -> None:
+            limits = Limits(self._continuous_batch_size, self._engine.pass_tokens, self._cache_bytes(), context_length)
+            ContinuousScheduler(self._network, stage, rules, pick, limits).run()
+
+        for switch_length in self._network.rope.switch_lengths:
+            stage = [sequence for sequence in sequences if len(sequence.ids) <= switch_length]
+            for sequence in stage:
+                sequence.pause_at(switch_length + 1)
+            decode(stage, switch_length)  # with that as the context, a finished sequence can't idle past it
+            for sequence in stage:
+                sequence.resume()
+        decode(sequences, self._context_length)
 
     def _decode_uncached(self, groups: list[list[SequenceState]]) -> None:
         """Decode the groups without a KV cache, and then join the passes of ranks that still need this one's shard."""
@@ -232,6 +250,8 @@ class LocalSampler:
         pick = self._picker(params)
         if model_generate.is_search and pick is draw_by_seed:
             size = 1  # beam search and the like draw from the global generator, which takes one request's seed
+        if model_generate.takes_one_prompt:
+            size = 1
         return [_StaticBatch(sequences[start : start + size], pick) for start in range(0, len(sequences), size)]
 
     def _decode_statically(self, sequences: list[SequenceState]) -> None:
@@ -270,7 +290,8 @@ class LocalSampler:
         prompts = collate_left(requests, self._pad_id)
         model_generate = self._model_generate(requests[0].params)
 
-        if self._can_use_our_loop(model_generate):
+        # Where the frequencies change, the model's own `generate` knows what to do with its KV cache.
+        if self._can_use_our_loop(model_generate) and not changes_regime(batch.sequences[0], self._network):
             decoder = PagedDecoder(self._network, self._context_length, 0, self._cache_bytes())
             rules = model_generate.rules(prompts)
             StaticScheduler(decoder, batch.sequences, prompts, rules, batch.pick, model_generate.pad_id).run()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteria, generation
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, generation
 
 from lit_ft.generation.picking import Picker, log_probs_of
 from lit_ft.generation.sequence import SequenceState
@@ -22,6 +22,21 @@ _PER_SEQUENCE = (
     generation.SuppressTokensLogitsProcessor,
     generation.StopStringCriteria,
 )
+
+
+class UnpaddedProcessors(LogitsProcessor):
+    """Applies each prompt's own logits processors to its sequences of a left-padded batch, without the padding."""
+
+    def __init__(self, processors: Sequence[LogitsProcessorList], paddings: Sequence[int]) -> None:
+        """Both have an entry for each prompt. `paddings` are the numbers of pad tokens before the prompts."""
+        self._processors = processors
+        self._paddings = paddings
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Return the processed `scores` (prompts × beams, vocabulary) that follow the `input_ids`."""
+        beams = len(input_ids) // len(self._paddings)
+        prompts = zip(self._processors, self._paddings, input_ids.split(beams), scores.split(beams), strict=True)
+        return torch.cat([process(ids[:, padding:], own_scores) for process, padding, ids, own_scores in prompts])
 
 
 class Rules(NamedTuple):

@@ -35,6 +35,7 @@ class SequenceState:
             self.max_length = min(self.max_length, context_length or self.max_length)
         self.is_finished = len(self.ids) >= self.max_length
 
+        self._unpaused_max_length = self.max_length
         self._stop_ids = stop_ids
         self._stop_token: int | None = None
         self._finish_reason: FinishReason = "length" if request.blanks is None else "stop"
@@ -44,6 +45,16 @@ class SequenceState:
     def tokens_left(self) -> int:
         """How many more tokens it may generate."""
         return max(self.max_length - len(self.ids), 0)
+
+    def pause_at(self, length: int) -> None:
+        """Count as finished from this length on, until `resume`."""
+        self.max_length = min(self.max_length, length)
+
+    def resume(self) -> None:
+        """Go on after `pause_at`, unless the sequence has really finished."""
+        self.max_length = self._unpaused_max_length
+        self.is_finished = self._finish_reason == "stop" or len(self.ids) >= self.max_length
+        self.idle_steps = 0
 
     def append(self, token: int, log_prob: float | None, ends_here: bool) -> None:
         """Take the token that a step chose. `ends_here` says that a criterion, such as a stop string, was met."""
