@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del hub.files[line["value"]["path"]]
         return self.reply({"commitUrl": f"{hub.url}/me/tuned/commit/{COMMIT}", "commitOid": COMMIT})
 
     def listing(self):

@@ -10,6 +10,7 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic, write_lock
+from lit_ft.models.multimodal_export import PROCESSOR_FILES
 from lit_ft.reporting import sequence_file
 from lit_ft.runs import gguf
 from lit_ft.runs.export import find_checkpoint, write_export
@@ -22,6 +23,28 @@ _DTYPES = {
     "float16": torch.float16,
     "fp16": torch.float16,
 }
+# The files that decide what a repository loads as. A push deletes those of them that it doesn't replace.
+_MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_config.json",
+    "adapter_model.*",
+    "tokenizer.*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    *PROCESSOR_FILES,
+    "model.gguf",
+    "Modelfile",
+]
 
 
 def main(command: str, options: list[str]) -> None:
@@ -106,14 +129,19 @@ def _write_folder(checkpoint_path: Path, args: argparse.Namespace) -> None:
 
 
 def _push_to_hub(folder: Path, repository: str, private: bool) -> None:
-    """Upload a folder to a Hub repository, which is created if it doesn't exist."""
+    """Upload a folder to a Hub repository in place of any model there. A missing repository is created."""
     api = HfApi()
     try:
         url = api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload a lit-ft export")
+        api.upload_folder(
+            repo_id=url.repo_id,
+            folder_path=folder,
+            commit_message="Upload a lit-ft export",
+            delete_patterns=_MODEL_FILES,
+        )
     except Exception as error:  # the Hub client and its HTTP library each have their own error types
         raise UsageError(
             f"{folder} is written, but the push to {repository} failed: {first_line(error)}. "
-            f"Check `hf auth whoami`, then `hf upload {repository} {folder}`."
+            f"Check `hf auth whoami`, then `hf upload {repository} {folder}`, and delete any earlier model's files."
         ) from None
     log.info(f"Pushed to {url}")

@@ -93,3 +93,16 @@ def test_a_push_uploads_the_folder_with_a_model_card(llama):
     assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     card = server.files["README.md"].decode()
     assert "library_name: peft" in card and "| a&#124;&#60;b&#62; | loss |" in card and llama not in card
+
+
+@pytest.mark.slow
+def test_a_push_replaces_an_earlier_model_and_leaves_other_files(llama, cli):
+    fit(llama, lora={})
+    assert cli("export", "run", "adapter")[0] == 0
+    others = {"results.json": b"{}", "old/config.json": b"{}"}
+    earlier = {path.name: path.read_bytes() for path in Path("adapter").iterdir()}
+    earlier |= dict.fromkeys(("model.safetensors.index.json", "model-00001-of-00002.safetensors", "model.gguf"), b"old")
+    with hub.serving(earlier | others) as server:
+        done = hub.run_against(server, "export", "run", "merged", "--merge", "--push=me/tuned")
+    assert done.returncode == 0, done.stderr
+    assert server.files == {path.name: path.read_bytes() for path in Path("merged").iterdir()} | others
