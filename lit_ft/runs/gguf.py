@@ -5,12 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import as_list
+from lit_ft.generation.sampler import Settings
 from lit_ft.processing.chat import PROBE, Chat, start_ids
 
 CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
@@ -18,6 +23,9 @@ CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
 QUANTIZER_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
 """The GGUF types that `llama-quantize` makes from the converter's output."""
 _CONVERTER = "convert_hf_to_gguf.py"
+# The sampling settings that leave a model's distribution as it is, by Ollama's names. The servers' defaults don't.
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
+_GGUF_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
 
 class Converter:
@@ -48,25 +56,66 @@ class Converter:
 
     def __call__(self, folder: Path, trust_remote_code: bool) -> None:
         """Write `model.gguf` and a `Modelfile` into `folder`, from the model that it holds."""
-        gguf_file = folder / "model.gguf"
-        if self._gguf_type in CONVERTER_TYPES:
-            self._convert(folder, gguf_file, self._gguf_type)
-        else:
-            unquantized = folder / "unquantized.gguf"
-            self._convert(folder, unquantized, "bf16")
-            _run_llama_cpp(self._quantizer, unquantized, gguf_file, self._gguf_type)
-            unquantized.unlink()
-
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         generation_config = json.loads((folder / "generation_config.json").read_bytes())
-        stop_ids = as_list(generation_config.get("eos_token_id"))
-        (folder / "Modelfile").write_text(ollama_modelfile(tokenizer, stop_ids), encoding="utf-8")
+        sampling = _sampling_settings(generation_config)
 
-    def _convert(self, folder: Path, gguf_file: Path, gguf_type: str) -> None:
-        """Run llama.cpp's converter on the model in `folder`."""
-        # Without `--model-name` the model is named after the folder, which has a temporary name at this point.
-        options = ("--outfile", gguf_file, "--outtype", gguf_type, "--model-name", "model")
-        _run_llama_cpp(sys.executable, self._script, folder, *options)
+        gguf_file = folder / "model.gguf"
+        with _end_of_turn_as_eos(folder, tokenizer):
+            if self._gguf_type in CONVERTER_TYPES:
+                self._convert(folder, gguf_file, self._gguf_type, sampling)
+            else:
+                unquantized = folder / "unquantized.gguf"
+                self._convert(folder, unquantized, "bf16", sampling)
+                _run_llama_cpp(self._quantizer, unquantized, gguf_file, self._gguf_type)
+                unquantized.unlink()
+
+        stop_ids = as_list(generation_config.get("eos_token_id"))
+        (folder / "Modelfile").write_text(ollama_modelfile(tokenizer, stop_ids, generation_config), encoding="utf-8")
+
+    def _convert(self, folder: Path, gguf_file: Path, gguf_type: str, sampling: Mapping[str, float]) -> None:
+        """Run llama.cpp's converter on the model in `folder`, and have it store `sampling` as the server's defaults."""
+        metadata = {f"general.sampling.{_GGUF_NAMES.get(name, name)}": value for name, value in sampling.items()}
+        with TemporaryDirectory() as scratch:
+            metadata_file = Path(scratch, "metadata.json")
+            metadata_file.write_text(json.dumps(metadata), encoding="utf-8")
+            # Without `--model-name` the model is named after the folder, which has a temporary name at this point.
+            options = ("--outfile", gguf_file, "--outtype", gguf_type, "--model-name", "model")
+            _run_llama_cpp(sys.executable, self._script, folder, *options, "--metadata", metadata_file)
+
+
+def _sampling_settings(generation_config: Settings) -> dict[str, float]:
+    """Return a generation config's sampling settings by Ollama's names. Greedy decoding is a temperature of 0."""
+    chosen = {**generation_config, "repeat_penalty": generation_config.get("repetition_penalty")}
+    if not generation_config.get("do_sample"):
+        chosen["temperature"] = 0.0
+    return {name: neutral if chosen.get(name) is None else chosen[name] for name, neutral in _NEUTRAL_SAMPLING.items()}
+
+
+@contextmanager
+def _end_of_turn_as_eos(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
+    """Make the token that ends a reply the EOS token of the tokenizer in `folder`, for the length of the block.
+
+    llama.cpp stops only at EOS and at tokens whose names it knows, and reads no stop tokens from a generation config.
+    """
+    end_of_turn = Chat(tokenizer).end_of_turn if tokenizer.chat_template else None
+    if end_of_turn in (None, tokenizer.eos_token):
+        yield
+        return
+
+    config_file = folder / "tokenizer_config.json"
+    template_files = [path for path in folder.rglob("*.jinja") if b"eos_token" in path.read_bytes()]
+    originals = {path: path.read_bytes() for path in (config_file, *template_files)}
+    config_file.write_text(
+        json.dumps(json.loads(originals[config_file]) | {"eos_token": end_of_turn}), encoding="utf-8"
+    )
+    for path in template_files:  # they must go on writing the EOS token that they wrote in training
+        path.write_bytes(f"{{%- set eos_token = {tokenizer.eos_token!r} %}}\n".encode() + originals[path])
+    try:
+        yield
+    finally:
+        for path, contents in originals.items():
+            path.write_bytes(contents)
 
 
 def _run_llama_cpp(*command: object) -> None:
@@ -78,24 +127,28 @@ def _run_llama_cpp(*command: object) -> None:
         raise UsageError(f"llama.cpp could not convert the model: {cause.rstrip('.')}. Nothing was written.")
 
 
-def ollama_modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
-    """Return the text of an Ollama `Modelfile` that prompts and stops the model as it was trained.
+def ollama_modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], generation_config: Settings) -> str:
+    """Return the text of an Ollama `Modelfile` that prompts, decodes and stops the model as it was scored.
 
     It always has a template, because Ollama would otherwise guess at one.
     """
     template = _go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
     lines = ["FROM ./model.gguf", f'TEMPLATE """{template}"""']
-    lines += [f'PARAMETER stop "{token}"' for token in tokenizer.convert_ids_to_tokens(stop_ids)]
-    # Ollama's default penalty would work against the repeated tokens of JSON and code.
-    lines.append("PARAMETER repeat_penalty 1")
+    stops = [*tokenizer.convert_ids_to_tokens(stop_ids), *as_list(generation_config.get("stop_strings"))]
+    for stop in stops:
+        if '"' in stop or not stop.isprintable():  # it could end its line, and begin another instruction
+            log.warning(f"The Modelfile leaves out the stop string {stop!r}. Send it as `stop` with each request.")
+        else:
+            lines.append(f'PARAMETER stop "{stop}"')
+    lines += [f"PARAMETER {name} {value:g}" for name, value in _sampling_settings(generation_config).items()]
     return "\n".join(lines) + "\n"
 
 
 def _go_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a Go template that writes the same text around a dialogue's messages as the tokenizer's chat template.
 
-    Ollama reads no Jinja. So short dialogues are rendered with the marker `PROBE` as every message's content, and the
-    text between the markers is copied.
+    A `Modelfile` takes no Jinja. So short dialogues are rendered with the marker `PROBE` as every message's content,
+    and the text between the markers is copied.
     """
     chat = Chat(tokenizer)
     start_text = tokenizer.decode(start_ids(tokenizer))  # left out, because Ollama adds the start tokens itself

@@ -1,6 +1,6 @@
 """A served model is given the tokens that it was trained on, and stops where it was trained to.
 
-These need a clone of llama.cpp in $LLAMA_CPP, and `llama-server` or `ollama` on the PATH.
+Those that run a server need a clone of llama.cpp in $LLAMA_CPP, and `llama-server` or `ollama` on the PATH.
 """
 
 import json
@@ -11,6 +11,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import transformers
@@ -18,7 +19,7 @@ import transformers
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.cli import main
 from lit_ft.processing.chat import Chat
-from lit_ft.runs.gguf import ollama_modelfile
+from lit_ft.runs.gguf import Converter, ollama_modelfile
 from tests import tiny
 from tests.conftest import SMOLLM
 
@@ -64,11 +65,11 @@ def serving(command, **environment):
             return json.load(response)
 
     environment = {**os.environ, **environment, "LLAMA_ARG_PORT": str(port), "OLLAMA_HOST": f"127.0.0.1:{port}"}
-    server = subprocess.Popen(command, env=environment)
+    server = subprocess.Popen([str(word).replace("{port}", str(port)) for word in command], env=environment)
     try:
         for _ in range(100):
             with suppress(OSError):
-                post("/health" if command[0] == "llama-server" else "/api/version")
+                post("/api/version" if command[0] == "ollama" else "/health")
                 break
             time.sleep(0.3)
         yield post, environment
@@ -114,5 +115,40 @@ def test_ollama(export, tmp_path):
 
 def test_a_templates_text_cant_break_out_of_the_modelfile():
     template = '{% for m in messages %}"""{{ "{{" }}{{ m.role }}{{ m.content }}</s>{% endfor %}'
-    lines = ollama_modelfile(tiny.tokenizer(chat_template=template), [1]).splitlines()
+    lines = ollama_modelfile(tiny.tokenizer(chat_template=template), [1], {}).splitlines()
     assert lines[1].count('"""') == 2 and r'{{ "\x22\x22\x22{{user" }}' in lines[1] and 'PARAMETER stop "</s>"' in lines
+
+
+# It stands in for llama.cpp's converter, and keeps a copy of what that would read.
+COPYING_CONVERTER = """
+import shutil, sys
+shutil.copytree(sys.argv[1], "seen")
+shutil.copy(sys.argv[sys.argv.index("--metadata") + 1], "seen/metadata.json")
+"""
+
+
+@pytest.mark.parametrize(
+    ("generation", "temperature", "top_k"), [({}, 0, 0), ({"do_sample": True, "temperature": 0.3, "top_k": 7}, 0.3, 7)]
+)
+def test_the_converter_is_given_the_stop_token_and_the_decoding_settings(generation, temperature, top_k):
+    template = "{% for m in messages %}{{ eos_token }}{{ m.content }}<stop>{% endfor %}"
+    tokenizer = tiny.tokenizer(chat_template=template)
+    tokenizer.add_tokens(["<stop>"], special_tokens=True)
+    tokenizer.save_pretrained("export")
+    stops = {"eos_token_id": [1, len(tokenizer) - 1], "stop_strings": ["END", "\nFROM x"]}
+    Path("export/generation_config.json").write_text(json.dumps({**generation, **stops, "repetition_penalty": 1.2}))
+    files = {path: path.read_bytes() for path in Path("export").iterdir()}
+    Path("convert_hf_to_gguf.py").write_text(COPYING_CONVERTER)
+
+    Converter("q8_0", Path.cwd())(Path("export"), trust_remote_code=False)
+
+    seen = transformers.AutoTokenizer.from_pretrained("seen")
+    assert seen.eos_token == "<stop>"
+    assert Chat(seen).render(ROWS[1]["messages"]) == Chat(tokenizer).render(ROWS[1]["messages"])
+    assert all(path.read_bytes() == contents for path, contents in files.items())
+    sampling = {"temp": temperature, "top_k": top_k, "top_p": 1, "min_p": 0, "penalty_repeat": 1.2}
+    metadata = json.loads(Path("seen/metadata.json").read_text())
+    assert metadata == {f"general.sampling.{name}": value for name, value in sampling.items()}
+    parameters = [line.removeprefix("PARAMETER ") for line in Path("export/Modelfile").read_text().splitlines()[2:]]
+    assert parameters[:4] == ['stop "</s>"', 'stop "<stop>"', 'stop "END"', f"temperature {temperature}"]
+    assert "repeat_penalty 1.2" in parameters
