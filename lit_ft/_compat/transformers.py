@@ -40,6 +40,11 @@ def fp32_modules(model: object) -> list[str]:
     return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
+def skipped_key_patterns(model: object) -> list[str]:
+    """Return regular expressions for the tensors that a model's published files have, and that it doesn't load."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
 def generation_config(model: PreTrainedModel, settings: Mapping[str, object]) -> GenerationConfig:
     """Return the config that `generate` would make of these settings, the model's own and transformers' defaults."""
     config, _ = model._prepare_generation_config(None, **settings)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_ft.common.errors import UsageError
 from lit_ft.models.structure import backbone_of, head_of
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -41,8 +42,11 @@ def add_other_towers(
     A unit is a dict of weights by name, such as one block's. The towers are cast to the last unit's dtype. This also
     copies the trained language model's config into that of `multimodal_model`.
     """
+    written_names: set[str] = set()
     for unit in units:
-        yield _to_multimodal_names(unit, language_model, multimodal_model)
+        renamed = _to_multimodal_names(unit, language_model, multimodal_model)
+        written_names.update(renamed)
+        yield renamed
     dtype = next(iter(unit.values())).dtype
 
     multimodal_model.config.text_config = copy.deepcopy(language_model.config)
@@ -50,11 +54,21 @@ def add_other_towers(
 
     language_modules = (multimodal_model.get_decoder(), head_of(multimodal_model))
     language_parameters = {parameter for module in language_modules if module for parameter in module.parameters()}
-    yield {
-        name: parameter.detach().to(dtype)
-        for name, parameter in multimodal_model.named_parameters()
-        if parameter not in language_parameters
-    }
+    towers = {}
+    for name, parameter in multimodal_model.named_parameters():
+        if parameter not in language_parameters:
+            towers[name] = parameter.detach().to(dtype)
+        elif name not in written_names:  # transformers would give it random values when it loads the export
+            raise UsageError(
+                f"The export would lack {name}, which {type(multimodal_model).__name__} needs. "
+                "Load the checkpoint with `load_from_checkpoint`, and call `model.model.save_pretrained`."
+            )
+    yield towers
+
+
+def _language_backbone(multimodal_model: PreTrainedModel) -> PreTrainedModel:
+    """Return a multimodal model's language model without the LM head, which `get_decoder` includes for some."""
+    return backbone_of(multimodal_model.get_decoder())
 
 
 def _to_multimodal_names(
@@ -67,7 +81,7 @@ def _to_multimodal_names(
     old_paths = {module: f"{prefix}{name}." for name, module in language_model.named_modules()}
     new_paths = {module: f"{prefix}{name}." for name, module in multimodal_model.named_modules()}
     moves = {
-        old_paths[backbone_of(language_model)]: new_paths[multimodal_model.get_decoder()],
+        old_paths[backbone_of(language_model)]: new_paths[_language_backbone(multimodal_model)],
         old_paths[head_of(language_model)]: new_paths[head_of(multimodal_model)],
     }
 

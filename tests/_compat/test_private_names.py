@@ -71,6 +71,7 @@ def test_transformers_names():
     assert transformers.can_replace_attention(model)
     assert transformers.generation_config(model, {"max_new_tokens": 3}).max_new_tokens == 3
     assert "_keep_in_fp32_modules_strict" in dir(model)
+    assert "_keys_to_ignore_on_load_unexpected" in dir(model)
 
 
 def test_a_data_set_has_a_fingerprint():
