@@ -5,7 +5,7 @@ import transformers
 
 from tests import tiny
 
-# A config takes those of these fields that it has.
+# A config takes those of these sizes that its default has. One that is null there stays null, as users will have it.
 _SMALL = {
     **dict.fromkeys(("hidden_size", "n_embd"), 32),
     **dict.fromkeys(("num_hidden_layers", "n_layer"), 4),
@@ -18,8 +18,11 @@ _SMALL = {
     **dict.fromkeys(("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "global_head_dim"), 8),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"), 8),
     **dict.fromkeys(("sliding_window", "attention_chunk_size"), 5),
-    **dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout", "hidden_dropout"), 0.0),
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tiny.tokenizer())),
+}
+# Besides sizes, only what makes a run repeatable, its gradients large, and its tokens those of the tiny tokenizer.
+_FOR_TESTS = {
+    **dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout", "hidden_dropout"), 0.0),
     "initializer_range": 0.1,
     "bos_token_id": 0,
     "eos_token_id": 1,
@@ -63,8 +66,9 @@ ALL = PACKED | HYBRIDS | _PADDED
 def config(family, **changes):
     """Return a tiny config of a family in `ALL`, with `changes` on top."""
     default = transformers.AutoConfig.for_model(family).to_dict()
-    small = {name: value for name, value in _SMALL.items() if name in default}
-    return transformers.AutoConfig.for_model(family, **{**small, **ALL[family], **changes})
+    small = {name: value for name, value in _SMALL.items() if default.get(name)}
+    for_tests = {name: value for name, value in _FOR_TESTS.items() if name in default}
+    return transformers.AutoConfig.for_model(family, **{**small, **for_tests, **ALL[family], **changes})
 
 
 def model(family, **changes):

@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_ft.common.options import as_list
 from lit_ft.compute.fused.block import is_llama_block
 from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.models.experts import experts_of, fused_weight_names
@@ -144,11 +145,10 @@ class BlockEstimator:
             return 0
 
         config = self.text_config
-        experts_per_token = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0)
         # An expert has three matrices of (hidden, intermediate), and makes four activations of (intermediate,).
         intermediate_values = weight_count / max(1, expert_count(config) * self._hidden_size) * 4 / 3
         input_and_output_values = 2 * self._hidden_size
-        return self.value_bytes * experts_per_token * (intermediate_values + input_and_output_values)
+        return self.value_bytes * experts_per_token(config) * (intermediate_values + input_and_output_values)
 
     def _token_mixing_activations(self, block: nn.Module) -> float:
         """Return the bytes saved for each token by recurrent or convolutional layers, or by attention on a CPU."""
@@ -178,9 +178,19 @@ def expert_weights(module: nn.Module) -> list[nn.Parameter]:
 
 def expert_count(text_config: object) -> int:
     """Return the number of experts in each mixture-of-experts layer, or 0 for a dense model."""
-    for name in ("num_experts", "num_local_experts", "n_routed_experts"):
-        if count := getattr(text_config, name, 0):
-            return count
+    return _first_count(text_config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def experts_per_token(text_config: object) -> int:
+    """Return the number of experts that a token is routed to in each layer, or 0 for a dense model."""
+    return _first_count(text_config, "num_experts_per_tok", "top_k_experts", "moe_topk")
+
+
+def _first_count(text_config: object, *names: str) -> int:
+    """Return the first of these config fields that is set, or 0. Of a list with a count for each layer, the largest."""
+    for name in names:
+        if count := getattr(text_config, name, None):  # a family's dense models have such fields too, as null
+            return max(as_list(count))
     return 0
 
 

@@ -17,6 +17,7 @@ from lit_ft.compute.block_memory import (
     BlockMemory,
     expert_count,
     expert_weights,
+    experts_per_token,
     matmul_weights,
 )
 from lit_ft.compute.fused.fusions import MAX_PREPACKED_BYTES
@@ -205,7 +206,7 @@ class MemoryEstimator:
     def _count_active_weights(self, model: nn.Module) -> float:
         """Count the blocks' weights that one token uses, for `flops`. Of the experts, only its own count."""
         config = self._text_config
-        expert_share = getattr(config, "num_experts_per_tok", 0) / max(1, expert_count(config))
+        expert_share = experts_per_token(config) / max(1, expert_count(config))
         routed = set(expert_weights(model))
         weights = [weight for block in self.blocks for weight in block.parameters()]
         return sum(size_of(weight) * (expert_share if weight in routed else 1) for weight in weights)

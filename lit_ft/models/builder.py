@@ -6,11 +6,10 @@ exported. A tower is one of a multimodal model's parts, such as its image encode
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
-from accelerate import init_empty_weights
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
@@ -65,8 +64,8 @@ class ModelBuilder:
 
         The result has shapes and no values, which is enough to estimate memory before any weight is read.
         """
-        with warnings.catch_warnings(action="ignore"), init_empty_weights(include_buffers=False):
-            return self._build(placement=None)
+        with warnings.catch_warnings(action="ignore"):
+            return self._build(placement=None, is_skeleton=True)
 
     def _placement(self, backend: Backend) -> Placement:
         """Return where the weights go as they are read, and how much of each matrix this rank reads."""
@@ -80,8 +79,12 @@ class ModelBuilder:
             is_lazy=self.purpose is Purpose.EXPORT,
         )
 
-    def _build(self, placement: Placement | None) -> LoadedModel:
-        """Run the steps of building in order. Without a placement, the parameters have no values."""
+    def _build(self, placement: Placement | None, is_skeleton: bool = False) -> LoadedModel:
+        """Run the steps of building in order.
+
+        Without a placement, the parameters have no values. In a skeleton the buffers have none either, and no tensor is
+        allocated even for a moment: one layer's experts may be larger than the host's memory.
+        """
         spec = self.spec
         if spec.has_adapter or spec.quantize or spec.source.quantized_by:
             block_hub_kernel()
@@ -91,7 +94,8 @@ class ModelBuilder:
         has_values = placement is not None
 
         with _seeded_from_run(placement.device if placement else torch.device("cpu")):
-            model = self._read_weights(placement)
+            with torch.device("meta") if is_skeleton else nullcontext():
+                model = self._read_weights(placement)
             adapter_embeddings = (
                 {} if spec.source.adapter is None else stored_vocabulary_sizes(model, spec.source.adapter)
             )
