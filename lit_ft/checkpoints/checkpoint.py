@@ -6,6 +6,7 @@ such as its base weights and its LoRA. A run's has the hashes of its data, its b
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.parts import NestedState
+from lit_ft.checkpoints.record import RunRecord
 from lit_ft.common.errors import UsageError
 
 ENCODING_VERSION = 3
@@ -24,6 +26,9 @@ _SETTING_DESCRIPTIONS = {
     "val_hash": "the hash of the validation data's tokens",
     "replay_hash": "the hash of the replay data's tokens",
     "reference_hash": "the hash of the reference data's tokens",
+    "train_roles_hash": "which training answers are good and which bad, or their weights,",
+    "val_roles_hash": "which validation answers are good and which bad, or their weights,",
+    "replay_roles_hash": "which replayed answers are good and which bad, or their weights,",
     "global_batch_size": "the global batch size (data.batch_size × accumulation × ranks)",
     "step_limit": "trainer.limit_train_batches, in steps",
 }
@@ -78,6 +83,28 @@ class Checkpoint:
     def metadata(self) -> NestedState:
         """The section that lit-ft adds to Lightning's: the model's and the run's settings, the history and more."""
         return self.contents[checkpoint_file.METADATA_KEY]
+
+    @cached_property
+    def record(self) -> RunRecord:
+        """What the run is. For a checkpoint of an earlier release, it is as much of that as is known."""
+        metadata = self.metadata
+        if "record" in metadata:
+            return RunRecord.from_dict(metadata["record"], self.path)
+
+        from_config = RunRecord.from_config_file(self.path.parent.parent) or RunRecord()
+        objective = metadata["run"].get("model.objective", "Supervised")
+        guards = metadata.get("facts", {}).get("guards")
+        options = self.contents.get("hyper_parameters", {})
+        return RunRecord(
+            config=options.get("config") or {},
+            quantize=options.get("quantize"),
+            objective=objective,
+            objective_settings=from_config.objective_settings if from_config.objective == objective else None,
+            guards=None if guards is None else {name: {} for name in guards},
+            optim=options.get("optim"),
+            data=metadata["run"].get("train_hash"),
+            steps=self.step,
+        )
 
     @property
     def model_class(self) -> str:

@@ -1,6 +1,7 @@
 """`lit-ft fit`, `validate`, `test` and `predict` each call the `Trainer`'s method of the same name."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -10,6 +11,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.cli.config_files import check_yaml_syntax
 from lit_ft.cli.parser import Command
+from lit_ft.common.console import log
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_prediction_writer
@@ -23,6 +25,7 @@ _TRAINER_METHOD_KWARGS: dict[str, dict[str, bool]] = {
     "test": {"verbose": False},
     "predict": {"return_predictions": False},
 }
+_PREFERENCE_LOSSES = ("DPO", "ORPO", "SimPO", "KTO")  # a checkpoint is not trusted to name any other class
 
 
 class TrainerCommand(Command):
@@ -41,10 +44,36 @@ class TrainerCommand(Command):
         """Parse the command line, on top of the stored options if it names a checkpoint and no model."""
         super().parse_arguments(parser, args)
 
-        if self.config.ckpt_path and not self._names_a_model():
-            assert isinstance(args, list)
+        if not self.config.ckpt_path:
+            return
+        assert isinstance(args, list)
+        if not self._names_a_model():
             # The stored options come first, so that every flag on the command line overrides them.
-            super().parse_arguments(parser, [*self._stored_options(), *args])
+            args = [*self._stored_options(), *args]
+            super().parse_arguments(parser, args)
+        if self.command in ("validate", "test") and (objective := self._stored_objective()):
+            super().parse_arguments(parser, [*args, f"--model.objective={json.dumps(objective)}"])
+
+    @cached_property
+    def _checkpoint_path(self) -> Path | None:
+        """The checkpoint that `--ckpt_path` stands for, or None if that is `last` and there is none yet."""
+        return checkpoint_file.locate(self.config.ckpt_path, Path(self.config.trainer.default_root_dir or "."))
+
+    def _stored_objective(self) -> dict[str, object] | None:
+        """Return the config of the checkpoint's preference loss, if it has one and the options name no objective.
+
+        Any other objective's rows are scored by their labels alone, which needs no teacher to be loaded.
+        """
+        model_options = self.config.model.get("init_args") or {}
+        names_a_loss = any(model_options.get(name) for name in ("objective", "loss", "label_smoothing"))
+        if names_a_loss or "objective" not in model_options or self._checkpoint_path is None:
+            return None
+        record = Checkpoint.open(self._checkpoint_path).record
+        if record.objective not in _PREFERENCE_LOSSES:
+            return None
+        if record.objective_settings is None:
+            log.warning(f"The run's settings of {record.objective} are gone with its config.yaml. These are defaults.")
+        return {"class_path": f"lit_ft.{record.objective}", "init_args": record.objective_settings or {}}
 
     def _names_a_model(self) -> bool:
         """Return whether the parsed options name pretrained weights, or an architecture to train from scratch."""
@@ -58,8 +87,7 @@ class TrainerCommand(Command):
         `fit` gets the whole config of the checkpoint's run, if that is still there. Otherwise only the model's options
         are returned, or nothing if there is no checkpoint yet.
         """
-        run_folder = Path(self.config.trainer.default_root_dir or ".")
-        checkpoint_path = checkpoint_file.locate(self.config.ckpt_path, run_folder)
+        checkpoint_path = self._checkpoint_path
         if checkpoint_path is None:
             return []
 

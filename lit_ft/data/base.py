@@ -498,6 +498,7 @@ class PlannedData(LightningDataModule):
         return {
             **{f"{stage}_hash": _hash_of_sets(self.sets[stage]) for stage in ("train", "val", "replay")},
             **{f"{name}_hash": _hash_of_sets(stream.sets) for name, stream in self.streams.items()},
+            **{f"{stage}_roles_hash": _hash_of_roles(self.sets[stage]) for stage in ("train", "val", "replay")},
             "data.seed": self.seed,
             "data.shuffle": self.shuffle,
             "data.weights": self.weights and [self.weights[data.name] for data in self.sets["train"]],
@@ -524,6 +525,12 @@ def _describe_notes(summary: Summary) -> str:
         if len(cause_by_place) > _NOTES_LOGGED:
             text += f"\n    and {len(cause_by_place) - _NOTES_LOGGED:,} more, which `lit-ft preview` lists"
     return text
+
+
+def _hash_of_roles(sets: Sequence[SequenceSet]) -> str | None:
+    """Return a short hash of what the loss reads of some sets beside their tokens, or None if there is nothing."""
+    digests = [data.roles_digest for data in sets]
+    return hashlib.sha256(str(digests).encode()).hexdigest()[:16] if any(digests) else None
 
 
 def _hash_of_sets(sets: Sequence[SequenceSet]) -> str | None:

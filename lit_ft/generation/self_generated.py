@@ -25,6 +25,7 @@ from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.generation.predictor import continue_prompts
 from lit_ft.generation.sampler import FinishReason
+from lit_ft.models.digest import digest_of_values
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Backend, single_device
@@ -82,8 +83,20 @@ class SelfGenerator:
     It loads its own copy of the model on one device, so that the rows are the same under any strategy.
     """
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, backend: Backend, folder: Path | None) -> None:
-        """`folder` is the run's. Rows that it already holds, as when the run is resumed, are not written again."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        backend: Backend,
+        folder: Path | None,
+        changed_model: Engine | None = None,
+    ) -> None:
+        """`folder` is the run's. Rows that it already holds, as when the run is resumed, are not written again.
+
+        `changed_model` is the model that the run starts from, if its weights are no longer those of its files.
+        """
+        self._changed_model = changed_model
+        self._changed_weights: Mapping[str, torch.Tensor] = {}
         self._spec = spec
         self._dtype = dtype
         self._backend = backend
@@ -123,7 +136,7 @@ class SelfGenerator:
 
         For that call, torch's global generator is seeded from the run's seed and `seed_offset`, which is 0, 1 or 2.
         """
-        spec = self._spec.starting_model()
+        spec = self._spec if self._changed_weights and self._spec.has_files else self._spec.starting_model()
         backend = single_device(self._backend)
         if spec.has_files:
             # The skeleton is the model without weights. ASSIST means frozen, and outside any trainer.
@@ -134,6 +147,10 @@ class SelfGenerator:
 
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
             engine = Engine.build(spec, backend, Purpose.ASSIST, self._dtype)
+            if self._changed_weights and spec.has_files:  # a model object has them already
+                engine.release()  # the fused layers hold copies of the weights
+                engine.loaded.model.load_state_dict(self._changed_weights, strict=False)
+                engine.prepare("auto", training=False, quietly=True)
             torch.manual_seed(len(_SEED_OFFSETS) * run_seed() + seed_offset)
             generated = generate(engine)
 
@@ -147,6 +164,8 @@ class SelfGenerator:
         Rank 0 calls `write_rows` if neither the run's folder nor the cache has them. `prompts` is the JSON of the
         prompts that the rows answer, or empty for general text. It goes into the cache's key.
         """
+        if (engine := self._changed_model) is not None:
+            self._changed_weights = engine.backend.gather(engine.weights()) or {}
         keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
 
         def read_or_write() -> str:
@@ -168,11 +187,13 @@ class SelfGenerator:
         spec = self._spec
         adapter_files = spec.source.adapter.glob("adapter_model.*") if spec.source.adapter else ()
         adapter_hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in adapter_files]
-        model = [spec.identity() | {"model.lora": None}, adapter_hashes]
+        model = [spec.identity() | {"model.lora": None}, adapter_hashes, spec.source.commit or spec.source.base_digest]
 
         # A model that was given as an object has no files to be known by, so a random value takes their place.
         token = spec.has_files or spec.nonce
         key = [_VERSION, model, token, self._chat.source, spec.source.overrides, run_seed(), prompts]
+        if self._changed_weights:
+            key += [spec.nonce, digest_of_values(self._changed_weights)]
         return _short_hash(json.dumps(key, default=str))
 
     def _write_general_rows(self, held_out: bool) -> Rows:

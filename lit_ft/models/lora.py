@@ -18,6 +18,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.models.experts import experts_of, fused_weight_names
 from lit_ft.models.structure import blocks_of, decoder_of
@@ -298,6 +299,11 @@ def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> P
     config = LoraConfig.from_pretrained(str(folder))
     if lora is not None:
         _check_options_agree(lora, config, folder)
+        if config.lora_dropout and not lora.dropout:  # 0 is the default, so the user may not have chosen it
+            log.warning(
+                f"{folder} was trained with a dropout of {config.lora_dropout}, and model.lora turns that off. "
+                f"To keep it, set model.lora.dropout={config.lora_dropout}, or leave model.lora out."
+            )
         config.lora_dropout = lora.dropout
     config.inference_mode = False
     if next(model.parameters()).is_meta:  # a model without values needs only the adapter's structure

@@ -25,6 +25,7 @@ from transformers.utils import is_mistral_common_available
 
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.common.options import as_list
+from lit_ft.models.digest import digest_of_tensors, hub_commit, weights_files
 from lit_ft.models.loading import Placement
 from lit_ft.models.quantize import DEQUANTIZED_FORMATS
 from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
@@ -32,6 +33,7 @@ from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_ADAPTER_SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # A fingerprint hashes this many evenly spaced byte ranges, of this size, from each weights file.
 _SAMPLES_PER_FILE = 16
 _SAMPLE_BYTES = 4096
@@ -62,6 +64,7 @@ class ModelSource:
         allow_pickle: Whether weights may be read from pickled files.
         auto_class: The class that loads the model.
         option: The option that error messages name as the origin of `pretrained`.
+        pinned_commit: The commit on the Hub to read the base model at, wherever its revision points now.
     """
 
     pretrained: str | nn.Module | None
@@ -71,6 +74,7 @@ class ModelSource:
     allow_pickle: bool = False
     auto_class: AutoClass = transformers.AutoModelForCausalLM
     option: str = "model.pretrained"
+    pinned_commit: str | None = None
 
     @property
     def name(self) -> str:
@@ -114,12 +118,45 @@ class ModelSource:
         if self.adapter is None:
             return self.name, self.revision
 
-        config_file = self.adapter / "adapter_config.json"
-        with as_usage_error(f"{self.option}: can't read {config_file}"):
-            adapter_config = json.loads(config_file.read_text(encoding="utf-8"))
+        adapter_config = self._adapter_config
         if not adapter_config.get("base_model_name_or_path"):
             raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
         return adapter_config["base_model_name_or_path"], adapter_config.get("revision")
+
+    @cached_property
+    def _adapter_config(self) -> dict[str, Any]:
+        """The contents of the adapter's `adapter_config.json`, which are empty if there is no adapter folder."""
+        if self.adapter is None:
+            return {}
+        config_file = self.adapter / "adapter_config.json"
+        with as_usage_error(f"{self.option}: can't read {config_file}"):
+            return json.loads(config_file.read_text(encoding="utf-8"))
+
+    @cached_property
+    def commit(self) -> str | None:
+        """The commit on the Hub that all the base model's files are read at, or None if it is not from the Hub."""
+        return self.pinned_commit or (hub_commit(*self.base) if isinstance(self.pretrained, str) else None)
+
+    @property
+    def _base_at_commit(self) -> tuple[str, str | None]:
+        """As `base`, with a revision that can't move between the reading of one file and the next."""
+        name, revision = self.base
+        return name, self.commit or revision
+
+    @cached_property
+    def base_digest(self) -> str | None:
+        """A hash of a sample of each of the base model's tensors, or None if they don't come from safetensors files."""
+        return digest_of_tensors(weights_files(*self._base_at_commit)) if isinstance(self.pretrained, str) else None
+
+    @cached_property
+    def adapter_digest(self) -> str | None:
+        """The same hash of the adapter's tensors, or None if there is no adapter folder."""
+        return None if self.adapter is None else digest_of_tensors(list(self.adapter.glob(_ADAPTER_WEIGHTS)))
+
+    @property
+    def adapter_scale(self) -> dict[str, object] | None:
+        """The settings that scale the update of the adapter in the folder, or None if there is no such folder."""
+        return None if self.adapter is None else {key: self._adapter_config.get(key) for key in _ADAPTER_SCALE_KEYS}
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -130,7 +167,7 @@ class ModelSource:
                 raise UsageError("model.config can't change a model that is already built. Set it on the object.")
             return config if isinstance(config, transformers.PreTrainedConfig) else None
 
-        name, revision = self.base
+        name, revision = self._base_at_commit
         with as_usage_error(f"{self.option}: can't load {name}"):
             config, unused_kwargs = transformers.AutoConfig.from_pretrained(
                 name,
@@ -179,25 +216,28 @@ class ModelSource:
     def file(self, name: str) -> Path | None:
         """Return the local path of one of the base model's files, or None if it has no file of this name."""
         with suppress(OSError):
-            base_name, revision = self.base
+            base_name, revision = self._base_at_commit
             if base_name and (path := transformers.utils.cached_file(base_name, name, revision=revision)):
                 return Path(path)
         return None
 
     def origin_of_file(self, file: str) -> tuple[str, str | None]:
         """Return the name and revision to load a file from: the adapter's if it has the file, or else the base's."""
-        if self.adapter is None or (self.adapter / file).exists():
+        if self.adapter is None:
+            return self._base_at_commit
+        if (self.adapter / file).exists():
             return self.name, self.revision
 
         is_on_hub = not Path(self.name).is_dir()  # then the adapter may have files that aren't downloaded yet
         if is_on_hub and transformers.utils.has_file(self.name, file, self.revision):
             return self.name, self.revision
-        return self.base
+        return self._base_at_commit
 
     def fingerprint(self) -> str:
         """Return a string that tells this base model from others: a hash for a folder, and otherwise its name.
 
         The hash is of a few byte ranges of the weights files, so it is quick to compute, and the folder may be moved.
+        It misses most tensors, unlike `base_digest`, but it is what released checkpoints and EWC states hold.
         """
         name, _ = self.base
         weights_files = sorted(Path(name).glob("*.safetensors")) if name else []
@@ -265,7 +305,7 @@ class ModelSource:
         if not isinstance(self.pretrained, str):
             return self.pretrained
 
-        name, revision = self.base
+        name, revision = self._base_at_commit
         config = copy.deepcopy(self.config)
         stored_quantization = self._stored_quantization
         with as_usage_error(f"{self.option}: can't load {name}"):

@@ -9,7 +9,9 @@ from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.models.digest import hub_commit
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions
@@ -66,6 +68,13 @@ class Preprocessor:
         """The ids of the tokens that `model.special_tokens` added to the vocabulary."""
         _, added_tokens = self._tokenizer_and_added_tokens
         return added_tokens
+
+    def with_source(self, source: ModelSource) -> Self:
+        """Return the preprocessor of another source. A user's own tokenizer is not adapted a second time."""
+        preprocessor = replace(self, source=source)
+        if not isinstance(self.options.tokenizer, str | None):
+            vars(preprocessor).update(vars(self), source=source)
+        return preprocessor
 
 
 @dataclass(frozen=True)
@@ -147,6 +156,23 @@ class ModelSpec:
         if name is None or options.tokenizer is not None or self.source.name:
             return self
         return replace(self, preprocessor=Preprocessor(self.source, replace(options, tokenizer=name)))
+
+    def with_source(self, source: ModelSource) -> Self:
+        """Return a spec that reads its model from another source."""
+        return replace(self, preprocessor=self.preprocessor.with_source(source))
+
+    def at_commit(self, base: str | None, commit: str | None) -> Self:
+        """Return a spec that reads its base at a commit, or this very spec if it does so already or has another base.
+
+        `base` and `commit` are what a run has recorded, and either may be None.
+        """
+        if base is None or commit is None or self.source.base[0] != base or self.source.commit in (None, commit):
+            return self
+        if hub_commit(base, commit) is None:
+            log.warning(f"{base} was trained on at commit {commit}, which can't be read now.")
+            return self
+        log.info(f"{base} has moved on the Hub. It is read at commit {commit}, as it was in training.")
+        return self.with_source(replace(self.source, pinned_commit=commit))
 
     def starting_model(self) -> Self:
         """Return the spec of the model as its source has it, without what is added or frozen for training.

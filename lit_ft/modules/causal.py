@@ -4,6 +4,7 @@
 forward and backward computation, and a micro-batch that is too large for memory takes several.
 """
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
@@ -18,8 +19,9 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_ft._compat.lightning.trainer import trainer_of
-from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft._compat.lightning.trainer import requested_checkpoint, trainer_of
+from lit_ft.checkpoints import checkpoint_file
+from lit_ft.checkpoints.model_check import check_loaded_model
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
@@ -33,16 +35,17 @@ from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource, ScratchSource, resolve_path
 from lit_ft.models.spec import ModelSpec, Preprocessor, Purpose
 from lit_ft.models.vocabulary import TokenizerOptions
-from lit_ft.modules import refusals
+from lit_ft.modules import refusals, reloading
 from lit_ft.modules.answering import Prompt, answer
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
-from lit_ft.parallel import backend_for
+from lit_ft.parallel import Backend, backend_for
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.training.attach import attach
 from lit_ft.training.evaluation import Evaluation
+from lit_ft.training.lineage import Lineage
 from lit_ft.training.module import TrainableModule
 from lit_ft.training.resume import complete_checkpoint
 from lit_ft.training.run import active_run
@@ -146,6 +149,8 @@ class CausalLM(TrainableModule):
 
         self.strict_loading = False  # checkpoints leave frozen weights out
         self.last_fit_folder = None
+        self.lineage = Lineage()
+        self._may_train = True
         self._purpose = Purpose.TRAIN
         self._engine: Engine | None = None
 
@@ -181,8 +186,11 @@ class CausalLM(TrainableModule):
     def never_train(self) -> None:
         """Promise, before the weights load, that no fit will follow.
 
-        A model without an adapter is then held in the compute dtype, and needs no fp32 master weights.
+        A model without an adapter is then held in the compute dtype, and needs no fp32 master weights. An
+        adapter gets the config and the quantization that its base model had in training.
         """
+        self._may_train = False
+        self.spec = reloading.with_trained_config(self.spec)
         if self.spec.has_files and not self.spec.has_adapter:
             self._purpose = Purpose.EVALUATE
 
@@ -223,16 +231,30 @@ class CausalLM(TrainableModule):
     def engine(self) -> Engine:
         """The loaded model. If no trainer has loaded the weights yet, reading this loads them in fp32."""
         if self._engine is None:
-            self._engine = self._register(Engine.build(self.spec, backend_for(None), self._purpose))
+            self._engine = self._load(backend_for(None), torch.float32)
             if trainer_of(self) is None:  # `module.cuda()` may have been called before there were any weights
                 self.network.to(self.device)
         return self._engine
 
-    def _register(self, engine: Engine) -> Engine:
-        """Make a new engine's network a submodule, so that Lightning moves and wraps it, and return the engine."""
+    def _load(self, backend: Backend, compute_dtype: torch.dtype) -> Engine:
+        """Return a new engine, whose network is made a submodule so that Lightning moves and wraps it."""
+        spec = reloading.at_trained_commit(self.spec)
+        engine = Engine.build(spec, backend, self._purpose, compute_dtype)
+        if backend.rank == 0:
+            reloading.warn_of_other_base(spec)
         self.network = engine.network
         self.spec = engine.spec
         return engine
+
+    def unload(self) -> None:
+        """Drop the weights, so that the next run loads them again as they were at the start."""
+        self.objective.release()
+        vars(self).pop("step", None)
+        del self.network
+        self._engine = None
+        self.last_fit_folder = None
+        self.lineage = Lineage()
+        gc.collect()  # the modules have reference cycles, and the new weights are about to need their memory
 
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
         """Return what a data module needs to know of the model.
@@ -255,7 +277,17 @@ class CausalLM(TrainableModule):
         """The writer of rows for the data source named `self`, which stands for text from the starting model."""
         trainer = trainer_of(self)
         run_folder = Path(trainer.default_root_dir) if trainer else None
-        return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder)
+        changed_model = self.engine if self.lineage.stages and self._starts_new_fit else None
+        return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder, changed_model)
+
+    @property
+    def _starts_new_fit(self) -> bool:
+        """Whether the module is in a fit that starts from its present weights, and not from a checkpoint."""
+        run = active_run(trainer_of(self))
+        if run is None or not run.is_fit:
+            return False
+        ckpt_path = requested_checkpoint(run.trainer)
+        return ckpt_path is None or (ckpt_path == "last" and not checkpoint_file.saved_steps(run.folder))
 
     @property
     def _compute_dtype(self) -> torch.dtype:
@@ -270,13 +302,15 @@ class CausalLM(TrainableModule):
     def setup(self, stage: str) -> None:
         """Refuse options that can't be honoured, before any weights load."""
         refusals.check(self, fitting=stage == "fit")
+        if not (self._may_train or self.is_loaded):
+            self.spec = reloading.with_trained_quantization(self.spec, backend_for(self.trainer))
 
     def configure_model(self) -> None:
         """Load the model for the trainer's strategy and precision, or move one that is loaded already."""
         backend = backend_for(trainer_of(self))
         self.spec = self._spec_for_run()
         if self._engine is None:
-            self._engine = self._register(Engine.build(self.spec, backend, self._purpose, self._compute_dtype))
+            self._engine = self._load(backend, self._compute_dtype)
         else:
             if not (self._engine.is_sharded or backend.shards_weights):
                 self._warn_of_frozen_template_tokens()
@@ -351,17 +385,26 @@ class CausalLM(TrainableModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Build a module from a checkpoint as Lightning does. A sharded checkpoint, which is a folder, works too."""
-        if not (isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_dir()):
+        checkpoint = reloading.open_checkpoint(checkpoint_path)
+        if checkpoint is None:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        checkpoint = Checkpoint.open(Path(checkpoint_path))
-        overrides = {name: value for name, value in kwargs.items() if name not in _LIGHTNING_LOAD_ARGUMENTS}
-        module = cls(**{**checkpoint.contents["hyper_parameters"], **overrides})
-        module.engine.load_weights(checkpoint.weights, checkpoint.path)
+
+        if not kwargs.keys() & {"pretrained", "revision"}:
+            kwargs |= reloading.recorded_revision(checkpoint)
+        if checkpoint.path.is_dir():
+            overrides = {name: value for name, value in kwargs.items() if name not in _LIGHTNING_LOAD_ARGUMENTS}
+            module = cls(**{**checkpoint.contents["hyper_parameters"], **overrides})
+            module.engine.load_weights(checkpoint.weights, checkpoint.path)
+        else:
+            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        check_loaded_model(checkpoint, module.spec)
+        module.lineage.move_to(checkpoint.record)
         return module
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load this module's own state dict, or a checkpoint's, whose names are those of the transformers model."""
         model = self.engine.loaded.model  # this loads the network, without which the module has no parameters
+        self.lineage.note_state_dict(state_dict)
         if all(name.startswith("network.") for name in state_dict):
             return super().load_state_dict(state_dict, *args, **kwargs)
         return model.load_state_dict(state_dict, *args, **kwargs)

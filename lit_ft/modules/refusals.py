@@ -30,8 +30,8 @@ def check(module: TrainableModule, fitting: bool) -> None:
     backend = backend_for(trainer)
     compute_dtype(trainer.precision)
     for other_spec in module.objective.other_models(spec):
-        _check_quantization(other_spec, backend.for_another_model(), is_trained=False)
-    _check_quantization(spec, backend, is_trained=fitting)
+        check_quantization(other_spec, backend.for_another_model(), is_trained=False)
+    check_quantization(spec, backend, is_trained=fitting)
     if module.memory.pass_tokens and (obstacle := obstacle_to_passes(optim, backend)):
         raise UsageError(f"model.pass_tokens can't split a batch under {obstacle}. Lower data.batch_size instead.")
     if not fitting:
@@ -81,7 +81,7 @@ def _obstacle_to_sequence_parallel(module: TrainableModule, backend: Backend) ->
     return None
 
 
-def _check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> None:
+def check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> None:
     """Refuse quantized weights that can't be loaded, trained or sharded, from `model.quantize` or stored that way."""
     stored_method = spec.source.quantized_by
     if stored_method and spec.quantize:

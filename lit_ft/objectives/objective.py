@@ -72,6 +72,9 @@ class Objective:
         objective kept from that fit then still holds.
         """
 
+    def release(self) -> None:
+        """Let go of whatever `setup` has kept of the model, which is about to be loaded again."""
+
     def prepare_step(self, groups: list[Group], context: StepContext) -> list[Group]:
         """Return the groups that this rank trains on in an optimizer step, given those that the data planned for it.
 

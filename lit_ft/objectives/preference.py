@@ -63,6 +63,10 @@ class WithReference(Preference):
             raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
         self.reference = Reference(engine, data.all_batches(self.rows) if self.precompute else None)
 
+    def release(self) -> None:
+        """Drop the reference, and with it the model that it was taken from."""
+        self.reference = None
+
     def log_ratios(self, output: ModelOutput, batch: Batch) -> Tensor:
         """Return each sequence's log-probability under the model less that under the reference, (sequences,)."""
         assert self.reference is not None

@@ -1,6 +1,7 @@
 """Export a checkpoint of any strategy as a Hugging Face folder, in one process."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from lightning.pytorch import seed_everything
 import lit_ft
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.checkpoints.model_check import at_recorded_commit, check_model
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.reporting import sequence_file
@@ -92,10 +94,10 @@ def write_export(
             f"{checkpoint.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
     module = getattr(lit_ft, checkpoint.model_class)(**options)
-    spec = module.spec
+    spec = at_recorded_commit(module.spec, checkpoint)
 
     merge = merge or spec.exports_merged or (merge_any_adapter and spec.has_adapter)
-    checkpoint.check_model(spec.identity(), "Name the right one with --pretrained.")
+    check_model(checkpoint, spec, needs_start=blend is not None, way_out="Name the right one with --pretrained.")
     if merge and not spec.has_adapter:
         raise UsageError(f"{checkpoint.path} is a full fine-tune, so there is no adapter to merge. Leave out --merge.")
     if merge and spec.source.quantized_by:
@@ -110,3 +112,6 @@ def write_export(
     is_adapter = spec.has_adapter and not merge
     card = model_card(spec, is_adapter, checkpoint.step, history, facts, chat_template, options)
     (folder / "README.md").write_text(card, encoding="utf-8")
+    # Without its data's hash, a blend isn't taken for the run's own weights.
+    record = checkpoint.record if blend is None else replace(checkpoint.record, data=None)
+    record.write(folder)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ft._compat.torch import persistent_buffers
+from lit_ft.checkpoints.record import RunRecord
 from lit_ft.common.errors import check_shapes
 from lit_ft.common.files import atomic
 from lit_ft.compute.engine import Engine
@@ -32,7 +33,7 @@ Chunks = Iterator[dict[str, Tensor]]
 """A model's weights by name, in groups that must each go into one file."""
 
 
-def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str) -> None:
+def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str, record: RunRecord) -> None:
     """Export the model that an engine holds, under any strategy. All ranks call this together.
 
     `chat_template` is the one that the training rows were rendered with, if any. `card` is the text of `README.md`.
@@ -43,11 +44,13 @@ def write_trained(engine: Engine, folder: Path, chat_template: str | None, card:
         with atomic(folder) as draft:
             write_checkpoint(engine.spec, weights, "The trained model", draft, chat_template, merge=True)
             (draft / "README.md").write_text(card, encoding="utf-8")
+            record.write(draft)
 
     def write(chunks: Chunks) -> None:
         with atomic(folder) as draft:
             _write_folder(draft, loaded, chunks, chat_template, _file_bytes(engine))
             (draft / "README.md").write_text(card, encoding="utf-8")
+            record.write(draft)
 
     if engine.spec.exports_merged:  # the merge is done in a copy: this model may be sharded, and must stay as it is
         backend.on_rank_zero(write_merged, backend.gather(engine.weights()))

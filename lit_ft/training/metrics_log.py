@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lit_ft._compat.lightning.trainer import logged_now
 from lit_ft.common.console import log
 from lit_ft.reporting.history import History
+from lit_ft.training.record import stages_of_export
 from lit_ft.training.run import Run, RunCallback
 
 
@@ -90,8 +91,7 @@ class MetricsLog(RunCallback):
             self._copy_user_step_metrics()
         if run.writes and not run.is_fit:
             history = History.from_run_folder(run.folder)
-            last_step = history.records[-1]["step"] if history.records else 0
-            history.records.append({"step": last_step, **run.scores})
+            history.records.append({"step": _scored_step(run, history), **run.scores})
             history.write(run.folder / "metrics.csv")
 
     on_test_end = on_validation_end
@@ -123,3 +123,16 @@ class MetricsLog(RunCallback):
         user_metrics = {name: float(value) for name, value in logged.items() if name not in self.run.recorded_names}
         self.run.history.records[-1].update(user_metrics)
         self._user_step_metrics.update(user_metrics)
+
+
+def _scored_step(run: Run, history: History) -> float:
+    """Return the step of the folder's fit whose weights a validation or test has scored, or 0 if it has no fit.
+
+    It is the last step if the weights don't say, as they do when they are from a checkpoint or an export.
+    """
+    if not history.fit_records:
+        return 0
+    stages = run.module.lineage.stages or stages_of_export(run.module.spec.source.name)
+    if stages and stages[-1]["objective"] is not None:
+        return stages[-1]["steps"]
+    return history.fit_records[-1]["step"]

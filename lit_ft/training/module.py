@@ -11,6 +11,7 @@ from lit_ft.objectives.objective import Objective
 from lit_ft.optim.options import Optim
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.training.evaluation import Evaluation
+from lit_ft.training.lineage import Lineage
 from lit_ft.training.step import TrainingStep
 
 
@@ -38,6 +39,7 @@ class TrainableModule(NotesCheckpointPath):
     """The training step of the present fit, or of the last one."""
     last_fit_folder: Path | None
     """The folder of the last fit that this module has run."""
+    lineage: Lineage
 
     @property
     def engine(self) -> Engine:
@@ -47,6 +49,10 @@ class TrainableModule(NotesCheckpointPath):
     @property
     def is_loaded(self) -> bool:
         """Whether the weights have been loaded."""
+        raise NotImplementedError
+
+    def unload(self) -> None:
+        """Drop the weights, so that the next run loads them again as they were at the start."""
         raise NotImplementedError
 
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:

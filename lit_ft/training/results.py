@@ -16,6 +16,7 @@ from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import config_text
 from lit_ft.training.export import write_trained
 from lit_ft.training.memory import measure_cost
+from lit_ft.training.record import record_at
 from lit_ft.training.run import Run, RunCallback
 
 _SAMPLED_SETS = 3
@@ -94,7 +95,7 @@ class Results(RunCallback):
         card = model_card(spec, is_adapter, step, run.history, run.facts(), template, run.module.options)
 
         try:
-            write_trained(run.module.engine, run.folder / "model", template, card)
+            write_trained(run.module.engine, run.folder / "model", template, card, record_at(run, step))
         except DiskFullError as error:
             raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 

@@ -6,6 +6,7 @@ is `EarlyStopWithRestart`'s rollback of a diverged run to an earlier checkpoint.
 
 import math
 import os
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ from lit_ft.reporting.history import History
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import our_class
 from lit_ft.training.module import TrainableModule
+from lit_ft.training.record import describe, log_changes, record_at
 from lit_ft.training.run import Run, RunCallback, run_of
 from lit_ft.training.signals import requeued_job
+from lit_ft.training.starting_model import check_starting_model, restore_reference
 
 
 class Resume(RunCallback):
@@ -48,11 +51,13 @@ class Resume(RunCallback):
                 log.info(f"{run_folder} has no checkpoint yet, so the run starts from the beginning.")
             return
         self._checkpoint = Checkpoint.open(path)
-        self._checkpoint.check_model(run.module.spec.identity())
+        check_starting_model(run, self._checkpoint, stage)
         run.resumed_from = path.resolve().parent.parent
         run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
         if run.is_fit and self._checkpoint.check_run(run.identity()):
             self._checkpoint.check_row_counts(run.facts())
+        if run.module.objective.compares_with_start and stage != "predict":
+            restore_reference(run, self._checkpoint)
 
     def _claim_folder(self, named_folder: str | None, ckpt_path: str | None) -> tuple[Path, Path | None]:
         """Choose and lock the run's folder, and return it with the checkpoint to start from, if there is one.
@@ -76,8 +81,9 @@ class Resume(RunCallback):
         return run_folder, path
 
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
-        """Restore the history and the callbacks' state. The weights follow in `on_train_start`."""
+        """Make the run's record, and restore the history and the callbacks' state. The weights follow later."""
         run, checkpoint = self.run, self._checkpoint
+        run.record = record = run.backend.on_rank_zero(describe, run)
         if checkpoint is None:
             return
         # This is checked again, now that callbacks have added their data.
@@ -87,6 +93,8 @@ class Resume(RunCallback):
                 f"{checkpoint.path} was trained on other tokens. Its release encoded some rows differently, which "
                 "would explain that, and the run goes on. If you have changed the data, stop it and start a new run."
             )
+        run.record = replace(record, stages_in_memory=run.module.lineage.start_of(checkpoint.record))
+        log_changes(checkpoint.record, record, checkpoint.path)
 
         checkpoints = checkpoints_of(run)
         if checkpoints is not None and run.keeps_files:
@@ -114,9 +122,19 @@ class Resume(RunCallback):
         """Restore only the weights, for a run that validates, tests or predicts."""
         if self._checkpoint is not None and not self.run.is_fit:
             self.run.module.engine.load_weights(self._checkpoint.weights, self._checkpoint.path)
+            self.run.module.lineage.move_to(self._checkpoint.record)
             self._checkpoint = None
 
     on_test_start = on_predict_start = on_validation_start
+
+    def teardown(self, trainer: Trainer, *_: object, **__: object) -> None:
+        """Note what a fit has made of the module's weights, however it has ended."""
+        run = self.run
+        if run.is_fit and run.status:
+            step = run.export_from.step if run.export_from else trainer.global_step
+            run.module.lineage.move_to(record_at(run, step))
+
+    on_exception = teardown
 
 
 def move_to(run: Run, checkpoint: Checkpoint) -> None:
@@ -153,7 +171,7 @@ def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> 
     if "optimizer_states" in checkpoint and module.trainer.optimizers:
         checkpoint["optimizer_states"] = [backend.optimizer_state(module.step.optimizer, module.step.trainable)]
     checkpoint["hyper_parameters"] = _options_to_rebuild(module)
-    checkpoint[checkpoint_file.METADATA_KEY] = _run_record(run)
+    checkpoint[checkpoint_file.METADATA_KEY] = _metadata(run)
     if not run.is_saving_shards:
         checkpoint.update(backend.gather(checkpoint))
 
@@ -178,7 +196,7 @@ def _options_to_rebuild(module: TrainableModule) -> dict[str, object]:
     return {**origins, **options}
 
 
-def _run_record(run: Run) -> dict[str, object]:
+def _metadata(run: Run) -> dict[str, object]:
     """Return lit-ft's own section of a checkpoint. Its keys are a released format."""
     module, checkpoints = run.module, checkpoints_of(run)
     loader = run.is_fit and run.trainer.train_dataloader
@@ -186,6 +204,7 @@ def _run_record(run: Run) -> dict[str, object]:
         "version": checkpoint_file.ONE_FILE_VERSION,
         "class": our_class(module),
         "seed": run_seed(),
+        "record": asdict(record_at(run, module.global_step)),
         "model": module.spec.identity(),
         "run": run.identity() if run.is_fit else {},
         "facts": run.facts() if run.is_fit else {},

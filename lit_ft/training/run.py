@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lit_ft._compat.lightning.loop import StepLoop
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.checkpointer import Checkpointer
+from lit_ft.checkpoints.record import RunRecord
 from lit_ft.data.base import PlannedData
 from lit_ft.parallel import backend_for
 from lit_ft.reporting.history import History
@@ -59,6 +60,10 @@ class Run:
 
         self.resumed_from: Path | None = None
         """The folder of the run whose checkpoint this one starts from."""
+        self.keeps_reference: bool | None = None
+        """Whether the reference that the objective has is that checkpoint's. None if there is no such question."""
+        self.record: RunRecord | None = None
+        """What a fit is, once it has started."""
         self.untrained_tokens: list[int] | None = None
         """The tokens that pretraining never saw, whose embeddings the adapter in that checkpoint trains."""
         self.export_from: Checkpoint | None = None

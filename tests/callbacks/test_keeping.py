@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_ft import EWC, CausalLM, Checkpoints, Drift, FineTuneData, LwF, UsageError
-from lit_ft.generation import own_text
+from lit_ft.generation import self_generated
 from tests import reference, tiny
 from tests.training.helpers import KillAt, Killed, history
 
@@ -21,8 +21,8 @@ TEMPLATE = (
 
 @pytest.fixture(autouse=True)
 def few_rows(monkeypatch):
-    monkeypatch.setitem(own_text._SIZES, "small", (16, 6))
-    monkeypatch.setattr(own_text, "_QUESTION_TOKENS", 4)
+    monkeypatch.setitem(self_generated._SIZES, "small", (16, 6))
+    monkeypatch.setattr(self_generated, "_QUESTION_TOKENS", 4)
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

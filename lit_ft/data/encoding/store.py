@@ -13,12 +13,13 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encoded_row import EncodedRow
@@ -177,6 +178,23 @@ class EncodedSet(SequenceSet):
     def hashes(self) -> np.ndarray:
         """Return a hash of each group's token ids and images, as an array of shape (groups,)."""
         return self._whole_column("hash")[self._records]
+
+    @cached_property
+    def roles_digest(self) -> str | None:
+        """A hash of the roles and fields of the whole set's sequences, or None if they have none."""
+        has_fields = any(batch["fields"].null_count < len(batch) for batch in self._batches)
+        if self.kind == "examples" and not has_fields:
+            return None
+
+        # Each column has a running hash of its own, so that the result doesn't depend on where the batches were split.
+        roles = hashlib.sha256()
+        fields = hashlib.sha256()
+        for batch in self._batches:
+            is_chosen = pc.equal(batch["roles"].flatten(), "chosen")
+            roles.update(is_chosen.to_numpy(zero_copy_only=False).tobytes())
+            if has_fields:
+                fields.update("".join(f"{cell}\n" for cell in batch["fields"].to_pylist()).encode())
+        return roles.hexdigest() + fields.hexdigest()
 
     def group_info(self, index: int, epoch: int = 0) -> GroupInfo:
         """Return a group's tokens and counts, by which a step's groups are divided among the ranks.

@@ -15,6 +15,7 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
+from lit_ft.models.digest import digest_of_tensors, weights_files
 from lit_ft.models.loading import Placement
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions, resize_vocabulary
@@ -199,6 +200,12 @@ class ComposedSource(ModelSource):
             vision_encoder=Path(self.encoder).name,
             tie_word_embeddings=is_tied,
         )
+
+    @cached_property
+    def base_digest(self) -> str | None:
+        """The digests of the language model and the encoder, or None if either has none."""
+        digests = [digest_of_tensors(weights_files(*self._base_at_commit)), self._encoder_source.base_digest]
+        return " with ".join(map(str, digests)) if all(digests) else None
 
     def fingerprint(self) -> str:
         """Return a name that tells this pair of a language model and an encoder from any other."""

@@ -1,0 +1,119 @@
+"""Whether a model is the one that a checkpoint's weights were trained in.
+
+A checkpoint leaves frozen weights out, so it means something only with the base model that its record names.
+"""
+
+import re
+from dataclasses import replace
+
+from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
+from lit_ft.common.options import is_placeholder, to_serializable
+from lit_ft.models.source import ModelSource
+from lit_ft.models.spec import ModelSpec
+
+_USE_ITS_OPTIONS = "Use the model options that made it."
+_HARMLESS_CONFIG_KEYS = re.compile("drop|use_cache|implementation|router_|initializer|max_position|_token_id")
+"""The keys of a config that regularize, or set limits and speed. Trained weights keep their meaning if these change."""
+
+
+def at_recorded_commit(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
+    """Return the spec with its base at the commit that the run used, if the branch has moved on the Hub since."""
+    record = checkpoint.record
+    has_same_revision = checkpoint.metadata["model"].get("model.revision") == spec.source.base[1]
+    return spec.at_commit(record.base, record.commit) if has_same_revision else spec
+
+
+def check_model(
+    checkpoint: Checkpoint, spec: ModelSpec, needs_start: bool, trains: bool = False, way_out: str = _USE_ITS_OPTIONS
+) -> None:
+    """Refuse a model in which a checkpoint's weights would be wrong, and warn of its other differences.
+
+    Args:
+        checkpoint: The trained weights and their record.
+        spec: The model that they are to be loaded into.
+        needs_start: Whether the starting weights are used too, as a preference loss's reference or in a blend.
+        trains: Whether the run is resumed, and not only scored or exported.
+        way_out: What ends the error message.
+    """
+    identity = spec.identity()
+    if _has_recorded_commit(checkpoint, spec):
+        del identity["model.revision"]  # the commit may be named in place of its branch
+    checkpoint.check_model(identity, way_out)
+    _check_starting_weights(checkpoint, spec, needs_start or trains, way_out)
+    _check_config(checkpoint, spec.source, trains)
+
+
+def check_loaded_model(checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    """Do as `check_model` for `load_from_checkpoint`, whose caller may change the model's options on purpose.
+
+    Only other frozen weights are refused. A model that has none takes all its weights from the checkpoint.
+    """
+    _check_config(checkpoint, spec.source, trains=False)
+    if not (spec.has_adapter or _freezes_weights(spec)):
+        return
+    way_out = "Name the right one with pretrained=."
+    _check_starting_weights(checkpoint, spec, needs_start=False, way_out=way_out)
+
+    stored, identity = checkpoint.metadata["model"], spec.identity()
+    # An earlier release's checkpoint has only a fingerprint, which can't tell a Hub model from its local copy.
+    fingerprints = [str(options.get("model.pretrained")) for options in (stored, identity)]
+    if not checkpoint.record.base_digest and all(fingerprint.startswith("sha256:") for fingerprint in fingerprints):
+        checkpoint.check_model({"model.pretrained": identity["model.pretrained"]}, way_out)
+
+    for option in ("model.quantize", "model.lora"):
+        if stored.get(option) != identity[option]:
+            change = f"{option} has changed ({stored.get(option)} then, {identity[option]} now)"
+            log.warning(f"Since {checkpoint.path}, {change}.")
+
+
+def _has_recorded_commit(checkpoint: Checkpoint, spec: ModelSpec) -> bool:
+    return checkpoint.record.commit is not None and checkpoint.record.commit == spec.source.commit
+
+
+def _freezes_weights(spec: ModelSpec) -> bool:
+    """Return whether the options may leave weights out of training that would otherwise be in the checkpoint."""
+    return bool(spec.freeze) or spec.freeze_layers is not None or spec.vision is not None
+
+
+def _check_starting_weights(checkpoint: Checkpoint, spec: ModelSpec, needs_start: bool, way_out: str) -> None:
+    """Refuse other base weights, and another starting adapter unless the checkpoint replaces all that is used of it."""
+    record, source = checkpoint.record, spec.source
+    is_checked = record.base_digest and not _has_recorded_commit(checkpoint, spec)
+    if is_checked and source.base_digest not in (None, record.base_digest):
+        trained_on = f"{record.base} at commit {record.commit}" if record.commit else record.base
+        raise UsageError(
+            f"{checkpoint.path} does not fit: model.pretrained has changed. It was trained on {trained_on}, and "
+            f"{source.base[0]} now has other weights. {way_out}"
+        )
+
+    is_same_adapter = (record.adapter_digest, record.adapter_scale) == (source.adapter_digest, source.adapter_scale)
+    if is_same_adapter or not (record.base_digest and spec.has_files):
+        return
+    change = "the adapter that model.pretrained starts from has changed"
+    has_other_scale = record.adapter_scale and source.adapter_scale and record.adapter_scale != source.adapter_scale
+    if needs_start or has_other_scale or _freezes_weights(spec):
+        raise UsageError(f"{checkpoint.path} does not fit: {change}. {way_out}")
+    log.warning(f"Since {checkpoint.path}, {change}. Its weights are replaced by the checkpoint's.")
+
+
+def _check_config(checkpoint: Checkpoint, source: ModelSource, trains: bool) -> None:
+    """Warn of each change to `model.config`, or in a resume refuse one that makes the model compute something else."""
+    is_known = checkpoint.record.version or "config" in checkpoint.contents.get("hyper_parameters", {})
+    if not (is_known and isinstance(source.pretrained, str | None)):  # an object takes no changes to its config
+        return
+    then, now = checkpoint.record.config, to_serializable(source.overrides)
+    if then.keys() != now.keys() and source.pretrained is not None:  # a key that is left out has the base's value
+        base_config = to_serializable(replace(source, overrides={}).config.to_dict())
+        base_values = {key: base_config.get(key) for key in (*then, *now)}
+        then = base_values | then
+        now = base_values | now
+
+    for key in sorted({*then, *now}):
+        if then.get(key) == now.get(key) or is_placeholder(now.get(key)):
+            continue
+        change = f"model.config.{key} has changed ({then.get(key)} then, {now.get(key)} now)"
+        if trains and not _HARMLESS_CONFIG_KEYS.search(key):
+            raise UsageError(f"{checkpoint.path} does not fit: {change}. {_USE_ITS_OPTIONS}")
+        log.warning(f"Since {checkpoint.path}, {change}.")

@@ -1,0 +1,103 @@
+"""Making the record of a run, and reporting how a resumed run differs from the one that its checkpoint records."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from lit_ft.checkpoints.record import VERSION, RunRecord, Settings, Stage
+from lit_ft.common.console import log
+from lit_ft.common.options import is_placeholder, to_serializable
+from lit_ft.training.extension import Extension
+from lit_ft.training.run import Run, callbacks_of
+
+# These say where something is, which may change, or hold a user's rows. Hashes and saved state cover their contents.
+_LOCATION_ARGUMENTS = ("teacher", "reference", "state")
+
+
+def describe(run: Run) -> RunRecord:
+    """Return the record of a run that starts from the module's present weights. It reads a sample of each tensor."""
+    module = run.module
+    source = module.spec.source
+    extensions = [callback for callback in callbacks_of(run.trainer) if isinstance(callback, Extension)]
+    teachers = [spec.source for spec in module.objective.other_models(module.spec)]
+    train_hash = run.data.identity().get("train_hash") if run.is_fit else None
+
+    return RunRecord(
+        version=VERSION,
+        base=source.base[0] or None,
+        commit=source.commit,
+        base_digest=source.base_digest,
+        adapter_digest=source.adapter_digest,
+        adapter_scale=source.adapter_scale,
+        config=to_serializable(source.overrides),
+        quantize=module.spec.quantize,
+        objective=type(module.objective).__name__,
+        objective_settings=_settings_of(module.objective),
+        teacher_digests=[digest for teacher in teachers for digest in (teacher.base_digest, teacher.adapter_digest)],
+        guards={guard.guard_name: _settings_of(guard) for guard in extensions if guard.guard_name},
+        optim=to_serializable(module.optim),
+        data=to_serializable(train_hash),
+        stages=stages_of_export(source.name),
+        stages_in_memory=list(module.lineage.stages),
+    )
+
+
+def record_at(run: Run, step: int) -> RunRecord:
+    """Return the record that goes with the run's weights after a step."""
+    return replace(run.record or describe(run), steps=step, optim=to_serializable(run.module.optim))
+
+
+def stages_of_export(name: str) -> list[Stage]:
+    """Return the training that the model in a folder has had, as far as the folder records it."""
+    record = RunRecord.from_export(Path(name)) if name else None
+    if record is None or not record.version:
+        return []
+    return [*record.stages, *(record.stages_in_memory or []), record.stage]
+
+
+def _settings_of(instance: object) -> Settings:
+    """Return the constructor arguments that an objective or a callback keeps, as far as they are plain values."""
+    names = [name for name in inspect.signature(type(instance)).parameters if name not in _LOCATION_ARGUMENTS]
+    values = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+    return {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
+
+
+def log_changes(then: RunRecord, now: RunRecord, origin: Path) -> None:
+    """Warn of the changes since a checkpoint that leave its state valid, and so are not refused."""
+    changes = [*_changes_of_objective(then, now), *_changes_of_guards(then.guards, now.guards or {})]
+    if changes:
+        log.warning(
+            f"The run goes on with another loss than {origin} had, so its losses before and after are not "
+            f"comparable: {'; '.join(changes)}."
+        )
+
+    if optim_changes := list(_changed_settings("model.optim", then.optim, now.optim)):
+        log.info(f"Since {origin}, {'; '.join(optim_changes)}.")
+
+
+def _changes_of_objective(then: RunRecord, now: RunRecord) -> Iterator[str]:
+    """Yield a phrase for each of the objective's settings that has changed, and for another teacher."""
+    yield from _changed_settings("model.objective", then.objective_settings, now.objective_settings)
+    if then.teacher_digests is not None and then.teacher_digests != now.teacher_digests:
+        yield "the teacher has other weights"
+
+
+def _changes_of_guards(then: Mapping[str, Settings] | None, now: Mapping[str, Settings]) -> Iterator[str]:
+    """Yield a phrase for each guard against forgetting that was removed, added or set otherwise."""
+    if then is None:
+        return
+    for name in sorted({*then, *now}):
+        if name not in now:
+            yield f"{name} no longer guards against forgetting"
+        elif name not in then:
+            yield f"{name} is new"
+        else:
+            yield from _changed_settings(name, then[name], now[name])
+
+
+def _changed_settings(prefix: str, then: Settings | None, now: Settings | None) -> Iterator[str]:
+    """Yield a phrase for each setting that both have, with different values."""
+    for name, value in (now or {}).items():
+        if then and name in then and then[name] != value and not is_placeholder(value):
+            yield f"{prefix}.{name} has changed ({then[name]} then, {value} now)"
