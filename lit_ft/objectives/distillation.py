@@ -9,19 +9,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_ft.common.batch import Batch
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import FrozenModel, SeparateModel
 from lit_ft.compute.head import ClosedForm, LogitSum, cross_entropy
+from lit_ft.compute.network import Network, Route
 from lit_ft.compute.output import ModelOutput
 from lit_ft.models.source import ModelSource, resolve_path
 from lit_ft.models.spec import ModelSpec, Preprocessor
+from lit_ft.models.structure import embeddings_of
 from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.objectives.objective import Objective, RunData, Term, Terms
 from lit_ft.objectives.supervised import Supervised
+
+_MAX_POSITION_OFFSET = 2  # some tables of positions begin with rows that are never used
 
 
 @dataclass
@@ -136,6 +141,44 @@ class Distill(Objective):
             [teacher_spec] = self.other_models(engine.spec)
             self._teacher_model = SeparateModel(teacher_spec, beside=engine)
         self._student_vocabulary: int = engine.network.config.vocab_size
+        self._has_checked_values = False
+        self._has_warned_of_length = False
+
+        [teacher_spec] = self.other_models(engine.spec)
+        context = self._teacher_context = teacher_spec.source.context_length
+        self._has_position_table = context is not None and _has_position_table(self._teacher_model.network, context)
+        if context and self._has_position_table and context < (engine.spec.source.context_length or math.inf):
+            longest = max(map(_longest_sequence, data.all_batches(self.rows)), default=0)
+            self._check_length(max(engine.backend.all_gather_object(longest)))
+
+    def _check_length(self, length: int) -> None:
+        """Refuse a sequence for which the teacher has no positions, and warn of one that is only past its context."""
+        assert self._teacher_model is not None
+        context = self._teacher_context
+        is_packed = self._teacher_model.network.route is Route.PACKED  # then a sequence's last token is not computed
+        if context is None or length <= context + is_packed:
+            return
+
+        way_out = f"Set data.max_length to {context}, or choose a teacher with a longer context."
+        if self._has_position_table:
+            raise UsageError(
+                f"The teacher {self.teacher} takes {context:,} tokens at most, and a row has {length:,}. {way_out}"
+            )
+        if not self._has_warned_of_length:
+            log.warning(
+                f"The teacher {self.teacher} was made for {context:,} tokens, and a row has {length:,}. "
+                f"Its predictions beyond that may be poor. {way_out}"
+            )
+        self._has_warned_of_length = True
+
+    def _check_values(self, teacher_output: ModelOutput) -> None:
+        """Warn if the teacher's first pass is not finite. Checking every pass would wait for the device each time."""
+        if not self._has_checked_values and not teacher_output.states.hidden.isfinite().all():
+            log.warning(
+                f"The teacher {self.teacher} gives NaN or infinite values, and so does the loss. "
+                "Check it with `lit-ft validate`, or try another precision."
+            )
+        self._has_checked_values = True
 
     def __call__(self, output: ModelOutput, batch: Batch) -> Terms:
         """Return the mixture of the divergence from the teacher and the labels' cross-entropy."""
@@ -155,7 +198,10 @@ class Distill(Objective):
     def _divergence_from_teacher(self, output: ModelOutput, batch: Batch) -> LogitSum:
         """Run the teacher on the batch, and return the student's divergence, summed over the trained positions."""
         assert self._teacher_model is not None
+        self._check_length(_longest_sequence(batch))  # streamed rows could not be checked ahead
         teacher_output = self._teacher_model(batch)
+        self._check_values(teacher_output)
+
         has_closed_form = self.divergence == "forward" and teacher_output.vocabulary == self._student_vocabulary
         token_loss = ForwardKL(self.temperature) if has_closed_form else self._token_divergences
         return output.over_logits(token_loss, teacher_output.logits)
@@ -181,4 +227,19 @@ class Distill(Objective):
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     """Return KL(p ‖ q) at each position, from two sets of log-probabilities, (tokens, vocabulary)."""
-    return (log_p.exp() * (log_p - log_q)).nansum(-1)
+    p = log_p.exp()
+    # An impossible token adds nothing. `nansum` would do that too, but would also hide a model that gives NaN.
+    return (p * (log_p - log_q).masked_fill(p == 0, 0)).sum(-1)
+
+
+def _longest_sequence(batch: Batch) -> int:
+    return max(batch.inputs["attention_mask"].sum(1).tolist(), default=0)
+
+
+def _has_position_table(network: Network, context_length: int) -> bool:
+    """Return whether a model looks its positions up in a table, which ends with its context."""
+    model = network.model
+    tables = [module for module in embeddings_of(model) if module is not model.get_input_embeddings()]
+    sizes = [table.num_embeddings for table in tables if isinstance(table, nn.Embedding)]
+    sizes += [len(buffer) for buffer in model.buffers() if buffer.ndim == 2]
+    return any(0 <= size - context_length <= _MAX_POSITION_OFFSET for size in sizes)
