@@ -12,7 +12,10 @@ from typing import NamedTuple
 from lit_ft.processing.chat import PROBE, QUESTION, REPLY, Chat, TemplateVariables, any_of
 
 _REASONING_PROBE = "Zq7thought7qZ"  # stands for a made-up reply's reasoning, as `PROBE` stands for its answer
-_THINKING_VARIABLES = ("enable_thinking", "thinking")
+_EFFORT = "reasoning_effort"
+_NO_EFFORT = "none"
+_THINKING_VARIABLES = {"enable_thinking": True, "thinking": True, _EFFORT: "high"}
+"""The variables by which templates switch thinking, each with the value that turns it on."""
 _PROMPT_TAIL_LENGTH = 200  # how many characters at a prompt's end are searched for a tag
 
 
@@ -58,7 +61,9 @@ class Reasoning:
 
     def __init__(self, chat: Chat) -> None:
         prompt = chat.probe([QUESTION], to_reply=True)
-        self.thinking_switch = _find_thinking_switch(chat, prompt)
+        self._chat = chat
+        self._is_off_by_kwargs: dict[str, bool] = {}
+        self.thinking_switch = _find_thinking_switch(chat)
         self.tags = _find_tags(chat, self.thinking_switch)
         if self.tags is None and "think>" in chat.source:
             self.tags = THINK
@@ -89,6 +94,20 @@ class Reasoning:
     def is_closed(self, prompt: str) -> bool:
         """Return whether a prompt ends with the closing tag, so that the model must answer without reasoning."""
         return self.tags is not None and _ends_with_tag(prompt, self.tags.closer)
+
+    def is_off(self, prompt: str, kwargs: TemplateVariables) -> bool:
+        """Return whether a prompt, rendered with these variables, tells the model not to reason.
+
+        It does so by closing the thinking block, or earlier, as with a `reasoning_effort` of "none".
+        """
+        if self.tags is None:
+            return False
+        key = repr(kwargs)
+        if key not in self._is_off_by_kwargs:
+            self._is_off_by_kwargs[key] = any(
+                _is_switched_off(self._chat, name, kwargs) for name in _THINKING_VARIABLES
+            )
+        return self._is_off_by_kwargs[key] or self.is_closed(prompt)
 
     def split_message(self, content: str) -> Split:
         """Split the content of a message in the data, which may begin with reasoning in `<think>` tags.
@@ -126,17 +145,25 @@ def _starts_with_reasoning(reply: str, prompt: str, tags: Tags) -> bool:
     return is_opened or (tags.closer == THINK.closer and tags.closer in reply)
 
 
-def _find_thinking_switch(chat: Chat, default_prompt: str) -> TemplateVariables:
-    """Return the thinking variable, set to True, that changes the prompt and that the user hasn't set, or nothing.
-
-    `default_prompt` is the made-up question's prompt when no variable is given.
-    """
-    for name in _THINKING_VARIABLES:
-        if chat.reads(name) and not chat.has_default(name):
-            switch = {name: True}
-            if chat.probe([QUESTION], kwargs=switch, to_reply=True) != default_prompt:
-                return switch
+def _find_thinking_switch(chat: Chat) -> TemplateVariables:
+    """Return the variable that turns thinking on, with its value, unless it is on by default or the user set it."""
+    for name, value in _THINKING_VARIABLES.items():
+        if not chat.has_default(name) and _is_switched_off(chat, name, {}):
+            return {name: value}
     return {}
+
+
+def _is_switched_off(chat: Chat, name: str, kwargs: TemplateVariables) -> bool:
+    """Return whether the thinking variable of this name leaves thinking off, under these variables and the defaults."""
+    if not chat.reads(name) or (name != _EFFORT and kwargs.get(name)):
+        return False
+    prompt = chat.probe([QUESTION], kwargs=kwargs, to_reply=True)
+    prompt_when_on = chat.probe([QUESTION], kwargs={**kwargs, name: _THINKING_VARIABLES[name]}, to_reply=True)
+    if not prompt_when_on:  # the template refuses that value
+        return False
+    if name == _EFFORT:  # every other effort changes the prompt too, and allows reasoning
+        return prompt.count(_NO_EFFORT) > prompt_when_on.count(_NO_EFFORT)
+    return prompt != prompt_when_on
 
 
 def _repeats_think_tags(chat: Chat) -> bool:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lit_ft.processing.chat import Chat, Tool
+from lit_ft.processing.chat import PROBE, QUESTION, Chat, Tool, any_of
 
 Call = dict[str, Any]
 """A tool call: a function's `name` and its `arguments`."""
@@ -39,7 +39,7 @@ def split_calls(chat: Chat, answer: str, reply: str, prompt: str, tools: list[To
         tools: The functions that the model was offered.
     """
     if getattr(chat.tokenizer, "response_template", None):
-        return _split_with_tokenizer(chat, answer, reply, prompt)
+        return _split_with_tokenizer(chat, answer, reply, prompt, tools)
 
     spans = _find_xml_calls(answer, tools) or _find_json_calls(answer)
     if not spans:
@@ -52,15 +52,33 @@ def split_calls(chat: Chat, answer: str, reply: str, prompt: str, tools: list[To
     return text, [span.call for span in spans]
 
 
-def _split_with_tokenizer(chat: Chat, answer: str, reply: str, prompt: str) -> tuple[str, list[Call]]:
+def _split_with_tokenizer(
+    chat: Chat, answer: str, reply: str, prompt: str, tools: list[Tool]
+) -> tuple[str, list[Call]]:
     """Return the text and the calls that the tokenizer's parser finds in a reply, or `answer` if it finds no call."""
+    ending = _call_ending(chat)
     with suppress(Exception):  # a reply that doesn't parse has no valid call
-        message = chat.tokenizer.parse_response(reply + chat.reply_suffix, prefix=prompt)
+        # In some formats, only the tools' schemas tell the number 3 from the string.
+        message = chat.tokenizer.parse_response(reply.removesuffix(ending) + ending, prefix=prompt, tools=tools)
         calls = [_as_call(raw_call) for raw_call in message.get("tool_calls") or ()]
         if calls:
             text = message.get("content") or ""
             return text.strip(), [call for call in calls if call is not None]
     return answer, []
+
+
+def _call_ending(chat: Chat) -> str:
+    """Return the text that closes a reply with a tool call, which generation drops as a stop token.
+
+    Most templates close all replies alike. Some have a token for it, such as gpt-oss's `<|call|>`.
+    """
+    call = {"id": "c00000000", "type": "function", "function": {"name": PROBE, "arguments": {}}}
+    dialogue = chat.probe([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+    _, has_call, after_name = dialogue.rpartition(PROBE)
+    tokens: list[str] = any_of(chat.special_tokens).findall(after_name)
+    if not has_call or not tokens or chat.reply_suffix in after_name:
+        return chat.reply_suffix
+    return tokens[-1]
 
 
 def _find_xml_calls(text: str, tools: list[Tool]) -> list[_CallSpan]:

@@ -147,7 +147,7 @@ class Dialogue:
         """
         turn = Turn(index, self._render_prompt(history_indices, self._kwargs), self._kwargs)
         reply = self._messages[index] if index < len(self._messages) else None
-        if reply is not None and self._reasoning_of(reply).strip() and self._reasoning.is_closed(turn.prompt):
+        if reply is not None and self._reasoning_of(reply).strip() and self._reasoning.is_off(turn.prompt, turn.kwargs):
             reply = self._enable_thinking_or_drop_reasoning(turn, history_indices, reply)
 
         history = [self._messages[history_index] for history_index in history_indices]
@@ -161,18 +161,18 @@ class Dialogue:
         return turn
 
     def _enable_thinking_or_drop_reasoning(self, turn: Turn, history_indices: list[int], reply: Message) -> Message:
-        """Reconcile a reply that has reasoning with a prompt that has closed the thinking block, and return the reply.
+        """Reconcile a reply that has reasoning with a prompt that turns thinking off, and return the reply.
 
         If the template has a variable such as `enable_thinking` that the user hasn't set, `turn` is changed in place to
         a prompt with thinking turned on. Otherwise the reply is returned without its reasoning.
         """
         kwargs = {**self._reasoning.thinking_switch, **self._kwargs}
         prompt = self._render_prompt(history_indices, kwargs)
-        if not self._reasoning.is_closed(prompt):
+        if not self._reasoning.is_off(prompt, kwargs):
             turn.prompt = prompt
             turn.kwargs = kwargs
-            switch_name = min(self._reasoning.thinking_switch)
-            self._note("with thinking turned on", f"it has reasoning, so {switch_name} is true")
+            [(name, value)] = self._reasoning.thinking_switch.items()
+            self._note("with thinking turned on", f"it has reasoning, so {name} is {str(value).lower()}")
             return reply
 
         self._note(LEFT_OUT, "its reasoning is left out, because thinking is turned off")
