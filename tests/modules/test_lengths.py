@@ -115,6 +115,7 @@ def test_each_sequence_of_a_pass_has_the_frequencies_of_its_own_length(family):
 
 
 @pytest.mark.parametrize("options", [{}, {"packing": False, "activation_checkpointing": True}], ids=str)
+@pytest.mark.slow
 def test_a_step_with_longrope_equals_the_plain_loop(options):
     folder = save_by_length("phi3")
     rows = [*tiny.rows(5, longest=3), {"prompt": "the red dog ran" + " the cat" * 15, "completion": " sat"}]

@@ -25,6 +25,7 @@ def test_a_row_past_the_teachers_table_of_positions_is_refused(llama, streaming)
 
 
 @pytest.mark.parametrize(("family", "row", "warnings"), [("gpt2", SHORT, 0), ("llama", LONG, 1)])
+@pytest.mark.slow
 def test_a_teacher_with_a_short_context_teaches_the_rows_that_it_can_read(llama, family, row, warnings, capsys):
     context = {"n_positions" if family == "gpt2" else "max_position_embeddings": 16}
     module = CausalLM(llama, objective=Distill(tiny.save(family, "teacher", **context)))
