@@ -10,6 +10,7 @@ import dataclasses
 from lit_ft.common.batch import IGNORE
 from lit_ft.data.encoding.encoded_row import EncodedRow, TooLong
 from lit_ft.data.encoding.example import Example, RowError
+from lit_ft.data.encoding.prefill import join_prefill
 from lit_ft.data.encoding.templated import TemplatedEncoder
 from lit_ft.data.encoding.untemplated import UntemplatedEncoder
 from lit_ft.processing.chat import Chat
@@ -43,13 +44,18 @@ class Encoder:
 
     def for_training(self, example: Example) -> EncodedRow:
         """Encode an example as sequences with labels, or raise a `RowError` that says why it can't be trained on."""
+        if example.answers and not example.pairs:
+            return EncodedRow()
+        if example.defect:
+            raise RowError(example.defect)
         if example.choices:
             return self._untemplated.encode_choices(example)
         if example.text is not None:
             return self._untemplated.encode_text(example, self.window)
         if example.answers:
-            return self._encode_preference_pair(example)
+            return self._encode_preference_pairs(example)
 
+        example = join_prefill(example)
         if example.tokens is not None:
             row = self._untemplated.encode_tokenized(example.id, example.tokens, for_training=True)
         else:
@@ -67,6 +73,7 @@ class Encoder:
 
     def for_generation(self, example: Example) -> EncodedRow:
         """Encode only an example's prompt. If it ends in a reply, that is the `target` to score an answer against."""
+        example = join_prefill(example)
         if example.tokens is not None:
             row = self._untemplated.encode_tokenized(example.id, example.tokens, for_training=False)
         elif example.text is None and not example.messages:
@@ -92,26 +99,27 @@ class Encoder:
             return True
         return example.is_completion and (self.raw_completions or example.is_templated)
 
-    def _encode_preference_pair(self, example: Example) -> EncodedRow:
-        """Encode a pair as one group with a sequence for each answer. The chosen answer is the row's `target`."""
+    def _encode_preference_pairs(self, example: Example) -> EncodedRow:
+        """Encode each pair as a group of its chosen and its rejected sequence. The best answer is the `target`."""
         answer_rows = []
-        for _, answer in example.answers:
+        for answer in example.answers:
             with_answer = dataclasses.replace(example, messages=example.messages + answer, answers=[])
             answer_rows.append(self.for_training(with_answer))
         if any(len(row.groups) > 1 for row in answer_rows):
             raise RowError("an answer has several replies, and the chat template rewrites the earlier ones")
 
-        group = []
-        cause_of_action: dict[str, str] = {}  # the pair warns once of each action, such as `cut`, for both answers
-        for row, (role, _) in zip(answer_rows, example.answers, strict=True):
-            [[sequence]] = row.groups
-            group.append(dataclasses.replace(sequence, role=role))
-            cause_of_action.update(row.notes)
-
-        if group[0].input_ids == group[1].input_ids:
-            cause = "the cut leaves its answers equal" if "cut" in cause_of_action else "its answers are equal"
-            cause_of_action["with equal answers"] = cause
-        return dataclasses.replace(answer_rows[0], groups=[group], notes=list(cause_of_action.items()))
+        # The row warns once of each action, such as `cut`, for all its answers.
+        cause_of_action = {action: cause for row in answer_rows for action, cause in row.notes}
+        sequences = [row.groups[0][0] for row in answer_rows]
+        groups = []
+        for chosen_index, rejected_index in example.pairs:
+            chosen = dataclasses.replace(sequences[chosen_index], role="chosen")
+            rejected = dataclasses.replace(sequences[rejected_index], role="rejected")
+            groups.append([chosen, rejected])
+            if chosen.input_ids == rejected.input_ids:
+                cause = "the cut leaves its answers equal" if "cut" in cause_of_action else "its answers are equal"
+                cause_of_action["with equal answers"] = cause
+        return dataclasses.replace(answer_rows[0], groups=groups, notes=list(cause_of_action.items()))
 
     def _apply_max_length(self, row: EncodedRow) -> None:
         """Truncate a row's sequences to `max_length` in place, or raise `TooLong` if it can't or mustn't be cut."""

@@ -1,7 +1,7 @@
 """Defines `Example`, the common form that a row of any format takes before it is tokenized."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lit_ft.common.batch import Encoded
 from lit_ft.processing.chat import Message, Tool
@@ -12,6 +12,13 @@ class RowError(ValueError):
 
     The message names no place. A caller that knows the file and the row's number adds them for the user.
     """
+
+
+class Prefill(NamedTuple):
+    """The start of a reply that belongs to the prompt, and so is not trained."""
+
+    message_index: int
+    text: str
 
 
 @dataclass
@@ -31,8 +38,12 @@ class Example:
     """For each image, the text of the image tokens that the model's processor writes in place of its marker."""
     is_completion: bool = False
     """Whether the messages are a prompt and its completion, which need no chat template if the model has none."""
-    answers: list[tuple[str, list[Message]]] = field(default_factory=list)
-    """For a preference pair, the role (`chosen` or `rejected`) and the messages of each continuation of `messages`."""
+    answers: list[list[Message]] = field(default_factory=list)
+    """For a row of preferences, the messages of each continuation of `messages`, with the best first."""
+    pairs: list[tuple[int, int]] = field(default_factory=list)
+    """For each preference pair, the indices of its chosen and its rejected answer. Tied answers make none."""
+    prefill: Prefill | None = None
+    """The start of one reply that the prompt gave. The encoder sets this when it joins that with its continuation."""
     template_kwargs: dict[str, object] = field(default_factory=dict)
     """The row's own variables for the chat template, such as `enable_thinking`."""
     tokens: Encoded | None = None
@@ -46,6 +57,8 @@ class Example:
     """Whether the last reply or the text stops short, so that the model must not be trained to end there."""
     is_templated: bool = False
     """Whether the prompt has been through the chat template already."""
+    defect: str | None = None
+    """Why the row can't be trained on or scored, although its prompt can be answered."""
     notes: list[tuple[str, str]] = field(default_factory=list)
     """The warnings for the user about how the row was read: an action, and its cause."""
 

@@ -36,7 +36,7 @@ def add_preference_label(example: Example, cells: Cells, wanted: str, is_scored:
 
     if role is None:
         raise RowError(f"{column} must be true or false, not {label!r}")
-    cells.get(column)  # this marks it as read
+    cells.mark_read(column)
     example.role = role
     example.messages[:-1] = as_untrained(example.messages[:-1])
 

@@ -3,27 +3,33 @@
 Each format is one function from `Cells` to an `Example`, listed in `FORMATS` under the columns that announce it.
 """
 
-import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 
 from lit_ft.common.batch import IGNORE, Encoded
 from lit_ft.data.encoding.choices import RIGHT_CHOICE_COLUMNS, question_to_score, show_choices
-from lit_ft.data.encoding.column_names import ANSWER_COLUMNS, CHOSEN_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS
+from lit_ft.data.encoding.column_names import ANSWER_COLUMNS, PROMPT_COLUMNS
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.extra_columns import add_dialogue_context, add_images, add_preference_label
-from lit_ft.data.encoding.messages import as_untrained, read_messages, read_tools, text_messages
-from lit_ft.data.encoding.values import Cells, as_text, normalize_name
+from lit_ft.data.encoding.message_cells import parse_message_cells
+from lit_ft.data.encoding.messages import as_untrained, is_dialogue, read_answer, read_messages, text_messages
+from lit_ft.data.encoding.pairs import describe_missing_side, has_reply, preferences
+from lit_ft.data.encoding.prefill import mark_prefill
+from lit_ft.data.encoding.prompts import (
+    alpaca_prompt,
+    dialogue,
+    join_with_dialogue,
+    plain_prompt,
+    remove_repeated_prompt,
+)
+from lit_ft.data.encoding.values import Cells, normalize_name
 from lit_ft.processing.chat import Message
 
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
-_COLUMNS_WITHOUT_PROMPT = ("text", "input_ids")  # these formats hold the whole sequence in one column
-# The last word of a text, with the space before it. Thai, Lao, Tibetan, Burmese, Khmer and CJK characters don't count,
-# since those scripts put no spaces between words.
-_LAST_WORD = re.compile(r"\s*[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef]{0,40}\Z")
 
 
-def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) -> Example | None:
+def to_example(
+    cells: Cells, wanted: str = "examples", is_scored: bool = False, raw_prompts: bool = False
+) -> Example | None:
     """Return a row as an example, or None if no format fits its columns.
 
     Args:
@@ -31,21 +37,19 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
         wanted: The kind of rows that the loss takes: `examples`, `pairs` or `verdicts` (unpaired preferences). It
             decides for a row that holds more than one kind, such as a reply beside a preference pair.
         is_scored: Whether the row is in a validation or test set, where `choices` make it a question to score.
+        raw_prompts: Whether a prompt and its completion are joined as they are, without a chat template.
     """
     format_column = _format_column(cells)
-    if _is_preference_pair(cells, format_column, wanted):
-        example = preference_pair(cells)
-    elif format_column is None:
-        return None
-    elif is_scored and _is_multiple_choice(cells, format_column):
-        example = question_to_score(cells)
-    else:
-        convert = prediction if _is_prediction(cells, format_column) else FORMATS[format_column]
-        example = convert(cells)
-        if cells.peek("choices") and convert in (alpaca, completion):
-            show_choices(example, cells, label_may_be_answer=wanted == "examples")
-        add_preference_label(example, cells, wanted, is_scored)
+    prompt_column = _prompt_column(cells, format_column, is_scored)
+    notes = parse_message_cells(cells, prompt_column, reads_transcripts=not raw_prompts)
 
+    example = preferences(cells, wants_pairs=wanted == "pairs", raw_prompts=raw_prompts)
+    if example is None:
+        example = _single_example(cells, format_column, wanted, is_scored, raw_prompts)
+    if example is None:
+        return None
+
+    example.notes += notes
     example.is_cut_off = cells.get("finish_reason") == "length"
     if example.text is None and example.tokens is None:
         add_dialogue_context(example, cells)
@@ -54,6 +58,32 @@ def to_example(cells: Cells, wanted: str = "examples", is_scored: bool = False) 
     row_id = cells.get("id")
     if row_id is not None:
         example.id = row_id if type(row_id) is int else str(row_id)
+    return example
+
+
+def _single_example(
+    cells: Cells, format_column: str | None, wanted: str, is_scored: bool, raw_prompts: bool
+) -> Example | None:
+    """Convert a row that is no preference pair, or return None if no format fits it."""
+    missing_side = describe_missing_side(cells)
+    if format_column is None:
+        if missing_side:
+            raise RowError(missing_side)
+        return None
+    if is_scored and _is_multiple_choice(cells, format_column):
+        return question_to_score(cells)
+
+    convert = prediction if _is_prediction(cells, format_column) else FORMATS[format_column]
+    example = convert(cells)
+    if convert is completion and len(example.messages) > 1:
+        remove_repeated_prompt(example, [example.messages[1:]], raw_prompts)
+    if cells.peek("choices") and convert in (alpaca, completion):
+        show_choices(example, cells, label_may_be_answer=wanted == "examples")
+    add_preference_label(example, cells, wanted, is_scored)
+
+    must_be_pair = wanted == "pairs" and not is_scored
+    if missing_side and (must_be_pair or not has_reply(cells)):
+        example.defect = missing_side
     return example
 
 
@@ -74,26 +104,13 @@ def _format_column(cells: Cells) -> str | None:
     return cells.first(candidates)
 
 
-def _has_answer(cells: Cells, format_column: str | None) -> bool:
-    """Return whether the row has an answer column beside its prompt, or is a text or tokens, which need none."""
+def _prompt_column(cells: Cells, format_column: str | None, is_scored: bool) -> str | None:
+    """Return the one column whose cell may hold the prompt's messages, or None if the format has no such column."""
     if format_column is None:
-        return False
-    return format_column in _COLUMNS_WITHOUT_PROMPT or cells.has(*ANSWER_COLUMNS)
-
-
-def _is_preference_pair(cells: Cells, format_column: str | None, wanted: str) -> bool:
-    """Return whether to read the row as a pair: it has one, and pairs are wanted or it has no other reply to train."""
-    if not (cells.has(*CHOSEN_COLUMNS) and cells.has(*REJECTED_COLUMNS)):
-        return False
-    if wanted == "pairs":
-        return True
-    return not (_has_answer(cells, format_column) or _has_dialogue_ending_in_reply(cells))
-
-
-def _has_dialogue_ending_in_reply(cells: Cells) -> bool:
-    """Return whether the row has `messages` or `conversations` whose last message is the assistant's."""
-    turns = cells.nested("messages", "conversations")
-    return bool(turns) and read_messages(turns, images=[])[-1]["role"] == "assistant"
+        return "context" if cells.has("context") else None
+    if _is_prediction(cells, format_column) or (is_scored and _is_multiple_choice(cells, format_column)):
+        return None
+    return format_column if format_column in PROMPT_COLUMNS else None
 
 
 def _is_multiple_choice(cells: Cells, format_column: str) -> bool:
@@ -105,129 +122,53 @@ def _is_prediction(cells: Cells, format_column: str) -> bool:
     """Return whether the row was written by `lit-ft predict`, and doesn't just have a column called `prediction`."""
     if format_column != "prompt" or not cells.has("prediction"):
         return False
-    return cells.has("finish_reason") or not _has_answer(cells, format_column)
-
-
-def dialogue(cells: Cells) -> Example:
-    """Convert the `messages` of OpenAI, Anthropic and Bedrock, ShareGPT's `conversations` or Gemini's `contents`."""
-    images: list[object] = []
-    messages = read_messages(cells.nested("messages", "conversations", "contents"), images)
-    return Example(messages=messages, images=images)
+    return cells.has("finish_reason") or not cells.has(*ANSWER_COLUMNS)
 
 
 def alpaca(cells: Cells) -> Example:
     """Convert an Alpaca row: an `instruction`, an optional `input`, an answer, and any earlier `history`."""
-    messages = []
-    for exchange in cells.nested("history"):
-        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
-            raise RowError("history must be a list of [instruction, reply] pairs")
-        messages += text_messages(user=as_text(exchange[0], "history"), assistant=as_text(exchange[1], "history"))
-
-    request = "\n".join(text for text in (cells.text("instruction"), cells.text("input")) if text)
-    messages += text_messages(user=request, assistant=cells.text(*ANSWER_COLUMNS))
-    return Example(messages=messages)
+    example = alpaca_prompt(cells)
+    example.messages += text_messages(assistant=cells.text(*ANSWER_COLUMNS))
+    return example
 
 
 def completion(cells: Cells) -> Example:
     """Convert a prompt and its completion, as texts or as lists of messages. Only the completion is trained."""
-    prompt = cells.get(*PROMPT_COLUMNS)
-    answer = cells.get(*ANSWER_COLUMNS)
-    if not isinstance(prompt, list):
-        messages = text_messages(user=cells.text(*PROMPT_COLUMNS), assistant=cells.text(*ANSWER_COLUMNS))
-        return Example(messages=messages, is_completion=True)
-
+    example = plain_prompt(cells)
+    answer_cell = cells.get(*ANSWER_COLUMNS)
     images: list[object] = []
-    messages = as_untrained(read_messages(prompt, images))
-    if isinstance(answer, list):
-        messages += read_messages(answer, images)
+    if is_dialogue(answer_cell) or (isinstance(answer_cell, list) and not example.is_completion):
+        answer = read_answer(answer_cell, "completion", images)
+        example.is_completion = False
     else:
-        messages += text_messages(assistant=cells.text(*ANSWER_COLUMNS))
-    return Example(messages=messages, images=images)
+        answer = text_messages(assistant=cells.text(*ANSWER_COLUMNS))
+
+    if answer_start := _end_of_prompt_in(answer, example.messages):
+        join_with_dialogue(example, answer, images, answer_start)
+        answer = answer[answer_start:]
+    else:
+        example.images += images
+        mark_prefill(example.messages, [answer])
+    example.messages += answer
+    return example
+
+
+def _end_of_prompt_in(answer: list[Message], prompt: list[Message]) -> int:
+    """Return how many messages repeat the prompt in a completion that is the whole dialogue, or 0 in any other."""
+    if not (answer and prompt) or answer[0]["role"] == "assistant" or prompt[-1]["role"] != "user":
+        return 0
+    request = prompt[-1]["content"].strip()
+    ends = [
+        end
+        for end, message in enumerate(answer, 1)
+        if message["role"] == "user" and message["content"].strip() == request
+    ]
+    return len(prompt) if len(prompt) in ends else min(ends, default=0)
 
 
 def plain_text(cells: Cells) -> Example:
     """Convert a row with a `text`, all of which is trained."""
     return Example(text=cells.text("text"))
-
-
-def preference_pair(cells: Cells) -> Example:
-    """Convert a `chosen` and a `rejected` answer, each a text or messages.
-
-    Their prompt is in the row's other columns, in any format, or else it is the start that the two have in common.
-    """
-    prompt_column = cells.first(name for name in FORMATS if name not in _COLUMNS_WITHOUT_PROMPT)
-    example = _prompt_of_pair(cells, prompt_column)
-    chosen_cell = cells.get(*CHOSEN_COLUMNS)
-    rejected_cell = cells.get(*REJECTED_COLUMNS)
-
-    if prompt_column is None and isinstance(chosen_cell, str) and isinstance(rejected_cell, str):
-        prompt = _common_words(chosen_cell, rejected_cell)
-        example = Example(messages=text_messages(user=prompt), is_completion=True, is_templated=True)
-        chosen_cell = chosen_cell[len(prompt) :]
-        rejected_cell = rejected_cell[len(prompt) :]
-
-    chosen_images: list[object] = []
-    chosen = _read_answer(chosen_cell, "chosen", chosen_images)
-    rejected = _read_answer(rejected_cell, "rejected", images=[])
-    if not (chosen and rejected):
-        raise RowError("an answer has no messages")
-
-    if chosen[0]["role"] != "assistant":
-        # The answers are whole dialogues, so any prompt beside them only repeats their start.
-        prompt_length = _common_message_count(chosen, rejected)
-        example.messages = chosen[:prompt_length]
-        example.images = chosen_images
-        example.is_completion = False
-        chosen = chosen[prompt_length:]
-        rejected = rejected[prompt_length:]
-    elif example.messages and example.messages[-1]["role"] == "assistant":
-        del example.messages[-1]  # the row's answer for supervised training
-
-    if not example.messages or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
-        raise RowError("chosen and rejected must answer the same prompt")
-    example.messages = as_untrained(example.messages)
-    example.answers = [("chosen", chosen), ("rejected", rejected)]
-    return example
-
-
-def _prompt_of_pair(cells: Cells, prompt_column: str | None) -> Example:
-    """Return an example of what a preference row holds beside its two answers. It is empty if there is no prompt."""
-    openai_request = cells.get("input")
-    if isinstance(openai_request, Mapping):
-        images: list[object] = []
-        messages = read_messages(openai_request.get("messages") or [], images)
-        tools = read_tools(openai_request.get("tools") or [])
-        return Example(messages=messages, tools=tools, images=images)
-    return FORMATS[prompt_column](cells) if prompt_column else Example()
-
-
-def _read_answer(cell: object, column: str, images: list[object]) -> list[Message]:
-    """Return the messages of one side of a pair, whose cell holds a text, one turn or a list of turns.
-
-    Their images are appended to `images`. `column` names the cell in an error.
-    """
-    if isinstance(cell, Mapping):
-        return read_messages([cell], images)
-    if isinstance(cell, list):
-        return read_messages(cell, images)
-    return text_messages(assistant=as_text(cell, column))
-
-
-def _common_words(first: str, second: str) -> str:
-    """Return the start that two texts share, up to the space before the word in which they differ.
-
-    This is the prompt of a pair whose `chosen` and `rejected` texts each begin with it.
-    """
-    common_start = os.path.commonprefix([first, second])  # noqa: RUF071
-    return _LAST_WORD.sub("", common_start, count=1)
-
-
-def _common_message_count(first: list[Message], second: list[Message]) -> int:
-    """Count the equal messages at the start of two dialogues, leaving at least one message of each."""
-    for index, (first_message, second_message) in enumerate(zip(first, second, strict=False)):
-        if first_message != second_message:
-            return index
-    return min(len(first), len(second)) - 1
 
 
 def prediction(cells: Cells) -> Example:
@@ -245,6 +186,8 @@ def prediction(cells: Cells) -> Example:
         return Example(messages=messages, is_completion=True, is_templated=True)
 
     context = as_untrained(read_messages(input_turns, images=[]))
+    if context and str(cells.get("prompt")).endswith(context[-1]["content"].lstrip()):
+        mark_prefill(context, answers=[])
     if is_corrected or cells.get("finish_reason") == "length" or not cells.has("answer"):
         return Example(messages=context + text_messages(assistant=reply))
 

@@ -32,6 +32,23 @@ def is_dialogue(value: object) -> bool:
     return not keys.isdisjoint(("role", "from")) and not keys.isdisjoint(_CONTENT_FIELDS)
 
 
+def role_of(turn: object) -> str | None:
+    """Return a turn's role in OpenAI's terms, or None if it is no turn or has a role that we don't know."""
+    return _ROLES.get(normalize_name(get_field(turn, "role", "from")))
+
+
+def read_answer(cell: object, column: str, images: list[object]) -> list[Message]:
+    """Return the messages of an answer, whose cell holds a text, one turn or a list of turns.
+
+    Their images are appended to `images`. `column` names the cell in an error.
+    """
+    if isinstance(cell, Mapping):
+        return read_messages([cell], images)
+    if isinstance(cell, list):
+        return read_messages(cell, images)
+    return text_messages(assistant=as_text(cell, column))
+
+
 def read_messages(turns: Iterable[object], images: list[object]) -> list[Message]:
     """Return a dialogue's turns as messages in OpenAI's form, and append their images to `images` in order."""
     messages: list[Message] = []

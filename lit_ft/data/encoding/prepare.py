@@ -238,6 +238,7 @@ class DatasetEncoder:
         """Encode one row, and record in `summary` what became of it.
 
         A row that can't be used gives None if the options allow it to be skipped, and raises `RowRefused` otherwise.
+        A row whose answers are all tied gives None too.
         """
         place = _place_of(row)
         encode = self.encoder.for_generation if self.prompts_only else self.encoder.for_training
@@ -257,6 +258,9 @@ class DatasetEncoder:
                 sequence.columns = kept
 
         summary.notes += [(action, place, cause) for action, cause in (*example.notes, *encoded.notes)]
+        if example.answers and not example.pairs and not self.prompts_only:
+            return None  # a tie, of which a note tells
+
         summary.used_template |= encoded.used_template
         _add_distinct(summary.columns, encoded.unused_fields)
         _add_distinct(summary.kinds, [example.kind])
@@ -276,7 +280,7 @@ class DatasetEncoder:
         """Return a row as an example, with the cells that are kept for the objective. Note its columns in `summary`."""
         named_cells = _named_cells(row)
         cells = Cells(named_cells, self.columns)
-        example = to_example(cells, self.row_kind, self.is_scored)
+        example = to_example(cells, self.row_kind, self.is_scored, self.encoder.raw_completions)
         if example is None:
             raise _unknown_format_error(named_cells)
         if example.id == "":

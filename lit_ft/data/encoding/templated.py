@@ -16,6 +16,7 @@ from lit_ft.data.encoding.dialogue import LEFT_OUT, Dialogue, JoinMismatch, Turn
 from lit_ft.data.encoding.encoded_row import EncodedRow, Exchange, append_exchange, build_row
 from lit_ft.data.encoding.example import Example
 from lit_ft.data.encoding.images import expand_image_markers
+from lit_ft.data.encoding.prefill import move_prefill_to_prompt
 from lit_ft.data.encoding.tokens import BoundaryTokens, ControlTokens, IncrementalTokenizer
 from lit_ft.processing.chat import QUESTION, REPLY, Chat
 from lit_ft.processing.images import IMAGE_MARKER
@@ -159,25 +160,34 @@ class TemplatedEncoder:
 
     def _tokenize_turn(self, example: Example, turn: Turn, tokenizer: IncrementalTokenizer) -> Exchange:
         """Tokenize a rendered prompt, and its reply if there is one."""
+        prefill = _prefill_of(example, turn.index)
+        if prefill:
+            reply, escaped_prefill = self._control_tokens.escape(
+                [example.messages[turn.index], prefill], set(), self._tool_call_tags
+            )
+            turn = move_prefill_to_prompt(turn, reply, escaped_prefill, self._chat.reply_suffix, self._reasoning)
+
         expanded_prompt = expand_image_markers(turn.prompt, example, turn.index, self._vision)
         prompt_ids = tokenizer.encode(expanded_prompt)
         if turn.reply is None:
             return Exchange(turn.prompt, prompt_ids, reply_ids=[], target=None)
 
         message = example.messages[turn.index]
+        content = message["content"].removeprefix(prefill)
         is_last_message = turn.index == len(example.messages) - 1
         if example.is_cut_off and is_last_message:
             # The bare content is trained, without the ending that the template gave it.
-            reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, message["content"])
-            return Exchange(turn.prompt, prompt_ids, reply_ids, target=message["content"])
+            reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, content)
+            return Exchange(turn.prompt, prompt_ids, reply_ids, target=content)
 
         reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, turn.reply)
         # Generation stops at special tokens only, so a template that ends a turn with none needs one added.
         if self._chat.end_of_turn is None and (is_last_message or not self._chat.reply_suffix):
             reply_ids = self._boundaries.with_end(reply_ids)
 
-        target = self._without_end_token(turn.reply, reply_ids) if message.get("tool_calls") else message["content"]
-        return Exchange(turn.prompt, prompt_ids, reply_ids, target)
+        if message.get("tool_calls"):
+            return Exchange(turn.prompt, prompt_ids, reply_ids, self._without_end_token(turn.reply, reply_ids))
+        return Exchange(turn.prompt, prompt_ids, reply_ids, target=None if prefill and not content else content)
 
     def _without_end_token(self, reply_text: str, reply_ids: list[int]) -> str:
         """Return the rendered text of a reply with tool calls without its end token, to compare generated text with."""
@@ -188,6 +198,13 @@ class TemplatedEncoder:
         return text
 
 
+def _prefill_of(example: Example, reply_index: int) -> str:
+    """Return the start of a reply that belongs to its prompt, which is empty for most replies."""
+    if example.prefill is None or example.prefill.message_index != reply_index:
+        return ""
+    return example.prefill.text
+
+
 def _request_of(example: Example, reply_index: int, template_kwargs: dict[str, object]) -> dict[str, object]:
     """Return what a prediction records of its dialogue: what came before the reply, and the reply's own tool calls.
 
@@ -196,6 +213,8 @@ def _request_of(example: Example, reply_index: int, template_kwargs: dict[str, o
     input_messages = []
     for message in example.messages[:reply_index]:
         input_messages.append({name: value for name, value in message.items() if name != "weight"})
+    if prefill := _prefill_of(example, reply_index):
+        input_messages.append({"role": "assistant", "content": prefill})
 
     target_calls = []
     if reply_index < len(example.messages):

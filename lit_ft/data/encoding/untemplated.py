@@ -1,5 +1,7 @@
 """Encodes the examples that need no chat template: texts, raw prompts, multiple choice and ready token ids."""
 
+from collections.abc import Iterable
+
 from lit_ft.common.batch import IGNORE, Encoded, FieldValue
 from lit_ft.data.encoding.encoded_row import EncodedRow, Exchange, TooLong, append_exchange, build_row, prompt_sequence
 from lit_ft.data.encoding.example import Example, RowError
@@ -20,6 +22,9 @@ class UntemplatedEncoder:
         self._max_length = max_length
         self._boundaries = BoundaryTokens(spec.tokenizer)
         self._no_control_tokens = ControlTokens(spec.tokenizer, {})
+        end_ids = {spec.tokenizer.eos_token_id, *spec.stop_ids}
+        self._end_tokens = {token: token_id for token, token_id in chat.special_tokens.items() if token_id in end_ids}
+        """The id of each token that ends a sequence, by its text. Data that ends in one gets no other."""
 
     def encode_text(self, example: Example, window: int) -> EncodedRow:
         """Encode a plain text as sequences of at most `window` tokens.
@@ -30,10 +35,11 @@ class UntemplatedEncoder:
         if not example.text or example.text.isspace():
             raise RowError("the text is empty, so nothing to train on")
 
-        ids = self._boundaries.with_start(IncrementalTokenizer(self._no_control_tokens).encode(example.text))
+        text = _without_space_after_end(example.text, self._end_tokens)
+        ids = self._boundaries.with_start(IncrementalTokenizer(self._no_control_tokens).encode(text))
         # A text that was cut off gets no end token, unless it would have nothing to train without one.
         if not example.is_cut_off or len(ids) <= 1:
-            ids = self._boundaries.with_end(ids)
+            ids = self._with_end(ids)
 
         groups = []
         for start in range(0, len(ids) - 1, window - 1):
@@ -55,9 +61,12 @@ class UntemplatedEncoder:
 
         reply_ids = []
         if for_training and completion is not None:
-            reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, completion)
+            end_of_turn = self._end_of_turn_after(prompt_text) if example.is_templated else None
+            end_tokens = [*self._end_tokens, end_of_turn] if end_of_turn else self._end_tokens
+            reply_text = _without_space_after_end(completion, end_tokens)
+            reply_ids = tokenizer.encode_continuation(expanded_prompt, prompt_ids, reply_text)
             if not example.is_cut_off:
-                reply_ids = self._end_completion(reply_ids, prompt_text, example.is_templated)
+                reply_ids = self._with_end(reply_ids, end_of_turn)
 
         exchange = Exchange(prompt_text, self._boundaries.with_start(prompt_ids), reply_ids, target=completion)
         sequences: list[Encoded] = []
@@ -66,16 +75,19 @@ class UntemplatedEncoder:
         row.unused_fields = [f"chat_template_kwargs.{name}" for name in example.template_kwargs]
         return row
 
-    def _end_completion(self, reply_ids: list[int], prompt_text: str, is_templated: bool) -> list[int]:
-        """Return a completion with its end token: the template's end of turn after a rendered dialogue, or else EOS.
+    def _end_of_turn_after(self, prompt_text: str) -> str | None:
+        """Return the template's end of turn if a prompt is a dialogue that the template has rendered, or else None."""
+        end_of_turn = self._chat.end_of_turn
+        return end_of_turn if end_of_turn and end_of_turn in prompt_text else None
 
-        `is_templated` says that the prompt came with the chat template applied already.
-        """
-        if is_templated:
-            end_of_turn = self._chat.end_of_turn
-            if end_of_turn and end_of_turn in prompt_text:
-                return [*reply_ids, self._chat.special_tokens[end_of_turn]]
-        return self._boundaries.with_end(reply_ids)
+    def _with_end(self, ids: list[int], end_of_turn: str | None = None) -> list[int]:
+        """Return ids with one end token: the one that they have, or else `end_of_turn`, or else EOS."""
+        if ids and ids[-1] in self._end_tokens.values():
+            return ids
+        if end_of_turn is None:
+            return self._boundaries.with_end(ids)
+        end_id = self._chat.special_tokens[end_of_turn]
+        return ids if ids[-1:] == [end_id] else [*ids, end_id]
 
     def encode_choices(self, example: Example) -> EncodedRow:
         """Encode a multiple-choice question as sequences that are scored together: the question with each choice.
@@ -152,3 +164,9 @@ class UntemplatedEncoder:
 
         if self._vision and self._vision.placeholder in ids:
             raise RowError("has image tokens, and a tokenized row can't carry their images")
+
+
+def _without_space_after_end(text: str, end_tokens: Iterable[str]) -> str:
+    """Return a text without the white space that follows its end token, where templates put a newline."""
+    trimmed = text.rstrip()
+    return trimmed if trimmed.endswith(tuple(end_tokens)) else text

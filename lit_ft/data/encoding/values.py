@@ -57,8 +57,16 @@ class Cells:
         name = self.first(names)
         if name is None:
             return None
-        self.read.add(self._user_columns[name])
+        self.mark_read(name)
         return self._cells[name]
+
+    def mark_read(self, name: str) -> None:
+        """Note that a column which the row has is used."""
+        self.read.add(self._user_columns[name])
+
+    def replace(self, name: str, value: object) -> None:
+        """Give a column that the row has another value. The user's own row is not changed."""
+        self._cells[name] = value
 
     def peek(self, name: str) -> object:
         """Return the value of a column, or None, without marking it as read."""
