@@ -11,7 +11,7 @@ import yaml
 from lit_ft.common.errors import UsageError, check_choice
 
 _RECIPES = Path(__file__).parents[1] / "recipes"  # in a clone, a link to configs/
-_CONFIG_FLAGS = ("-c", "--config")
+CONFIG_FLAGS = ("-c", "--config")
 
 
 def resolve_configs(options: list[str]) -> list[str]:
@@ -19,7 +19,7 @@ def resolve_configs(options: list[str]) -> list[str]:
     arguments: list[str] = []
     for option in options:
         flag, equals_sign, value = option.partition("=")
-        if equals_sign and flag in _CONFIG_FLAGS:
+        if equals_sign and flag in CONFIG_FLAGS:
             arguments += [flag, value]
         else:
             arguments.append(option)
@@ -28,8 +28,13 @@ def resolve_configs(options: list[str]) -> list[str]:
     follows_config_flag = False
     for argument in arguments:
         resolved.append(_resolve_config(argument) if follows_config_flag else argument)
-        follows_config_flag = argument in _CONFIG_FLAGS
+        follows_config_flag = argument in CONFIG_FLAGS
     return resolved
+
+
+def is_recipe(config: str) -> bool:
+    """Return whether a `--config` value that `resolve_configs` has returned is the path of a shipped recipe."""
+    return config.startswith(str(_RECIPES))
 
 
 def _resolve_config(config: str) -> str:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
@@ -10,9 +10,11 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_ft
+from lit_ft.cli import layered_callbacks
 from lit_ft.cli.config_files import resolve_configs
-from lit_ft.cli.parser_errors import refuse_unknown_flags, shorten_parser_error
-from lit_ft.common.errors import UsageError, first_line
+from lit_ft.cli.parser_errors import describe_failed_build, refuse_unknown_flags, shorten_parser_error
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
 from lit_ft.common.hardware import has_native_bf16
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
@@ -97,20 +99,25 @@ class Command(LightningCLI):
         parser.add_argument(
             "--drift", type=bool, default=True, help="Measure how far a fit moves a text model's general behaviour."
         )
+        action = parser.add_argument(layered_callbacks.FLAG, action=layered_callbacks.LayeredCallbacks)
+        self._layers = cast(layered_callbacks.LayeredCallbacks, action)
         parser.set_defaults({key: {"class_path": f"lit_ft.{name}"} for key, name in _DEFAULT_CLASSES.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """Parse the command line into `self.config`."""
+        assert isinstance(args, list)
         try:
-            super().parse_arguments(parser, args)
+            super().parse_arguments(parser, self._layers.mark_layers(args))
         except UsageError as error:
             # The parser asks for the value of `--model.anything` before it looks at the name, and so misses a typo.
-            if "expected one argument" in str(error) and isinstance(args, list):
+            if "expected one argument" in str(error):
                 refuse_unknown_flags(args)
             raise
 
     def before_instantiate_classes(self) -> None:
         """Check that the strategy is installed, and fill in the default precision and number of epochs."""
+        for warning in self._layers.warnings:
+            log.warning(warning)
         trainer_options = self.config.trainer
         require_installed(trainer_options.strategy)
 
@@ -128,7 +135,7 @@ class Command(LightningCLI):
             for cause in _exception_chain(error):
                 if isinstance(cause, UsageError):
                     raise cause from None
-            raise UsageError(f"{first_line(error)}.") from None
+            raise UsageError(describe_failed_build(error)) from None
 
     def default_callbacks(self, user_callbacks: Sequence[Callback]) -> list[Callback]:
         """Return the callbacks to add to the user's: `Drift`, if the command trains and the user has not set one up.

@@ -91,6 +91,8 @@ class _CustomSchedule:
             raise UsageError(
                 "ReduceLROnPlateau is not a function of the step. EarlyStopWithRestart lowers the learning rate."
             )
+        if not lr:
+            raise UsageError(f"{optim.schedule} scales model.optim.lr, which is 0. Set it to the peak learning rate.")
         arguments = typed_arguments("model.optim.schedule_args", scheduler_class, optim.schedule_args, ("optimizer",))
 
         self._base_lr = lr

@@ -31,6 +31,7 @@ from lit_ft.common.files import atomic, write_text
 from lit_ft.common.options import as_list
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
+from lit_ft.objectives.preference import Preference
 from lit_ft.parallel import backend_for
 from lit_ft.reporting import report, sequence_file, summary
 from lit_ft.reporting.folder import holds_a_run, lock_folder, new_folder
@@ -44,6 +45,7 @@ TaskScores = dict[str, dict[str, float]]
 """One model's scores, by the name of the task and then of the metric."""
 
 _NUM_BUILT_IN_TEXT_METRICS = 2  # exact_match and rouge_l, which come before the user's metrics
+_REWARD_METRICS = ("reward_accuracy", "reward_margin")
 _USE_ANOTHER_FOLDER = "Set another trainer.default_root_dir."
 
 
@@ -65,7 +67,8 @@ def run_sequence(
         model: The starting model and the options of every task. This object is not trained.
         data: The options of every task's data. It names no sets, except perhaps `val` and `replay`.
         tasks: Folders with `train.*`, `test.*` and perhaps `val.*`, or a map from name to folder.
-        metric: `exact_match`, `rouge_l`, `token_accuracy`, or a name in the model's `metrics`.
+        metric: `exact_match`, `rouge_l`, `token_accuracy`, or a name in the model's `metrics`. On preference rows,
+            also `chosen_log_prob`, and `reward_accuracy` or `reward_margin` if the objective has no reference.
         score_on: Which of each task's files is scored. Use `val` while you tune.
         ckpt_path: With `last`, the sequence goes on even if the options have changed.
         trainer: The arguments of each task's `Trainer`. `default_root_dir` is the sequence's folder.
@@ -140,11 +143,13 @@ class TaskSequence:
         if ckpt_path not in (None, "last") or (ckpt_path and not options.get("default_root_dir")):
             raise UsageError("A sequence resumes with ckpt_path=last and its trainer.default_root_dir.")
 
-        text_metrics = list(self.model.evaluation.text_metrics)
-        user_metrics = text_metrics[_NUM_BUILT_IN_TEXT_METRICS:]
-        # A user's metric may return several scores, whose names start with the metric's and are known only later.
-        if not any(self.metric.startswith(f"{name}_") for name in user_metrics):
-            check_choice("metric", self.metric, [*text_metrics, "token_accuracy"])
+        if self.metric in _REWARD_METRICS and self.model.objective.compares_with_start:
+            raise UsageError(
+                f"A sequence scores each model by itself, without the reference that {self.metric} needs. "
+                "Use the metric chosen_log_prob, or one of generated answers, such as exact_match."
+            )
+        if not self._is_user_score(self.metric):
+            check_choice("metric", self.metric, self._known_metrics)
 
         if not isinstance(self.model.spec.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
@@ -160,6 +165,24 @@ class TaskSequence:
                 "A sequence needs each task's files and checkpoints. Remove the option that turns them off."
             )
 
+    @property
+    def _preference_metrics(self) -> list[str]:
+        """The scores of the objective's preference rows that mean something without a reference model."""
+        objective = self.model.objective
+        if not isinstance(objective, Preference):
+            return []
+        return ["chosen_log_prob"] if objective.compares_with_start else [*_REWARD_METRICS, "chosen_log_prob"]
+
+    @property
+    def _known_metrics(self) -> list[str]:
+        """The scores that the score matrix can hold, as far as their names are known before any is computed."""
+        return [*self.model.evaluation.text_metrics, "token_accuracy", *self._preference_metrics]
+
+    def _is_user_score(self, name: str) -> bool:
+        """Return whether a name may be one of several scores of a user's metric, which start with the metric's name."""
+        user_metrics = list(self.model.evaluation.text_metrics)[_NUM_BUILT_IN_TEXT_METRICS:]
+        return any(name.startswith(f"{metric}_") for metric in user_metrics)
+
     def _check_task_data(self) -> None:
         """Read every task's files, so that a bad row in the last task is reported before the first is trained."""
         for task in self.tasks:
@@ -173,8 +196,12 @@ class TaskSequence:
                 data.replay_sample(sets["train"])  # called only for the errors that it may raise
                 if self._uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
-            if self.metric != "token_accuracy" and not sets[self.score_on].has_query.any():
-                raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric token_accuracy.")
+
+            scored_set = sets[self.score_on]
+            is_of_objective = scored_set.kind == self.model.objective.rows
+            loss_metrics = (is_of_objective and self._preference_metrics) or ["token_accuracy"]
+            if self.metric not in loss_metrics and not scored_set.has_query.any():
+                raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric {loss_metrics[0]}.")
 
     def _choose_folder(self) -> Path:
         """Return the folder that the user named, or a new one, and store the number of ranks in `_world_size`."""
@@ -348,7 +375,9 @@ class TaskSequence:
         scores = run_of(trainer).scores
         task_scores = summary.by_set(scores)
         for task in tasks:
-            check_choice("metric", self.metric, task_scores.get(task.name, {}))
+            names = task_scores.get(task.name, {})
+            choices = [name for name in names if name in self._known_metrics or self._is_user_score(name)]
+            check_choice(f"metric, for the task {task.name}", self.metric, choices)
         self.measured[num_trained].update(task_scores)
         log.info(summary.format_score_table(scores))
         backend_for(trainer).on_rank_zero(self._write_results)
