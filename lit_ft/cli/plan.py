@@ -44,9 +44,13 @@ class PlanCommand(Command):
         trainer.strategy = "auto"  # DeepSpeed need not be installed here
         super().before_instantiate_classes()
 
+        precision = str(trainer.precision or "32-true")
+        trainer.precision = _PRECISION_ALIASES.get(precision, precision)
+
         self._local_ranks = _count_devices(trainer.devices, self._on_gpu)
         self._ranks = self._local_ranks * trainer.num_nodes
         self._sharding = Sharding.from_strategy(strategy, self._ranks, self._local_ranks)
+        self._sharding.check_trainer(trainer.precision, trainer.gradient_clip_algorithm)
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         """Build no trainer, so that a config for eight GPUs can be planned on a laptop."""
@@ -62,8 +66,7 @@ class PlanCommand(Command):
         else:
             capacity = free_memory(torch.device(device), self._local_ranks)
 
-        precision = str(self.config.trainer.precision or "32-true")
-        dtype = compute_dtype(_PRECISION_ALIASES.get(precision, precision))
+        dtype = compute_dtype(self.config.trainer.precision)
         return Hardware(device, capacity, self._ranks, dtype, self._sharding)
 
 

@@ -183,7 +183,10 @@ class ModelSource:
     @property
     def _text_config(self) -> PreTrainedConfig | None:
         """The language model's config, which in a multimodal model is nested inside `config`."""
-        return None if self.config is None else self.config.get_text_config()
+        if self.config is None:
+            return None
+        with as_usage_error(f"{self.option}: {self.config.model_type} is not built around one language model"):
+            return self.config.get_text_config()
 
     @property
     def context_length(self) -> int | None:
@@ -308,10 +311,11 @@ class ModelSource:
         name, revision = self._base_at_commit
         config = copy.deepcopy(self.config)
         stored_quantization = self._stored_quantization
-        with as_usage_error(f"{self.option}: can't load {name}"):
-            if placement is None:
+        if placement is None:
+            with as_usage_error(f"{self.option}: transformers can't build a model from the config of {name}"):
                 return self._build_on_meta_device(dtype)
 
+        with as_usage_error(f"{self.option}: can't load {name}"):
             if stored_quantization in DEQUANTIZED_FORMATS:
                 config.quantization_config = {**config.quantization_config, "dequantize": True}
             is_stored_quantized = bool(stored_quantization)

@@ -5,20 +5,44 @@ computation, of a micro-batch or of a part of one.
 """
 
 import math
+from typing import Protocol
 
 import torch
-from lightning.pytorch import Trainer
 
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.models.spec import ModelSpec
 from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import build_lr_factor
-from lit_ft.parallel import Backend, backend_for
+from lit_ft.parallel import Backend, PlannedBackend, backend_for
 from lit_ft.training.memory import obstacle_to_passes
 from lit_ft.training.module import TrainableModule
 
 _COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class TrainerOptions(Protocol):
+    """The arguments of a `Trainer` that a model's options may conflict with. A plan has them without a trainer."""
+
+    @property
+    def max_steps(self) -> int:
+        """The most optimizer steps, or -1 for no limit."""
+
+    @property
+    def max_epochs(self) -> int | None:
+        """The most epochs, or -1 for no limit."""
+
+    @property
+    def accumulate_grad_batches(self) -> int:
+        """The number of micro-batches in a step."""
+
+    @property
+    def gradient_clip_val(self) -> float | None:
+        """The limit for gradient clipping, if any."""
+
+    @property
+    def precision(self) -> str:
+        """One of Lightning's precisions."""
 
 
 def check(module: TrainableModule, fitting: bool) -> None:
@@ -26,9 +50,13 @@ def check(module: TrainableModule, fitting: bool) -> None:
 
     Without `fitting`, the options that only training uses are not checked.
     """
-    trainer, spec, optim = module.trainer, module.spec, module.optim
-    backend = backend_for(trainer)
-    compute_dtype(trainer.precision)
+    compute_dtype(module.trainer.precision)
+    check_under(module, module.trainer, backend_for(module.trainer), fitting)
+
+
+def check_under(module: TrainableModule, trainer: TrainerOptions, backend: Backend, fitting: bool) -> None:
+    """Refuse what `check` does, for a trainer and a strategy that need not have been built."""
+    spec, optim = module.spec, module.optim
     for other_spec in module.objective.other_models(spec):
         check_quantization(other_spec, backend.for_another_model(), is_trained=False)
     check_quantization(spec, backend, is_trained=fitting)
@@ -92,7 +120,8 @@ def check_quantization(spec: ModelSpec, backend: Backend, is_trained: bool) -> N
         )
     if not (spec.quantize or stored_method):
         return
-    require_extra("bitsandbytes", "model.quantize")
+    if not isinstance(backend, PlannedBackend):  # a plan may be for another machine
+        require_extra("bitsandbytes", "model.quantize")
     if is_trained and not spec.has_adapter:
         raise UsageError("Quantized weights can't be trained. Add model.lora, or do without quantization.")
     if backend.flattens_parameters or (backend.shards_weights and spec.quantize != "nf4"):
@@ -124,7 +153,7 @@ def _check_optimizer(optim: Optim, has_adapter: bool, backend: Backend) -> None:
         )
 
 
-def _obstacle_to_step_in_backward(trainer: Trainer, backend: Backend) -> str | None:
+def _obstacle_to_step_in_backward(trainer: TrainerOptions, backend: Backend) -> str | None:
     """Return the trainer option that needs all gradients before any update, and how to change it, or None."""
     if trainer.accumulate_grad_batches > 1:
         return "accumulation; set trainer.accumulate_grad_batches=1"

@@ -18,13 +18,15 @@ from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, full_tensor, shard_like
+from lit_ft.parallel.planned import PlannedBackend
 from lit_ft.parallel.sequence import SequenceGroup
-from lit_ft.parallel.sharding import Sharding
+from lit_ft.parallel.sharding import NO_FSDP1, NO_TENSOR_PARALLELISM, Sharding
 from lit_ft.parallel.zero import ZeROBackend
 from lit_ft.parallel.zero_strategy import ZeROStrategy
 
 __all__ = [
     "Backend",
+    "PlannedBackend",
     "SequenceGroup",
     "Shard",
     "Sharding",
@@ -84,17 +86,14 @@ def _convert_to_our_subclass(strategy: Strategy) -> None:
         lightning.convert_to_subclass(strategy, ZeROStrategy)
     elif type(strategy) is ModelParallelStrategy:
         if lightning.tensor_parallel_size(strategy) != 1:
-            raise UsageError("Tensor parallelism is not supported. Set tensor_parallel_size=1, or use strategy='fsdp'.")
+            raise UsageError(NO_TENSOR_PARALLELISM)
         lightning.convert_to_subclass(strategy, FSDP2Strategy)
 
 
 def _refuse_if_unsupported(strategy: Strategy) -> None:
     """Refuse a strategy unless it is a single device, DDP or FSDP2, on a device other than XLA."""
     if isinstance(strategy, FSDPStrategy):
-        raise UsageError(
-            "Lightning's FSDPStrategy is FSDP1, which flattens matrices and can't clip by norm. "
-            "Use strategy='fsdp', which lit-ft's models run as FSDP2."
-        )
+        raise UsageError(NO_FSDP1)
     if (
         isinstance(strategy, DeepSpeedStrategy)  # a user's subclass, which would pass as a DDPStrategy
         or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy)

@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 
 from jsonargparse import Namespace
+from lightning.pytorch.strategies import StrategyRegistry
 
-from lit_ft.common.errors import UsageError
+from lit_ft.common.errors import UsageError, check_choice
 
+NO_FSDP1 = (
+    "Lightning's FSDPStrategy is FSDP1, which flattens matrices and can't clip by norm. "
+    "Use strategy='fsdp', which lit-ft's models run as FSDP2."
+)
+NO_TENSOR_PARALLELISM = "Tensor parallelism is not supported. Set tensor_parallel_size=1, or use strategy='fsdp'."
 _OPTIMIZER_STAGE = 1
 _GRADIENTS_STAGE = 2
 _WEIGHTS_STAGE = 3
@@ -52,11 +58,15 @@ class Sharding:
             local_ranks: The number of ranks on each node.
         """
         if isinstance(strategy, str):
-            return cls._from_name(strategy, ranks, local_ranks)
-        return cls._from_class_config(strategy, ranks)
+            return cls._from_name(strategy.lower(), ranks, local_ranks)
+        return cls._from_class_config(strategy, ranks, local_ranks)
 
     @classmethod
     def _from_name(cls, name: str, ranks: int, local_ranks: int) -> "Sharding":
+        check_choice("trainer.strategy", name, ["auto", *StrategyRegistry.available_strategies()])
+        if name == "fsdp_cpu_offload":
+            raise UsageError(NO_FSDP1)
+
         offload = "offload" in name
         if name == "hsdp":
             return cls.fsdp(local_ranks)
@@ -70,7 +80,7 @@ class Sharding:
         return cls()
 
     @classmethod
-    def _from_class_config(cls, strategy: Namespace, ranks: int) -> "Sharding":
+    def _from_class_config(cls, strategy: Namespace, ranks: int, local_ranks: int) -> "Sharding":
         if "DeepSpeed" in strategy.class_path:
             if strategy.init_args.config:
                 raise UsageError(
@@ -79,7 +89,20 @@ class Sharding:
             return cls.zero(strategy.init_args.stage, ranks, strategy.init_args.offload_optimizer)
         if "DDP" in strategy.class_path or "SingleDevice" in strategy.class_path:
             return cls()
-        return cls.fsdp(ranks)
+        if strategy.class_path.endswith(".FSDPStrategy"):
+            raise UsageError(NO_FSDP1)
+
+        arguments = strategy.get("init_args") or {}
+        if strategy.class_path.endswith(".ModelParallelStrategy") and arguments.get("tensor_parallel_size", 1) != 1:
+            raise UsageError(NO_TENSOR_PARALLELISM)
+        return cls.fsdp(local_ranks if arguments.get("within_nodes") else ranks, bool(arguments.get("offload")))
+
+    def check_trainer(self, precision: str, gradient_clip_algorithm: str | None) -> None:
+        """Refuse a precision or a kind of gradient clipping that DeepSpeed can't give, if this sharding is its."""
+        if self.flat_masters and precision == "16-mixed":
+            raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
+        if self.flat_masters and gradient_clip_algorithm == "value":
+            raise UsageError("DeepSpeed can't clip by value. Set trainer.gradient_clip_algorithm=norm.")
 
     @property
     def shards_optimizer(self) -> bool:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lit_ft._compat.lightning.strategies import OpenDeepSpeed
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.overrides import overriding
+from lit_ft.parallel.sharding import Sharding
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
 _OPTION_FOR_KEY = {
@@ -51,6 +52,7 @@ class ZeROStrategy(OpenDeepSpeed):
                 if key in self.config:
                     raise UsageError(f"The DeepSpeed config sets {key!r}. Remove that, and use {option}.")
         self._check_zero_section()
+        Sharding.zero(self.stage, self.world_size).check_trainer(trainer.precision, trainer.gradient_clip_algorithm)
         self._check_precision(trainer)
         self._check_clipping(trainer)
 
@@ -67,15 +69,13 @@ class ZeROStrategy(OpenDeepSpeed):
                 raise UsageError("Checkpoints can't read state that is offloaded to NVMe. Offload to 'cpu'.")
 
     def _check_precision(self, trainer: Trainer) -> None:
-        """Refuse fp16, a precision that only the DeepSpeed config sets, and ZeRO 1 with bf16 summed in fp32."""
+        """Refuse a precision that only the DeepSpeed config sets, and ZeRO 1 with bf16 summed in fp32."""
         is_bf16 = trainer.precision == "bf16-mixed"
         sums_in_fp32 = (self.config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
         if is_bf16 and sums_in_fp32 and self.stage == 1:
             raise UsageError(
                 "Checkpoints can't read ZeRO 1 with a grad_accum_dtype of fp32. Use stage 2, or remove that."
             )
-        if trainer.precision == "16-mixed":
-            raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
 
         for key in ("fp16", "bf16", "torch_autocast"):
             is_enabled = (self.config.get(key) or {}).get("enabled")
@@ -84,9 +84,7 @@ class ZeROStrategy(OpenDeepSpeed):
                 raise UsageError(f"The DeepSpeed config enables {key!r}. Remove that, and use trainer.precision.")
 
     def _check_clipping(self, trainer: Trainer) -> None:
-        """Refuse clipping by value, and two different limits in the trainer and the DeepSpeed config."""
-        if trainer.gradient_clip_algorithm == "value":
-            raise UsageError("DeepSpeed can't clip by value. Set trainer.gradient_clip_algorithm=norm.")
+        """Refuse two different limits in the trainer and the DeepSpeed config."""
         limit = trainer.gradient_clip_val
         if limit and self.config.get("gradient_clipping", limit) != limit:
             raise UsageError("The DeepSpeed config's gradient_clipping differs from the Trainer's. Remove one.")

@@ -7,18 +7,20 @@ activation checkpointing, chosen for the memory that there is. A skeleton is a m
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 
 from lit_ft.common.console import format_count, format_table
+from lit_ft.common.errors import UsageError
 from lit_ft.compute.budget import Budget, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
 from lit_ft.modules.causal import CausalLM
-from lit_ft.parallel import Sharding
+from lit_ft.modules.refusals import TrainerOptions, check_under
+from lit_ft.parallel import PlannedBackend, Sharding
 from lit_ft.training.memory import build_memory_config, with_other_models
 
 _ASSUMED_LENGTH = 4096  # of an example, when neither the data nor data.max_length says
@@ -43,14 +45,6 @@ class Hardware:
     ranks: int
     dtype: torch.dtype
     sharding: Sharding
-
-
-class TrainerOptions(Protocol):
-    """The arguments of a `Trainer` that decide how many steps a fit takes."""
-
-    max_steps: int
-    max_epochs: int | None
-    accumulate_grad_batches: int
 
 
 class PlanFigures(TypedDict):
@@ -96,8 +90,14 @@ class FitPlan:
         is_self_generated = isinstance(replay, str) and replay == "self"  # generating it would take the weights
         self.data.load(self.model, ("train",) if is_self_generated else ("train", "replay"))
 
+        self._check(self.model, self.hardware.sharding)
         self._estimator = self._make_estimator(self.model, self.hardware.sharding)
         self._budget = self._choose_budget(self.model, self._estimator)
+
+    def _check(self, model: CausalLM, sharding: Sharding) -> None:
+        """Raise the `UsageError` with which `fit` would refuse the model's options under this sharding."""
+        ranks = max(self.hardware.ranks, sharding.shards)  # advice may be to use more devices
+        check_under(model, self.trainer, PlannedBackend(sharding, ranks), fitting=True)
 
     def _make_estimator(self, model: CausalLM, sharding: Sharding) -> MemoryEstimator:
         config = self._memory_config(model, sharding)
@@ -138,7 +138,10 @@ class FitPlan:
             with_lora: dict[str, object] = {**automatic, "lora": {}, "optim": {}}
             if not spec.has_adapter:
                 # Adafactor needs whole matrices, so it runs without sharding.
-                yield _Change("model.optim.name=adafactor", {**automatic, "optim": {"name": "adafactor"}}, Sharding())
+                adafactor = "model.optim.name=adafactor"
+                if sharding.shards_optimizer:
+                    adafactor += ", with trainer.strategy=ddp"
+                yield _Change(adafactor, {**automatic, "optim": {"name": "adafactor"}}, Sharding())
                 yield _Change("model.lora.r=16", with_lora, sharding)
 
             can_quantize = not (spec.quantize or spec.source.quantized_by)
@@ -155,6 +158,10 @@ class FitPlan:
         """Return the cheapest change of options with which the run would have enough memory, if there is one."""
         for change in self._changes():
             model = self.model.changed(**change.model_options)
+            try:
+                self._check(model, change.sharding)
+            except UsageError:
+                continue  # `fit` would refuse this change
             estimator = self._make_estimator(model, change.sharding)
             if self._choose_budget(model, estimator).fits:
                 return change.description

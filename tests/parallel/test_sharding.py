@@ -23,6 +23,7 @@ def config(class_name, **init_args):
         ("deepspeed_stage_1_offload", Sharding(stage=1, shards=8, offload=True, flat_masters=True)),
         (config("DDPStrategy"), Sharding(stage=0, shards=1)),
         (config("ModelParallelStrategy"), Sharding(stage=3, shards=8)),
+        (config("FSDP2Strategy", offload=True, within_nodes=True), Sharding(stage=3, shards=4, offload=True)),
         (
             config("DeepSpeedStrategy", config=None, stage=3, offload_optimizer=True),
             Sharding(stage=3, shards=8, offload=True, flat_masters=True),

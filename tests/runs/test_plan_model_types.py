@@ -61,9 +61,8 @@ def test_plan_takes_every_default_config_that_transformers_can_build_and_refuses
     for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
             config = transformers.AutoConfig.for_model(model_type)
-            config.get_text_config()
         except Exception:
-            continue  # the type has no default config with one language model
+            continue  # the type has no default config
         save_with_few_layers(config, model_type)
         try:
             sizes = figures(model_type)["device_bytes"]
