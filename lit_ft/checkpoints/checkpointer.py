@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from lit_ft.checkpoints import checkpoint_file, parts
+from lit_ft.checkpoints import checkpoint_file, parts, plugin
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.parts import NestedState, Piece, TensorRange
 from lit_ft.common.console import log
@@ -42,13 +42,15 @@ class Checkpointer:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self.folder = folder
         self.backend = backend
+        self.plugin = plugin.plugin_of(backend)
+        """The user's `CheckpointIO`, which writes and removes the checkpoints that are one file."""
         self._background_save: Future[bool] | None = None
 
-    def save(self, step: int, state: NestedState, keep: KeepRule) -> bool:
+    def save(self, step: int, state: NestedState, keep: KeepRule, prefers_one_file: bool = False) -> bool:
         """Write nested state, which may hold `Shard`s, and then delete the checkpoints that `keep` leaves out.
 
         A save that fails is a warning, and costs the run nothing but that checkpoint. Large state is copied to the host
-        and written while training goes on.
+        and written while training goes on. With `prefers_one_file`, large state is one file too, unless it is sharded.
 
         Returns:
             False if the save has failed. For a save in the background it is True, and `wait` gives the outcome.
@@ -59,10 +61,13 @@ class Checkpointer:
         index, shards = parts.extract_shards(state, backend.shape)
 
         total_bytes = sum(backend.shape(shard.parameter).numel() * shard.values.itemsize for shard in shards)
-        if total_bytes > ONE_FILE_BYTES["sharded" if backend.shard_count > 1 else "replicated"]:
+        is_sharded = backend.shard_count > 1
+        is_large = total_bytes > ONE_FILE_BYTES["sharded" if is_sharded else "replicated"]
+        if is_large and (is_sharded or not prefers_one_file):
             return self._save_as_folder(path, index, shards, total_bytes, keep)
 
-        write = partial(checkpoint_file.write, path, backend.gather(state))
+        write_file = checkpoint_file.write if self.plugin is None else partial(plugin.write, self.plugin)
+        write = partial(write_file, path, backend.gather(state))
         return backend.on_rank_zero(self._write_and_prune, path, keep, write)
 
     def _save_as_folder(
@@ -139,7 +144,10 @@ class Checkpointer:
 
         steps = checkpoint_file.saved_steps(self.folder)
         for step in set(steps) - set(keep(steps)):
-            remove(checkpoint_file.path_for(self.folder, step))
+            old_path = checkpoint_file.path_for(self.folder, step)
+            if self.plugin is not None and old_path.is_file():
+                self.plugin.remove_checkpoint(str(old_path))
+            remove(old_path)
         return True
 
     def wait(self) -> bool:

@@ -195,6 +195,9 @@ class PlannedData(LightningDataModule):
             raise UsageError("data.replay_source is for `lit-ft sequence`. For one fit, there is data.replay=self.")
         if stage == "fit" and self.replay_share is not None and not self.sets["replay"]:
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
+        for unused in ("test", "predict"):
+            if stage == "fit" and self.sources[unused] is not None:
+                log.info(f"A fit doesn't read data.{unused}. It is for `{unused}`, which you can run afterwards.")
 
     def load(self, model: HasInputSpec, stages: tuple[str, ...]) -> None:
         """Encode the sets of some stages for a model into `sets`, hold out and sample as the options say, and log."""

@@ -9,14 +9,21 @@ from contextlib import ExitStack
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelSummary, RichModelSummary, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    ModelSummary,
+    RichModelSummary,
+    RichProgressBar,
+    StochasticWeightAveraging,
+    TQDMProgressBar,
+    WeightAveraging,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_ft import parallel
 from lit_ft._compat.lightning import trainer as lightning
 from lit_ft._compat.lightning.closures import closure_override
 from lit_ft._compat.lightning.loop import step_loop
-from lit_ft.common.console import without_unactionable_warnings
+from lit_ft.common.console import log, without_unactionable_warnings
 from lit_ft.common.overrides import Override, overriding
 from lit_ft.data.own_loaders import for_own_loaders
 from lit_ft.parallel import Backend
@@ -33,6 +40,7 @@ from lit_ft.training.resume import Resume
 from lit_ft.training.run import Run, active_run, callbacks_of
 from lit_ft.training.step_control import StepControl
 from lit_ft.training.tuning import Tuning
+from lit_ft.training.weight_average import WeightAverage
 
 # cuDNN's attention is left out, because it would build a plan for each new sequence length.
 _CUDA_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -53,7 +61,8 @@ def attach(module: TrainableModule) -> list[Callback]:
     user_callbacks = list(callbacks_of(trainer))
     if trainer.checkpoint_callbacks and checkpoints_of(run) is None:
         user_callbacks.append(Checkpoints())  # it stays after the run, for `best_model_path`
-    first_callbacks = [FailureWatch(), Prepare(run), Resume(run), MetricsLog(run), Results(run)]
+    averages = _weight_averages(run, user_callbacks)
+    first_callbacks = [FailureWatch(), Prepare(run), Resume(run), *averages, MetricsLog(run), Results(run)]
     vars(trainer).update(lit_ft_run=run, callbacks=[*first_callbacks, *_replace_defaults(trainer, user_callbacks)])
     step_control = StepControl(run)
 
@@ -61,11 +70,21 @@ def attach(module: TrainableModule) -> list[Callback]:
     cleanup.callback(vars(trainer).update, callbacks=user_callbacks)
     cleanup.callback(setattr, run, "is_over", True)
     cleanup.enter_context(overriding([*_trainer_settings(trainer), *tuner_overrides, *for_own_loaders(trainer)]))
+    cleanup.enter_context(overriding(override for average in averages for override in average.overrides()))
     cleanup.enter_context(without_unactionable_warnings())
     run.loop = cleanup.enter_context(step_loop(trainer, step_control.after_step))
     cleanup.enter_context(overriding(_out_of_memory_retries(run)))
     _set_up_process(run.backend, cleanup)
     return [step_control, _Detach(cleanup)]
+
+
+def _weight_averages(run: Run, callbacks: list[Callback]) -> list[WeightAverage]:
+    """Return what keeps the average for each `WeightAveraging` callback of a fit, and warn of the older callback."""
+    if not run.is_fit:
+        return []
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
+        log.warning("StochasticWeightAveraging's average is neither scored nor exported. WeightAveraging's is.")
+    return [WeightAverage(run, callback) for callback in callbacks if isinstance(callback, WeightAveraging)]
 
 
 def _replace_defaults(trainer: Trainer, callbacks: list[Callback]) -> Iterator[Callback]:

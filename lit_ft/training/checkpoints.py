@@ -7,13 +7,14 @@ import math
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
-from lit_ft._compat.lightning.trainer import dump_checkpoint
+from lit_ft._compat.lightning.trainer import dump_checkpoint, uploads_checkpoints
 from lit_ft.checkpoints import checkpoint_file
+from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.training.extension import Extension
 from lit_ft.training.run import Run, callbacks_of
@@ -62,6 +63,12 @@ class Checkpoints(Extension, Checkpoint):
         """The monitored score after the latest step, or NaN if that step wasn't validated."""
         self._folder = Path()
         self._last_save_seconds = 0.0
+        self._has_warned_of_folder = False
+
+        # Loggers read these to find what to upload, as they do on Lightning's `ModelCheckpoint`.
+        self.last_model_path = ""
+        self.current_score: float | None = None
+        self.save_top_k = keep
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Forget any earlier fit."""
@@ -87,6 +94,13 @@ class Checkpoints(Extension, Checkpoint):
         return "" if self.best_step is None else str(checkpoint_file.path_for(self._folder, self.best_step))
 
     @property
+    def best_model_score(self) -> float | None:
+        """The best checkpoint's monitored score, as on Lightning's `ModelCheckpoint`."""
+        if self.best_step is None:
+            return None
+        return self._best_value if self.mode == "min" else -self._best_value
+
+    @property
     def is_overdue(self) -> bool:
         """Whether, by this rank's clock, it is time for the next checkpoint."""
         interval = 60 * self.every_minutes
@@ -108,7 +122,8 @@ class Checkpoints(Extension, Checkpoint):
         self._latest_score = scores.get(self.monitor or "val/loss", math.nan)
         periods = filter(None, (run.loop.steps_per_epoch, self.every_steps))
         ends_a_period = step > 0 and any(step % period == 0 for period in periods)
-        if urgent or scores or ends_a_period or step in self.needed:
+        tries_plugin = step == 0 and run.checkpointer.plugin is not None  # so that it is refused before training
+        if urgent or scores or ends_a_period or tries_plugin or step in self.needed:
             self._save_and_note_best(run)
 
     def save_last(self, run: Run) -> None:
@@ -150,12 +165,30 @@ class Checkpoints(Extension, Checkpoint):
         steps_to_keep = partial(_steps_to_keep, step, self.keep, self.best_step, set(self.needed))
         with run.saving_shards():
             state = dump_checkpoint(run.trainer)
-        is_saved = run.checkpointer.save(step, state, steps_to_keep if rotate else list)
+        is_handed_on = run.checkpointer.plugin is not None or any(map(uploads_checkpoints, run.trainer.loggers))
+        is_saved = run.checkpointer.save(step, state, steps_to_keep if rotate else list, prefers_one_file=is_handed_on)
+        if is_saved and run.trainer.is_global_zero:
+            self._tell_loggers(run, step, is_handed_on)
 
         self._saved_step = step if is_saved else None
         self._saved_at = time.monotonic()
         self._last_save_seconds = self._saved_at - started
         return is_saved
+
+    def _tell_loggers(self, run: Run, step: int, is_handed_on: bool) -> None:
+        """Tell the loggers of a new checkpoint if it is one file, which is all that they and plugins can take."""
+        path = checkpoint_file.path_for(self._folder, step)
+        if path.is_file():
+            self.last_model_path = str(path)
+            self.current_score = self._latest_score if math.isfinite(self._latest_score) else None
+            for logger in run.trainer.loggers:
+                logger.after_save_checkpoint(cast(ModelCheckpoint, self))
+        elif is_handed_on and not self._has_warned_of_folder:
+            self._has_warned_of_folder = True
+            log.warning(
+                "This run's checkpoints are folders of shards, which reach neither a logger's log_model nor a "
+                "CheckpointIO plugin. Add Lightning's ModelCheckpoint to also gather them into single files."
+            )
 
 
 def checkpoints_of(run: Run) -> Checkpoints | None:

@@ -6,12 +6,13 @@ is earlier data that is mixed into training against forgetting.
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
+from lightning.pytorch.callbacks import WeightAveraging
 
 from lit_ft.compute.budget import peak_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
@@ -46,7 +47,7 @@ def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
 
 
 def build_memory_config(
-    module: TrainableModule, data: PlannedData, callbacks: Iterable[object], trains: bool
+    module: TrainableModule, data: PlannedData, callbacks: Sequence[object], trains: bool
 ) -> MemoryConfig:
     """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype.
 
@@ -59,6 +60,7 @@ def build_memory_config(
         return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=groups_per_batch * longest)
 
     callback_copies = sum(callback.weight_copies for callback in callbacks if isinstance(callback, Extension))
+    callback_copies += sum(isinstance(callback, WeightAveraging) for callback in callbacks)
     return MemoryConfig(
         "cpu",
         torch.float32,

@@ -26,6 +26,7 @@ from lit_ft.training.record import describe, log_changes, record_at
 from lit_ft.training.run import Run, RunCallback, run_of
 from lit_ft.training.signals import requeued_job
 from lit_ft.training.starting_model import check_starting_model, restore_reference
+from lit_ft.training.weight_average import UNAVERAGED_KEY, weight_average_of
 
 
 class Resume(RunCallback):
@@ -144,7 +145,9 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     rate, and those changes are kept.
     """
     training_step = run.module.step
-    run.module.engine.load_weights(checkpoint.weights, checkpoint.path)
+    run.module.engine.load_weights(checkpoint.contents.get(UNAVERAGED_KEY, checkpoint.weights), checkpoint.path)
+    if (average := weight_average_of(run)) is not None:
+        average.restore(checkpoint)
     [optimizer_state, *_] = checkpoint.contents["optimizer_states"]
     run.backend.load_optimizer_state(training_step.optimizer, training_step.trainable, optimizer_state)
 
@@ -168,6 +171,8 @@ def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> 
     run = run_of(module.trainer)
     backend = module.engine.backend
     checkpoint["state_dict"] = module.engine.weights()
+    if (average := weight_average_of(run)) is not None:
+        average.add_to(checkpoint)
     if "optimizer_states" in checkpoint and module.trainer.optimizers:
         checkpoint["optimizer_states"] = [backend.optimizer_state(module.step.optimizer, module.step.trainable)]
     checkpoint["hyper_parameters"] = _options_to_rebuild(module)

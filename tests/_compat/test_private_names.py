@@ -9,6 +9,7 @@ from operator import attrgetter
 import pytest
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from packaging.requirements import Requirement
 
@@ -41,6 +42,8 @@ def trainer():
         *names(lambda: trainer().fit_loop.epoch_loop, "_accumulated_batches_reached _num_ready_batches_reached"),
         *names(lambda: trainer().fit_loop.epoch_loop, "_should_check_val_fx _broadcast_sigterm_tensor"),
         *names(lambda: trainer().fit_loop.epoch_loop, "automatic_optimization._make_closure"),
+        *names(WeightAveraging, "_average_model _device _kwargs _swap_models _copy_average_to_current"),
+        *names(WeightAveraging, "_latest_update_step _latest_update_epoch"),
         *names(DDPStrategy, "_start_method _ddp_kwargs _launcher"),
         *names(ModelParallelStrategy, "_tensor_parallel_size _data_parallel_size _get_process_group_backend"),
         *names(lambda: FSDPStrategy, "_registered_strategies"),

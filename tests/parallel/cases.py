@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import pytest
 from lightning import Callback, LightningDataModule
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import EMAWeightAveraging, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
 from lit_ft import (
@@ -260,6 +260,7 @@ CASES = {
         callbacks=lambda ranks: [LearningRateFinder(0.01, 0.02, 4, update_attr=False)],
         refused_by=("fsdp", *ZERO),
     ),
+    "averaged": Case(FULL, resume, callbacks=lambda ranks: [EMAWeightAveraging(decay=0.5)], in_parts=True),
     "own_loader": Case(FULL, make=own_loader),
     "bf16": Case(LORA, resume, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "offload": Case(FULL, resume, strategy=lambda name: f"{name}_offload", not_under=("ddp",)),

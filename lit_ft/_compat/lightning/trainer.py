@@ -152,6 +152,11 @@ def restore_plugin_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     connector._loaded_checkpoint = {}
 
 
+def uploads_checkpoints(logger: object) -> bool:
+    """Return whether a logger was built with `log_model`."""
+    return bool(getattr(logger, "_log_model", False))
+
+
 def logged_now(trainer: Trainer) -> dict[str, Tensor]:
     """Return what `self.log` has for the present step, or for the evaluation that has just ended.
 
