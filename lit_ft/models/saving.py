@@ -2,14 +2,16 @@
 
 import copy
 import json
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from lit_ft._compat.torch import persistent_buffers
@@ -19,6 +21,7 @@ from lit_ft.models.embeddings import embedding_matrices_of
 _PEFT_PREFIX = "base_model.model."
 # The name of each parameter that peft adds to a model contains one of these.
 _PEFT_NAME_MARKERS = ("lora_", ".modules_to_save.", ".trainable_tokens_")
+_READ_AND_WRITE = 0o666
 
 
 def exported_parameters(
@@ -70,7 +73,13 @@ def write_adapter(folder: Path, adapter: PeftModel, weights: dict[str, Tensor]) 
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
 
-def write_model(folder: Path, model: nn.Module, units: Iterator[dict[str, Tensor]], file_bytes: float) -> None:
+def write_model(
+    folder: Path,
+    model: nn.Module,
+    units: Iterator[dict[str, Tensor]],
+    file_bytes: float,
+    base_tensors: Mapping[str, Tensor],
+) -> None:
     """Write a whole model as safetensors files and a config, holding about one file's weights in memory at a time.
 
     Args:
@@ -79,20 +88,35 @@ def write_model(folder: Path, model: nn.Module, units: Iterator[dict[str, Tensor
             transformers is written as one file, without a config.
         units: The weights by name, in dicts that must each stay together in one file, such as a block's.
         file_bytes: A new file is begun where the next unit would take the present one over this size.
+        base_tensors: Tensors from the base model's files, by their names there. Those that the model lacks are added.
     """
     is_transformers_model = isinstance(model, PreTrainedModel)
     pending = _cpu_buffers(model)
     keys_by_file: list[list[str]] = []
     total_bytes = 0
 
+    def write_file(stored: dict[str, Tensor]) -> None:
+        path = _draft_path(folder, len(keys_by_file))
+        save_file({key: tensor.contiguous() for key, tensor in stored.items()}, path, {"format": "pt"})
+        keys_by_file.append(list(stored))
+
     for unit in units:
         if is_transformers_model and pending and _count_bytes(pending) + _count_bytes(unit) > file_bytes:
-            keys_by_file.append(_write_weights_file(_draft_path(folder, len(keys_by_file)), model, pending))
+            write_file(_as_stored(model, pending))
             pending = {}
         pending |= unit
         total_bytes += _count_bytes(unit)
         dtype = next(iter(unit.values())).dtype
-    keys_by_file.append(_write_weights_file(_draft_path(folder, len(keys_by_file)), model, pending))
+
+    pending = _as_stored(model, pending)
+    for key in sorted(set(base_tensors).difference(pending, *keys_by_file)):
+        tensor = base_tensors[key].to(dtype) if base_tensors[key].is_floating_point() else base_tensors[key]
+        if _count_bytes(pending) + tensor.nbytes > file_bytes:
+            write_file(pending)
+            pending = {}
+        pending[key] = tensor
+        total_bytes += tensor.nbytes
+    write_file(pending)
 
     _name_and_index_files(folder, keys_by_file, total_bytes)
     if is_transformers_model:
@@ -113,11 +137,9 @@ def _draft_path(folder: Path, index: int) -> Path:
     return folder / f"{index}.part"
 
 
-def _write_weights_file(path: Path, model: nn.Module, weights: dict[str, Tensor]) -> list[str]:
-    """Write weights with the names and layout of the model's published checkpoints, and return the stored keys."""
-    stored = as_published(model, weights) if isinstance(model, PreTrainedModel) else weights
-    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, path, {"format": "pt"})
-    return list(stored)
+def _as_stored(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return weights with the names and layout of the model's published checkpoints."""
+    return as_published(model, weights) if isinstance(model, PreTrainedModel) else weights
 
 
 def _name_and_index_files(folder: Path, keys_by_file: list[list[str]], total_bytes: int) -> None:
@@ -151,13 +173,8 @@ def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> N
     config.save_pretrained(folder)
 
 
-def write_generation_config(folder: Path, model: PreTrainedModel, stop_ids: list[int]) -> None:
-    """Write the model's `generation_config.json`, if it has one, with `stop_ids` as its end tokens."""
-    if getattr(model, "generation_config", None) is None:
-        return
-
-    generation_config = copy.deepcopy(model.generation_config)
-    generation_config.eos_token_id = stop_ids
+def write_generation_config(folder: Path, generation_config: GenerationConfig) -> None:
+    """Write `generation_config.json`."""
     # `save_pretrained` would refuse settings that the base model came with, such as a temperature without sampling.
     generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
@@ -170,3 +187,11 @@ def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_templ
         tokenizer.save_pretrained(folder)
     finally:
         tokenizer.chat_template = original_template
+
+
+def make_weights_readable(folder: Path) -> None:
+    """Let whoever may read a folder read its weights too. safetensors gives a new file to its owner alone."""
+    mode = stat.S_IMODE(folder.stat().st_mode) & _READ_AND_WRITE
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some mounted folders have no modes
+            path.chmod(mode)

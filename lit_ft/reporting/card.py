@@ -1,5 +1,6 @@
 """Write the model card, the `README.md` of an exported model."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,15 +12,7 @@ from lit_ft.processing.chat import Chat
 from lit_ft.reporting import summary
 from lit_ft.reporting.history import History
 
-_USAGE = """## Use
-
-```python
-from transformers import pipeline
-
-generate = pipeline("{task}", "path/to/this/folder"){comment}
-print(generate({prompt}))
-```"""
-_LISTED_OPTIONS = ("lora", "quantize", "optim", "chat_template_kwargs")
+_LISTED_OPTIONS = ("lora", "quantize", "config", "optim", "generation", "chat_template_kwargs")
 
 
 def model_card(
@@ -43,7 +36,12 @@ def model_card(
         options: The model's options.
     """
     paragraphs = _introduction(spec, is_adapter, step)
-    paragraphs.append(_usage(is_adapter, takes_images=spec.vision is not None, is_chat=bool(chat_template)))
+    paragraphs += ["## Use", f"```python\n{_usage(spec, is_adapter, is_chat=bool(chat_template))}\n```"]
+    if is_adapter and spec.quantize:
+        paragraphs.append(
+            f"It was trained and scored on the base model in {spec.quantize}, and this code loads it unquantized. "
+            "`lit-ft export --merge` writes the weights that were scored."
+        )
     if chat_template and Chat(spec.tokenizer).is_builtin:
         paragraphs.append("It was trained with lit-ft's built-in chat template, which its tokenizer carries.")
     elif options.get("chat_template") or options.get("chat_template_kwargs"):
@@ -72,13 +70,45 @@ def _introduction(spec: ModelSpec, is_adapter: bool, step: int) -> list[str]:
     return [f"---\n{metadata.to_yaml()}\n---", f"{description}, after {step:,} steps with lit-ft."]
 
 
-def _usage(is_adapter: bool, takes_images: bool, is_chat: bool) -> str:
-    """Return the section that shows how to generate with the model in transformers."""
-    prompt = '[{"role": "user", "content": "Hello"}]' if is_chat else '"A prompt"'
-    return _USAGE.format(
-        task="image-text-to-text" if takes_images else "text-generation",
-        comment="  # needs peft" if is_adapter else "",
-        prompt=f"text={prompt}" if takes_images else prompt,
+def _usage(spec: ModelSpec, is_adapter: bool, is_chat: bool) -> str:
+    """Return a Python program that generates with the exported model in transformers, as lit-ft does."""
+    takes_images = spec.vision is not None
+    task = "image-text-to-text" if takes_images else "text-generation"
+    imports = [f"from transformers import {'GenerationConfig, ' if is_adapter else ''}pipeline"]
+    lines = ['folder = "path/to/this/folder"']
+
+    if is_adapter and not takes_images and _changes_base(spec):
+        imports.insert(0, "from peft import AutoPeftModelForCausalLM")
+        config_changes = "".join(f", {name}={value!r}" for name, value in spec.source.overrides.items())
+        lines.append(f"model = AutoPeftModelForCausalLM.from_pretrained(folder{config_changes}).get_base_model()")
+        lines.append(f'generate = pipeline("{task}", model, tokenizer=folder)')
+    elif is_adapter:  # `pipeline` would take the base model's tokenizer, and so its chat template
+        preprocessor = "processor" if takes_images else "tokenizer"
+        lines.append(f'generate = pipeline("{task}", folder, {preprocessor}=folder)  # needs peft')
+    else:
+        lines.append(f'generate = pipeline("{task}", folder)')
+
+    if is_adapter:
+        lines.append("# Without this line, an adapter has its base model's stop tokens and decoding settings.")
+        lines.append("generate.model.generation_config = GenerationConfig.from_pretrained(folder)")
+
+    content = '[{"type": "text", "text": "Hello"}]' if takes_images else '"Hello"'
+    prompt = f'[{{"role": "user", "content": {content}}}]' if is_chat else '"A prompt"'
+    # `generate` needs the tokenizer for any stop strings.
+    if takes_images:
+        lines.append(f'print(generate(text={prompt}, generate_kwargs={{"tokenizer": generate.tokenizer}}))')
+    else:
+        lines.append(f"print(generate({prompt}, tokenizer=generate.tokenizer))")
+    return "\n".join([*imports, "", *lines])
+
+
+def _changes_base(spec: ModelSpec) -> bool:
+    """Return whether the base model needs a changed config or more embeddings before it can take the adapter."""
+    config = spec.source.config
+    if config is None:
+        return False
+    return bool(spec.source.overrides) or len(spec.tokenizer) > getattr(
+        config.get_text_config(), "vocab_size", math.inf
     )
 
 

@@ -104,7 +104,9 @@ def write_export(
         raise UsageError("The base model is stored quantized, so nothing can be added into it. Leave out --merge.")
 
     chat_template = checkpoint.metadata["chat_template"]
-    write_checkpoint(spec, checkpoint.weights, checkpoint.path, folder, chat_template, merge, dtype, blend)
+    write_checkpoint(
+        spec, checkpoint.weights, checkpoint.path, folder, chat_template, module.generation, merge, dtype, blend
+    )
 
     # The history's scores are those of the trained weights, so the card of a blend leaves them out.
     history = History(checkpoint.metadata["history"] if blend is None else "")

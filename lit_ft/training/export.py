@@ -14,10 +14,14 @@ from torch import Tensor, nn
 
 from lit_ft._compat.torch import persistent_buffers
 from lit_ft.checkpoints.record import RunRecord
+from lit_ft.common.console import log
 from lit_ft.common.errors import check_shapes
 from lit_ft.common.files import atomic
+from lit_ft.common.overrides import overriding
 from lit_ft.compute.engine import Engine
-from lit_ft.models import blending, multimodal_export, saving
+from lit_ft.generation.exported import exported_generation_config
+from lit_ft.generation.sampler import Settings
+from lit_ft.models import base_files, blending, multimodal_export, saving
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.merging import merged_weights
 from lit_ft.models.spec import ModelSpec, Purpose
@@ -33,22 +37,25 @@ Chunks = Iterator[dict[str, Tensor]]
 """A model's weights by name, in groups that must each go into one file."""
 
 
-def write_trained(engine: Engine, folder: Path, chat_template: str | None, card: str, record: RunRecord) -> None:
+def write_trained(
+    engine: Engine, folder: Path, chat_template: str | None, generation: Settings, card: str, record: RunRecord
+) -> None:
     """Export the model that an engine holds, under any strategy. All ranks call this together.
 
-    `chat_template` is the one that the training rows were rendered with, if any. `card` is the text of `README.md`.
+    `chat_template` is the one that the training rows were rendered with, if any. `generation` is the option
+    `model.generation`, and `card` is the text of `README.md`.
     """
     backend, loaded = engine.backend, engine.loaded
 
     def write_merged(weights: Mapping[str, Tensor]) -> None:
         with atomic(folder) as draft:
-            write_checkpoint(engine.spec, weights, "The trained model", draft, chat_template, merge=True)
+            write_checkpoint(engine.spec, weights, "The trained model", draft, chat_template, generation, merge=True)
             (draft / "README.md").write_text(card, encoding="utf-8")
             record.write(draft)
 
     def write(chunks: Chunks) -> None:
         with atomic(folder) as draft:
-            _write_folder(draft, loaded, chunks, chat_template, _file_bytes(engine))
+            _write_folder(draft, loaded, chunks, chat_template, generation, _file_bytes(engine))
             (draft / "README.md").write_text(card, encoding="utf-8")
             record.write(draft)
 
@@ -64,6 +71,7 @@ def write_checkpoint(
     origin: object,
     folder: Path,
     chat_template: str | None,
+    generation: Settings,
     merge: bool,
     dtype: torch.dtype = torch.float32,
     blend: float | None = None,
@@ -78,6 +86,7 @@ def write_checkpoint(
         origin: What an error calls the checkpoint.
         folder: Where the files go.
         chat_template: The template that the training rows were rendered with, if any were.
+        generation: The option `model.generation`, with which the model was scored.
         merge: Whether to add the adapter into the base's weights.
         dtype: The dtype of the exported weights.
         blend: The fraction of the fine-tuning's change to keep: 0 gives the starting model. By default it is all kept.
@@ -117,7 +126,7 @@ def write_checkpoint(
             for chunk in _exported_chunks(loaded)
         )
     cast_chunks = ({name: tensor.to(dtype) for name, tensor in chunk.items()} for chunk in chunks)
-    _write_folder(folder, loaded, cast_chunks, chat_template, FILE_BYTES)
+    _write_folder(folder, loaded, cast_chunks, chat_template, generation, FILE_BYTES)
 
 
 def _file_bytes(engine: Engine) -> float:
@@ -143,14 +152,18 @@ def _exported_chunks(loaded: LoadedModel) -> Iterator[dict[str, nn.Parameter]]:
 
 
 def _write_folder(
-    folder: Path, loaded: LoadedModel, chunks: Chunks, chat_template: str | None, file_bytes: float
+    folder: Path,
+    loaded: LoadedModel,
+    chunks: Chunks,
+    chat_template: str | None,
+    generation: Settings,
+    file_bytes: float,
 ) -> None:
-    """Write the adapter or the whole model, its generation config, and its tokenizer or processor.
+    """Write the adapter or the whole model, its generation config, its tokenizer or processor, and its license.
 
     `file_bytes` is the size at which a whole model's weights go on in another file.
     """
     spec, model, adapter = loaded.spec, loaded.model, loaded.adapter
-    stop_ids = Chat(spec.tokenizer).stop_ids(model)
     # If only the language model of a multimodal checkpoint was trained, the export is still the whole model.
     published_model = None if spec.vision else spec.source.load_multimodal_parent(model, with_values=adapter is None)
     folder.mkdir(exist_ok=True)
@@ -162,14 +175,37 @@ def _write_folder(
     else:
         if published_model is not None:
             chunks = multimodal_export.add_other_towers(chunks, model, published_model)
-        saving.write_model(folder, published_model or model, chunks, file_bytes)
+        _write_whole_model(folder, spec, published_model or model, chunks, file_bytes)
         has_image_encoder = hasattr(getattr(published_model or model, "config", None), "vision_config")
         if has_image_encoder and spec.vision is None:
             for path in filter(None, map(spec.source.file, multimodal_export.PROCESSOR_FILES)):
                 shutil.copyfile(path, folder / path.name)
+    saving.make_weights_readable(folder)
 
-    saving.write_generation_config(folder, model, stop_ids)
+    if getattr(model, "generation_config", None) is not None:
+        stop_ids = Chat(spec.tokenizer).stop_ids(model)
+        saving.write_generation_config(
+            folder, exported_generation_config(model.generation_config, generation, stop_ids)
+        )
+
     if spec.vision is None:
         saving.write_tokenizer(folder, spec.tokenizer, chat_template)
     else:
         spec.vision.processor.save_pretrained(folder)
+    base_files.copy_vocabulary_files(folder, spec)
+    base_files.copy_licenses(folder, spec.source)
+
+
+def _write_whole_model(folder: Path, spec: ModelSpec, model: nn.Module, chunks: Chunks, file_bytes: float) -> None:
+    """Write a model's config and weights, with those tensors of its base that transformers didn't load."""
+    has_layout_of_base = spec.has_files and not spec.exports_merged
+    base_tensors = base_files.skipped_tensors(spec.source, model) if has_layout_of_base else {}
+
+    config_changes = []
+    is_base_quantized = getattr(spec.source.config, "quantization_config", None) is not None
+    if is_base_quantized and any(tensor.itemsize == 1 for tensor in base_tensors.values()):
+        log.warning("The export leaves out the base's layers for multi-token prediction, which are stored quantized.")
+        base_tensors = {}
+        config_changes = base_files.without_mtp_layers(model)
+    with overriding(config_changes):
+        saving.write_model(folder, model, chunks, file_bytes, base_tensors)

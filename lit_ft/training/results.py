@@ -95,7 +95,9 @@ class Results(RunCallback):
         card = model_card(spec, is_adapter, step, run.history, run.facts(), template, run.module.options)
 
         try:
-            write_trained(run.module.engine, run.folder / "model", template, card, record_at(run, step))
+            write_trained(
+                run.module.engine, run.folder / "model", template, run.module.generation, card, record_at(run, step)
+            )
         except DiskFullError as error:
             raise UsageError(f"{error} Then ckpt_path=last finishes the run.") from None
 

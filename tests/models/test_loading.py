@@ -112,12 +112,12 @@ def test_the_builtin_template_is_exported_if_it_was_used(llama):
 
 
 @pytest.mark.parametrize("lora", [None, {}])
-def test_generation_settings_that_came_with_the_base_are_exported(llama, lora):
+def test_the_bases_stop_tokens_are_exported_and_its_temperature_is_not(llama, lora):
     shutil.copytree(llama, "base")
     Path("base/generation_config.json").write_text('{"temperature": 0.9, "eos_token_id": 7}')
     fit("base", lora=lora)
     exported = json.loads(Path("run/model/generation_config.json").read_text())
-    assert (exported["temperature"], exported["eos_token_id"]) == (0.9, [1, 7])
+    assert "temperature" not in exported and exported["eos_token_id"] == [1, 7]
 
 
 @pytest.mark.parametrize("lora", [None, {}])
