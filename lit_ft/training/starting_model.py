@@ -31,7 +31,7 @@ def check_starting_model(run: Run, checkpoint: Checkpoint, stage: str) -> None:
 
     is_scored = stage != "predict"
     needs_start = module.objective.compares_with_start and is_scored
-    run.backend.on_rank_zero(check_model, checkpoint, module.spec, needs_start, run.is_fit)
+    check_model(checkpoint, module.spec, needs_start, trains=run.is_fit)  # each node may have its own copy of the base
 
     objective = type(module.objective).__name__
     if is_scored and not run.is_fit and record.objective != objective:

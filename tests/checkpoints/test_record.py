@@ -1,5 +1,6 @@
 """A run knows what it is: what it started from, and what it was trained with."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -173,7 +174,7 @@ def test_a_checkpoint_is_scored_with_its_objective_under_its_own_step(cli, llama
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
-def test_an_adapter_is_scored_on_the_base_that_it_was_trained_on(cli, capsys, is_released):
+def test_an_adapter_is_scored_on_the_base_that_it_was_trained_on(cli, capsys, monkeypatch, is_released):
     pytest.importorskip("bitsandbytes")
     base = tiny.save("llama", "base", hidden_size=64, intermediate_size=128, initializer_range=0.2)
     rows = tiny.write_jsonl("rows.jsonl", ROWS)
@@ -184,6 +185,10 @@ def test_an_adapter_is_scored_on_the_base_that_it_was_trained_on(cli, capsys, is
     status, _, messages = cli("validate", *options, f"--data.val={rows}")
     assert status == 0 and "model.quantize=nf4, which is used again" in messages, messages
     assert history("scores")[-1]["val/loss"] == pytest.approx(history("run")[-1]["val/loss"], rel=1e-4)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    status, _, messages = cli("chat", "run")
+    assert status == 0 and "was trained with" not in messages  # the warning that follows
 
     assert CausalLM("run").model is not None  # a fit may follow, so the options stay the user's
     assert "was trained with model.quantize=nf4, and is loaded with null" in capsys.readouterr().err

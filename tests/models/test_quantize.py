@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from lit_ft import CausalLM, Checkpoints, FineTuneData, UsageError
-from lit_ft.models.quantize import config, keep_differentiable
+from lit_ft.models.quantize import bitsandbytes_config, keep_differentiable
 from tests import architectures, reference, tiny
 
 pytest.importorskip("bitsandbytes")
@@ -49,7 +49,7 @@ def test_validation_does_not_change_later_gradients(wide, quantize):
 
 def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
     rounded = transformers.AutoModelForCausalLM.from_pretrained(
-        wide, quantization_config=config("nf4", torch.float32, [])
+        wide, quantization_config=bitsandbytes_config("nf4", torch.float32, [])
     )
     keep_differentiable(rounded)
     plain = reference.load(wide)
