@@ -47,6 +47,7 @@ def marked(tokenizer, input_ids, labels):
 
 
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, case in CASES.items() for kind in case.models])
+@pytest.mark.slow
 def test_a_row_gets_the_tokens_that_each_release_gave_it(name, kind):
     case = CASES[name]
     model = make_model(kind, None) if kind == "vision" else text_model(kind, case.objective)

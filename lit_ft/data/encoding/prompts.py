@@ -96,8 +96,9 @@ def join_with_dialogue(example: Example, messages: list[Message], images: list[o
         example.notes.append((LEFT_OUT, "its prompt differs from the user's turn in its answer, which is used instead"))
     history = history[:history_length]
 
-    kept_images = sum(message["content"].count(IMAGE_MARKER) for message in (*system, *history))
-    example.images = example.images[:kept_images] + images
+    if images:  # they replace those of the prompt's turns that the dialogue repeats
+        kept_images = sum(message["content"].count(IMAGE_MARKER) for message in (*system, *history))
+        example.images = example.images[:kept_images] + images
     new_turns = messages[len(dialogue_system) : answer_start]
     example.messages = as_untrained([*system, *dialogue_system, *history, *new_turns])
     example.is_completion = False

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from lit_ft import UsageError
+from lit_ft import DPO, CausalLM, FineTuneData, UsageError
+from lit_ft.data.encoding.formats import to_example
+from lit_ft.data.encoding.values import Cells
 from tests import tiny
 from tests.data.helpers import load, marked, sequences, trained_parts, with_template
+from tests.training.helpers import history
 
 TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content | trim }}</s>{% endfor %}"
@@ -118,6 +121,21 @@ def test_a_tie_gives_no_pair_and_is_counted(capsys):
     assert "1 row with a tie" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.slow
+def test_rankings_and_ties_are_trained_on(llama, streaming):
+    def row(*ranks):
+        completions = [{"completion": f" {word}", "rank": rank} for word, rank in zip(tiny.WORDS, ranks, strict=False)]
+        return {"context": "the cat", "completions": completions}
+
+    path = tiny.write_jsonl("rows.jsonl", [row(0, 0), row(2, 0, 1)])
+    data = FineTuneData(path, val=path, batch_size=3, streaming=streaming, max_length=16)
+    trainer = tiny.trainer("run", max_steps=6, max_epochs=6)
+    trainer.fit(CausalLM(llama, objective=DPO(), optim={"lr": 3e-3}), data)
+    assert history("run")[-1]["val/rows/reward_accuracy"] == 1
+
+
 def test_a_row_with_a_rejected_response_trains_its_reply_without_an_objective():
     assert marked([{"messages": DIALOGUES["chosen"], "rejected_response": "Low."}], chat_tokenizer()) == PAIR[:1]
 
@@ -155,6 +173,14 @@ def test_a_pair_that_is_not_whole_is_named_or_skipped(row, cause):
 )
 def test_what_only_the_prompt_has_stays_before_whole_dialogues(prompt, before):
     assert pairs_of([{"prompt": prompt, **DIALOGUES}]) == [before + text for text in PAIR]
+
+
+def test_a_prompts_image_comes_once_whether_or_not_the_dialogues_have_it():
+    request = user([{"type": "image", "image": "sea.png"}, {"type": "text", "text": "Tide?"}])
+    with_image = {side: [request, answer] for side, (_, answer) in DIALOGUES.items()}
+    for dialogues in (DIALOGUES, with_image):
+        example = to_example(Cells({"prompt": [request], **dialogues}, {}), "pairs")
+        assert (example.images, [message["content"] for message in example.messages]) == (["sea.png"], ["<image>Tide?"])
 
 
 def test_a_prompt_that_the_dialogues_hold_is_not_added_again():
