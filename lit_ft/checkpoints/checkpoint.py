@@ -67,7 +67,12 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         """Open the checkpoint file or folder at `path`."""
-        return cls(path, checkpoint_file.read(path))
+        checkpoint = cls(path, checkpoint_file.read(path))
+        # Earlier releases stored these sizes with the run's identity, and not with the position in the stream.
+        file_sizes = checkpoint.metadata.get("run", {}).get("the size of the streamed files")
+        if file_sizes is not None and checkpoint.metadata.get("stream"):
+            checkpoint.metadata["stream"]["file_sizes"] = file_sizes
+        return checkpoint
 
     @property
     def step(self) -> int:

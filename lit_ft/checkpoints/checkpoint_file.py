@@ -18,6 +18,7 @@ from lit_ft.checkpoints.parts import NestedState
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic
+from lit_ft.common.remote import local_path
 
 METADATA_KEY = "lit_ft"
 """The key of lit-ft's own section in Lightning's checkpoint dict."""
@@ -79,7 +80,7 @@ def newest_intact(folder: Path, up_to: int | None = None) -> Path | None:
 
 
 def locate(requested: str, folder: Path) -> Path | None:
-    """Return the undamaged checkpoint that a `ckpt_path` means: a path, or the `last` or `best` of a run's folder.
+    """Return the undamaged checkpoint that a `ckpt_path` means: a path, a URL, or the `last` or `best` of a run.
 
     The result is None only for `last` in a folder that has no checkpoint yet, so that such a run starts afresh.
     """
@@ -88,7 +89,7 @@ def locate(requested: str, folder: Path) -> Path | None:
     if requested == "best":
         requested = str(path_for(folder, _best_step(folder)))
 
-    path = Path(requested).expanduser()
+    path = local_path(requested, "ckpt_path")
     if not is_checkpoint(path):
         raise UsageError(f"The checkpoint {path} does not exist, or is not a file.")
     damage = find_damage(path)

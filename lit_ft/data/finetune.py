@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.remote import default_cache
 from lit_ft.data.base import PlannedData, SetsByStage
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
-from lit_ft.data.encoding.prepare import DatasetEncoder, default_cache
+from lit_ft.data.encoding.prepare import DatasetEncoder
+from lit_ft.data.encoding.values import normalize_name
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source, find_sources
 from lit_ft.data.sampling.collate import Collator
 from lit_ft.data.sampling.loaders import LoaderConfig, TrainLoader
 from lit_ft.data.sampling.plan import Plan
+from lit_ft.data.sampling.stream_record import StreamRecord
 from lit_ft.data.sampling.streaming import StreamingLoader, StreamingRows
 from lit_ft.data.sets import SequenceSet
 
@@ -23,6 +26,7 @@ _DEFAULT_TEXT_WINDOW = 1024
 _NO_LENGTH_LIMIT = 2**31 - 1
 _STREAMING_SAMPLE_ROWS = 500
 _ENTRIES_CHECKED_FOR_NAMES = 100
+_CLASS_NAMES_LOGGED = 20
 
 
 class FineTuneData(PlannedData):
@@ -123,13 +127,25 @@ class FineTuneData(PlannedData):
         is_streaming = self.streaming and stage == "train"
         set_sources = [
             replace(source, whole_files=self.documents == "files")
-            for source in find_sources(sources, stage, is_streaming)
+            for source in find_sources(sources, stage, is_streaming, self.cache_dir)
         ]
 
         if is_streaming and set_sources:
-            self._start_streaming(set_sources, dataset_encoder)
-            set_sources = [source.head(self.columns, _STREAMING_SAMPLE_ROWS) for source in set_sources]
-        return [dataset_encoder.load(source, self.cache_dir) for source in set_sources]
+            sets = self._start_streaming(set_sources, dataset_encoder)
+        else:
+            sets = [dataset_encoder.load(source, self.cache_dir) for source in set_sources]
+        for source, data in zip(set_sources, sets, strict=True):
+            self._explain_class_labels(source, data)
+        return sets
+
+    def _explain_class_labels(self, source: Source, data: SequenceSet) -> None:
+        """Log what the numbers stand for in each column of class labels that a set has used."""
+        for column, names in source.class_names().items():
+            if normalize_name(column) in data.summary.used_columns:
+                meanings = [f"{number} = {name}" for number, name in enumerate(names[:_CLASS_NAMES_LOGGED])]
+                if len(names) > _CLASS_NAMES_LOGGED:
+                    meanings.append(f"and {len(names) - _CLASS_NAMES_LOGGED:,} more")
+                self._log_once(f"In {data.name}, {column} is read as a number: {', '.join(meanings)}.")
 
     def _preparation(self, stage: str) -> DatasetEncoder:
         """Return the encoder for the sets of a stage, such as `train` or `predict`."""
@@ -151,8 +167,8 @@ class FineTuneData(PlannedData):
         A set that has only prompts is completed with the starting model's answers to them.
         """
         sets = []
-        for source in find_sources(self._with_self_generated_data(sources, option), option):
-            rows = source.files or source.objects
+        for source in find_sources(self._with_self_generated_data(sources, option), option, cache=self.cache_dir):
+            rows: Source | Path = source
             if source.has_only_prompts(self.columns):
                 [prompts] = self.read({source.name: rows}, "predict")
                 rows = self._note_generated(self.model.self_generator.answers_file(prompts, self))
@@ -180,8 +196,8 @@ class FineTuneData(PlannedData):
             self.self_generated_files.append(path)
         return path
 
-    def _start_streaming(self, sources: list[Source], dataset_encoder: DatasetEncoder) -> None:
-        """Set up the endless mixture of the training sources' rows, and note the sizes of their files."""
+    def _start_streaming(self, sources: list[Source], dataset_encoder: DatasetEncoder) -> list[SequenceSet]:
+        """Set up the endless mixture of the training sources' rows, and return a set of each one's first rows."""
         if self.spec.vision is not None:
             raise UsageError("data.streaming takes no images. Without it, only their paths are kept anyway.")
         if len(sources) > 1 and self.weights is None:
@@ -191,14 +207,22 @@ class FineTuneData(PlannedData):
             ordered = source.with_shuffled_shards([self.seed, epoch]) if self.shuffle else source
             return ordered.rows(self.columns)
 
-        self._streamed_file_sizes = [[path.stat().st_size for path in source.files] for source in sources]
+        heads = (source.head(self.columns, _STREAMING_SAMPLE_ROWS) for source in sources)
+        sets: list[SequenceSet] = [dataset_encoder.load(head, self.cache_dir) for head in heads]
+        set_of_origin = {
+            str(origin): index for index, source in enumerate(sources) for origin in (*source.files, source.name)
+        }
+        template_has_tokens = bool(dataset_encoder.encoder.chat.markup_tokens)
         self._streaming_rows = StreamingRows(
             sources=[partial(rows_in_epoch, source) for source in sources],
             weights=[(self.weights or {}).get(source.name, 1) for source in sources],
             seed=self.seed,
             shuffle=self.shuffle,
             encode=dataset_encoder.encode_streaming_row,
+            record=StreamRecord([data.summary for data in sets], set_of_origin, template_has_tokens),
+            file_sizes=[[path.stat().st_size for path in source.files] for source in sources],
         )
+        return sets
 
     def setup(self, stage: str) -> None:
         """Load the sets of a trainer's call, and refuse a fit on streaming data that would never end."""
@@ -213,16 +237,21 @@ class FineTuneData(PlannedData):
         if not self.streaming:
             return super().train_loader(sets, plan, config, collator)
         assert self.trainer is not None
-        return StreamingLoader(self._streaming_rows, self.trainer.max_steps, sets, plan, config, collator, self.streams)
+        is_reload = getattr(self.trainer, "reload_dataloaders_every_n_epochs", 0) and self.trainer.global_step > 0
+        if is_reload and isinstance(self.trainer.train_dataloader, StreamingLoader):
+            return self.trainer.train_dataloader  # a new one would not know how far the rows have been read
+
+        steps = self.trainer.max_steps
+        loader = StreamingLoader(self._streaming_rows, steps, sets, plan, config, collator, self.streams)
+        loader.limit = self.trainer.limit_train_batches
+        return loader
 
     def identity(self) -> dict[str, object]:
         """Return what must stay the same for a run to be resumed.
 
-        Streaming data is never read whole, so only the tokens of its first rows and the sizes of its files are checked.
+        Streaming data is never read whole, so only its first rows count here. Its loader checks the later ones.
         """
         identity = super().identity()
-        if self.streaming:
-            identity["the size of the streamed files"] = self._streamed_file_sizes
         identity["data.streaming"] = self.streaming
         return identity
 

@@ -262,6 +262,10 @@ class _TrainBatches(_SharedLoader):
     def position(self, step: int) -> None:
         """Return nothing for a checkpoint to store, because a resume reads the epoch's earlier batches again."""
 
+    def can_read(self, step: int) -> bool:
+        """Return True, since a user's loader is never read ahead."""
+        return True
+
     def __iter__(self) -> Iterator[Batch]:
         """Yield the micro-batches of the rest of the epoch."""
         first_step = self._first_step

@@ -18,6 +18,8 @@ class _Interruption(NamedTuple):
     signal: int
     """The number of a signal that some rank has received, or 0."""
     is_checkpoint_due: bool
+    is_data_broken: bool
+    """Whether some rank can't read the rows of the next step, as may happen with streaming data."""
 
 
 class StepControl(RunCallback):
@@ -72,10 +74,13 @@ class StepControl(RunCallback):
         run, trainer = self.run, self.run.trainer
         scores = run.scores
         run.scores = {}
-        signal, is_checkpoint_due = self._agree_on_interruption()
+        signal, is_checkpoint_due, is_data_broken = self._agree_on_interruption()
         checkpoints = checkpoints_of(run)
         if checkpoints is not None and run.keeps_files:
-            checkpoints.after_step(run, scores, urgent=bool(signal) or is_checkpoint_due)
+            checkpoints.after_step(run, scores, urgent=bool(signal) or is_checkpoint_due or is_data_broken)
+            if is_data_broken:
+                checkpoints.wait_for_save(run)  # once a rank has raised the error, the others can't finish a save
+                self._advise_on_broken_data()
         if signal:
             self._stop_fit(signal)
 
@@ -90,14 +95,27 @@ class StepControl(RunCallback):
             )
 
     def _agree_on_interruption(self) -> _Interruption:
-        """Return a signal that any rank has received, and whether any rank's clock says that a checkpoint is due.
+        """Return a signal that any rank has received, and whether any has a checkpoint due or meets broken data.
 
         All ranks call this together.
         """
+        trainer = self.run.trainer
         checkpoints = checkpoints_of(self.run)
         is_due_here = self.run.is_fit and checkpoints is not None and checkpoints.is_overdue
-        of_ranks = self.run.backend.all_gather_object((self._signals.received, is_due_here))
-        return _Interruption(max(signal for signal, _ in of_ranks), any(is_due for _, is_due in of_ranks))
+        has_next_step = self.run.is_fit and not self.run.loop.is_last_step
+        is_broken_here = has_next_step and not trainer.train_dataloader.can_read(trainer.global_step)
+
+        of_ranks = self.run.backend.all_gather_object((self._signals.received, is_due_here, is_broken_here))
+        signals, is_due, is_broken = zip(*of_ranks, strict=True)
+        return _Interruption(max(signals), any(is_due), any(is_broken))
+
+    def _advise_on_broken_data(self) -> None:
+        """Say how to go on after the error that the next step's rows will raise."""
+        if saved_steps := self.run.checkpointer.steps():
+            log.warning(
+                f"The next step's rows can't be used. Once that is mended, ckpt_path=last resumes after step "
+                f"{saved_steps[-1]}. Fix a bad row in its place, since removing it would change the order of others."
+            )
 
     def _stop_fit(self, signal: int) -> NoReturn:
         """Say where the fit has stopped and how to resume it, and exit."""

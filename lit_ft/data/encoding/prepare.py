@@ -49,12 +49,6 @@ _MAX_LISTED_VALUES = 100  # if each row has keys of its own, a summary's list of
 _PROGRESS_DELAY_SECONDS = 2
 
 
-def default_cache() -> Path:
-    """Return the default folder for encoded data: `$LIT_FT_CACHE`, or `lit_ft` in the user's cache folder."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("LIT_FT_CACHE") or user_cache / "lit_ft")
-
-
 @dataclass
 class RowRefused(UsageError):
     """A row can't be used, and the options don't allow it to be skipped."""
@@ -106,18 +100,22 @@ class DatasetEncoder:
                 error = replace(error, advice="Skipping won't help: no row of the first ones can be used")
             raise UsageError(str(error)) from None
 
-    def encode_streaming_row(self, row: Row) -> tuple[list[Group], list[tuple[str, str, str]]]:
-        """Encode one row of streaming data without the cache, and return its groups of sequences and the notes on it.
+    def encode_streaming_row(self, row: Row) -> tuple[list[Group], Summary]:
+        """Encode one row of streaming data without the cache, and return its groups of sequences and its summary.
 
-        A row that is skipped has no groups. Each note is an action such as `cut`, the row's place and a cause.
+        A row that is skipped has no groups.
         """
         summary = Summary()
         encoded = self._encode_row(row, summary, image_stamps={})
         if encoded is None:
-            return [], summary.notes
-        if summary.kinds != [self.row_kind]:
-            raise UsageError(f"{_place_of(row)}: model.objective takes {self.row_kind}, and this row is none.")
-        return encoded.groups, summary.notes
+            return [], summary
+        if summary.kinds == [self.row_kind]:
+            return encoded.groups, summary
+
+        error = RowError(f"model.objective takes {self.row_kind}, not {summary.kinds[0]}")
+        if not self.skip_bad_rows:
+            raise RowRefused(_place_of(row), str(error), _advice_for(error))
+        return [], Summary(notes=[("skipped", _place_of(row), str(error))])
 
     def _first_rows_are_all_bad(self, source: Source) -> bool:
         """Return whether skipping bad rows would leave none of a source's first rows, as with wrong column names."""
@@ -279,10 +277,15 @@ class DatasetEncoder:
     def _read_example(self, row: Row, summary: Summary) -> tuple[Example, dict[str, object]]:
         """Return a row as an example, with the cells that are kept for the objective. Note its columns in `summary`."""
         named_cells = _named_cells(row)
+        if row.unlabelled and self.prompts_only:
+            named_cells = {name: cell for name, cell in named_cells.items() if name not in row.unlabelled}
         cells = Cells(named_cells, self.columns)
         example = to_example(cells, self.row_kind, self.is_scored, self.encoder.raw_completions)
         if example is None:
             raise _unknown_format_error(named_cells)
+        for column in row.unlabelled:
+            if normalize_name(column) in cells.read:
+                raise RowError(f"its {column} is -1, which marks a row that has no label")
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
 

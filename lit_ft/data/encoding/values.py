@@ -11,6 +11,18 @@ _TYPE_DESCRIPTIONS = {"dict": "an object", "list": "a list", "str": "text"}
 _MAX_QUOTED_CHARACTERS = 40
 
 
+class VerbatimDict(dict[str, object]):
+    """An object from a column of JSON, with the `text` that it was written as, for where a text is needed."""
+
+    text: str
+
+
+class VerbatimList(list[object]):
+    """A list from a column of JSON, with the `text` that it was written as, for where a text is needed."""
+
+    text: str
+
+
 class Cells:
     """A row's cells, looked up by our column names in any letter case. A null cell counts as absent.
 
@@ -113,6 +125,8 @@ def as_text(value: object, name: str) -> str | None:
         return json.dumps(value)  # `true` rather than `True`, as the user's file has it
     if isinstance(value, float) and math.isnan(value):  # pandas' empty cell
         return None
+    if isinstance(value, VerbatimDict | VerbatimList):
+        return value.text
     if isinstance(value, Mapping | list | tuple | bytes):
         raise RowError(f"{name} must be text, not {describe_value(value)}")
     return str(value)

@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from lit_ft.data.io.json_files import decode_cell
 from lit_ft.data.io.text import MAX_ROW_CHARACTERS, row_too_long_error
+
+JsonFields = bool | dict[str, "JsonFields"]
+"""Where a value has Arrow's JSON type: in itself, nowhere, or in some of its fields. A list is like its elements."""
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 2**26
@@ -56,28 +60,58 @@ def arrow_rows(path: Path) -> Iterator[object]:
             yield from _batches_to_rows(pa.ipc.open_stream(file), path)
 
 
+def read_schema(path: Path, is_parquet: bool) -> pa.Schema:
+    """Return the schema of a Parquet or Arrow file."""
+    if is_parquet:
+        import pyarrow.parquet as parquet
+
+        return parquet.read_schema(path)
+    with pa.memory_map(str(path)) as file:
+        is_file_format = file.read_at(len(_FILE_FORMAT_SIGNATURE), 0) == _FILE_FORMAT_SIGNATURE
+        return (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file).schema
+
+
 def _batches_to_rows(batches: Iterable[pa.RecordBatch], path: Path, rows_before: int = 0) -> Iterator[object]:
     """Yield the rows of record batches as dicts. Those of a large batch are checked and converted one at a time.
 
     `rows_before` is the number of the file's rows that precede the batches, for the row number in an error.
     """
     for batch in batches:
+        in_json = json_fields(pa.struct(batch.schema))
         chunk_size = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
         for start in range(0, len(batch), chunk_size):
             chunk = batch.slice(start, chunk_size)
             if chunk_size == 1 and chunk.nbytes > _MAX_ROW_BYTES:
                 raise row_too_long_error(path, rows_before + 1)
-            yield from map(without_nulls, chunk.to_pylist())
+            yield from (plain_value(cells, in_json) for cells in chunk.to_pylist())
             rows_before += len(chunk)
 
 
-def without_nulls(value: object) -> object:
-    """Return a copy of `value` in which no mapping, at any depth, has a field that is None.
+def json_fields(data_type: pa.DataType) -> JsonFields:
+    """Return where values of an Arrow type hold JSON text, which is how `datasets` stores a column of mixed types."""
+    if pa.types.is_struct(data_type):
+        fields = {field.name: json_fields(field.type) for field in data_type}
+        return fields if any(fields.values()) else False
+    if hasattr(data_type, "value_field"):  # any kind of list
+        return json_fields(data_type.value_type)
+    return isinstance(data_type, pa.JsonType)
 
-    Arrow gives every row the fields of all rows. Left in, the nulls would reach the prompt in tool definitions.
+
+def plain_value(value: object, in_json: JsonFields, is_decoded: bool = False) -> object:
+    """Return a value from Arrow as a JSON file would hold it: with JSON text decoded, and no field that is None.
+
+    Arrow gives every row the fields of all rows. Left in, the nulls would reach the prompt in tool definitions. Those
+    inside JSON text are the user's own, and stay. `is_decoded` says that `datasets` has decoded that text already.
     """
-    if isinstance(value, Mapping):
-        return {key: without_nulls(field) for key, field in value.items() if field is not None}
     if isinstance(value, list):
-        return [without_nulls(element) for element in value]
+        return [plain_value(element, in_json, is_decoded) for element in value]
+    if in_json is True:
+        return decode_cell(value) if isinstance(value, str) and not is_decoded else value
+    if isinstance(value, Mapping):
+        fields = in_json or {}
+        return {
+            key: plain_value(field, fields.get(key, False), is_decoded)
+            for key, field in value.items()
+            if field is not None
+        }
     return value

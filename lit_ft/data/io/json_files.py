@@ -9,6 +9,7 @@ from lit_ft.common.errors import UsageError, first_line
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.formats import count_known_columns
 from lit_ft.data.encoding.messages import is_dialogue
+from lit_ft.data.encoding.values import VerbatimDict, VerbatimList
 from lit_ft.data.io.text import BLOCK_SIZE, MAX_ROW_CHARACTERS, TextFile, row_too_long_error
 
 
@@ -45,6 +46,21 @@ def json_rows(file: TextFile) -> Iterator[tuple[int, object]]:
         yield from enumerate(_read_values(file, lists_are_rows), 1)
     else:
         yield from _read_lines(file)
+
+
+def decode_cell(text: str) -> object:
+    """Return the value of a cell that is declared to hold JSON, or its text if that doesn't parse, as `007` doesn't.
+
+    An object or a list keeps its text too, for a model that is to be trained to write it.
+    """
+    try:
+        value = _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, dict | list):
+        value = VerbatimDict(value) if isinstance(value, dict) else VerbatimList(value)
+        value.text = text
+    return value
 
 
 def _starts_with_list_of_turns(start: str) -> bool:

@@ -43,6 +43,8 @@ class Row(NamedTuple):
     """What relative paths in the row start from."""
     size: int = 0
     """About how many characters the row has."""
+    unlabelled: tuple[str, ...] = ()
+    """The columns of class labels in which the row has -1, which stands for no label."""
 
 
 def file_kind(path: Path) -> str | None:

@@ -17,17 +17,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+import pyarrow as pa
 from filelock import FileLock
 from PIL import Image
 
 from lit_ft._compat.datasets import fingerprint
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import write_text
+from lit_ft.common.remote import local_path
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.values import Cells
-from lit_ft.data.io.arrow import without_nulls
+from lit_ft.data.io.arrow import json_fields, plain_value
+from lit_ft.data.io.features import (
+    ClassNames,
+    class_names,
+    class_names_of_file,
+    guessed_csv_columns,
+    mark_unlabelled,
+    restore_numbers,
+)
 from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
 from lit_ft.data.io.images import image_to_bytes
 from lit_ft.data.io.readers import Row, file_kind, make_row, read_file
@@ -55,20 +65,40 @@ class Source:
     """Rows that are not in files: a list, a `datasets.Dataset` or a `datasets.IterableDataset`."""
     whole_files: bool = False
     """Whether a text file is one document, rather than one for each line."""
+    csv_number_columns: list[str] | None = None
+    """If `objects` is a CSV file that `datasets` has read as text, the columns that hold numbers."""
 
     def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
         """Yield every row. `columns` is the user's `data.columns`, whose names help to recognise a table's header."""
         for path in self.files:
-            yield from read_file(path, columns, self.whole_files)
+            classes = class_names_of_file(path)
+            for row in read_file(path, columns, self.whole_files):
+                yield mark_unlabelled(row, classes)
 
-        is_dataset = _is_dataset(self.objects)
-        has_arrow_nulls = is_dataset or _is_iterable_dataset(self.objects)
-        objects = _with_undecoded_images(self.objects) if is_dataset else self.objects
-        for number, cells in enumerate(objects, 1):
-            if has_arrow_nulls:
-                cells = without_nulls(cells)
+        if _is_dataset(self.objects) or _is_iterable_dataset(self.objects):
+            yield from self._rows_of_dataset()
+            return
+        for number, cells in enumerate(self.objects, 1):
             # The objects of a source that `head` made are rows already.
             yield cells if isinstance(cells, Row) else make_row(self.name, number, cells)
+
+    def _rows_of_dataset(self) -> Iterator[Row]:
+        """Yield the rows of `objects`, which is a `datasets.Dataset` or a `datasets.IterableDataset`."""
+        features = self.objects.features
+        classes = class_names(features)
+        in_json = json_fields(pa.struct(features.arrow_schema)) if features else False
+        dataset = _with_undecoded_images(self.objects) if _is_dataset(self.objects) else self.objects
+        for number, stored_cells in enumerate(dataset, 1):
+            if self.csv_number_columns is not None:
+                stored_cells = restore_numbers(stored_cells, self.csv_number_columns)
+            cells = plain_value(stored_cells, in_json, is_decoded=True)
+            yield mark_unlabelled(make_row(self.name, number, cells), classes)
+
+    def class_names(self) -> ClassNames:
+        """Return what the numbers stand for in each column of class labels."""
+        if self.files:
+            return class_names_of_file(self.files[0])
+        return class_names(getattr(self.objects, "features", None))
 
     def head(self, columns: Mapping[str, str], num_rows: int) -> "Source":
         """Return a source that holds this source's first `num_rows` rows in memory.
@@ -174,22 +204,25 @@ def _with_images_hashed(value: object) -> object:
     return value
 
 
-def find_sources(option_value: object, stage: str, streaming: bool = False) -> list[Source]:
+def find_sources(option_value: object, stage: str, streaming: bool = False, cache: Path | None = None) -> list[Source]:
     """Return a source for each set that a data option names, each under a distinct name.
 
     Args:
-        option_value: One set, a list of sets, or a map from name to set. A set is a file, a folder, a glob, a Hub data
-            set, a list of rows or a `datasets` object.
+        option_value: One set, a list of sets, or a map from name to set. A set is a file, a folder, a glob, the URL of
+            one of those, a Hub data set, a list of rows or a `datasets` object.
         stage: What the sets are for, such as `train` or `val`. It chooses among a folder's or data set's splits.
         streaming: Whether the rows will be read as training goes, which an `IterableDataset` needs.
+        cache: Where the files at a URL are copied to, if not to the default cache.
     """
     if option_value is None:
         return []
     if isinstance(option_value, Mapping) and not _is_dataset_dict(option_value):
-        return [replace(_to_source(data, stage, streaming), name=str(name)) for name, data in option_value.items()]
+        return [
+            replace(_to_source(data, stage, streaming, cache), name=str(name)) for name, data in option_value.items()
+        ]
 
     sets = option_value if _is_list_of_sets(option_value) else [option_value]
-    sources = [_to_source(data, stage, streaming) for data in sets]
+    sources = [_to_source(data, stage, streaming, cache) for data in sets]
     _make_names_distinct(sources, stage)
     return sources
 
@@ -213,12 +246,14 @@ def _make_names_distinct(sources: list[Source], stage: str) -> None:
         raise UsageError(f"{option_of(stage)} has two sets called {name!r}. Name them: {{first: ..., second: ...}}.")
 
 
-def _to_source(data: object, stage: str, streaming: bool = False) -> Source:
+def _to_source(data: object, stage: str, streaming: bool, cache: Path | None) -> Source:
     """Return the source for one set, in any of the forms that a user may give it."""
+    if isinstance(data, Source):
+        return data
     if _is_dataset_dict(data):
         data = _choose_split(data, stage, "the DatasetDict", "given['SPLIT']")
     if isinstance(data, list | tuple) and data and all(isinstance(element, str | os.PathLike) for element in data):
-        files = [path for location in data for path in _files_at(location, stage)]  # several files under one name
+        files = [path for location in data for path in _files_at(location, stage, cache)]  # joined under one name
         return Source(stage, files)
     if _is_iterable_dataset(data) and not streaming:
         raise UsageError(f"{option_of(stage)} is an IterableDataset, which only data.train with data.streaming takes.")
@@ -229,12 +264,12 @@ def _to_source(data: object, stage: str, streaming: bool = False) -> Source:
             f"{option_of(stage)} can't read a {type(data).__name__}. "
             "Give a file, a folder, a Hub data set, a list of rows or a datasets.Dataset."
         )
-    return _source_at(data, stage, streaming)
+    return _source_at(data, stage, streaming, cache)
 
 
-def _source_at(location: str | os.PathLike[str], stage: str, streaming: bool) -> Source:
-    """Return the source that `location` names: a folder, a file, a glob, or else a data set on the Hub."""
-    path = Path(location).expanduser()
+def _source_at(location: str | os.PathLike[str], stage: str, streaming: bool, cache: Path | None) -> Source:
+    """Return the source that `location` names: a folder, a file or a glob, here or at a URL, or a Hub data set."""
+    path = local_path(location, option_of(stage), cache)
     if path.is_dir():
         return Source(path.resolve().name, files_in(path, stage))
     if path.exists():
@@ -248,14 +283,14 @@ def _source_at(location: str | os.PathLike[str], stage: str, streaming: bool) ->
     # What has a data file's suffix, or lies in a folder that exists, is a mistyped path and not a name on the Hub.
     is_in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
     hub_spec = _HUB_DATASET.fullmatch(str(location))
-    if hub_spec is None or file_kind(Path(hub_spec["name"])) or is_in_local_folder:
+    if hub_spec is None or file_kind(Path(hub_spec["name"])) or is_in_local_folder or "://" in str(location):
         raise UsageError(f"{option_of(stage)}: {location} does not exist (the working folder is {Path.cwd()}).")
     return _load_from_hub(hub_spec, stage, streaming)
 
 
-def _files_at(location: str | os.PathLike[str], stage: str) -> list[Path]:
+def _files_at(location: str | os.PathLike[str], stage: str, cache: Path | None) -> list[Path]:
     """Return the data files that a file, folder or glob stands for, and refuse a location that gives no files."""
-    files = _source_at(location, stage, streaming=False).files
+    files = _source_at(location, stage, streaming=False, cache=cache).files
     if not files:
         raise UsageError(
             f"{option_of(stage)}: only files can be joined into one set. Give {location} a name of its own."
@@ -271,17 +306,25 @@ def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Sour
     options: dict[str, object] = {"split": hub_spec["split"], "revision": hub_spec.groupdict().get("revision")}
     if streaming:
         options["streaming"] = True
+
+    def load(**csv_options: object) -> "Dataset":
+        dataset = datasets.load_dataset(hub_spec["name"], hub_spec["config"], **options, **csv_options)
+        return dataset if hub_spec["split"] else _choose_split(dataset, stage, typed_name, f"{typed_name}:SPLIT")
+
     try:
-        dataset = datasets.load_dataset(hub_spec["name"], hub_spec["config"], **options)
+        source = Source(hub_spec["name"].rpartition("/")[2], objects=load())
+        if guessed_columns := guessed_csv_columns(source.objects):
+            as_text = dict.fromkeys(guessed_columns, str)
+            source.objects = load(converters=as_text, keep_default_na=False, na_values=[""])
+            source.csv_number_columns = [column for column, has_numbers in guessed_columns.items() if has_numbers]
+    except UsageError:
+        raise
     except Exception as error:  # the Hub client, fsspec and datasets each have their own errors
         raise UsageError(
             f"{option_of(stage)}: {typed_name} is not a file or folder, "
             f"and did not load as a Hub data set: {first_line(error)}."
         ) from None
-
-    if not hub_spec["split"]:
-        dataset = _choose_split(dataset, stage, typed_name, f"{typed_name}:SPLIT")
-    return Source(hub_spec["name"].rpartition("/")[2], objects=dataset)
+    return source
 
 
 def _choose_split(splits: Mapping[str, object], stage: str, description: str, how_to_choose: str) -> object:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lit_ft.common.batch import BLANK
 from lit_ft.common.errors import UsageError, first_line
+from lit_ft.common.remote import local_path
 from lit_ft.data.io.folders import option_of, stem
 from lit_ft.data.io.text import READ_ERRORS, TextFile, uncompressed
 
@@ -63,7 +64,7 @@ def _find_files(location: object, stage: str) -> tuple[str, list[Path]]:
         raise UsageError(
             f"{option_of(stage)} takes FASTA or A3M files, or folders of them, not {type(location).__name__}."
         )
-    path = Path(location).expanduser()
+    path = local_path(location, option_of(stage))
     if path.is_file():
         return stem(path), [path]
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from lit_ft.common.batch import BUILT_IN_TOTALS, FILLER, MAIN, Batch, Encoded, E
 from lit_ft.common.errors import UsageError
 from lit_ft.data.sampling.collate import Collator, filler_like, pad_right
 from lit_ft.data.sampling.plan import Plan, assign
+from lit_ft.data.sampling.stream_record import StoredSummary
 from lit_ft.data.sampling.workers import load_in_order
 from lit_ft.data.sets import GroupInfo, SequenceSet
 from lit_ft.processing.images import Vision
@@ -37,6 +38,10 @@ class StreamingPosition(TypedDict):
     """How many rows came before the step, and how many groups of the next row."""
     reshuffles: list[int]
     """For each rollback by early stopping, the number of rows after which the order was drawn anew."""
+    digest: NotRequired[str]
+    """The hash of the rows before the step. Older checkpoints lack this and the next two."""
+    file_sizes: NotRequired[list[list[int]]]
+    summaries: NotRequired[list[StoredSummary]]
 
 
 @dataclass
@@ -221,6 +226,10 @@ class TrainLoader:
     def position(self, step: int) -> StreamingPosition | None:
         """Return what `seek` needs besides the step, which is nothing for sets that are encoded whole."""
         return None
+
+    def can_read(self, step: int) -> bool:
+        """Return whether the rows of the run's next step can be used. Those of sets that are encoded whole can."""
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield the micro-batches of the rest of the epoch."""
