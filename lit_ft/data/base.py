@@ -386,7 +386,17 @@ class PlannedData(LightningDataModule):
             ranks=max(1, config.ranks // sharing),
         )
         sets = [*self.sets["train"], *self.sets.get("replay", [])]
-        return self.train_loader(sets, plan, self.with_objective_hooks(config), self.train_collator or pad_right)
+        loader = self.train_loader(sets, plan, self.with_objective_hooks(config), self.train_collator or pad_right)
+        if (previous := self._reloaded_loader()) is not None:
+            loader.take_over(previous)
+        return loader
+
+    def _reloaded_loader(self) -> TrainLoader | None:
+        """Return the run's training loader, if `trainer.reload_dataloaders_every_n_epochs` is to replace it."""
+        assert self.trainer is not None
+        is_reload = getattr(self.trainer, "reload_dataloaders_every_n_epochs", 0) and self.trainer.global_step > 0
+        loader = self.trainer.train_dataloader
+        return loader if is_reload and isinstance(loader, TrainLoader) else None
 
     def train_loader(
         self, sets: Sequence[SequenceSet], plan: Plan, config: LoaderConfig, collator: Collator

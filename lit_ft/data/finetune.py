@@ -237,9 +237,8 @@ class FineTuneData(PlannedData):
         if not self.streaming:
             return super().train_loader(sets, plan, config, collator)
         assert self.trainer is not None
-        is_reload = getattr(self.trainer, "reload_dataloaders_every_n_epochs", 0) and self.trainer.global_step > 0
-        if is_reload and isinstance(self.trainer.train_dataloader, StreamingLoader):
-            return self.trainer.train_dataloader  # a new one would not know how far the rows have been read
+        if isinstance(previous := self._reloaded_loader(), StreamingLoader):
+            return previous  # a new one would not know how far the rows have been read
 
         steps = self.trainer.max_steps
         loader = StreamingLoader(self._streaming_rows, steps, sets, plan, config, collator, self.streams)

@@ -17,6 +17,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import ENCODING_VERSION, Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
+from lit_ft.common.remote import local_path
 from lit_ft.reporting import folder
 from lit_ft.reporting.history import History
 from lit_ft.training.checkpoints import checkpoints_of
@@ -42,6 +43,8 @@ class Resume(RunCallback):
         """Choose the folder and open the checkpoint, and refuse one of another model or run before weights load."""
         run = self.run
         ckpt_path = lightning.requested_checkpoint(trainer)
+        if ckpt_path is not None and "://" in ckpt_path:  # on every rank, because nodes may not share a cache
+            ckpt_path = str(local_path(ckpt_path, "ckpt_path"))
         named_folder = None if lightning.has_default_folder(trainer) else trainer.default_root_dir
         run_folder, path = run.backend.on_rank_zero(self._claim_folder, named_folder, ckpt_path)
         if run.keeps_files:

@@ -86,6 +86,9 @@ def _read_lines(file: TextFile) -> Iterator[tuple[int, object]]:
     for line_number, line in enumerate(file.lines(), 1):
         if not line.strip():
             continue
+        if line.startswith("```"):
+            yield line_number, RowError("a Markdown fence (```), which is not JSON")
+            continue
         try:
             yield line_number, _DECODER.decode(line)
         except json.JSONDecodeError as error:

@@ -223,6 +223,11 @@ class TrainLoader:
         self._first_step = step
         self.plan.reshuffles = reshuffles
 
+    def take_over(self, previous: "TrainLoader") -> None:
+        """Go on from where `seek` has put the loader that this one replaces in the middle of a run."""
+        self._first_step = previous._first_step
+        self.plan.reshuffles = previous.plan.reshuffles
+
     def position(self, step: int) -> StreamingPosition | None:
         """Return what `seek` needs besides the step, which is nothing for sets that are encoded whole."""
         return None

@@ -57,3 +57,9 @@ def test_an_image_with_pixels_that_are_not_numbers_is_refused(value):
     Image.fromarray(np.array([[0.5, value]], dtype=np.float32)).save("a.tiff")
     with pytest.raises(ImageError, match="NaN or infinite"), LazyImage("a.tiff").opened():
         pass
+
+
+def test_a_markdown_fence_in_a_json_file_is_named_as_that():
+    Path("a.jsonl").write_text('```json\n{"text": "a"}\n```\n')
+    with pytest.raises(UsageError, match=r"a.jsonl row 1: a Markdown fence"):
+        load("a.jsonl")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from lit_ft import CausalLM, Checkpoints, FineTuneData, UsageError
@@ -85,3 +86,16 @@ def test_looking_at_the_batches_does_not_move_a_stream(llama):
     loader = data.train_dataloader()
     first, again = ([batch.labels.tolist() for batch in loader] for _ in range(2))
     assert first == again and len(first) == 7
+
+
+def test_an_older_checkpoint_is_checked_by_the_size_of_its_files(llama):
+    with pytest.raises(Killed):
+        stream(llama, "run", None, [Checkpoints(every_steps=1), KillAt(1)])
+    path = "run/checkpoints/step-00000001.ckpt"
+    contents = torch.load(path)
+    position = contents["lit_ft"]["stream"]
+    contents["lit_ft"]["run"]["the size of the streamed files"] = position["file_sizes"]
+    contents["lit_ft"]["stream"] = {key: position[key] for key in ("step", "place", "reshuffles")}
+    torch.save(contents, path)
+    with pytest.raises(UsageError, match="the size of the streamed files has changed"):
+        stream(llama, "run", {2: {"text": "a longer row than before"}})
