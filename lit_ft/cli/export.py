@@ -94,6 +94,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise UsageError(f"{args.folder} exists and is not an empty folder. Choose another.")
     if args.blend is not None and not 0 <= args.blend <= 2:
         raise UsageError(f"--blend must be from 0, the starting model, to 2. The trained one is 1, not {args.blend}.")
+    # `lit-ft sequence` trains on one task after another, each from the last one's result, so its folder has no single
+    # starting model to blend with.
     if args.blend is not None and (args.checkpoint / sequence_file.NAME).is_file():
         raise UsageError("Each task of a sequence has a start of its own. For --blend, name a task's folder in tasks/.")
     if args.public and not args.push:

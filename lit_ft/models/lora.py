@@ -143,7 +143,7 @@ def _target_arguments(model: nn.Module, lora: LoRA, default_targets: list[str]) 
         adapts_experts = True
     unsupported = _option_unsupported_for_experts(lora)
     if adapts_experts and not expert_modules:
-        raise UsageError("model.lora.experts is true, but the model has no stacks of experts. Remove it.")
+        raise UsageError("model.lora.experts is true, but the model has no fused expert weights. Remove it.")
     if adapts_experts and unsupported:
         raise UsageError(
             f"peft's adapters for experts have no {unsupported}. Remove it, or set model.lora.experts=false."
@@ -332,5 +332,5 @@ def _check_options_agree(lora: LoRA, saved_config: LoraConfig, folder: Path) -> 
         if requested not in (None, "all-linear") and requested != saved:
             raise UsageError(
                 f"{folder} is an adapter with {name}={saved}, but model.lora asks for {requested}. Leave model.lora "
-                "out to train it on, or merge it first with `lit-ft export --merge` to start a new one."
+                "out to go on training it, or merge it first with `lit-ft export --merge` to start a new one."
             )

@@ -25,17 +25,17 @@ _READ_AND_WRITE = 0o666
 
 
 def exported_parameters(
-    model: nn.Module, adapter: PeftModel | None, with_tables: bool = False
+    model: nn.Module, adapter: PeftModel | None, with_embeddings: bool = False
 ) -> dict[str, nn.Parameter]:
     """Return the parameters that an export holds, by name.
 
     Without an adapter that is all of them. With one, it is those that peft added and any that are trained, and also
-    the embedding matrices (the input embeddings and the LM head) if `with_tables` is set.
+    the embedding matrices (the input embeddings and the LM head) if `with_embeddings` is set.
     """
     if not adapter:
         return dict(model.named_parameters())
 
-    embedding_layers = list(embedding_matrices_of(model).values()) if with_tables else []
+    embedding_layers = list(embedding_matrices_of(model).values()) if with_embeddings else []
     embedding_parameters = {parameter for layer in embedding_layers for parameter in layer.parameters()}
     exported = {}
     for name, parameter in model.named_parameters():

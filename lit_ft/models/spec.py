@@ -133,9 +133,10 @@ class ModelSpec:
 
     @property
     def exports_merged(self) -> bool:
-        """Whether the adapter must be merged on export, because no published base model would take it.
+        """Whether an export must have the adapter added into the base's weights, and can't be the adapter alone.
 
-        That never holds for a text model. `VisionModelSpec` overrides this.
+        That never holds for a text model. It does for one that was joined to an image encoder here, which exists
+        nowhere else for an adapter to be loaded onto.
         """
         return False
 

@@ -13,7 +13,13 @@ from lit_ft.objectives.objective import Objective, Terms
 
 
 class Supervised(Objective):
-    """The mean loss of the trained tokens. Validation always reports plain cross-entropy."""
+    """The mean loss of the trained tokens. Validation always reports plain cross-entropy.
+
+    Args:
+        loss: A function from logits (tokens, vocabulary) and labels (tokens,) to each token's loss, or to their sum.
+            The default is the cross-entropy.
+        label_smoothing: Smoothing of that default.
+    """
 
     def __init__(self, loss: TokenLoss | None = None, label_smoothing: float = 0.0) -> None:
         if not 0 <= label_smoothing < 1 or (label_smoothing and loss is not None):

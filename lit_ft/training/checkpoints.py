@@ -54,7 +54,10 @@ class Checkpoints(Extension, Checkpoint):
 
         self.best_step: int | None = None
         self.needed: set[int] = set()
-        """Steps that a restart may go back to. For each, the newest checkpoint at or before it is kept."""
+        """Steps that a diverged run may be rolled back to, which the early stopping callback sets at each validation.
+
+        Each is saved when the run reaches it, and the newest checkpoint at or before it is never deleted.
+        """
         self._best_value = math.inf
         """The best monitored score so far, negated if higher is better."""
         self._state_before_save = self.state_dict()
@@ -114,7 +117,7 @@ class Checkpoints(Extension, Checkpoint):
         Args:
             run: The fit.
             scores: The scores of the validation that followed this step, if one did.
-            urgent: Whether the ranks have agreed to save, because of the clock or a signal.
+            urgent: Whether the ranks have agreed to save, because the time is up or a signal such as SIGTERM has come.
         """
         step = run.trainer.global_step
         if scores and self.monitor is not None:

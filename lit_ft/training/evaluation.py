@@ -117,7 +117,10 @@ class Evaluation:
                 self._sums_by_set[name].add(values, totals)
 
     def _add_predictions(self, set_name: str, predictions: list[Prediction], device: torch.device) -> None:
-        """Compare the predictions with their targets, as text and as structured output."""
+        """Compare the predictions with their targets: as text, and as tool calls, JSON or class labels.
+
+        Reasoning is left out of both sides, so an answer is compared with the target's answer.
+        """
         if set_name not in self._text_metrics_by_set:
             copies = {name: metric.clone().to(device) for name, metric in self.text_metrics.items()}
             self._text_metrics_by_set[set_name] = copies

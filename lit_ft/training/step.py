@@ -98,7 +98,8 @@ class TrainingStep:
     def prepare(self, share: StepShare, step: int) -> list[Batch]:
         """Return this rank's micro-batches of a step, as the objective prepares them from the rank's `share` of groups.
 
-        The loader calls this on all ranks, for an objective that overrides `prepare_step` or `counts`.
+        The loader calls this on all ranks, for an objective that must see a whole step first: to replace its sequences,
+        such as by answers that it samples, or to count divisors of its own. Other steps come ready from the loader.
         """
         self._start_step()
         return self._preparation.micro_batches(share, step)

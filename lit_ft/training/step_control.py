@@ -48,7 +48,10 @@ class StepControl(RunCallback):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_train_start(self, *_: object) -> None:
-        """Take over the signal handlers, and treat the start as the end of a step."""
+        """Take over the signal handlers, and treat the start as the end of a step.
+
+        That saves any checkpoint of step 0. After a resume, it repeats the hooks that followed the restored checkpoint.
+        """
         self._signals.listen()
         self._micro_batches = self.run.trainer.accumulate_grad_batches
         self.after_step()

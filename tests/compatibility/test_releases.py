@@ -165,6 +165,7 @@ def test_the_sharded_checkpoint_is_in_parts_and_the_other_runs_are_there(release
 
 
 @pytest.mark.parametrize("recipe", sorted((FILES / "v2/recipes").rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_recipe_keeps_its_name_and_its_meaning(cli, recipe):
     """A user's copy of a released recipe still parses, and the recipe's name still gives the same options."""
     required = ["--model.objective.teacher=teacher"] if recipe.stem == "distill" else []

@@ -54,7 +54,7 @@ def test_users_choose_the_experts_and_are_told(family, lora, adapts_experts, cap
 def test_adapters_that_experts_cannot_have_are_refused(llama, saved):
     with pytest.raises(UsageError, match=r"no dropout. Remove it, or set model.lora.experts=false"):
         fit(saved("mixtral"), lora={"target_modules": SEVEN, "dropout": 0.1})
-    with pytest.raises(UsageError, match="no stacks of experts"):
+    with pytest.raises(UsageError, match="no fused expert weights"):
         fit(llama, lora={"experts": True})
 
 

@@ -112,7 +112,7 @@ def test_a_frozen_encoder_sees_each_image_once_if_there_is_room(family, room, ca
     seen = []
 
     def watched_forward(*args, **kwargs):
-        is_past_the_trial = bool(module.engine._checked_for)
+        is_past_the_trial = bool(module.engine._route_checked_for)
         seen.append(module.trainer.training and is_past_the_trial)
         return forward(*args, **kwargs)
 

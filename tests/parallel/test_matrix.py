@@ -61,6 +61,7 @@ def launch(root, strategy, names):
             root / strategy,
             strategy,
             *names,
+            timeout=1800,  # ZeRO 3 waits for a collective at each layer, which is slow on a busy machine
         )
     return [(outcomes_in(rank.stdout), rank.stderr) for rank in ranks]
 

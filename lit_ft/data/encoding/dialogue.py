@@ -232,7 +232,9 @@ class Dialogue:
     def _repair_reasoning(self, text: str, reply: Message, answer: str, prompt: str) -> str:
         """Return a reply's rendered text with its reasoning in place, opened once and closed once after the prompt.
 
-        Many templates drop the reasoning. `answer` is the reply's content without any inline reasoning.
+        Many templates drop the reasoning. `answer` is the reply's content without any inline reasoning. The
+        template's tags are the text before and after the reasoning, such as `<think>` and `</think>` with their line
+        breaks. The opener and the closer are the bare tags. A template that has no place for reasoning has no tags.
         """
         tags = self._reasoning.tags
         thought = self._reasoning_of(reply)

@@ -25,7 +25,13 @@ from lit_ft.processing.reasoning import Reasoning
 
 
 class TemplatedEncoder:
-    """Makes the token ids and labels of dialogues under one model's chat template."""
+    """Makes the token ids and labels of dialogues under one model's chat template.
+
+    Args:
+        spec: The model's tokenizer, image processor and stop tokens.
+        chat: Its chat template.
+        max_length: The most tokens in a sequence.
+    """
 
     def __init__(self, spec: InputSpec, chat: Chat, max_length: int) -> None:
         self._tokenizer = spec.tokenizer
@@ -33,8 +39,8 @@ class TemplatedEncoder:
         self._stop_ids = spec.stop_ids
         self._chat = chat
         self._max_length = max_length
-        self._boundaries = BoundaryTokens(spec.tokenizer)
-        self._coverage = Coverage(chat)
+        self._boundaries = BoundaryTokens(spec.tokenizer)  # adds the start and end tokens
+        self._coverage = Coverage(chat)  # finds what of a dialogue the template would leave out
 
     @cached_property
     def _reasoning(self) -> Reasoning:
