@@ -123,7 +123,7 @@ class FineTuneData(PlannedData):
         Of streaming data, only the first rows are encoded here. They stand for it in checks, messages and hashes.
         """
         sources = self._with_self_generated_data(sources, stage)
-        dataset_encoder = self._preparation(stage)
+        dataset_encoder = self._dataset_encoder(stage)
         is_streaming = self.streaming and stage == "train"
         set_sources = [
             replace(source, whole_files=self.documents == "files")
@@ -147,7 +147,7 @@ class FineTuneData(PlannedData):
                     meanings.append(f"and {len(names) - _CLASS_NAMES_LOGGED:,} more")
                 self._log_once(f"In {data.name}, {column} is read as a number: {', '.join(meanings)}.")
 
-    def _preparation(self, stage: str) -> DatasetEncoder:
+    def _dataset_encoder(self, stage: str) -> DatasetEncoder:
         """Return the encoder for the sets of a stage, such as `train` or `predict`."""
         max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
         text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
