@@ -89,11 +89,13 @@ def test_with_no_good_validation_it_goes_back_to_the_starting_weights(llama):
     assert tiny.largest_difference(script.weights[1, 0], script.weights[0, 0]) == 0
 
 
+@pytest.mark.slow
 def test_rotation_keeps_the_checkpoint_that_a_restart_needs(llama):
     run(llama, Scripted([5, 3, 3.01, 9], [1]), Checkpoints(keep=1), patience=6)
     assert restarts() == [(8, 2)]
 
 
+@pytest.mark.slow
 def test_without_the_needed_checkpoint_it_takes_an_earlier_one_and_never_a_later(llama):
     class Damage(Callback):
         def on_train_batch_start(self, trainer, *arguments):
@@ -145,6 +147,7 @@ def test_a_kill_around_a_restart_changes_nothing(llama, moment, monkeypatch):
     assert history("run") == history("unbroken") and restarts() == [(4, 2)]
 
 
+@pytest.mark.slow
 def test_a_real_divergence_is_rolled_back(llama):
     model = {"lora": None, "optim": {"name": "sgd", "lr": 300.0, "schedule": "constant"}}
     fit(llama, "plain", model=model)
@@ -200,6 +203,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(llama, capsys):
     assert "1 step skipped" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_of_such_steps_ends_in_an_error_or_a_restart(llama):
     with pytest.raises(UsageError, match="not finite in 10 steps in a row, up to step 11"):
         fit(llama, "failed", [Poison(range(1, 99))])
@@ -208,6 +212,7 @@ def test_a_run_of_such_steps_ends_in_an_error_or_a_restart(llama):
     assert all(weights.isfinite().all() for weights in tiny.weights(module).values())
 
 
+@pytest.mark.slow
 def test_added_on_a_resume_it_can_go_back_to_the_starting_weights(llama):
     with pytest.raises(UsageError, match="not finite"):
         fit(llama, "run", [Poison(range(5, 99))], max_epochs=4)

@@ -99,6 +99,7 @@ def test_sampled_labels_are_drawn_from_the_model_whatever_the_batch(llama, accum
 
 
 @pytest.mark.parametrize(("lora", "accumulation", "packing"), [(None, 1, "auto"), (None, 3, False), ({}, 2, "auto")])
+@pytest.mark.slow
 def test_the_penalty_equals_the_plain_loops_and_comes_before_clipping(llama, lora, accumulation, packing):
     plain = plain_model(llama, lora)
     ewc = EWC(200, OTHERS, labels="empirical")

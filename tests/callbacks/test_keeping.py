@@ -49,6 +49,7 @@ def test_the_starting_model_answers_a_reference_of_prompts(llama):
     assert history("run")[1]["train/lwf"] == pytest.approx(0, abs=1e-6) and history("run")[2]["train/lwf"] > 0.01
 
 
+@pytest.mark.slow
 def test_drift_is_the_divergence_and_changes_nothing_else(llama):
     def fit(folder, *callbacks):
         module = CausalLM(llama, lora={"r": 2, "dropout": 0.3}, optim={"lr": 0.02}, **SHORT)
@@ -88,6 +89,7 @@ def test_the_summary_warns_of_a_plain_run_and_not_of_a_kept_one(llama, cli, capl
 
 
 @pytest.mark.parametrize(("lora", "merge"), [(None, []), ({"r": 2}, []), ({"r": 2}, ["--merge"])])
+@pytest.mark.slow
 def test_a_blend_is_the_start_plus_a_share_of_the_change(llama, cli, lora, merge):
     def whole(folder):
         model = reference.load(folder)
@@ -108,6 +110,7 @@ def test_an_unstable_ewc_stops_the_run_and_says_why(llama):
     assert not Path("run/model").exists()
 
 
+@pytest.mark.slow
 def test_one_models_rows_never_become_anothers(llama, saved):
     def rows(model, folder):
         tiny.trainer(folder).fit(CausalLM(model, **SHORT), FineTuneData(ROWS, replay="self", cache_dir="cache"))

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_run_equals_a_plain_loop_with_a_copy_of_the_starting_model(saved, family, lora, on_reference, options):
     plain = plain_model(saved(family), lora)  # its adapter is not zero, so the base model would be another teacher
     teacher = copy.deepcopy(plain).eval()

@@ -55,6 +55,7 @@ def test_a_sets_name_cannot_leave_the_folder(llama):
 
 
 @pytest.mark.parametrize("on_validation", [False, True])
+@pytest.mark.slow
 def test_validation_generates_only_if_asked(llama, on_validation):
     trainer = tiny.trainer("out", callbacks=[PredictionWriter(on_validation=on_validation)], max_epochs=2)
     trainer.fit(CausalLM(llama, generation={"max_new_tokens": 2}), FineTuneData(ROWS, ROWS[:2]))

@@ -105,6 +105,7 @@ def test_configs_layer_and_numbers_mean_what_they_look_like(cli, llama):
 
 
 @pytest.mark.parametrize("config", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_shipped_config_parses(cli, config):
     status, printed, messages = cli("fit", "-c", config, "--print_config")
     assert status == 0, messages

@@ -30,6 +30,7 @@ def run(llama, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_chat_answers_each_line_of_a_pipe_with_the_starting_model_beside_it(run, cli, monkeypatch):
     Path("tools.json").write_text(json.dumps(TOOLS))
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{SUN}\n/tool done\n/reset\n\n{MOON}\n"))

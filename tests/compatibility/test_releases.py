@@ -46,6 +46,7 @@ def assert_same_history(folder, expected):
 
 @RUNS
 @pytest.mark.usefixtures("no_plots")
+@pytest.mark.slow
 def test_a_run_resumes_to_the_weights_that_the_release_ended_with(cli, release, run):
     shutil.rmtree(f"{run}/model")
     status, _, messages = cli(

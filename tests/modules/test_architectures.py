@@ -74,6 +74,7 @@ def test_a_step_equals_plain_transformers(family):
 
 
 @pytest.mark.parametrize("family", EVERY)
+@pytest.mark.slow
 def test_a_step_of_default_lora_equals_plain_peft(family):
     folder = architectures.save(family, "base")
     adapter = CausalLM(folder, lora={"r": 2}, tokenizer=tiny.tokenizer()).model

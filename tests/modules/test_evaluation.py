@@ -22,6 +22,7 @@ def plain_scores(folder, rows):
     return {"loss": loss / tokens, "perplexity": math.exp(loss / tokens), "token_accuracy": correct / tokens}
 
 
+@pytest.mark.slow
 def test_each_set_is_scored_apart_and_weighted_by_token(llama, tmp_path):
     sets = {"short": tiny.rows(5, 1, longest=2), "long": tiny.rows(7, 2)}
     module = CausalLM(llama, optim={"lr": 1e-2}, label_smoothing=0.3)

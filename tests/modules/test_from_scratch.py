@@ -59,6 +59,7 @@ def plain_logits(model, sequence):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_it_trains_as_a_plain_loop_does(kind, options, loss, route):
     write_families("set")
     module = build_module(kind, **options)

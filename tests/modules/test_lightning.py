@@ -49,6 +49,7 @@ def test_a_subclass_may_scale_the_loss_add_a_term_and_log(llama, pass_tokens):
     assert "epoch_term" not in first and "val/own" not in first
 
 
+@pytest.mark.slow
 def test_lr_find_leaves_the_weights_and_sets_the_rate_that_the_fit_takes(llama):
     module = CausalLM(llama, **SHORT)
     data = FineTuneData(ROWS, batch_size=2)

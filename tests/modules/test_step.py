@@ -67,6 +67,7 @@ class ChangesTheLoss(CausalLM):
     ],
     ids=["hook", "backward", "training_step", "penalty"],
 )
+@pytest.mark.slow
 def test_a_step_is_redone_with_the_same_result(llama, kind, make_callbacks, in_backward, capsys):
     def fit(model):
         module = kind(model, optim=SGD, tokenizer=tiny.tokenizer())

@@ -11,6 +11,7 @@ from tests.training.helpers import fit, history
 
 
 @pytest.mark.parametrize("seed", range(2 * len(tiny.FAMILIES)))
+@pytest.mark.slow
 def test_every_trainable_parameter_is_in_one_group_with_its_learning_rate_and_decay(seed):
     rng = random.Random(seed)
     family = list(tiny.FAMILIES)[seed // 2]
