@@ -164,6 +164,13 @@ def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def describe_checkpointing(budget: Budget, estimator: MemoryEstimator) -> str:
+    """Return the clause that a sentence on the size of a pass ends with, or "" if no block is checkpointed."""
+    if not budget.checkpointed_count:
+        return ""
+    return f", with activation checkpointing in {budget.checkpointed_count} of {len(estimator.blocks)} blocks"
+
+
 def memory_advice(
     estimator: MemoryEstimator, options: MemoryOptions, has_adapter: bool, quantized: bool, budget: Budget
 ) -> str:

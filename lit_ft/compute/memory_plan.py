@@ -10,7 +10,7 @@ from torch import nn
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
-from lit_ft.compute.budget import Budget, MemoryOptions, free_memory, memory_advice
+from lit_ft.compute.budget import Budget, MemoryOptions, describe_checkpointing, free_memory, memory_advice
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.structure import blocks_of
@@ -66,6 +66,5 @@ def _options_for_model(options: MemoryOptions, model: nn.Module, has_blocks: boo
 
 def _log_budget(budget: Budget, estimator: MemoryEstimator, free_bytes: float) -> None:
     passes = f"Passes of up to {max(budget.pass_tokens, estimator.config.longest_tokens):,} tokens"
-    if budget.checkpointed_count:
-        passes += f", with activation checkpointing in {budget.checkpointed_count} of {len(estimator.blocks)} blocks"
+    passes += describe_checkpointing(budget, estimator)
     log.info(f"{passes}: about {budget.estimate.total / 1e9:.1f} of {free_bytes / 1e9:.1f} GB.")

@@ -13,7 +13,7 @@ import torch
 
 from lit_ft.common.console import format_count, format_table
 from lit_ft.common.errors import UsageError
-from lit_ft.compute.budget import Budget, usable_memory
+from lit_ft.compute.budget import Budget, describe_checkpointing, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
 from lit_ft.models.factory import load_skeleton
@@ -239,7 +239,5 @@ class FitPlan:
         verb = "has" if self._has_data else "is taken to have"
 
         passes = f"Passes have up to {max(budget.pass_tokens, longest):,}"
-        if budget.checkpointed_count:
-            block_count = len(self._estimator.blocks)
-            passes += f", with activation checkpointing in {budget.checkpointed_count} of {block_count} blocks"
+        passes += describe_checkpointing(budget, self._estimator)
         return f"The longest example {verb} {longest:,} tokens. {passes}."

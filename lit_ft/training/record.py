@@ -15,7 +15,7 @@ from lit_ft.training.run import Run, callbacks_of
 _LOCATION_ARGUMENTS = ("teacher", "reference", "state")
 
 
-def describe(run: Run) -> RunRecord:
+def build_record(run: Run) -> RunRecord:
     """Return the record of a run that starts from the module's present weights. It reads a sample of each tensor."""
     module = run.module
     source = module.spec.source
@@ -45,7 +45,7 @@ def describe(run: Run) -> RunRecord:
 
 def record_at(run: Run, step: int) -> RunRecord:
     """Return the record that goes with the run's weights after a step."""
-    return replace(run.record or describe(run), steps=step, optim=to_serializable(run.module.optim))
+    return replace(run.record or build_record(run), steps=step, optim=to_serializable(run.module.optim))
 
 
 def stages_of_export(name: str) -> list[Stage]:

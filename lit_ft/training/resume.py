@@ -23,7 +23,7 @@ from lit_ft.reporting.history import History
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import our_class
 from lit_ft.training.module import TrainableModule
-from lit_ft.training.record import describe, log_changes, record_at
+from lit_ft.training.record import build_record, log_changes, record_at
 from lit_ft.training.run import Run, RunCallback, run_of
 from lit_ft.training.signals import requeued_job
 from lit_ft.training.starting_model import check_starting_model, restore_reference
@@ -87,7 +87,7 @@ class Resume(RunCallback):
     def on_fit_start(self, trainer: Trainer, *_: object) -> None:
         """Make the run's record, and restore the history and the callbacks' state. The weights follow later."""
         run, checkpoint = self.run, self._checkpoint
-        run.record = record = run.backend.on_rank_zero(describe, run)
+        run.record = record = run.backend.on_rank_zero(build_record, run)
         if checkpoint is None:
             return
         # This is checked again, now that callbacks have added their data.
