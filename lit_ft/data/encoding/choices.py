@@ -13,6 +13,7 @@ from lit_ft.data.encoding.messages import text_messages
 from lit_ft.data.encoding.values import Cells, as_text, parse_json
 
 RIGHT_CHOICE_COLUMNS = ("answer", "answerkey", "label")
+_UNLABELLED = "-1"  # as test sets on the Hub hide their answers
 
 
 @dataclass
@@ -79,7 +80,8 @@ def show_choices(example: Example, cells: Cells, label_may_be_answer: bool) -> N
     answer_columns: tuple[str, ...] = ANSWER_COLUMNS
     if not cells.has(*ANSWER_COLUMNS):
         answer_columns = ("answerkey", "label") if label_may_be_answer else ("answerkey",)
-        example.messages += text_messages(assistant=cells.text(*answer_columns))
+        if (label := cells.text(*answer_columns)) != _UNLABELLED:
+            example.messages += text_messages(assistant=label)
 
     answer = _read_answer(cells, answer_columns)
     if not _are_shown(choices, question["content"], answer):
@@ -94,6 +96,11 @@ def _labels_for(choices: _Choices, answer: object) -> list[str]:
     is_text_of_choice = answer_text in (text.strip() for text in choices.texts)
     is_index = answer_text in choices.numbers and (type(answer) is int or not is_text_of_choice)
     if not answer_text.isdigit() or (is_text_of_choice and not is_index):
+        return choices.labels
+
+    # A number just past the last index shows that the set counts from 1, and its other rows would be listed wrongly.
+    may_name_a_choice = answer_text in (*choices.numbers, str(len(choices.texts)), *choices.labels)
+    if not may_name_a_choice:
         return choices.labels
 
     right_index = choices.index_of(answer)

@@ -12,7 +12,7 @@ from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.extra_columns import add_dialogue_context, add_images, add_preference_label
 from lit_ft.data.encoding.message_cells import parse_message_cells
 from lit_ft.data.encoding.messages import as_untrained, is_dialogue, read_answer, read_messages, text_messages
-from lit_ft.data.encoding.pairs import describe_missing_side, has_reply, preferences
+from lit_ft.data.encoding.pairs import describe_missing_side, preferences
 from lit_ft.data.encoding.prefill import mark_prefill
 from lit_ft.data.encoding.prompts import (
     alpaca_prompt,
@@ -21,6 +21,7 @@ from lit_ft.data.encoding.prompts import (
     plain_prompt,
     remove_repeated_prompt,
 )
+from lit_ft.data.encoding.scored_answers import UnusableScores
 from lit_ft.data.encoding.values import Cells, normalize_name
 from lit_ft.processing.chat import Message
 
@@ -43,11 +44,22 @@ def to_example(
     prompt_column = _prompt_column(cells, format_column, is_scored)
     notes = parse_message_cells(cells, prompt_column, reads_transcripts=not raw_prompts)
 
-    example = preferences(cells, wants_pairs=wanted == "pairs", raw_prompts=raw_prompts)
+    pair_defect = describe_missing_side(cells)
+    try:
+        example = preferences(cells, wants_pairs=wanted == "pairs", raw_prompts=raw_prompts)
+    except UnusableScores as error:
+        example = None
+        pair_defect = str(error)
+
     if example is None:
+        if format_column is None:
+            if pair_defect:
+                raise RowError(pair_defect)
+            return None
         example = _single_example(cells, format_column, wanted, is_scored, raw_prompts)
-    if example is None:
-        return None
+        must_be_pair = wanted == "pairs" and not is_scored
+        if pair_defect and (must_be_pair or not _has_something_to_train(example)):
+            example.defect = pair_defect
 
     example.notes += notes
     example.is_cut_off = cells.get("finish_reason") == "length"
@@ -61,15 +73,15 @@ def to_example(
     return example
 
 
-def _single_example(
-    cells: Cells, format_column: str | None, wanted: str, is_scored: bool, raw_prompts: bool
-) -> Example | None:
-    """Convert a row that is no preference pair, or return None if no format fits it."""
-    missing_side = describe_missing_side(cells)
-    if format_column is None:
-        if missing_side:
-            raise RowError(missing_side)
-        return None
+def _has_something_to_train(example: Example) -> bool:
+    """Return whether an example has a text, tokens, or a reply that is not part of its prompt."""
+    if example.text is not None or example.tokens is not None:
+        return True
+    return any(message["role"] == "assistant" and message.get("weight") != 0 for message in example.messages)
+
+
+def _single_example(cells: Cells, format_column: str, wanted: str, is_scored: bool, raw_prompts: bool) -> Example:
+    """Convert a row that is no preference pair."""
     if is_scored and _is_multiple_choice(cells, format_column):
         return question_to_score(cells)
 
@@ -80,10 +92,6 @@ def _single_example(
     if cells.peek("choices") and convert in (alpaca, completion):
         show_choices(example, cells, label_may_be_answer=wanted == "examples")
     add_preference_label(example, cells, wanted, is_scored)
-
-    must_be_pair = wanted == "pairs" and not is_scored
-    if missing_side and (must_be_pair or not has_reply(cells)):
-        example.defect = missing_side
     return example
 
 
@@ -115,6 +123,8 @@ def _prompt_column(cells: Cells, format_column: str | None, is_scored: bool) -> 
 
 def _is_multiple_choice(cells: Cells, format_column: str) -> bool:
     """Return whether the row is a question with choices, and says which of them is right."""
+    if cells.has(*ANSWER_COLUMNS) and not cells.has("answer", "label"):
+        return False  # a completion is scored as such, even beside ARC's `answerKey`
     return cells.has("choices") and cells.has(*RIGHT_CHOICE_COLUMNS) and format_column in PROMPT_COLUMNS
 
 

@@ -32,6 +32,9 @@ def parse_message_cells(cells: Cells, prompt_column: str | None, reads_transcrip
         reads_transcripts: Whether transcripts count, as they do if there is a chat template to render them with.
     """
     pair_columns = [column for column in (cells.first(CHOSEN_COLUMNS), cells.first(REJECTED_COLUMNS)) if column]
+    if reads_transcripts and _are_irregular_transcripts([cells.peek(column) for column in pair_columns]):
+        return [("with transcripts as text", "its transcripts don't part at two replies, so they stay as they are")]
+
     answer_columns = list(pair_columns)
     if prompt_column and (answer_column := cells.first(ANSWER_COLUMNS)):
         answer_columns.append(answer_column)
@@ -53,6 +56,20 @@ def parse_message_cells(cells: Cells, prompt_column: str | None, reads_transcrip
         for column in columns
         if _is_damaged_list(cells.peek(column))
     ]
+
+
+def _are_irregular_transcripts(sides: list[object]) -> bool:
+    """Return whether a pair's sides are transcripts that part at a user's turn, or of which one ends in no reply.
+
+    HH has a few such rows. As dialogues they would be refused, but as texts they are a pair.
+    """
+    transcripts = [_turns_of_transcript(side) for side in sides if isinstance(side, str)]
+    if len(transcripts) < 2 or not all(transcripts):
+        return False
+    if any(not turns[-1]["content"] for turns in transcripts):
+        return True
+    parting_turns = next((turns for turns in zip(*transcripts, strict=False) if turns[0] != turns[1]), ())
+    return any(role_of(turn) != "assistant" for turn in parting_turns)
 
 
 def _parse_prompt(cells: Cells, column: str, answer_columns: list[str], reads_transcripts: bool, is_pair: bool) -> None:
@@ -94,7 +111,7 @@ def _can_answer(turns: list[_Turn], prompt: object) -> bool:
         request = _text_of(prompt[-1])
     else:
         return True
-    return request.strip() in (_text_of(turn).strip() for turn in turns)
+    return request.strip() in (_text_of(turn).strip() for turn in turns if role_of(turn) == "user")
 
 
 def _text_of(turn: _Turn) -> str:

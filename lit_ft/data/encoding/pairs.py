@@ -42,7 +42,7 @@ def preferences(cells: Cells, wants_pairs: bool, raw_prompts: bool) -> Example |
         wants_pairs: Whether the loss takes pairs. If not, a row that also has a reply to train is not read as one.
         raw_prompts: Whether a prompt and its answer are joined as they are, without a chat template.
     """
-    if not wants_pairs and has_reply(cells):
+    if not wants_pairs and _has_reply(cells):
         return None
     scored_answers = _chosen_and_rejected(cells) or take_scored_answers(cells)
     if not scored_answers:
@@ -65,7 +65,7 @@ def preferences(cells: Cells, wants_pairs: bool, raw_prompts: bool) -> Example |
     return example
 
 
-def has_reply(cells: Cells) -> bool:
+def _has_reply(cells: Cells) -> bool:
     """Return whether a row has something for supervised training: a prompt's answer, a last reply, or a text."""
     format_column = cells.first((*_PROMPT_OF_PAIR_COLUMNS, "text", "input_ids"))
     if format_column is None:

@@ -16,6 +16,10 @@ from lit_ft.data.encoding.values import Cells, normalize_name
 _MERIT_OF_LABEL = {"preferred": 1, "non-preferred": 0}
 
 
+class UnusableScores(RowError):
+    """A row's scored answers give no pair. Its other columns may still be a prompt, or a dialogue to train on."""
+
+
 class ScoredAnswer(NamedTuple):
     """One answer to a row's prompt."""
 
@@ -84,8 +88,12 @@ def take_scored_answers(cells: Cells) -> list[ScoredAnswer]:
             continue
         if column == "output" and not all(isinstance(answer, str) for answer in answers):
             continue  # one answer, as a list of messages
-        if len(answers) < 2 or any(answer is None for answer in answers):
-            raise RowError(f"an answer is missing at {' or '.join(layout.answer_paths)}, and a pair needs two")
+        try:
+            merits = _merits(layout, answers, scores)
+        except RowError as error:
+            if column in ("messages", "output"):  # no other format could read the row either
+                raise
+            raise UnusableScores(str(error)) from None
 
         for path in (*layout.answer_paths, *layout.score_paths):
             cells.mark_read(path.partition(".")[0])
@@ -93,9 +101,15 @@ def take_scored_answers(cells: Cells) -> list[ScoredAnswer]:
             cells.replace(column, cells.nested(column)[:-1])
             answers = [{"role": "assistant", "content": content} for content in answers]
         columns = layout.answer_paths if len(layout.answer_paths) > 1 else [column] * len(answers)
-        merits = [layout.merit(score, position) for position, score in enumerate(scores)]
         return list(map(ScoredAnswer, answers, merits, columns))
     return []
+
+
+def _merits(layout: _Layout, answers: list[object], scores: list[object]) -> list[float]:
+    """Return the merit of each answer, or raise a `RowError` if an answer or a score is missing or unusable."""
+    if len(answers) < 2 or any(answer is None for answer in answers):
+        raise RowError(f"an answer is missing at {' or '.join(layout.answer_paths)}, and a pair needs two")
+    return [layout.merit(score, position) for position, score in enumerate(scores)]
 
 
 def _values_at(cells: Cells, paths: tuple[str, ...]) -> list[object]:

@@ -6,29 +6,27 @@ names or subfolders.
 """
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError
-from lit_ft.data.io.layouts import Layout, declared_layout, sharded_layout, split_keywords
+from lit_ft.data.io.layouts import Layout, declared_layout, sharded_layout
 from lit_ft.data.io.readers import file_kind
-from lit_ft.data.io.text import uncompressed
+from lit_ft.data.io.split_words import (
+    PLAIN_WORDS,
+    files_of_stage,
+    find_splits,
+    held_out_words,
+    is_prose,
+    is_trained,
+    names_a_split,
+    split_names,
+    stem,
+    words_of,
+)
 
-FileSplits = dict[Path, set[str]]
-"""For each file that belongs to a split, the words in its path that say so, such as `train` or `dev`."""
-
-_SPLIT_NAMES = {
-    "train": ("train",),
-    "val": ("validation", "val", "valid", "dev"),
-    "test": ("test",),
-    "predict": ("predict", "test"),
-}
-_SPLIT_OF_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "test"}
-_PLAIN_WORDS = {word for words in _SPLIT_NAMES.values() for word in words}
-"""The words that always name a split. The other ones of `datasets`, such as `evaluation`, may also name a topic."""
 _DOCUMENTATION_STEMS = ("README", "LICENSE")
 _DATASETS_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _HIDDEN_FILE_PREFIXES = (".", "~$")  # Excel keeps a `~$` file beside an open workbook
@@ -44,18 +42,6 @@ def option_of(stage: str) -> str:
     return stage if "." in stage else f"data.{stage}"
 
 
-def split_names(stage: str) -> tuple[str, ...]:
-    """Return the names that a stage's split may have, the preferred one first. An unlisted stage reads `train`."""
-    if stage not in _SPLIT_NAMES:
-        stage = "train"
-    return tuple(dict.fromkeys([*_SPLIT_NAMES[stage], *split_keywords()[_SPLIT_OF_STAGE[stage]]]))
-
-
-def stem(path: Path) -> str:
-    """Return a file's name without the suffixes of its format and compression: `train` for `train.jsonl.gz`."""
-    return uncompressed(path).stem
-
-
 def files_in(folder: Path, stage: str) -> list[Path]:
     """Return the data files that `stage` reads from a folder, and warn of files that no stage would read.
 
@@ -67,24 +53,17 @@ def files_in(folder: Path, stage: str) -> list[Path]:
         kinds = "JSONL, JSON, CSV, Excel, Parquet, Arrow, text or Markdown"
         raise UsageError(f"{option_of(stage)}: {folder} holds no {kinds} file.")
 
-    if stage_files := _declared_split(layout, folder, stage):
-        of_other_stages = set(layout.files)
-    elif len(layout.splits) > 1:
-        raise _several_splits_error(layout, folder, stage)
+    unread = set(all_files)
+    if stage_files := _own_split(layout, folder, all_files, stage):
+        unread -= _files_of_other_stages(layout, folder, stage)
     else:
-        splits = _find_splits(layout.files, folder)
-        stage_files = _files_of_stage(splits, stage) if splits else layout.files
-        of_other_stages = {path for path, words in splits.items() if words.isdisjoint(split_names(stage))}
-        if not stage_files:
-            raise UsageError(
-                f"{option_of(stage)}: {folder} is divided into splits, as {min(splits).relative_to(folder)} shows, "
-                f"and has no {split_names(stage)[0]} file. Name the files."
-            )
-        if not splits:
-            _warn_of_held_out_names(stage_files, folder, stage)
+        stage_files = _in_place_of_a_split(layout, folder, stage)
 
-    if unread := sorted({*all_files} - {*stage_files, *of_other_stages}):
-        listing = _list_by_top_folder(path.relative_to(folder) for path in unread)
+    joined_splits = [name for name, files in layout.splits.items() if set(files) <= set(stage_files)]
+    if len(joined_splits) > 1:
+        _warn_of_joined_splits(joined_splits, layout, stage)
+    if unread := unread - set(stage_files):
+        listing = _list_by_top_folder(path.relative_to(folder) for path in sorted(unread))
         log.warning(f"Of {folder}, these are not read: {listing}.")
     return stage_files
 
@@ -92,10 +71,10 @@ def files_in(folder: Path, stage: str) -> list[Path]:
 def split_files(folder: Path, stage: str) -> list[Path]:
     """Return the data files of a folder that belong to this stage's split. The list is empty if none does.
 
-    Unlike `files_in`, it never falls back on all the files, so it can tell whether a folder has a split at all.
+    Unlike `files_in`, it never falls back on other files, so it can tell whether a folder has a split at all.
     """
-    layout = _layout(folder, _visible_files(folder))
-    return _declared_split(layout, folder, stage) or _files_of_stage(_find_splits(layout.files, folder), stage)
+    all_files = _visible_files(folder)
+    return _own_split(_layout(folder, all_files), folder, all_files, stage)
 
 
 def without_other_splits(files: list[Path], stage: str) -> list[Path]:
@@ -103,10 +82,10 @@ def without_other_splits(files: list[Path], stage: str) -> list[Path]:
     if not files:
         return []
     common_folder = Path(os.path.commonpath([path.parent for path in files]))
-    splits = _find_splits(files, common_folder)
+    splits = find_splits(files, common_folder)
     left_out = set()
-    if stage_files := _files_of_stage(splits, stage):
-        synonyms = set(split_names(stage)) - _PLAIN_WORDS
+    if stage_files := files_of_stage(splits, stage):
+        synonyms = set(split_names(stage)) - PLAIN_WORDS
         left_out = {path for path, words in splits.items() if words.isdisjoint(synonyms)} - {*stage_files}
     if left_out:
         listing = _join_names([str(path) for path in sorted(left_out)])
@@ -114,31 +93,87 @@ def without_other_splits(files: list[Path], stage: str) -> list[Path]:
 
     files = [path for path in files if path not in left_out]
     if layout := sharded_layout(files):
-        names = _join_names(list(layout.splits))
-        log.warning(f"{option_of(stage)} joins the splits {names}. To read one, give {layout.how_to_choose}.")
+        _warn_of_joined_splits(list(layout.splits), layout, stage)
     return files
 
 
 def _layout(folder: Path, all_files: list[Path]) -> Layout:
     """Return a folder's data files, with their splits if the folder declares any."""
-    if layout := declared_layout(folder, _readable(all_files)):
-        return layout
     data_files = _data_files(folder, all_files)
-    return sharded_layout(data_files) or Layout(data_files, {})
+    layout = declared_layout(folder, _readable(all_files), data_files) or sharded_layout(data_files)
+    if layout is None:
+        return Layout(data_files, {})
+
+    # A card that lists its files without a split calls them all `train`, even `test.jsonl`.
+    words = set().union(*find_splits(layout.files, folder).values())
+    if len(layout.splits) == 1 and words & held_out_words() and words - held_out_words():
+        return layout._replace(splits={})
+    return layout
+
+
+def _own_split(layout: Layout, folder: Path, all_files: list[Path], stage: str) -> list[Path]:
+    """Return the files of a stage's split, as the folder declares it or as their names say. There may be none."""
+    if files := _declared_split(layout, folder, stage):
+        return files
+    by_name = files_of_stage(find_splits(layout.files, folder), stage)
+    if by_name and not (len(layout.splits) > 1 and any(map(names_a_split, layout.splits))):
+        return by_name
+
+    # A card may list only some of the splits whose files lie side by side.
+    parents = {path.parent for path in layout.files}
+    unlisted = sorted({path for path in _readable(all_files) if path.parent in parents} - {*layout.files})
+    return files_of_stage(find_splits(unlisted, folder, only_plain=True), stage) if layout.splits else []
 
 
 def _declared_split(layout: Layout, folder: Path, stage: str) -> list[Path]:
-    """Return the files of the declared split that is named after a stage, if any, and refuse to choose among several.
+    """Return the files of the declared split that is named after a stage, if any.
 
-    A split called `train` comes before one called `train_sft`.
+    A split called `train` comes before one called `train_sft`. Several of the latter kind are often the same prompts
+    for different objectives, so they are refused for training. Held-out ones are scored together.
     """
     for word in split_names(stage):
         if word in layout.splits:
             return layout.splits[word]
-    matches = [name for name in layout.splits if not _words(name).isdisjoint(split_names(stage))]
-    if len(matches) > 1:
+    matches = [files for name, files in layout.splits.items() if names_a_split(name, stage)]
+    if len(matches) > 1 and is_trained(stage):
         raise _several_splits_error(layout, folder, stage)
-    return layout.splits[matches[0]] if matches else []
+    return sorted({path for files in matches for path in files})
+
+
+def _files_of_other_stages(layout: Layout, folder: Path, stage: str) -> set[Path]:
+    """Return the files that are plainly of another stage's split, so that leaving them out needs no warning."""
+    by_name = {
+        path for path, words in find_splits(layout.files, folder).items() if words.isdisjoint(split_names(stage))
+    }
+    return by_name.union(*(files for name, files in layout.splits.items() if not names_a_split(name, stage)))
+
+
+def _in_place_of_a_split(layout: Layout, folder: Path, stage: str) -> list[Path]:
+    """Return what a stage reads from a folder that has no split for it, or refuse a folder that is plainly divided.
+
+    That is every file, unless loose words such as `eval` hold some out. Training then reads the others, and any other
+    stage reads those.
+    """
+    if len(layout.splits) > 1 and any(map(names_a_split, layout.splits)):
+        raise _several_splits_error(layout, folder, stage)
+    splits = find_splits(layout.files, folder)
+    if not splits:
+        _warn_of_held_out_names(layout.files, folder, stage)
+        return layout.files
+
+    held_out = {path for path, words in splits.items() if words & held_out_words()}
+    files = sorted({*layout.files} - held_out if is_trained(stage) else held_out)
+    if not files or find_splits(layout.files, folder, only_plain=True):
+        raise UsageError(
+            f"{option_of(stage)}: {folder} is divided into splits, as {min(splits).relative_to(folder)} shows, "
+            f"and has no {split_names(stage)[0]} file. Name the files."
+        )
+    return files
+
+
+def _warn_of_joined_splits(names: list[str], layout: Layout, stage: str) -> None:
+    """Warn that several splits are read as one set, and say how to read one."""
+    log.warning(f"{option_of(stage)} joins the splits {_join_names(names)}. To read one, give {layout.how_to_choose}.")
 
 
 def _several_splits_error(layout: Layout, folder: Path, stage: str) -> UsageError:
@@ -150,11 +185,10 @@ def _several_splits_error(layout: Layout, folder: Path, stage: str) -> UsageErro
 
 def _warn_of_held_out_names(files: list[Path], folder: Path, stage: str) -> None:
     """Warn if tables are to be trained on that `datasets` would take for a validation or test split."""
-    if "train" not in split_names(stage):
+    if not is_trained(stage):
         return
-    held_out_words = {*split_names("val"), *split_names("test")}
-    names = [str(path.relative_to(folder)) for path in files if not _is_prose(path)]
-    if suspects := [name for name in names if _words(name) & held_out_words]:
+    names = [str(path.relative_to(folder)) for path in files if not is_prose(path)]
+    if suspects := [name for name in names if words_of(name) & held_out_words()]:
         log.warning(f"{option_of(stage)} reads all of {folder}, even what may be test rows: {_join_names(suspects)}.")
 
 
@@ -183,83 +217,10 @@ def _data_files(folder: Path, all_files: list[Path]) -> list[Path]:
     top_level = [path for path in readable if path.parent == folder and file_kind(path) != "document"]
     if not top_level:
         return readable
-    if any(not _is_prose(path) for path in top_level):
+    if any(not is_prose(path) for path in top_level):
         return top_level  # tables at the top are the data, and Markdown and subfolders around them are not
     # Text files at the top show that the data is prose. Tables below them are more likely a run's output.
-    return [path for path in readable if _is_prose(path)]
-
-
-def _is_prose(path: Path) -> bool:
-    """Return whether a file is plain text or Markdown, rather than a table of rows."""
-    return file_kind(path) in ("text", "document")
-
-
-def _find_splits(files: list[Path], folder: Path) -> FileSplits:
-    """Return the split words of each file that has any, in its subfolders below `folder` or else in its name.
-
-    A plain word, such as `test`, comes first. The looser names that `datasets` knows, such as `testing.jsonl` or
-    `test_data/`, count only where they divide the files.
-    """
-    keywords = {word for words in split_keywords().values() for word in words}
-    common_folder = Path(os.path.commonpath([path.parent for path in files])) if files else folder
-    in_subfolders = {path: keywords & _words(str(path.parent.relative_to(common_folder))) for path in files}
-    in_names = _split_words_in_names(files, keywords | _PLAIN_WORDS, doubtful=set(filter(in_subfolders.get, files)))
-
-    plain_splits = {}
-    loose_splits = {}
-    for path in files:
-        subfolders = {name.lower() for name in path.parent.relative_to(folder).parts}
-        if words := _PLAIN_WORDS & subfolders or _PLAIN_WORDS & in_names[path]:
-            plain_splits[path] = words
-        elif words := in_subfolders[path] or in_names[path]:
-            loose_splits[path] = words
-
-    splits = plain_splits | loose_splits
-    if len(splits) < len(files) and all(map(_is_prose, loose_splits)):
-        return plain_splits  # a manual may have chapters on training and on evaluation among others
-    if plain_splits or _divides(loose_splits, files):
-        return {path: splits[path] for path in files if path in splits}
-    return {}
-
-
-def _divides(splits: FileSplits, files: list[Path]) -> bool:
-    """Return whether files are set apart as training or test data: by two splits, or by a bare name like `eval`."""
-    named_words = set().union(*splits.values())
-    if sum(not named_words.isdisjoint(words) for words in split_keywords().values()) > 1:
-        return True
-    has_bare_name = any(words in (_words(stem(path)), _words(path.parent.name)) for path, words in splits.items())
-    return has_bare_name and len(splits) < len(files)
-
-
-def _split_words_in_names(files: list[Path], split_words: set[str], doubtful: set[Path]) -> FileSplits:
-    """Return the split words in the name of each file, which may be none.
-
-    The title of a prose file, such as `blood test.txt`, may have a split word by chance, and so may a `doubtful` one.
-    There the word counts only if it is the whole name, or if another file's name differs in just that word.
-    """
-    name_words = {path: _words(stem(path)) for path in files}
-    distinct_names = set(name_words.values())
-    splits_per_title = Counter(words - split_words for words in distinct_names if words & split_words)
-
-    splits = {}
-    for path, words in name_words.items():
-        title = words - split_words
-        is_by_chance = (_is_prose(path) or path in doubtful) and bool(title) and splits_per_title[title] < 2
-        splits[path] = set() if is_by_chance else split_words & words
-    return splits
-
-
-def _words(name: str) -> frozenset[str]:
-    """Return the lower-case words of a name, without a shard's numbering such as `00000-of-00004`."""
-    return frozenset(re.split(r"[\W_\d]+", name.lower())) - {"", "of"}
-
-
-def _files_of_stage(splits: FileSplits, stage: str) -> list[Path]:
-    """Return the files of a stage's split, trying its names in order: `validation` before `val`, for example."""
-    for split_name in split_names(stage):
-        if files := [path for path, words in splits.items() if split_name in words]:
-            return files
-    return []
+    return [path for path in readable if is_prose(path)]
 
 
 def _list_by_top_folder(relative_paths: Iterable[Path]) -> str:

@@ -36,9 +36,12 @@ def split_keywords() -> dict[str, list[str]]:
     return {str(split): words for split, words in SPLIT_KEYWORDS.items()}
 
 
-def declared_layout(folder: Path, files: list[Path]) -> Layout | None:
-    """Return the layout that a folder declares for its readable `files`, or None if it declares none."""
-    if config := _config_of_card(folder, files):
+def declared_layout(folder: Path, files: list[Path], main_files: list[Path]) -> Layout | None:
+    """Return the layout that a folder declares for its readable `files`, or None if it declares none.
+
+    `main_files` are those that would be its data if it declared nothing.
+    """
+    if config := _config_of_card(folder, files, main_files):
         return config
     if splits := _saved_splits(folder, files):
         return Layout(_joined(splits), splits, f"{folder}/SPLIT")
@@ -70,10 +73,11 @@ def _saved_splits(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     return {name: split_files for name, split_files in splits.items() if split_files}
 
 
-def _config_of_card(folder: Path, files: list[Path]) -> Layout | None:
+def _config_of_card(folder: Path, files: list[Path], main_files: list[Path]) -> Layout | None:
     """Return the layout of the default config in the folder's card, and refuse to join several configs.
 
-    A partial clone lacks the files of some configs, and those don't count.
+    A partial clone lacks the files of some configs, and those don't count. If no config is the default, the only
+    one that has any of `main_files` is.
     """
     card = folder / "README.md"
     if not card.is_file() or b"configs:" not in card.read_bytes():
@@ -93,10 +97,13 @@ def _config_of_card(folder: Path, files: list[Path]) -> Layout | None:
     layouts = {name: layout for name, layout in layouts.items() if layout.files}
     if len(layouts) < 2:
         return next(iter(layouts.values()), None)
+    with_main_files = [name for name, layout in layouts.items() if not set(main_files).isdisjoint(layout.files)]
+    if default_name not in layouts and len(with_main_files) == 1:
+        [default_name] = with_main_files
     if default_name not in layouts:
         names = ", ".join(map(str, layouts))
         raise UsageError(f"{folder} has the configs {names}. Choose one: {folder}:CONFIG:SPLIT.")
-    log.info(f"{folder} has {len(layouts)} configs. Its default one, {default_name}, is read.")
+    log.info(f"{folder} has {len(layouts)} configs. Only {default_name} is read.")
     return layouts[default_name]
 
 

@@ -38,9 +38,10 @@ from lit_ft.data.io.features import (
     mark_unlabelled,
     restore_numbers,
 )
-from lit_ft.data.io.folders import files_in, option_of, split_names, stem, without_other_splits
+from lit_ft.data.io.folders import files_in, option_of, without_other_splits
 from lit_ft.data.io.images import image_to_bytes
 from lit_ft.data.io.readers import Row, file_kind, make_row, read_file
+from lit_ft.data.io.split_words import split_names, stem
 from lit_ft.data.io.text import BLOCK_SIZE
 
 if TYPE_CHECKING:

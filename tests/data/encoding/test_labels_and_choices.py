@@ -35,6 +35,7 @@ def test_answers_that_are_labelled_as_bad_are_trained_with_a_warning(good, bad, 
         ({"answer": "B"}, f"{LETTERED}⟦B</s>⟧"),
         ({"answer": "elm"}, f"{LETTERED}⟦elm</s>⟧"),
         ({"answer": 1, "completion": "So it is B."}, f"{LETTERED}⟦So it is B.</s>⟧"),
+        ({"completion": "1999"}, f"{LETTERED}⟦1999</s>⟧"),
         ({"answer": 1}, f"{NUMBERED}⟦1</s>⟧"),
         ({"label": 0}, f"{NUMBERED}⟦0</s>⟧"),
         ({"choices": json.dumps(TREES), "answer": "2"}, f"{NUMBERED}⟦2</s>⟧"),
@@ -48,6 +49,18 @@ def test_answers_that_are_labelled_as_bad_are_trained_with_a_warning(good, bad, 
 )
 def test_a_question_is_trained_with_its_choices_in_sight(cells, expected):
     assert marked([{"question": "Which?", "choices": TREES, **cells}]) == [expected]
+
+
+def test_a_hidden_label_is_no_answer():
+    rows = [{"question": "Which?", "choices": TREES, "label": -1}]
+    assert load(rows, stage="predict").sets["predict"][0].query(0, 0)[0].target is None
+    with pytest.raises(UsageError, match="row 1: no completion"):
+        load(rows)
+
+
+def test_a_completion_beside_an_answer_key_is_scored_as_a_completion():
+    rows = [{"question": "Which?", "choices": FROM_ONE, "answerKey": "2", "completion": "The elm."}]
+    assert load(rows, stage="val").sets["val"][0].kind == "examples"
 
 
 def test_a_question_is_asked_as_it_was_trained():

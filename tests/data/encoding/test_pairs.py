@@ -162,6 +162,28 @@ def test_a_pair_that_is_not_whole_is_named_or_skipped(row, cause):
 
 
 @pytest.mark.parametrize(
+    "cells",
+    [
+        {"chosen": True},
+        {"completions": [{"completion": "Low.", "score": 1}]},
+        {"response1": "a", "overall_preference": 1},
+    ],
+)
+def test_half_a_pair_is_no_fault_where_no_pair_is_needed(cells):
+    assert marked([{"messages": [*DIALOGUES["chosen"], user("Thanks.")], **cells}], chat_tokenizer()) == PAIR[:1]
+    assert query_of({"prompt": "Tide?", **cells}, chat_tokenizer(), rows="pairs")[0].prompt == ASKED
+
+
+@pytest.mark.parametrize(
+    "ending", [" High.\n\nHuman: Why?\n\nAssistant: Wind.", " High.\n\nHuman: Sure?\n\nAssistant:"]
+)
+def test_transcripts_that_are_no_pair_of_replies_are_trained_as_text(ending, capsys):
+    rows = [{"chosen": f"{TRANSCRIPT} High.\n\nHuman: Sure?\n\nAssistant: Yes.", "rejected": TRANSCRIPT + ending}]
+    assert pairs_of(rows) == pairs_of(rows, raw_prompts=True)
+    assert "1 row with transcripts as text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("prompt", "before"),
     [
         ([system("Be brief.")], "[system]Be brief.</s>"),

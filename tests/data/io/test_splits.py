@@ -69,6 +69,7 @@ def test_a_glob_leaves_out_test_rows_by_any_name():
     ("stage", "names"),
     [
         ("val", ["eval.jsonl"]),
+        ("train", ["rows.jsonl", "training.jsonl"]),
         ("train", ["maths.jsonl", "unit_testing.jsonl"]),
         ("train", ["evaluation/a.md", "install/a.md", "training/a.md"]),
     ],
@@ -84,10 +85,30 @@ def test_a_test_file_is_held_out_wherever_it_lies():
     assert read() == ["training/train.jsonl"]
 
 
-def test_a_lone_test_file_is_not_trained_with_the_rest():
-    write("rows.jsonl", "eval.jsonl")
-    with pytest.raises(UsageError, match=r"divided into splits, as eval.jsonl shows"):
+@pytest.mark.parametrize(
+    ("rest", "held_out"),
+    [("rows.jsonl", "eval.jsonl"), ("rows/a.jsonl", "evaluation/a.jsonl"), ("training.jsonl", "testing.jsonl")],
+)
+def test_a_loosely_named_test_file_is_scored_and_never_trained(rest, held_out, capsys):
+    write(rest, held_out)
+    assert (read(), read("val"), read("test")) == ([rest], [held_out], [held_out])
+    assert f"these are not read: {rest.partition('/')[0]}" in capsys.readouterr().err
+
+
+def test_a_plainly_divided_folder_needs_a_file_for_the_stage():
+    write("rows.jsonl", "test.jsonl")
+    with pytest.raises(UsageError, match=r"divided into splits, as test.jsonl shows"):
         read()
+
+
+@pytest.mark.parametrize(
+    ("stage", "splits", "others"),
+    [("train", ["en", "fr"], []), ("val", ["validation_matched", "validation_mismatched"], ["train"])],
+)
+def test_splits_that_are_no_rival_training_sets_are_joined_with_a_warning(stage, splits, others, capsys):
+    write(*map(shard, splits + others))
+    assert read(stage) == list(map(shard, splits))
+    assert f"joins the splits {', '.join(splits)}" in capsys.readouterr().err
 
 
 def test_splits_of_one_stage_are_never_joined_unasked(capsys):
@@ -130,6 +151,19 @@ def test_a_card_says_which_files_are_of_which_config_and_split():
 
     write(card=CONFIGS + "  default: true")
     assert (read(), read("test")) == (["fr/train.jsonl"], ["fr/test.jsonl"])
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        "- {config_name: default, data_files: '*.jsonl'}",
+        "- {config_name: default, data_files: train.jsonl}",
+        "- {config_name: all, data_files: 't*.jsonl'}\n- {config_name: en, data_dir: en}",
+    ],
+)
+def test_file_names_tell_the_splits_that_a_card_does_not(card):
+    write("train.jsonl", "test.jsonl", "en/train.jsonl", card=card)
+    assert (read(), read("test")) == (["train.jsonl"], ["test.jsonl"])
 
 
 def test_a_card_cannot_name_files_outside_its_folder():
