@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from lit_ft.cli.parser import default_precision
 from lit_ft.common.console import escape_control_characters, log, quiet
 from lit_ft.common.errors import UsageError, as_usage_error
+from lit_ft.generation.checks import check_can_generate
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.sampler import Settings
 from lit_ft.models.source import resolve_path
@@ -37,6 +38,7 @@ def main(command: str, options: list[str]) -> None:
 
     sampling = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {}
     settings = generation_settings({"max_new_tokens": arguments.max_new_tokens, **sampling})
+    check_can_generate(settings)
 
     columns = {"system": arguments.system, "tools": arguments.tools and _read_tools(arguments.tools)}
     columns = {name: value for name, value in columns.items() if value}

@@ -1,4 +1,7 @@
-"""The checks of generation settings that transformers would make only once it generates, after a run has trained."""
+"""The checks of generation settings that transformers would make only once it generates, after a run has trained.
+
+They are made only for a run that generates. Any other run has no use for the settings, and takes them as they are.
+"""
 
 from collections.abc import Callable
 
@@ -21,7 +24,7 @@ _SETTINGS_BY_REMOTE_MODE = {
 
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a number above 0", lambda value: value > 0),
-    "top_k": ("a whole number from 0 on", lambda value: isinstance(value, int) and value >= 0),
+    "top_k": ("a whole number from 0 on", lambda value: value == 0 or (isinstance(value, int) and value > 0)),
     "top_p": ("a number from 0 to 1", lambda value: value >= 0),
     "min_p": ("a number from 0 to 1", lambda value: 0 <= value <= 1),
     "top_h": ("a number above 0, up to 1", lambda value: 0 < value <= 1),
@@ -34,7 +37,19 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 _WARPER_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p")
 
 
-def check_values(settings: Settings) -> None:
+def check_can_generate(settings: Settings) -> None:
+    """Refuse settings with which no model could generate."""
+    _check_mode(settings)
+    _check_values(settings)
+
+
+def warn_of_ignored(settings: Settings) -> None:
+    """Warn of a `penalty_alpha` that transformers would ignore."""
+    if settings.get("penalty_alpha") and _mode_of(settings) != GenerationMode.CONTRASTIVE_SEARCH:
+        log.warning("model.generation.penalty_alpha has no effect, because this is no contrastive search.")
+
+
+def _check_values(settings: Settings) -> None:
     """Refuse a value from which transformers can't build its logits processor."""
     for name, (expected, is_valid) in _RANGES.items():
         value = settings.get(name)
@@ -49,20 +64,24 @@ def check_values(settings: Settings) -> None:
                 processor(settings[name])
 
 
-def check_mode(settings: Settings) -> None:
-    """Refuse a way of decoding that lit-ft can't run, and warn of a `penalty_alpha` that would be ignored."""
+def _check_mode(settings: Settings) -> None:
+    """Refuse a way of decoding that lit-ft can't run."""
     if settings.get("token_healing"):
         raise UsageError("model.generation.token_healing would change the prompts, which is not supported. Remove it.")
     if settings.get("cache_implementation") == "paged":
         raise UsageError("model.generation.cache_implementation can't be `paged`. Remove it: lit-ft pages by itself.")
 
-    config = GenerationConfig()
-    vars(config).update({"top_k": _DEFAULT_TOP_K, **settings})  # the constructor would warn of that `top_k`
-    for name in _SETTINGS_BY_REMOTE_MODE.get(config.get_generation_mode(), ()):
+    for name in _SETTINGS_BY_REMOTE_MODE.get(_mode_of(settings), ()):
         if settings.get(name) is not None:
             raise UsageError(
                 f"model.generation.{name} asks for a way of decoding that transformers has only as code on the Hub, "
                 "which lit-ft doesn't run. Remove it."
             )
-    if settings.get("penalty_alpha"):
-        log.warning("model.generation.penalty_alpha has no effect, because this is no contrastive search.")
+
+
+def _mode_of(settings: Settings) -> GenerationMode:
+    """Return the way of decoding that the settings ask for."""
+    config = GenerationConfig()
+    vars(config).update({"top_k": _DEFAULT_TOP_K, **settings})  # the constructor would warn of that `top_k`
+    with as_usage_error("model.generation"):  # a value may be of the wrong type
+        return config.get_generation_mode()

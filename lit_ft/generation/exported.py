@@ -4,6 +4,9 @@ import copy
 
 from transformers import GenerationConfig
 
+from lit_ft.common.console import log
+from lit_ft.common.errors import UsageError
+from lit_ft.generation.checks import check_can_generate
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.sampler import Settings
 
@@ -20,6 +23,12 @@ def exported_generation_config(
 
     As in lit-ft's own decoding, the model's config fills in the other settings only when sampling.
     """
+    try:
+        check_can_generate(settings)
+    except UsageError as error:  # a run that never generated has taken them
+        log.warning(f"The export decodes greedily, without model.generation: {error}")
+        settings = generation_settings(None)
+
     if settings["do_sample"]:
         config = copy.deepcopy(model_config)
         for name, default in _SAMPLING_DEFAULTS.items():

@@ -28,7 +28,7 @@ from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network
-from lit_ft.generation.checks import check_mode, check_values
+from lit_ft.generation.checks import check_can_generate, warn_of_ignored
 from lit_ft.generation.picking import Picker, draw_globally, log_probs_of, pick_likeliest
 from lit_ft.generation.rules import Rules, UnpaddedProcessors
 from lit_ft.generation.sampler import SamplingParams, Settings
@@ -52,15 +52,12 @@ def generation_settings(options: Settings | None) -> dict[str, Any]:
         )
     if "max_length" in settings:
         raise UsageError("model.generation.max_length would count a batch's padding. Use max_new_tokens.")
-    try:
-        check_mode(settings)
-    except TypeError as error:
-        raise UsageError(f"model.generation: {first_line(error)}.") from None
     sampling = [name for name in _SAMPLING_SETTINGS if settings.get(name)]
     if sampling and not settings["do_sample"]:
+        check_can_generate(settings)  # a `top_k` may be meant for a contrastive search
         raise UsageError(f"model.generation.{sampling[0]} has no effect on greedy decoding. Set do_sample: true.")
 
-    check_values(settings)
+    warn_of_ignored(settings)
     for name in _FLOAT_SETTINGS:
         if isinstance(settings.get(name), int):
             settings[name] = float(settings[name])  # transformers refuses an int
@@ -88,6 +85,7 @@ class ModelGenerate:
         self._network = network
         self._params = params
         self._settings = {"eos_token_id": default_stop_ids, "pad_token_id": default_stop_ids[0], **params.to_settings()}
+        check_can_generate(self._settings)
         if getattr(network.model.config, "output_router_logits", False):
             self._settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
 

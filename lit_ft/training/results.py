@@ -9,6 +9,8 @@ from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import DiskFullError, write_text
 from lit_ft.common.options import run_seed
+from lit_ft.data.sets import SequenceSet
+from lit_ft.generation.checks import check_can_generate
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
 from lit_ft.reporting.card import model_card
@@ -43,6 +45,12 @@ class Sample(TypedDict):
 
 class Results(RunCallback):
     """Writes a fit's `config.yaml`, `run.json`, `metrics.csv`, exported model and report to the run's folder."""
+
+    def setup(self, *_: object, stage: str) -> None:
+        """Refuse generation settings that can't work, if a fit will generate, before any weights load."""
+        run = self.run
+        if stage == "fit" and run.keeps_files and any(rows.has_query.any() for rows in _rows_to_sample(run)):
+            check_can_generate(run.module.generation)
 
     def on_fit_start(self, *_: object) -> None:
         """Generate the starting model's answers, which the report shows beside the trained model's.
@@ -160,14 +168,19 @@ def _refuse_if_all_steps_skipped(run: Run) -> None:
         )
 
 
+def _rows_to_sample(run: Run) -> list[SequenceSet]:
+    """Return the first rows of a few validation sets, or of training sets if there are none."""
+    sets = run.data.sets["val"] or run.data.sets["train"]
+    return [data.first(_SAMPLES_PER_SET) for data in sets[:_SAMPLED_SETS]]
+
+
 def _generate_samples(run: Run) -> list[Sample]:
-    """Return answers to a few validation rows, or to training rows if there are none. All ranks call this together."""
+    """Return the model's answers to the rows that the report shows. All ranks call this together."""
     max_tokens = min(_SAMPLE_TOKENS, run.module.generation["max_new_tokens"])
     predictor = Predictor(run.module.engine, {**run.module.generation, "max_new_tokens": max_tokens}, run_seed())
 
     samples = []
-    for data in (run.data.sets["val"] or run.data.sets["train"])[:_SAMPLED_SETS]:
-        first_rows = data.first(_SAMPLES_PER_SET)
+    for first_rows in _rows_to_sample(run):
         by_rank = run.backend.all_gather_object(predictor(run.data.eval_loader(first_rows)[0]))
         predictions = [prediction for of_rank in by_rank for prediction in of_rank]
 

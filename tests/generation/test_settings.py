@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.generation.local import LocalSampler
@@ -11,6 +12,11 @@ from tests.own_model import Own
 
 PROMPTS = [[7], [0, 30, 31, 30], [0, *range(40, 52)]]
 LENGTH = 6
+
+
+@pytest.fixture(scope="module")
+def loaded_module():
+    return CausalLM(tiny.model("llama"), tokenizer=tiny.tokenizer())
 
 
 def sampler_of(folder, packing="auto", **options):
@@ -83,9 +89,25 @@ def test_a_models_own_stop_strings_end_an_answer_unless_others_are_given(llama, 
     ],
     ids=str,
 )
-def test_a_setting_that_cannot_work_is_refused_before_a_model_is_loaded(settings, name):
+def test_a_setting_that_cannot_work_is_refused_when_it_is_to_be_used(loaded_module, settings, name):
     with pytest.raises(UsageError, match=f"model.generation.{name}"):
-        CausalLM("no-such-model", generation=settings)
+        loaded_module.generate(["the cat"], **settings)
+
+
+def test_a_fit_that_will_generate_refuses_such_a_setting_before_the_weights_load(llama):
+    module = CausalLM(llama, generation={"dola_layers": "high"})
+    with pytest.raises(UsageError, match=r"model\.generation\.dola_layers"):
+        tiny.trainer("run").fit(module, FineTuneData(tiny.rows(2)))
+    assert not module.is_loaded
+
+
+@pytest.mark.slow
+def test_a_fit_that_never_generates_takes_such_a_setting_and_does_not_export_it(llama, no_plots, capsys):
+    module = CausalLM(llama, generation={"token_healing": True})
+    tiny.trainer().fit(module, FineTuneData(tiny.rows(2)))
+    tiny.trainer("run").fit(module, FineTuneData([{"text": "the red cat sat"}]))
+    assert not GenerationConfig.from_pretrained("run/model").token_healing
+    assert "The export decodes greedily" in capsys.readouterr().err
 
 
 def test_a_setting_that_this_model_cannot_honour_is_a_usage_error():
