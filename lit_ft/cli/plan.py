@@ -2,17 +2,20 @@
 
 import json
 import re
+import warnings
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.plugins import Precision
 
 from lit_ft.cli.parser import Command
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import as_list
 from lit_ft.compute.budget import free_memory
 from lit_ft.modules.refusals import compute_dtype
-from lit_ft.parallel import Sharding
+from lit_ft.parallel import PlannedStrategy, Sharding
+from lit_ft.runs.dry_run import trainer_overrides
 from lit_ft.runs.plan import FitPlan, Hardware
 
 _PRECISION_ALIASES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -22,7 +25,7 @@ _MIN_PLAIN_BYTES = 1e6  # a smaller number without a unit is more likely meant a
 
 
 class PlanCommand(Command):
-    """Parses the options of `fit`, and builds the model and the data, but neither a trainer nor a strategy."""
+    """Parses the options of `fit`, and builds the model, the data, and a trainer that needs none of the devices."""
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Add the options that only `plan` has, and accept `--ckpt_path` as `fit` does."""
@@ -44,17 +47,22 @@ class PlanCommand(Command):
         trainer.strategy = "auto"  # DeepSpeed need not be installed here
         super().before_instantiate_classes()
 
-        precision = str(trainer.precision or "32-true")
-        trainer.precision = _PRECISION_ALIASES.get(precision, precision)
-
         self._local_ranks = _count_devices(trainer.devices, self._on_gpu)
         self._ranks = self._local_ranks * trainer.num_nodes
         self._sharding = Sharding.from_strategy(strategy, self._ranks, self._local_ranks)
-        self._sharding.check_trainer(trainer.precision, trainer.gradient_clip_algorithm)
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
-        """Build no trainer, so that a config for eight GPUs can be planned on a laptop."""
-        return None  # type: ignore[return-value]
+        """Build a trainer with a stand-in strategy, so that a config for eight GPUs can be planned on a laptop."""
+        options = self.config_init.trainer
+        of_plugins = [plugin.precision for plugin in as_list(options.plugins) if isinstance(plugin, Precision)]
+        precision = str(of_plugins[0] if of_plugins else options.precision or "32-true")
+        precision = _PRECISION_ALIASES.get(precision, precision)
+        self._sharding.check_trainer(precision, options.gradient_clip_algorithm)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            overrides = trainer_overrides(PlannedStrategy(self._sharding, self._ranks, precision))
+            return super().instantiate_trainer(**kwargs, **overrides)
 
     def hardware(self) -> Hardware:
         """Return the devices that the options describe."""
@@ -66,7 +74,7 @@ class PlanCommand(Command):
         else:
             capacity = free_memory(torch.device(device), self._local_ranks)
 
-        dtype = compute_dtype(self.config.trainer.precision)
+        dtype = compute_dtype(self.trainer.precision)
         return Hardware(device, capacity, self._ranks, dtype, self._sharding)
 
 
@@ -76,8 +84,7 @@ def main(command: str, options: list[str]) -> None:
     `command` is the subcommand's name, and `options` are the arguments that follow it.
     """
     cli = PlanCommand(command, options)
-    callbacks = as_list(cli.config_init.trainer.callbacks)
-    plan = FitPlan(cli.model, cli.datamodule, callbacks, cli.hardware(), cli.config.trainer)
+    plan = FitPlan(cli.model, cli.datamodule, cli.hardware(), cli.trainer)
     print(json.dumps(plan.figures()) if cli.config.json else plan.text())
 
 

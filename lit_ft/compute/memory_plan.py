@@ -38,7 +38,7 @@ class MemoryPlan:
 def plan_memory(loaded: LoadedModel, options: MemoryOptions, config: MemoryConfig, backend: Backend) -> MemoryPlan:
     """Plan a run for the rank that has the least free memory. All ranks call this together."""
     estimator = MemoryEstimator(loaded, config)
-    options = _options_for_model(options, loaded.model, has_blocks=bool(estimator.blocks))
+    options = options_for_model(options, loaded.model, has_blocks=bool(estimator.blocks))
     free_bytes = min(backend.all_gather_object(free_memory(backend.device, backend.local_ranks)))
     budget = options.budget(estimator, free_bytes)
 
@@ -53,7 +53,7 @@ def plan_memory(loaded: LoadedModel, options: MemoryOptions, config: MemoryConfi
     return MemoryPlan(estimator, budget.pass_tokens, checkpointed_blocks, advice)
 
 
-def _options_for_model(options: MemoryOptions, model: nn.Module, has_blocks: bool) -> MemoryOptions:
+def options_for_model(options: MemoryOptions, model: nn.Module, has_blocks: bool) -> MemoryOptions:
     """Settle `activation_checkpointing: auto` where the model decides it, and refuse what the model can't do."""
     if getattr(model, "is_activation_checkpointing", False) and options.activation_checkpointing == "auto":
         options = replace(options, activation_checkpointing=True)

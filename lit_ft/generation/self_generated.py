@@ -28,7 +28,7 @@ from lit_ft.generation.sampler import FinishReason
 from lit_ft.models.digest import digest_of_values
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import ModelSpec, Purpose
-from lit_ft.parallel import Backend, single_device
+from lit_ft.parallel import Backend, PlannedBackend, single_device
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
 from lit_ft.processing.reasoning import Reasoning
 
@@ -75,6 +75,16 @@ class _Sample(NamedTuple):
 
     text: str
     finish_reason: FinishReason
+
+
+def check_fits_one_device(spec: ModelSpec, device: str, dtype: torch.dtype, free_bytes: float) -> None:
+    """Refuse to have a model write rows if its weights would fill one device of this type, "cpu" or "cuda"."""
+    if not spec.has_files:
+        return
+    # The skeleton is the model without weights. ASSIST means frozen, and outside any trainer.
+    estimator = MemoryEstimator(load_skeleton(spec, Purpose.ASSIST, dtype), MemoryConfig(device, dtype))
+    if estimator.weight_bytes > _MAX_WEIGHTS_SHARE * free_bytes:
+        raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
 
 
 class SelfGenerator:
@@ -138,12 +148,7 @@ class SelfGenerator:
         """
         spec = self._spec if self._changed_weights and self._spec.has_files else self._spec.starting_model()
         backend = single_device(self._backend)
-        if spec.has_files:
-            # The skeleton is the model without weights. ASSIST means frozen, and outside any trainer.
-            skeleton = load_skeleton(spec, Purpose.ASSIST, self._dtype)
-            estimator = MemoryEstimator(skeleton, MemoryConfig(backend.device.type, self._dtype))
-            if estimator.weight_bytes > _MAX_WEIGHTS_SHARE * free_memory(backend.device):
-                raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
+        check_fits_one_device(spec, backend.device.type, self._dtype, free_memory(backend.device))
 
         with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
             engine = Engine.build(spec, backend, Purpose.ASSIST, self._dtype)
@@ -164,6 +169,8 @@ class SelfGenerator:
         Rank 0 calls `write_rows` if neither the run's folder nor the cache has them. `prompts` is the JSON of the
         prompts that the rows answer, or empty for general text. It goes into the cache's key.
         """
+        if isinstance(self._backend, PlannedBackend):
+            return self._stand_in_file(name)
         if (engine := self._changed_model) is not None:
             self._changed_weights = engine.backend.gather(engine.weights()) or {}
         keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
@@ -180,6 +187,15 @@ class SelfGenerator:
         # under the hash of its text, and never under this model's key.
         path = cache_dir / _short_hash(text) / keyed_path.name
         _write_once(path, lambda: text)
+        return path
+
+    def _stand_in_file(self, name: str) -> Path:
+        """Return a file of short rows for a run that is only planned, since writing real ones takes the weights."""
+        assert self._run_folder is not None
+        log.info(f"The model writes the set {name} when the run starts. Short rows stand in for it here.")
+        row_count, _ = _SIZES["large"]
+        path = self._run_folder / f"{name}.jsonl"
+        write_text(path, f"{json.dumps({'text': 'Some text.'})}\n" * row_count)
         return path
 
     def _cache_key(self, prompts: str) -> str:

@@ -5,9 +5,9 @@ computation, of a micro-batch or of a part of one.
 """
 
 import math
-from typing import Protocol
 
 import torch
+from lightning.pytorch import Trainer
 
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.models.spec import ModelSpec
@@ -21,30 +21,6 @@ from lit_ft.training.module import TrainableModule
 _COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-class TrainerOptions(Protocol):
-    """The arguments of a `Trainer` that a model's options may conflict with. A plan has them without a trainer."""
-
-    @property
-    def max_steps(self) -> int:
-        """The most optimizer steps, or -1 for no limit."""
-
-    @property
-    def max_epochs(self) -> int | None:
-        """The most epochs, or -1 for no limit."""
-
-    @property
-    def accumulate_grad_batches(self) -> int:
-        """The number of micro-batches in a step."""
-
-    @property
-    def gradient_clip_val(self) -> float | None:
-        """The limit for gradient clipping, if any."""
-
-    @property
-    def precision(self) -> str:
-        """One of Lightning's precisions."""
-
-
 def check(module: TrainableModule, fitting: bool) -> None:
     """Raise a `UsageError` for the first of the module's options that can't be honoured under its trainer.
 
@@ -54,8 +30,8 @@ def check(module: TrainableModule, fitting: bool) -> None:
     check_under(module, module.trainer, backend_for(module.trainer), fitting)
 
 
-def check_under(module: TrainableModule, trainer: TrainerOptions, backend: Backend, fitting: bool) -> None:
-    """Refuse what `check` does, for a trainer and a strategy that need not have been built."""
+def check_under(module: TrainableModule, trainer: Trainer, backend: Backend, fitting: bool) -> None:
+    """Refuse what `check` does, for a trainer that need not be running the module, and for any backend."""
     spec, optim = module.spec, module.optim
     for other_spec in module.objective.other_models(spec):
         check_quantization(other_spec, backend.for_another_model(), is_trained=False)
@@ -153,7 +129,7 @@ def _check_optimizer(optim: Optim, has_adapter: bool, backend: Backend) -> None:
         )
 
 
-def _obstacle_to_step_in_backward(trainer: TrainerOptions, backend: Backend) -> str | None:
+def _obstacle_to_step_in_backward(trainer: Trainer, backend: Backend) -> str | None:
     """Return the trainer option that needs all gradients before any update, and how to change it, or None."""
     if trainer.accumulate_grad_batches > 1:
         return "accumulation; set trainer.accumulate_grad_batches=1"

@@ -65,6 +65,9 @@ class Objective:
         """
         return []
 
+    def check_data(self, data: RunData) -> None:
+        """Refuse training data that the objective can't use. A fit calls this before any weights load."""
+
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Get ready for a run, on all ranks, while the model has the weights that it started with.
 

@@ -55,12 +55,15 @@ class WithReference(Preference):
         """Rewards are log-ratios against the starting model, so this is true."""
         return True
 
+    def check_data(self, data: RunData) -> None:
+        """Refuse to precompute the reference for streaming data."""
+        if self.precompute and data.streaming:
+            raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
+
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Take the model's present weights as the reference, unless this run evaluates or resumes an earlier fit."""
         if not is_new_fit and self.reference is not None and self.reference.engine is engine:
             return
-        if self.precompute and data.streaming:
-            raise UsageError("A stream can't be read ahead. Set model.objective.precompute=false.")
         self.reference = Reference(engine, data.all_batches(self.rows) if self.precompute else None)
 
     def release(self) -> None:

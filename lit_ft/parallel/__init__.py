@@ -18,7 +18,7 @@ from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, full_tensor, shard_like
-from lit_ft.parallel.planned import PlannedBackend
+from lit_ft.parallel.planned import PlannedBackend, PlannedStrategy
 from lit_ft.parallel.sequence import SequenceGroup
 from lit_ft.parallel.sharding import NO_FSDP1, NO_TENSOR_PARALLELISM, Sharding
 from lit_ft.parallel.zero import ZeROBackend
@@ -27,6 +27,7 @@ from lit_ft.parallel.zero_strategy import ZeROStrategy
 __all__ = [
     "Backend",
     "PlannedBackend",
+    "PlannedStrategy",
     "SequenceGroup",
     "Shard",
     "Sharding",
@@ -126,6 +127,8 @@ def backend_for(trainer: Trainer | None) -> Backend:
         return ZeROBackend(trainer.strategy)
     if isinstance(trainer.strategy, FSDP2Strategy):
         return FSDPBackend(trainer.strategy)
+    if isinstance(trainer.strategy, PlannedStrategy):
+        return PlannedBackend(trainer.strategy)
     return Backend(trainer.strategy)
 
 

@@ -1,20 +1,36 @@
-"""The backend of a run that is only planned, so that `lit-ft plan` refuses what `fit` would."""
+"""The strategy and backend of a run that is only planned, so that `lit-ft plan` refuses what `fit` would."""
 
+from typing import Any, TypeVar
+
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_ft.parallel.backend import Backend
 from lit_ft.parallel.sharding import Sharding
 
+T = TypeVar("T")
+
+
+class PlannedStrategy(SingleDeviceStrategy):
+    """Stands on this CPU for rank 0 of a strategy, whose devices this machine need not have. It can't train."""
+
+    def __init__(self, sharding: Sharding, world_size: int, precision: Any = "32-true") -> None:
+        # Lightning would replace a precision that the CPU lacks, so the plugin only carries its name.
+        plugin = Precision()
+        plugin.precision = precision
+        super().__init__(precision_plugin=plugin)
+        self.sharding = sharding
+        self.world_size = world_size
+
 
 class PlannedBackend(Backend):
-    """Says what a strategy would be on `world_size` ranks, which this machine need not have. It can run nothing."""
+    """Says what the strategy is that a `PlannedStrategy` stands for."""
 
-    def __init__(self, sharding: Sharding, world_size: int) -> None:
-        super().__init__(SingleDeviceStrategy())
-        self._sharding = sharding
-        self.world_size = world_size
-        self.shards_weights = sharding.shards_weights
-        self.flattens_parameters = sharding.flat_masters
+    def __init__(self, strategy: PlannedStrategy) -> None:
+        super().__init__(strategy)
+        self._sharding = strategy.sharding
+        self.shards_weights = strategy.sharding.shards_weights
+        self.flattens_parameters = strategy.sharding.flat_masters
 
     @property
     def name(self) -> str:
@@ -33,4 +49,8 @@ class PlannedBackend(Backend):
     def for_another_model(self) -> Backend:
         """Return the backend for a frozen model, which FSDP shards if the trained model's weights are sharded."""
         sharding = Sharding.fsdp(self._sharding.shards) if self.shards_weights else Sharding()
-        return PlannedBackend(sharding, self.world_size)
+        return PlannedBackend(PlannedStrategy(sharding, self.world_size))
+
+    def all_gather_object(self, value: T, channel: str = "") -> list[T]:
+        """Return this rank's value for every rank."""
+        return [value] * self.world_size

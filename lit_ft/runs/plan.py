@@ -5,23 +5,32 @@ computation, of which a batch may take several. A `Budget` is the most tokens in
 activation checkpointing, chosen for the memory that there is. A skeleton is a model's structure without its weights.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypedDict
 
 import torch
+from lightning.pytorch import Trainer
 
 from lit_ft.common.console import format_count, format_table
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.budget import Budget, describe_checkpointing, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
+from lit_ft.compute.memory_plan import options_for_model
 from lit_ft.data.base import PlannedData
+from lit_ft.generation.self_generated import check_fits_one_device
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
 from lit_ft.modules.causal import CausalLM
-from lit_ft.modules.refusals import TrainerOptions, check_under
-from lit_ft.parallel import PlannedBackend, Sharding
+from lit_ft.modules.refusals import check_under
+from lit_ft.optim.build import build_optimizer
+from lit_ft.parallel import PlannedBackend, PlannedStrategy, Sharding, backend_for
+from lit_ft.runs import dry_run
 from lit_ft.training.memory import build_memory_config, with_other_models
+from lit_ft.training.prepare import limited_micro_batches
+from lit_ft.training.run import callbacks_of
+from lit_ft.training.step import parameter_groups
 
 _ASSUMED_LENGTH = 4096  # of an example, when neither the data nor data.max_length says
 _DEVICE_COUNTS = [2**power for power in range(1, 11)]  # those that the advice may name
@@ -78,37 +87,45 @@ class FitPlan:
 
     model: CausalLM
     data: PlannedData
-    callbacks: Sequence[object]
     hardware: Hardware
-    trainer: TrainerOptions
+    trainer: Trainer
+    """A trainer that was built with `dry_run.trainer_overrides`."""
 
     def __post_init__(self) -> None:
+        model, hardware = self.model, self.hardware
         self._has_data = self.data.sources["train"] is not None
+        if self._has_data:
+            dry_run.set_up_fit(self.trainer, model, self.data)
+        else:  # what the callbacks and the trainer's limits need of the data can't be told
+            self.data.load(model, ("train",))
+            self._check(model, hardware.sharding)
+        if self.data.self_generated_files:
+            check_fits_one_device(model.spec.starting_model(), hardware.device, hardware.dtype, hardware.capacity)
 
-        # Replay data is mixed into training against forgetting. `self` means that the starting model generates it.
-        replay = self.data.sources["replay"]
-        is_self_generated = isinstance(replay, str) and replay == "self"  # generating it would take the weights
-        self.data.load(self.model, ("train",) if is_self_generated else ("train", "replay"))
-
-        self._check(self.model, self.hardware.sharding)
-        self._estimator = self._make_estimator(self.model, self.hardware.sharding)
-        self._budget = self._choose_budget(self.model, self._estimator)
+        self._estimator, self._budget = self._estimate(model, hardware.sharding)
 
     def _check(self, model: CausalLM, sharding: Sharding) -> None:
         """Raise the `UsageError` with which `fit` would refuse the model's options under this sharding."""
         ranks = max(self.hardware.ranks, sharding.shards)  # advice may be to use more devices
-        check_under(model, self.trainer, PlannedBackend(sharding, ranks), fitting=True)
+        check_under(model, self.trainer, PlannedBackend(PlannedStrategy(sharding, ranks)), fitting=True)
 
-    def _make_estimator(self, model: CausalLM, sharding: Sharding) -> MemoryEstimator:
+    def _estimate(self, model: CausalLM, sharding: Sharding) -> tuple[MemoryEstimator, Budget]:
+        """Return a model's estimator and its budget, and refuse the options that don't suit its skeleton."""
         config = self._memory_config(model, sharding)
-        return MemoryEstimator(load_skeleton(model.spec, Purpose.TRAIN, config.dtype), config)
+        skeleton = load_skeleton(model.spec, Purpose.TRAIN, config.dtype)
+        groups = parameter_groups(skeleton, backend_for(None), model.objective, model.optim)
+        build_optimizer(model.optim, groups, scales_loss=False)  # called only for the errors that it may raise
+
+        estimator = MemoryEstimator(skeleton, config)
+        options = options_for_model(model.memory, skeleton.model, has_blocks=bool(estimator.blocks))
+        return estimator, options.budget(estimator, usable_memory(self.hardware.device, self.hardware.capacity))
 
     def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
         """Return what the memory estimate must know of this run, if it had the given model and sharding.
 
         Without training data, the longest example is taken to have `data.max_length` tokens, or else a default.
         """
-        config = build_memory_config(model, self.data, self.callbacks, trains=True)
+        config = build_memory_config(model, self.data, callbacks_of(self.trainer), trains=True)
         if not config.longest_tokens:
             context_length = self.data.spec.context_length or _ASSUMED_LENGTH
             config.longest_tokens = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
@@ -116,10 +133,6 @@ class FitPlan:
 
         config = replace(config, device=self.hardware.device, dtype=self.hardware.dtype, sharding=sharding)
         return with_other_models(config, model)
-
-    def _choose_budget(self, model: CausalLM, estimator: MemoryEstimator) -> Budget:
-        memory = usable_memory(self.hardware.device, self.hardware.capacity)
-        return model.memory.budget(estimator, memory)
 
     def _changes(self) -> Iterator[_Change]:
         """Yield the ways to take less memory, the cheapest first. The first ones don't change what is learnt."""
@@ -160,10 +173,10 @@ class FitPlan:
             model = self.model.changed(**change.model_options)
             try:
                 self._check(model, change.sharding)
+                _, budget = self._estimate(model, change.sharding)
             except UsageError:
                 continue  # `fit` would refuse this change
-            estimator = self._make_estimator(model, change.sharding)
-            if self._choose_budget(model, estimator).fits:
+            if budget.fits:
                 return change.description
         return None
 
@@ -176,7 +189,9 @@ class FitPlan:
             return max_steps, None
 
         global_batch_size = data.batch_size * trainer.accumulate_grad_batches * self.hardware.ranks
-        steps_per_epoch = data.plan(global_batch_size).steps
+        steps_of_all_rows = data.plan(global_batch_size).steps
+        micro_batches = limited_micro_batches(trainer, steps_of_all_rows * trainer.accumulate_grad_batches)
+        steps_per_epoch = math.ceil(micro_batches / trainer.accumulate_grad_batches)
         steps_of_all_epochs = steps_per_epoch * max(trainer.max_epochs or 0, 0)
         limits = [limit for limit in (max_steps, steps_of_all_epochs) if limit]
         if not limits:
@@ -184,7 +199,7 @@ class FitPlan:
 
         steps = min(limits)
         tokens_per_epoch = sum(int(dataset.lengths.sum()) for dataset in data.sets["train"])
-        return steps, round(steps / steps_per_epoch * tokens_per_epoch)
+        return steps, round(steps / steps_of_all_rows * tokens_per_epoch)
 
     def figures(self) -> PlanFigures:
         """Return the plan as data."""

@@ -17,8 +17,9 @@ class Prepare(RunCallback):
     """Prepares the model at the start of a run. It goes before the user's callbacks, which may run the model."""
 
     def setup(self, *_: object, stage: str) -> None:
-        """Refuse trainer options that conflict with the epoch's length, before any weights load."""
+        """Refuse an objective or trainer options that conflict with the data, before any weights load."""
         if stage == "fit":
+            self.run.module.objective.check_data(self.run.data)
             _check_epoch_limits(self.run.trainer, len(self.run.data.train_dataloader()))
 
     def on_fit_start(self, *_: object) -> None:
@@ -90,13 +91,18 @@ def _set_up_objective(run: Run) -> None:
         )
 
 
+def limited_micro_batches(trainer: Trainer, epoch_micro_batches: int) -> int:
+    """Return how many of an epoch's micro-batches `trainer.limit_train_batches` leaves."""
+    limit = trainer.limit_train_batches
+    return min(epoch_micro_batches, limit) if isinstance(limit, int) else int(epoch_micro_batches * limit)
+
+
 def _check_epoch_limits(trainer: Trainer, epoch_micro_batches: int) -> None:
     """Refuse a batch limit that is not a whole number of steps, and a validation interval that is never reached."""
     if getattr(trainer, "overfit_batches", 0):
         raise UsageError("trainer.overfit_batches is not supported. Give a few rows as both data.train and data.val.")
 
-    limit = trainer.limit_train_batches
-    micro_batches = min(epoch_micro_batches, limit) if isinstance(limit, int) else int(epoch_micro_batches * limit)
+    micro_batches = limited_micro_batches(trainer, epoch_micro_batches)
     ends_in_mid_step = micro_batches % trainer.accumulate_grad_batches != 0
     if not micro_batches or (ends_in_mid_step and not getattr(trainer, "fast_dev_run", False)):
         raise UsageError(

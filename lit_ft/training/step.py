@@ -30,13 +30,15 @@ from lit_ft.common.options import run_seed
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.engine import Engine
 from lit_ft.data.sampling.loaders import StepShare
+from lit_ft.models.loaded import LoadedModel
 from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
 from lit_ft.optim.build import build_optimizer, find_optimizer_spec
-from lit_ft.optim.groups import build_groups, describe_groups
+from lit_ft.optim.groups import ParameterGroup, build_groups, describe_groups
 from lit_ft.optim.in_backward import StepInBackward
 from lit_ft.optim.options import Optim
 from lit_ft.optim.schedule import Schedule, build_lr_factor
+from lit_ft.parallel import Backend
 from lit_ft.training.step_preparation import StepPreparation
 
 
@@ -46,6 +48,13 @@ class _DeferredLoss(NamedTuple):
     value: Tensor
     passes: list[Batch]
     seed: int
+
+
+def parameter_groups(loaded: LoadedModel, backend: Backend, objective: Objective, optim: Optim) -> list[ParameterGroup]:
+    """Return the optimizer's groups of a model's trainable parameters. The model may be a skeleton."""
+    lr = optim.learning_rate(loaded.spec.has_adapter, objective.default_lrs)
+    special = find_optimizer_spec(optim)[0].special  # such as Muon's matrices
+    return build_groups(loaded.describe_trainable(backend, lr), optim, lr, special)
 
 
 class TrainingStep:
@@ -72,8 +81,7 @@ class TrainingStep:
         self._preparation = StepPreparation(engine, objective, sequence_parallel)
 
         lr = optim.learning_rate(engine.spec.has_adapter, objective.default_lrs)
-        parameters = engine.loaded.describe_trainable(self.backend, lr)
-        groups = build_groups(parameters, optim, lr, find_optimizer_spec(optim)[0].special)  # such as Muon's matrices
+        groups = parameter_groups(engine.loaded, self.backend, objective, optim)
         self.optimizer = build_optimizer(optim, groups, scales_loss=trainer.precision == "16-mixed")
         self.schedule = Schedule(self.optimizer, build_lr_factor(optim, lr, trainer.estimated_stepping_batches))
         self._step_in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None

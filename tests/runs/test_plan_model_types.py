@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +14,8 @@ from lit_ft.common.errors import UsageError
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
-from lit_ft.parallel import Sharding
+from lit_ft.parallel import PlannedStrategy, Sharding
+from lit_ft.runs.dry_run import trainer_overrides
 from lit_ft.runs.plan import FitPlan, Hardware
 from tests import architectures, tiny
 
@@ -24,11 +24,9 @@ LAYERS = 2
 
 def figures(folder, **options):
     hardware = Hardware("cuda", 1e15, 1, torch.bfloat16, Sharding())
-    trainer = SimpleNamespace(
-        max_steps=1, max_epochs=1, accumulate_grad_batches=1, gradient_clip_val=None, precision="bf16-mixed"
-    )
+    trainer = tiny.trainer(**trainer_overrides(PlannedStrategy(Sharding(), 1, "bf16-mixed")))
     model = CausalLM(folder, tokenizer=tiny.tokenizer(), **options)
-    return FitPlan(model, FineTuneData(), [], hardware, trainer).figures()
+    return FitPlan(model, FineTuneData(), hardware, trainer).figures()
 
 
 def save_with_few_layers(config, folder):
