@@ -79,7 +79,11 @@ def _list_files(file_system: AbstractFileSystem, remote_path: str) -> tuple[str,
     def path_of_copy(path: str) -> str:
         return posixpath.relpath(f"/{path}", f"/{posixpath.dirname(root)}")
 
-    files = {path_of_copy(path): info for path, info in sorted(listing.items()) if info["type"] == "file"}
+    files = {
+        path_of_copy(path): info
+        for path, info in sorted(listing.items())
+        if info["type"] == "file" and not path.endswith("/")  # S3's console stores a folder as an empty `name/`
+    }
     files = {name: info for name, info in files.items() if not name.startswith("../")}  # a key may hold anything
     if not files:
         raise FileNotFoundError(remote_path)
