@@ -1,16 +1,18 @@
 """Writes the tokens that a release gives a row of each data format, which `test_tokens.py` compares with today's.
 
-Run it as a script in an empty folder, with a checkout of that release on `PYTHONPATH`, and give it the release's
-folder under `files/`. A row that the release refuses is left out.
+Run it as a script in an empty folder, with `HF_HUB_OFFLINE=1` and a checkout of that release on `PYTHONPATH`, and give
+it the release's folder under `files/`. A row that the release refuses is left out.
 """
 
 import csv
 import gzip
 import json
+import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import datasets
 import openpyxl
 import pyarrow as pa
 from pyarrow import parquet
@@ -33,6 +35,7 @@ class Case:
 
     row: object
     file: str = "rows.jsonl"
+    """One in `clone/` is loaded by `datasets`, as a Hub data set is. `saved` is a folder that `save_to_disk` wrote."""
     objective: str | None = None
     stage: str = "train"
     options: dict = field(default_factory=dict)
@@ -129,6 +132,10 @@ CASES = {
     **{f"{suffix} file": Case(COMPLETION, f"rows.{suffix}") for suffix in ("json", "jsonl.gz", "parquet", "xlsx")},
     **{f"{suffix} file": Case({"messages": [ASKED, GOOD], "id": 1}, f"rows.{suffix}") for suffix in ("csv", "tsv")},
     **{f"{suffix} file": Case("the cat\nsat\n", f"rows.{suffix}") for suffix in ("txt", "md")},
+    "arrow file": Case(COMPLETION, "rows.arrow"),
+    "saved dataset": Case({"messages": [ASKED, GOOD]}, "saved"),
+    **{f"hub {suffix}": Case(COMPLETION, f"clone/train.{suffix}") for suffix in ("jsonl", "csv", "parquet")},
+    "hub dialogue": Case({"messages": [ASKED, GOOD], "score": 0.5}, "clone/train.json"),
     "image column": Case({**COMPLETION, "image": IMAGE}, models=("vision",)),
     "image markers": Case({"messages": [user("the <image>"), GOOD], "images": [IMAGE]}, models=("vision",)),
     "image parts": Case({"messages": [user([{"type": "image", "image": IMAGE}]), GOOD]}, models=("vision",)),
@@ -136,6 +143,8 @@ CASES = {
     # Some release read each of these wrongly.
     "choices with a letter": Case({**QUESTION, "answer": "B"}, models=("chat",)),
     "choices with an index": Case({**QUESTION, "answer": 1}, models=("chat",)),
+    "hub date": Case({"prompt": "the", "completion": "2024-05-01"}, "clone/train.jsonl", models=("base",)),
+    "hub number": Case({"prompt": "the", "completion": "007"}, "clone/train.csv", models=("base",)),
     "prefill": Case({"prompt": [ASKED, GOOD], "completion": " on"}, models=("chat",)),
     "end token": Case({"text": "the cat</s>\n"}, models=("base",)),
     "repeated prompt": Case({"prompt": "one:", "completion": "one: two"}, models=("base",)),
@@ -146,7 +155,10 @@ CASES = {
 
 
 def write_file(case):
+    """Write a case's file, and return what names it as data."""
     path = Path(case.file)
+    shutil.rmtree("clone", ignore_errors=True)
+    path.parent.mkdir(exist_ok=True)
     if isinstance(case.row, str):
         path.write_text(case.row, encoding="utf-8")
     elif path.suffix in (".csv", ".tsv"):
@@ -160,10 +172,16 @@ def write_file(case):
         workbook.save(path)
     elif path.suffix == ".parquet":
         parquet.write_table(pa.Table.from_pylist([case.row]), path)
+    elif path.suffix == ".arrow":
+        table = pa.Table.from_pylist([case.row])
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table)
+    elif case.file == "saved":
+        datasets.DatasetDict(train=datasets.Dataset.from_list([case.row])).save_to_disk(path)
     else:
         text = json.dumps([case.row] if path.suffix == ".json" else case.row).encode()
         path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
-    return str(path)
+    return "clone:train" if path.parent.name == "clone" else str(path)
 
 
 def make_model(kind, objective_name):

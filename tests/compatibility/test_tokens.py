@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.compatibility.make_tokens import CASES, encode, make_model
+from tests.data.io.conftest import offline_datasets  # noqa: F401
 
 FILES = Path(__file__).with_name("files")
 STORED = {release: tiny.read_jsonl(FILES / release / "tokens.jsonl") for release in ("v1", "v2")}
@@ -21,6 +22,8 @@ CORRECTED = {
     ("v1", "choices to score", "base"): "<s>the sun is⟦ red⟧",
     ("v1 v2", "choices with a letter", "chat"): "[user]the sun is\nA. red\nB. blue\n</s>[assistant]⟦B</s>⟧",
     ("v1", "choices with an index", "chat"): "[user]the sun is\n0. red\n1. blue\n</s>[assistant]⟦1</s>⟧",
+    ("v1 v2", "hub date", "base"): "<s>the⟦2024-05-01</s>⟧",
+    ("v1 v2", "hub number", "base"): "<s>the⟦007</s>⟧",
     ("v1 v2", "prefill", "chat"): f"{ASKED}sat⟦ on</s>⟧",
     ("v1 v2", "end token", "base"): "<s>⟦the cat</s>⟧",
     ("v1 v2", "repeated prompt", "base"): "<s>one:⟦ two</s>⟧",
@@ -48,6 +51,7 @@ def marked(tokenizer, input_ids, labels):
 
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, case in CASES.items() for kind in case.models])
 @pytest.mark.slow
+@pytest.mark.usefixtures("offline_datasets")
 def test_a_row_gets_the_tokens_that_each_release_gave_it(name, kind):
     case = CASES[name]
     model = make_model(kind, None) if kind == "vision" else text_model(kind, case.objective)

@@ -84,17 +84,20 @@ def _starts_with_list_of_turns(start: str) -> bool:
 def _read_lines(file: TextFile) -> Iterator[tuple[int, object]]:
     """Yield the line number and the JSON value of each line that isn't blank, or a `RowError` if it doesn't parse."""
     for line_number, line in enumerate(file.lines(), 1):
-        if not line.strip():
-            continue
-        if line.startswith("```"):
-            yield line_number, RowError("a Markdown fence (```), which is not JSON")
-            continue
-        try:
-            yield line_number, _DECODER.decode(line)
-        except json.JSONDecodeError as error:
-            yield line_number, RowError(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
-        except (RecursionError, ValueError) as error:
-            yield line_number, RowError(f"not usable JSON ({first_line(error)})")
+        if line.strip():
+            yield line_number, decode_line(line)
+
+
+def decode_line(line: str) -> object:
+    """Return the value on one line of a JSON Lines file, or a `RowError` if it doesn't parse."""
+    if line.startswith("```"):
+        return RowError("a Markdown fence (```), which is not JSON")
+    try:
+        return _DECODER.decode(line)
+    except json.JSONDecodeError as error:
+        return RowError(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+    except (RecursionError, ValueError) as error:
+        return RowError(f"not usable JSON ({first_line(error)})")
 
 
 def _read_values(file: TextFile, lists_are_rows: bool) -> Iterator[object]:

@@ -30,15 +30,9 @@ from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.io.arrow import json_fields, plain_value
-from lit_ft.data.io.features import (
-    ClassNames,
-    class_names,
-    class_names_of_file,
-    guessed_csv_columns,
-    mark_unlabelled,
-    restore_numbers,
-)
+from lit_ft.data.io.features import ClassNames, class_names, class_names_of_file, mark_unlabelled
 from lit_ft.data.io.folders import files_in, option_of, without_other_splits
+from lit_ft.data.io.hub import ExactRows, HubDataset
 from lit_ft.data.io.images import image_to_bytes
 from lit_ft.data.io.readers import Row, file_kind, make_row, read_file
 from lit_ft.data.io.split_words import split_names, stem
@@ -66,8 +60,8 @@ class Source:
     """Rows that are not in files: a list, a `datasets.Dataset` or a `datasets.IterableDataset`."""
     whole_files: bool = False
     """Whether a text file is one document, rather than one for each line."""
-    csv_number_columns: list[str] | None = None
-    """If `objects` is a CSV file that `datasets` has read as text, the columns that hold numbers."""
+    exact_rows: ExactRows | None = None
+    """What gives the cells of `objects`, if that is a Hub data set whose own rows have guessed types."""
 
     def rows(self, columns: Mapping[str, str]) -> Iterator[Row]:
         """Yield every row. `columns` is the user's `data.columns`, whose names help to recognise a table's header."""
@@ -86,13 +80,15 @@ class Source:
     def _rows_of_dataset(self) -> Iterator[Row]:
         """Yield the rows of `objects`, which is a `datasets.Dataset` or a `datasets.IterableDataset`."""
         features = self.objects.features
+        if self.exact_rows is not None:
+            all_cells = self.exact_rows(self.objects)
+        else:
+            in_json = json_fields(pa.struct(features.arrow_schema)) if features else False
+            dataset = _with_undecoded_images(self.objects) if _is_dataset(self.objects) else self.objects
+            all_cells = (plain_value(cells, in_json, is_decoded=True) for cells in dataset)
+
         classes = class_names(features)
-        in_json = json_fields(pa.struct(features.arrow_schema)) if features else False
-        dataset = _with_undecoded_images(self.objects) if _is_dataset(self.objects) else self.objects
-        for number, stored_cells in enumerate(dataset, 1):
-            if self.csv_number_columns is not None:
-                stored_cells = restore_numbers(stored_cells, self.csv_number_columns)
-            cells = plain_value(stored_cells, in_json, is_decoded=True)
+        for number, cells in enumerate(all_cells, 1):
             yield mark_unlabelled(make_row(self.name, number, cells), classes)
 
     def class_names(self) -> ClassNames:
@@ -151,7 +147,7 @@ class Source:
             digest.update(path.name.encode() + _hash_file(path, cache))
 
         if dataset_fingerprint := fingerprint(self.objects):
-            digest.update(dataset_fingerprint.encode())
+            digest.update(dataset_fingerprint.encode() + (b"exact" if self.exact_rows else b""))
         else:
             for number, cells in enumerate(self.objects, 1):
                 row = make_row(self.name, number, cells)
@@ -252,7 +248,7 @@ def _to_source(data: object, stage: str, streaming: bool, cache: Path | None) ->
     if isinstance(data, Source):
         return data
     if _is_dataset_dict(data):
-        data = _choose_split(data, stage, "the DatasetDict", "given['SPLIT']")
+        data = data[_choose_split(data, stage, "the DatasetDict", "given['SPLIT']")]
     if isinstance(data, list | tuple) and data and all(isinstance(element, str | os.PathLike) for element in data):
         files = [path for location in data for path in _files_at(location, stage, cache)]  # joined under one name
         return Source(stage, files)
@@ -301,23 +297,15 @@ def _files_at(location: str | os.PathLike[str], stage: str, cache: Path | None) 
 
 def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Source:
     """Load the data set that a match of `_HUB_DATASET` names. Without a split in the match, `stage` chooses one."""
-    import datasets
-
     typed_name = hub_spec[0]
-    options: dict[str, object] = {"split": hub_spec["split"], "revision": hub_spec.groupdict().get("revision")}
-    if streaming:
-        options["streaming"] = True
-
-    def load(**csv_options: object) -> "Dataset":
-        dataset = datasets.load_dataset(hub_spec["name"], hub_spec["config"], **options, **csv_options)
-        return dataset if hub_spec["split"] else _choose_split(dataset, stage, typed_name, f"{typed_name}:SPLIT")
-
+    hub_dataset = HubDataset(hub_spec["name"], hub_spec["config"], hub_spec.groupdict().get("revision"), streaming)
+    split = hub_spec["split"]
     try:
-        source = Source(hub_spec["name"].rpartition("/")[2], objects=load())
-        if guessed_columns := guessed_csv_columns(source.objects):
-            as_text = dict.fromkeys(guessed_columns, str)
-            source.objects = load(converters=as_text, keep_default_na=False, na_values=[""])
-            source.csv_number_columns = [column for column, has_numbers in guessed_columns.items() if has_numbers]
+        dataset = hub_dataset.load(split)
+        if split is None:
+            split = _choose_split(dataset, stage, typed_name, f"{typed_name}:SPLIT")
+            dataset = dataset[split]
+        dataset, exact_rows = hub_dataset.undo_guesses(dataset, split)
     except UsageError:
         raise
     except Exception as error:  # the Hub client, fsspec and datasets each have their own errors
@@ -325,17 +313,17 @@ def _load_from_hub(hub_spec: re.Match[str], stage: str, streaming: bool) -> Sour
             f"{option_of(stage)}: {typed_name} is not a file or folder, "
             f"and did not load as a Hub data set: {first_line(error)}."
         ) from None
-    return source
+    return Source(hub_spec["name"].rpartition("/")[2], objects=dataset, exact_rows=exact_rows)
 
 
-def _choose_split(splits: Mapping[str, object], stage: str, description: str, how_to_choose: str) -> object:
-    """Return the split that `stage` reads, or raise a `UsageError` if there is none.
+def _choose_split(splits: Mapping[str, object], stage: str, description: str, how_to_choose: str) -> str:
+    """Return the name of the split that `stage` reads, or raise a `UsageError` if there is none.
 
     The error calls the data set `description`, and shows `how_to_choose` as the way to name a split.
     """
     for name in split_names(stage):
         if name in splits:
-            return splits[name]
+            return name
     raise UsageError(
         f"{option_of(stage)}: {description} has the splits {', '.join(splits)}. Choose one: {how_to_choose}."
     )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from lit_ft.common.batch import BLANK
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.remote import local_path
-from lit_ft.data.io.folders import option_of, stem
+from lit_ft.data.io.folders import option_of
+from lit_ft.data.io.split_words import stem
 from lit_ft.data.io.text import READ_ERRORS, TextFile, uncompressed
 
 SUFFIXES = (".a3m", ".a2m", ".fasta", ".fa", ".faa", ".fas", ".afa")

@@ -1,5 +1,6 @@
-"""The types that `datasets` gives to columns: JSON, class labels, and its guesses for a CSV file."""
+"""The types that `datasets` gives to columns: JSON, class labels, and its guesses for CSV and JSON files."""
 
+import json
 from pathlib import Path
 
 import datasets
@@ -71,3 +72,46 @@ def test_a_csv_that_datasets_loads_keeps_the_text_of_its_cells(streaming):
         {"id": 3, "prompt": "a", "label": True},
     ]
     assert str(rows[1]["completion"]) == "1.10"
+
+
+JSON_LINES = [
+    '{"prompt": "2024-05-01", "completion": 4, "arguments": {"milk": null, "cups": 2}}',
+    '{"prompt": "2024-05-02T08:00:00", "completion": 1.10, "arguments": {"cups": 0.5, "milk": null}}',
+    '{"prompt": "2024-05-03", "completion": 7}',
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "split", "streaming"),
+    [
+        ("train.jsonl", "\n".join(JSON_LINES), "train", False),
+        ("train.jsonl", "\n\n".join(JSON_LINES), "train", True),
+        ("train.json", f"[{','.join(JSON_LINES)}]", "train[1:]", False),
+    ],
+    ids=["lines", "stream", "slice of an array"],
+)
+def test_json_that_datasets_loads_is_read_as_the_file_is(name, text, split, streaming):
+    Path("set").mkdir()
+    Path("set", name).write_text(text)
+    first = int(split != "train")
+    rows = cells(f"set:{split}", streaming=streaming)
+    assert json.dumps(rows) == json.dumps([json.loads(line) for line in JSON_LINES[first:]])
+    assert [str(row["completion"]) for row in rows] == ["4", "1.10", "7"][first:]
+
+
+def test_json_with_a_list_for_each_column_is_left_to_datasets():
+    Path("set").mkdir()
+    Path("set/train.json").write_text(json.dumps({"prompt": ["a", "b"], "completion": [0.5, 1.5]}, indent=1))
+    assert cells("set:train") == list(datasets.load_dataset("set", split="train"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("train.csv", "text\n0.5\n"), ("train.jsonl", '{"text": 0.5}')], ids=["csv", "json"]
+)
+def test_a_data_set_that_is_only_in_the_cache_is_read_with_a_warning(name, text, capsys):
+    Path("set").mkdir()
+    Path("set", name).write_text(text)
+    datasets.load_dataset("set")
+    Path("set").rename("gone")  # `datasets` is offline here, and takes the name for that of a cached Hub data set
+    assert cells("set") == [{"text": 0.5}]
+    assert "text have the types that datasets guessed" in capsys.readouterr().err

@@ -6,13 +6,14 @@ import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
 
 from lit_ft import Checkpoints, UsageError
 from lit_ft.common.remote import local_path
-from tests import tiny
+from tests import hub, tiny
 from tests.data.helpers import load, marked
 from tests.training.helpers import fit
 
@@ -46,6 +47,14 @@ def test_a_remote_file_that_changes_is_read_anew(bucket):
     assert marked(bucket) == ["<s>⟦grain</s>⟧"]
 
 
+def test_an_object_that_only_marks_a_folder_is_not_copied(bucket):
+    folder = fsspec.url_to_fs(bucket)[1]
+    memory = fsspec.filesystem("memory")
+    marker = {f"{folder}/": {"name": f"{folder}/", "type": "file", "size": 0}}  # as s3fs lists it
+    with mock.patch.object(type(memory), "find", return_value=marker | memory.find(folder, detail=True)):
+        assert marked(bucket) == ["<s>⟦train</s>⟧"]
+
+
 def test_a_url_that_gives_nothing_is_named_with_the_cause(bucket):
     for url in (f"{bucket}/none.jsonl", f"{bucket}/*.csv", Path("none").absolute().as_uri()):
         with pytest.raises(UsageError, match=r"data.train: .* does not exist"):
@@ -71,6 +80,17 @@ def test_a_served_file_is_fetched_once_and_its_query_is_in_no_error(capsys):
         finally:
             server.shutdown()
     assert capsys.readouterr().err.count("GET /rows.jsonl") == 1
+
+
+@pytest.mark.slow
+def test_a_json_file_on_the_hub_is_read_alike_by_its_url_and_by_its_name(llama):
+    rows = [{"prompt": "2024-05-01", "completion": 4}, {"prompt": "2024-05-02", "completion": 0.5}]
+    path = tiny.write_jsonl("train.jsonl", rows)
+    sets = "{a: train.jsonl, b: 'hf://datasets/me/rows/train.jsonl', c: 'hf://datasets/me/rows', d: me/rows}"
+    with hub.serving({"train.jsonl": Path(path).read_bytes()}) as server:
+        done = hub.run_against(server, "preview", "--model.pretrained", llama, f"--data.train={sets}", "--json")
+    tokens = [json.loads(line)["input_ids"] for line in done.stdout.splitlines()]
+    assert len(tokens) == 8 and tokens == tokens[:2] * 4, done.stderr
 
 
 @pytest.mark.slow
