@@ -155,17 +155,18 @@ class Checkpoint:
             raise UsageError(f"{self.path} holds weights only, so it can't be resumed. {_START_ANEW}")
         return any(stored[name] != identity[name] for name in excused_hashes)
 
-    def check_row_counts(self, facts: Mapping[str, Any]) -> None:
-        """Refuse to resume on sets with other numbers of rows, which other tokens for the same rows wouldn't explain.
+    def change_of_row_counts(self, facts: Mapping[str, Any]) -> str | None:
+        """Return a phrase that says how the sets' numbers of rows have changed, or None if they haven't.
 
         `facts` are those of the present run. The first release stored none, and a stream's rows are not counted.
         """
         stored_facts = self.metadata.get("facts", {})
-        for key, description in (("data", "the number of training rows"), ("replay", "the number of replay rows")):
-            if stored_facts.get(key) and facts[key]:
-                stored_counts = " + ".join(map(str, stored_facts[key].values()))
-                counts = " + ".join(map(str, facts[key].values()))
-                self._check_unchanged({description: stored_counts}, {description: counts}, _START_ANEW)
+        for key, description in (("data", "training rows"), ("replay", "replay rows")):
+            then = " + ".join(map(str, stored_facts.get(key, {}).values()))
+            now = " + ".join(map(str, facts[key].values()))
+            if then and now and then != now:
+                return f"{description} has changed ({then} then, {now} now)"
+        return None
 
     def _check_unchanged(self, stored: Mapping[str, object], current: Mapping[str, object], way_out: str) -> None:
         """Raise a `UsageError` for the first setting that both mappings have, with different values."""

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
+from lit_ft.checkpoints.record import RunRecord
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import is_placeholder, to_serializable
@@ -18,11 +19,9 @@ _HARMLESS_CONFIG_KEYS = re.compile("drop|use_cache|implementation|router_|initia
 """The keys of a config that regularize, or set limits and speed. Trained weights keep their meaning if these change."""
 
 
-def at_recorded_commit(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
-    """Return the spec with its base at the commit that the run used, if the branch has moved on the Hub since."""
-    record = checkpoint.record
-    has_same_revision = checkpoint.metadata["model"].get("model.revision") == spec.source.base[1]
-    return spec.at_commit(record.base, record.commit) if has_same_revision else spec
+def at_recorded_commits(spec: ModelSpec, record: RunRecord) -> ModelSpec:
+    """Return the spec with the model and its teacher at the commits on the Hub that a run has used."""
+    return replace(spec.at_commits(record.commits), teacher_commits=record.teacher_commits)
 
 
 def check_model(
@@ -38,38 +37,40 @@ def check_model(
         way_out: What ends the error message.
     """
     identity = spec.identity()
-    if _has_recorded_commit(checkpoint, spec):
+    if spec.source.commit and spec.source.commit == checkpoint.record.commit:
         del identity["model.revision"]  # the commit may be named in place of its branch
     checkpoint.check_model(identity, way_out)
     _check_starting_weights(checkpoint, spec, needs_start or trains, way_out)
     _check_config(checkpoint, spec.source, trains)
 
 
-def check_loaded_model(checkpoint: Checkpoint, spec: ModelSpec) -> None:
+def check_loaded_model(checkpoint: Checkpoint, spec: ModelSpec, names_base: bool) -> None:
     """Do as `check_model` for `load_from_checkpoint`, whose caller may change the model's options on purpose.
 
-    Only other frozen weights are refused. A model that has none takes all its weights from the checkpoint.
+    Only other frozen weights are refused, and not even those if the caller has named them, as `names_base` says. A
+    model that has none takes all its weights from the checkpoint.
     """
     _check_config(checkpoint, spec.source, trains=False)
     if not (spec.has_adapter or _freezes_weights(spec)):
         return
-    way_out = "Name the right one with pretrained=."
-    _check_starting_weights(checkpoint, spec, needs_start=False, way_out=way_out)
 
+    way_out = "Name the right one with pretrained=."
     stored, identity = checkpoint.metadata["model"], spec.identity()
     # An earlier release's checkpoint has only a fingerprint, which can't tell a Hub model from its local copy.
     fingerprints = [str(options.get("model.pretrained")) for options in (stored, identity)]
-    if not checkpoint.record.base_digest and all(fingerprint.startswith("sha256:") for fingerprint in fingerprints):
-        checkpoint.check_model({"model.pretrained": identity["model.pretrained"]}, way_out)
+    try:
+        _check_starting_weights(checkpoint, spec, needs_start=False, way_out=way_out)
+        if not checkpoint.record.base_digest and all(value.startswith("sha256:") for value in fingerprints):
+            checkpoint.check_model({"model.pretrained": identity["model.pretrained"]}, way_out)
+    except UsageError as refusal:
+        if not names_base:
+            raise
+        log.warning(f"{refusal} It is loaded all the same, as you asked.")
 
     for option in ("model.quantize", "model.lora"):
         if stored.get(option) != identity[option]:
             change = f"{option} has changed ({stored.get(option)} then, {identity[option]} now)"
             log.warning(f"Since {checkpoint.path}, {change}.")
-
-
-def _has_recorded_commit(checkpoint: Checkpoint, spec: ModelSpec) -> bool:
-    return checkpoint.record.commit is not None and checkpoint.record.commit == spec.source.commit
 
 
 def _freezes_weights(spec: ModelSpec) -> bool:
@@ -80,8 +81,7 @@ def _freezes_weights(spec: ModelSpec) -> bool:
 def _check_starting_weights(checkpoint: Checkpoint, spec: ModelSpec, needs_start: bool, way_out: str) -> None:
     """Refuse other base weights, and another starting adapter unless the checkpoint replaces all that is used of it."""
     record, source = checkpoint.record, spec.source
-    is_checked = record.base_digest and not _has_recorded_commit(checkpoint, spec)
-    if is_checked and source.base_digest not in (None, record.base_digest):
+    if record.base_digest and source.base_digest not in (None, record.base_digest):
         trained_on = f"{record.base} at commit {record.commit}" if record.commit else record.base
         raise UsageError(
             f"{checkpoint.path} does not fit: model.pretrained has changed. It was trained on {trained_on}, and "
@@ -105,7 +105,7 @@ def _check_config(checkpoint: Checkpoint, source: ModelSource, trains: bool) -> 
         return
     then, now = checkpoint.record.config, to_serializable(source.overrides)
     if then.keys() != now.keys() and source.pretrained is not None:  # a key that is left out has the base's value
-        base_config = to_serializable(replace(source, overrides={}).config.to_dict())
+        base_config = to_serializable(replace(source, overrides={}).required_config.to_dict())
         base_values = {key: base_config.get(key) for key in (*then, *now)}
         then = base_values | then
         now = base_values | now

@@ -42,6 +42,8 @@ class RunRecord:
     """The base model's Hub id or folder."""
     commit: str | None = None
     """The base model's commit on the Hub."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commits of all the model's parts that are from the Hub: the base, the starting adapter and the encoder."""
     base_digest: str | None = None
     adapter_digest: str | None = None
     """The digest of the adapter that the run went on training."""
@@ -54,6 +56,9 @@ class RunRecord:
     objective: str | None = None
     """The name of the objective's class."""
     objective_settings: Settings | None = None
+    teacher: str | None = None
+    """The Hub id or folder of the objective's teacher."""
+    teacher_commits: dict[str, str] = field(default_factory=dict)
     teacher_digests: list[str | None] | None = None
     guards: dict[str, Settings] | None = None
     """The settings of each callback that guards against forgetting, by its name."""
@@ -106,5 +111,6 @@ class RunRecord:
 
     def write(self, folder: Path) -> None:
         """Write the record into the draft of an exported model's folder, which may be published."""
-        record = self if self.commit else replace(self, base=None)  # a local path is of no use to anyone else
+        # A local path is of no use to anyone else.
+        record = replace(self, base=self.base if self.commit else None, teacher=None)
         (folder / FILE_NAME).write_text(json.dumps(asdict(record), indent=1), encoding="utf-8")

@@ -60,7 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--raw_prompts", action="store_true", help="For a model that was trained with that option.")
     parser.add_argument("--max_new_tokens", type=int, default=1024)
     parser.add_argument("--temperature", type=float, default=0.0, help="At 0, it takes the likeliest token.")
-    parser.add_argument("--quantize", choices=["nf4", "int8"], help="Hold the weights in 4 or 8 bits.")
+    parser.add_argument(
+        "--quantize",
+        choices=["nf4", "int8", "none"],
+        help="Hold the weights in 4 or 8 bits. By default, an adapter's base is held as it was in training.",
+    )
     parser.add_argument("--trust_remote_code", action="store_true", help="Run code that comes with the model.")
     parser.add_argument("--allow_pickle", action="store_true", help="Read weights that are not safetensors.")
     return parser
@@ -148,17 +152,17 @@ def _load_speakers(arguments: argparse.Namespace) -> list[_Speaker]:
     """Return the model to talk to, and after it the one that `--compare` asks for, if any."""
     module = _new_module(arguments.model, arguments)
     if arguments.compare is None:
-        return [_Speaker("", _load_weights(module))]
+        return [_Speaker("", _load_weights(module, arguments))]
 
     other_name = arguments.compare or _starting_model(module)
-    speaker = _Speaker("[this model] ", _load_weights(module))
+    speaker = _Speaker("[this model] ", _load_weights(module, arguments))
     other_label = f"[{escape_control_characters(arguments.compare) or 'at the start'}] "
 
     source = module.spec.source
     if source.adapter is not None and resolve_path(other_name) == source.base[0]:
         # An adapter's base needs no second copy of the weights.
         return [speaker, _Speaker(other_label, module, module.model.disable_adapter)]
-    return [speaker, _Speaker(other_label, _load_weights(_new_module(other_name, arguments)))]
+    return [speaker, _Speaker(other_label, _load_weights(_new_module(other_name, arguments), arguments))]
 
 
 def _new_module(name: str, arguments: argparse.Namespace) -> CausalLM:
@@ -166,16 +170,16 @@ def _new_module(name: str, arguments: argparse.Namespace) -> CausalLM:
     module_class = MultimodalLM if Path(resolve_path(name), "processor_config.json").is_file() else CausalLM
     return module_class(
         name,
-        quantize=arguments.quantize,
+        quantize=None if arguments.quantize == "none" else arguments.quantize,
         trust_remote_code=arguments.trust_remote_code,
         allow_pickle=arguments.allow_pickle,
     )
 
 
-def _load_weights(module: CausalLM) -> CausalLM:
+def _load_weights(module: CausalLM, arguments: argparse.Namespace) -> CausalLM:
     """Load the module's weights for one device, as `lit-ft predict` would, and return the module."""
     module.trainer = Trainer(devices=1, precision=default_precision("auto"), barebones=True)  # type: ignore[arg-type]
-    module.never_train()
+    module.never_train(restore_quantization=arguments.quantize is None)
     module.setup("predict")
     module.configure_model()
     return module

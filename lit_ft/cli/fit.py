@@ -11,11 +11,11 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.cli.config_files import check_yaml_syntax
 from lit_ft.cli.parser import Command
-from lit_ft.common.console import log
+from lit_ft.modules import reloading
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_prediction_writer
-from lit_ft.training.config import ParsedConfig
+from lit_ft.training.config import ParsedConfig, arguments_of
 from lit_ft.training.run import callbacks_of, run_of
 
 # The extra arguments of each Trainer method. Predictions go to files, and we print the scores ourselves.
@@ -25,7 +25,6 @@ _TRAINER_METHOD_KWARGS: dict[str, dict[str, bool]] = {
     "test": {"verbose": False},
     "predict": {"return_predictions": False},
 }
-_PREFERENCE_LOSSES = ("DPO", "ORPO", "SimPO", "KTO")  # a checkpoint is not trusted to name any other class
 
 
 class TrainerCommand(Command):
@@ -42,11 +41,12 @@ class TrainerCommand(Command):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """Parse the command line, on top of the stored options if it names a checkpoint and no model."""
+        assert isinstance(args, list)
+        self._arguments = args
         super().parse_arguments(parser, args)
 
         if not self.config.ckpt_path:
             return
-        assert isinstance(args, list)
         if not self._names_a_model():
             # The stored options come first, so that every flag on the command line overrides them.
             args = [*self._stored_options(), *args]
@@ -65,15 +65,25 @@ class TrainerCommand(Command):
         Any other objective's rows are scored by their labels alone, which needs no teacher to be loaded.
         """
         model_options = self.config.model.get("init_args") or {}
-        names_a_loss = any(model_options.get(name) for name in ("objective", "loss", "label_smoothing"))
+        names_a_loss = any(model_options.get(name) for name in reloading.LOSS_OPTIONS)
         if names_a_loss or "objective" not in model_options or self._checkpoint_path is None:
             return None
-        record = Checkpoint.open(self._checkpoint_path).record
-        if record.objective not in _PREFERENCE_LOSSES:
+        checkpoint = Checkpoint.open(self._checkpoint_path)
+        if checkpoint.record.objective not in reloading.PREFERENCE_LOSSES:
             return None
-        if record.objective_settings is None:
-            log.warning(f"The run's settings of {record.objective} are gone with its config.yaml. These are defaults.")
-        return {"class_path": f"lit_ft.{record.objective}", "init_args": record.objective_settings or {}}
+        objective = reloading.recorded_objective(checkpoint)
+        return {"class_path": f"lit_ft.{type(objective).__name__}", "init_args": arguments_of(objective)}
+
+    def turns_quantization_off(self) -> bool:
+        """Return whether a flag or a config sets `model.quantize` to null, for an adapter that was trained with it.
+
+        Null is also the default. So the options are parsed again over another value, to see whether that survives.
+        """
+        record = reloading.adapter_record(self.model.spec)
+        if record is None or record.quantize is None:
+            return False
+        config = self.parser.parse_args(self._layers.mark_layers(["--model.quantize=nf4", *self._arguments]))
+        return config.model.init_args.get("quantize", "") is None
 
     def _names_a_model(self) -> bool:
         """Return whether the parsed options name pretrained weights, or an architecture to train from scratch."""
@@ -118,7 +128,7 @@ def main(command: str, options: list[str]) -> None:
 
     # A checkpoint's weights are loaded into the fp32 master weights, so those are dropped only if there is none.
     if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
-        cli.model.never_train()
+        cli.model.never_train(restore_quantization=not cli.turns_quantization_off())
 
     trainer_method = getattr(trainer, command)
     trainer_method(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])

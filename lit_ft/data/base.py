@@ -50,6 +50,9 @@ class HasInputSpec(Protocol):
     def input_spec(self, default_tokenizer: str | None = None) -> InputSpec:
         """Return the facts that decide how rows are encoded. `default_tokenizer` is for a model that has none."""
 
+    def drop_restored_objective(self) -> bool:
+        """Go back to the default objective if the present one came from a checkpoint, and return whether it did."""
+
     @property
     def self_generator(self) -> SelfGenerator:
         """The object that has the starting model write self-generated data."""
@@ -205,6 +208,11 @@ class PlannedData(LightningDataModule):
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self.read(self.sources[stage], stage) for stage in stages}
+
+        has_other_kind = any(data.kind != self.spec.rows for data in loaded.get("train", []))
+        if has_other_kind and model.drop_restored_objective():
+            self.load(model, stages)
+            return
 
         if loaded.get("train"):
             self.check(loaded)

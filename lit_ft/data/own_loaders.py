@@ -88,7 +88,10 @@ class OwnLoaders(PlannedData):
             raise UsageError(f"There is nothing to {stage} on. Pass a FineTuneData.")
 
         assert self.trainer is not None
-        self.connect(cast(HasInputSpec, self.trainer.lightning_module))
+        model = cast(HasInputSpec, self.trainer.lightning_module)
+        if model.input_spec().rows != "examples":
+            model.drop_restored_objective()
+        self.connect(model)
         if self.spec.rows != "examples" or self.spec.sequence_parallel > 1:
             raise UsageError("Preferences and model.sequence_parallel need planned steps. Pass a FineTuneData.")
 

@@ -1,32 +1,31 @@
-"""Tell one model's stored weights from another's, quickly enough to do so whenever a checkpoint is opened."""
+"""Hashes that tell one model's weights from another's.
+
+A digest of files covers every byte, because a change to one row of an embedding matrix makes another model. It costs
+nothing for files from the Hub, whose hashes are known. Other files are read once, and their hashes are cached.
+"""
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
+from filelock import FileLock
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
-from transformers.utils.hub import extract_commit_hash
 
 from lit_ft.common.errors import as_usage_error
+from lit_ft.common.files import write_text
+from lit_ft.common.remote import default_cache
 
-_SAMPLES_PER_TENSOR = 4
-_SAMPLE_BYTES = 4096
 _VALUES_PER_TENSOR = 64
-_READERS = 16  # on a network drive, the time goes into waiting for each small read
-_HEADER_LENGTH_BYTES = 8
-
-
-def hub_commit(name: str, revision: str | None) -> str | None:
-    """Return the commit that a revision of a Hub model stands for, or None for a folder or an unreachable model."""
-    if name and not Path(name).exists():
-        with suppress(OSError, ValueError):
-            return extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
-    return None
+_READERS = 16
+_PROGRESS_DELAY_SECONDS = 2
+_MIN_CACHED_BYTES = 2**26
+"""A smaller file is hashed each time. It could be rewritten within one tick of the file system's clock."""
 
 
 def weights_files(name: str, revision: str | None) -> list[Path]:
@@ -40,16 +39,14 @@ def weights_files(name: str, revision: str | None) -> list[Path]:
     return []
 
 
-def digest_of_tensors(files: Sequence[Path]) -> str | None:
-    """Return a hash of the name, type, shape and sampled values of every tensor in some safetensors files.
-
-    It doesn't depend on how the tensors are divided among the files. It is None if there are no files.
-    """
+def digest_of_files(files: Sequence[Path]) -> str | None:
+    """Return a hash of the contents of some files, whatever their names and order, or None if there are none."""
     if not files:
         return None
     with ThreadPoolExecutor(_READERS) as readers:
-        tensor_hashes = [tensor_hash for of_file in readers.map(_hash_tensors, files) for tensor_hash in of_file]
-    return hashlib.sha256(b"".join(sorted(tensor_hashes))).hexdigest()[:16]
+        hashes = readers.map(_sha256_of, files)
+        progress = tqdm(hashes, "Hashing weights", len(files), leave=False, unit="file", delay=_PROGRESS_DELAY_SECONDS)
+        return hashlib.sha256(" ".join(sorted(progress)).encode()).hexdigest()[:16]
 
 
 def digest_of_values(state_dict: Mapping[str, object]) -> str:
@@ -62,31 +59,32 @@ def digest_of_values(state_dict: Mapping[str, object]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _hash_tensors(path: Path) -> list[bytes]:
-    """Return a hash for each tensor that a safetensors file's header lists."""
-    hashes = []
-    with as_usage_error(f"Can't read {path}"), path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
-        if header_bytes > path.stat().st_size:
-            raise ValueError("it is not a safetensors file")
-        header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
+def _sha256_of(path: Path) -> str:
+    """Return a file's SHA-256, and read the file only if that is not known yet."""
+    if path.is_symlink():  # the Hub's cache links to blobs that are named by their SHA-256
+        blob = path.readlink()
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            return blob.name
 
-        for name, entry in header.items():
-            start, end = (_HEADER_LENGTH_BYTES + header_bytes + offset for offset in entry["data_offsets"])
-            description = json.dumps([name, entry["dtype"], entry["shape"]]).encode()
-            hashes.append(hashlib.sha256(description + _sample(file, start, end)).digest())
-    return hashes
+    with as_usage_error(f"Can't read {path}"):
+        if path.stat().st_size >= _MIN_CACHED_BYTES:
+            with suppress(OSError):  # the cache may be read-only
+                return _cached_sha256(path)
+        return _read_sha256(path)
 
 
-def _sample(file: BinaryIO, start: int, end: int) -> bytes:
-    """Return a range of a file if it is short, or else evenly spaced pieces of it that include both its ends."""
-    if end - start <= _SAMPLES_PER_TENSOR * _SAMPLE_BYTES:
-        file.seek(start)
-        return file.read(end - start)
+def _cached_sha256(path: Path) -> str:
+    """Return a file's SHA-256 from the cache, in which it is valid until the file is next written to."""
+    status = path.stat()
+    version = ascii([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    entry = default_cache() / "digests" / hashlib.sha256(version.encode()).hexdigest()
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):  # one rank reads the file, and the others wait for its result
+        if not entry.exists():
+            write_text(entry, _read_sha256(path))
+        return entry.read_text(encoding="utf-8")
 
-    pieces = []
-    for number in range(_SAMPLES_PER_TENSOR):
-        file.seek(start + (end - start - _SAMPLE_BYTES) * number // (_SAMPLES_PER_TENSOR - 1))
-        pieces.append(file.read(_SAMPLE_BYTES))
-    return b"".join(pieces)
+
+def _read_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -18,7 +18,6 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.models.experts import experts_of, fused_weight_names
 from lit_ft.models.structure import blocks_of, decoder_of
@@ -39,7 +38,7 @@ class LoRA:
     Args:
         r: The rank.
         alpha: The update is scaled by alpha / r. The default is twice the rank.
-        dropout: Dropout on the adapters' input.
+        dropout: Dropout on the adapters' input. By default a new adapter has none, and a saved one keeps its own.
         target_modules: Names of layers, or a regular expression, as in peft. The default is every linear layer of
             the blocks.
         use_rslora: Scale by alpha / sqrt(r).
@@ -52,7 +51,7 @@ class LoRA:
 
     r: int = 16
     alpha: float | None = None
-    dropout: float = 0.0
+    dropout: float | None = None
     target_modules: list[str] | str | None = None
     use_rslora: bool = False
     use_dora: bool = False
@@ -63,7 +62,7 @@ class LoRA:
     def __post_init__(self) -> None:
         if not (isinstance(self.r, int) and self.r >= 1):
             raise UsageError(f"model.lora.r must be a whole number of at least 1, not {self.r!r}.")
-        if not 0 <= self.dropout < 1:
+        if self.dropout is not None and not 0 <= self.dropout < 1:
             raise UsageError(f"model.lora.dropout must be at least 0 and below 1, not {self.dropout}.")
 
         set_by_fields = self._arguments_from_fields()
@@ -89,7 +88,7 @@ class LoRA:
         return {
             "r": self.r,
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-            "lora_dropout": self.dropout,
+            "lora_dropout": self.dropout or 0.0,
             "target_modules": self.target_modules,
             "use_rslora": self.use_rslora,
             "use_dora": self.use_dora,
@@ -294,17 +293,13 @@ def _short_names(names: Iterable[str]) -> set[str]:
 def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> PeftModel:
     """Load the adapter saved in `folder` into the model for more training, with its trainable weights in fp32.
 
-    `lora` may be given too. It then sets the dropout, and must agree with the adapter's rank, scale and targets.
+    `lora` may be given too. It may then set the dropout, and must agree with the adapter's rank, scale and targets.
     """
     config = LoraConfig.from_pretrained(str(folder))
     if lora is not None:
         _check_options_agree(lora, config, folder)
-        if config.lora_dropout and not lora.dropout:  # 0 is the default, so the user may not have chosen it
-            log.warning(
-                f"{folder} was trained with a dropout of {config.lora_dropout}, and model.lora turns that off. "
-                f"To keep it, set model.lora.dropout={config.lora_dropout}, or leave model.lora out."
-            )
-        config.lora_dropout = lora.dropout
+        if lora.dropout is not None:
+            config.lora_dropout = lora.dropout
     config.inference_mode = False
     if next(model.parameters()).is_meta:  # a model without values needs only the adapter's structure
         return get_peft_model(model, config)

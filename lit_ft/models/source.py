@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,13 +25,15 @@ from transformers.utils import is_mistral_common_available
 
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
 from lit_ft.common.options import as_list
-from lit_ft.models.digest import digest_of_tensors, hub_commit, weights_files
+from lit_ft.models.commits import Commits, branch_key, commit_to_read
+from lit_ft.models.digest import digest_of_files, weights_files
 from lit_ft.models.loading import Placement
 from lit_ft.models.quantize import DEQUANTIZED_FORMATS
 from lit_ft.models.vocabulary import TokenizerOptions, adapt_tokenizer
 from lit_ft.processing import proteins
 from lit_ft.processing.images import Vision
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # A fingerprint hashes this many evenly spaced byte ranges, of this size, from each weights file.
@@ -64,7 +66,7 @@ class ModelSource:
         allow_pickle: Whether weights may be read from pickled files.
         auto_class: The class that loads the model.
         option: The option that error messages name as the origin of `pretrained`.
-        pinned_commit: The commit on the Hub to read the base model at, wherever its revision points now.
+        pinned_commits: The commits on the Hub to read at, wherever their revisions point now.
     """
 
     pretrained: str | nn.Module | None
@@ -74,7 +76,7 @@ class ModelSource:
     allow_pickle: bool = False
     auto_class: AutoClass = transformers.AutoModelForCausalLM
     option: str = "model.pretrained"
-    pinned_commit: str | None = None
+    pinned_commits: Commits = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -95,17 +97,31 @@ class ModelSource:
         if cannot_be_hub_id and not path.is_dir():
             raise UsageError(f"{self.option}: the folder {path} does not exist.")
 
+        revision = self._adapter_commit or self.revision
         with as_usage_error(f"{self.option}: can't read {path}"):
-            config_file = transformers.utils.find_adapter_config_file(self.pretrained, revision=self.revision)
+            config_file = transformers.utils.find_adapter_config_file(self.pretrained, revision=revision)
             if config_file is None:
                 return None
             if not path.is_dir():
-                transformers.utils.cached_file(self.pretrained, _ADAPTER_WEIGHTS, revision=self.revision)
+                transformers.utils.cached_file(self.pretrained, _ADAPTER_WEIGHTS, revision=revision)
 
         folder = Path(config_file).parent
         if not ((folder / _ADAPTER_WEIGHTS).exists() or self.allow_pickle):
             raise UsageError(f"{path} has no {_ADAPTER_WEIGHTS}. To read a pickled one, set model.allow_pickle.")
         return folder
+
+    @cached_property
+    def _adapter_commit(self) -> str | None:
+        """The commit that the adapter's files are read at, or None if `pretrained` names no adapter on the Hub."""
+        if not isinstance(self.pretrained, str):
+            return None
+        return commit_to_read(self.pretrained, self.revision, self.pinned_commits, _ADAPTER_CONFIG)
+
+    def fetch_adapter_file(self, name: str) -> None:
+        """Download a file into the folder `adapter`, if the adapter is on the Hub and has such a file."""
+        if self._adapter_commit:
+            with suppress(OSError):
+                transformers.utils.cached_file(self.name, name, revision=self._adapter_commit)
 
     @property
     def has_adapter(self) -> bool:
@@ -128,14 +144,24 @@ class ModelSource:
         """The contents of the adapter's `adapter_config.json`, which are empty if there is no adapter folder."""
         if self.adapter is None:
             return {}
-        config_file = self.adapter / "adapter_config.json"
+        config_file = self.adapter / _ADAPTER_CONFIG
         with as_usage_error(f"{self.option}: can't read {config_file}"):
             return json.loads(config_file.read_text(encoding="utf-8"))
 
     @cached_property
     def commit(self) -> str | None:
         """The commit on the Hub that all the base model's files are read at, or None if it is not from the Hub."""
-        return self.pinned_commit or (hub_commit(*self.base) if isinstance(self.pretrained, str) else None)
+        return commit_to_read(*self.base, self.pinned_commits) if isinstance(self.pretrained, str) else None
+
+    @property
+    def commits(self) -> Commits:
+        """The commit of each repository on the Hub that the model is read from."""
+        commits = {}
+        if self._adapter_commit:
+            commits[branch_key(self.name, self.revision)] = self._adapter_commit
+        if self.commit:
+            commits[branch_key(*self.base)] = self.commit
+        return commits
 
     @property
     def _base_at_commit(self) -> tuple[str, str | None]:
@@ -145,13 +171,13 @@ class ModelSource:
 
     @cached_property
     def base_digest(self) -> str | None:
-        """A hash of a sample of each of the base model's tensors, or None if they don't come from safetensors files."""
-        return digest_of_tensors(weights_files(*self._base_at_commit)) if isinstance(self.pretrained, str) else None
+        """A hash of the base model's weights, or None if they don't come from safetensors files."""
+        return digest_of_files(weights_files(*self._base_at_commit)) if isinstance(self.pretrained, str) else None
 
     @cached_property
     def adapter_digest(self) -> str | None:
-        """The same hash of the adapter's tensors, or None if there is no adapter folder."""
-        return None if self.adapter is None else digest_of_tensors(list(self.adapter.glob(_ADAPTER_WEIGHTS)))
+        """The same hash of the adapter's weights, or None if there is no adapter folder."""
+        return None if self.adapter is None else digest_of_files(list(self.adapter.glob(_ADAPTER_WEIGHTS)))
 
     @property
     def adapter_scale(self) -> dict[str, object] | None:
@@ -159,7 +185,7 @@ class ModelSource:
         return None if self.adapter is None else {key: self._adapter_config.get(key) for key in _ADAPTER_SCALE_KEYS}
 
     @cached_property
-    def config(self) -> PreTrainedConfig:
+    def config(self) -> PreTrainedConfig | None:
         """The base model's config with the overrides applied, or None for a module that isn't from transformers."""
         if not isinstance(self.pretrained, str):
             config = getattr(self.pretrained, "config", None)
@@ -179,6 +205,12 @@ class ModelSource:
         for key in self.overrides.keys() & unused_kwargs.keys():
             check_choice("model.config", key, config.to_dict())
         return config
+
+    @property
+    def required_config(self) -> PreTrainedConfig:
+        """The config of a model that is known to be from transformers, as every model that is read from files is."""
+        assert self.config is not None
+        return self.config
 
     @property
     def _text_config(self) -> PreTrainedConfig | None:
@@ -229,11 +261,11 @@ class ModelSource:
         if self.adapter is None:
             return self._base_at_commit
         if (self.adapter / file).exists():
-            return self.name, self.revision
+            return self.name, self._adapter_commit
 
-        is_on_hub = not Path(self.name).is_dir()  # then the adapter may have files that aren't downloaded yet
-        if is_on_hub and transformers.utils.has_file(self.name, file, self.revision):
-            return self.name, self.revision
+        # An adapter on the Hub may have files that aren't downloaded yet.
+        if self._adapter_commit and transformers.utils.has_file(self.name, file, self._adapter_commit):
+            return self.name, self._adapter_commit
         return self._base_at_commit
 
     def fingerprint(self) -> str:
@@ -309,7 +341,7 @@ class ModelSource:
             return self.pretrained
 
         name, revision = self._base_at_commit
-        config = copy.deepcopy(self.config)
+        config = copy.deepcopy(self.required_config)
         stored_quantization = self._stored_quantization
         if placement is None:
             with as_usage_error(f"{self.option}: transformers can't build a model from the config of {name}"):
@@ -345,7 +377,7 @@ class ModelSource:
 
         multimodal_source = replace(self, auto_class=transformers.AutoModelForImageTextToText)
         placement = Placement(is_lazy=True) if with_values else None
-        return multimodal_source.model(multimodal_source.config.dtype or torch.float32, placement)
+        return multimodal_source.model(self.required_config.dtype or torch.float32, placement)
 
     @property
     def _loader_class(self) -> AutoClass:

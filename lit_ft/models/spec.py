@@ -9,9 +9,8 @@ from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.models.digest import hub_commit
+from lit_ft.models.commits import Commits
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions
@@ -94,6 +93,8 @@ class ModelSpec:
 
     If it is None, they are found as the weights load.
     """
+    teacher_commits: Commits = field(default_factory=dict)
+    """The commits on the Hub at which the objective reads its other models, if a checkpoint has recorded any."""
     nonce: str = field(default_factory=secrets.token_hex, repr=False)
     """A random cache key for the text that a model object generates. Unlike files, an object can't be identified."""
 
@@ -162,18 +163,12 @@ class ModelSpec:
         """Return a spec that reads its model from another source."""
         return replace(self, preprocessor=self.preprocessor.with_source(source))
 
-    def at_commit(self, base: str | None, commit: str | None) -> Self:
-        """Return a spec that reads its base at a commit, or this very spec if it does so already or has another base.
-
-        `base` and `commit` are what a run has recorded, and either may be None.
-        """
-        if base is None or commit is None or self.source.base[0] != base or self.source.commit in (None, commit):
+    def at_commits(self, commits: Commits) -> Self:
+        """Return a spec that reads the Hub at the commits that a run has recorded, or this spec if it does already."""
+        source = self.source
+        if not commits or all(commits.get(key, commit) == commit for key, commit in source.commits.items()):
             return self
-        if hub_commit(base, commit) is None:
-            log.warning(f"{base} was trained on at commit {commit}, which can't be read now.")
-            return self
-        log.info(f"{base} has moved on the Hub. It is read at commit {commit}, as it was in training.")
-        return self.with_source(replace(self.source, pinned_commit=commit))
+        return self.with_source(replace(source, pinned_commits={**source.pinned_commits, **commits}))
 
     def starting_model(self) -> Self:
         """Return the spec of the model as its source has it, without what is added or frozen for training.

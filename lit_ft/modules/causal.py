@@ -19,8 +19,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_ft._compat.lightning.trainer import requested_checkpoint, trainer_of
-from lit_ft.checkpoints import checkpoint_file
+from lit_ft._compat.lightning.trainer import trainer_of
 from lit_ft.checkpoints.model_check import check_loaded_model
 from lit_ft.common.batch import Batch, EvalBatch, Prediction
 from lit_ft.common.console import log
@@ -150,7 +149,8 @@ class CausalLM(TrainableModule):
         self.strict_loading = False  # checkpoints leave frozen weights out
         self.last_fit_folder = None
         self.lineage = Lineage()
-        self._may_train = True
+        self._has_restored_objective = False
+        self._restores_quantization = False
         self._purpose = Purpose.TRAIN
         self._engine: Engine | None = None
 
@@ -183,13 +183,13 @@ class CausalLM(TrainableModule):
         self.optim = optim
         self._keep_arguments({**self.arguments, "optim": optim})
 
-    def never_train(self) -> None:
+    def never_train(self, restore_quantization: bool = True) -> None:
         """Promise, before the weights load, that no fit will follow.
 
         A model without an adapter is then held in the compute dtype, and needs no fp32 master weights. An
-        adapter gets the config and the quantization that its base model had in training.
+        adapter gets the config that its base model had in training, and with `restore_quantization` its quantization.
         """
-        self._may_train = False
+        self._restores_quantization = restore_quantization
         self.spec = reloading.with_trained_config(self.spec)
         if self.spec.has_files and not self.spec.has_adapter:
             self._purpose = Purpose.EVALUATE
@@ -238,7 +238,7 @@ class CausalLM(TrainableModule):
 
     def _load(self, backend: Backend, compute_dtype: torch.dtype) -> Engine:
         """Return a new engine, whose network is made a submodule so that Lightning moves and wraps it."""
-        spec = reloading.at_trained_commit(self.spec)
+        spec = reloading.at_trained_commits(self.spec)
         engine = Engine.build(spec, backend, self._purpose, compute_dtype)
         if backend.rank == 0:
             reloading.warn_of_other_base(spec)
@@ -277,17 +277,10 @@ class CausalLM(TrainableModule):
         """The writer of rows for the data source named `self`, which stands for text from the starting model."""
         trainer = trainer_of(self)
         run_folder = Path(trainer.default_root_dir) if trainer else None
-        changed_model = self.engine if self.lineage.stages and self._starts_new_fit else None
+        run = active_run(trainer)
+        starts_from_present_weights = run is not None and run.is_fit and run.resumed_from is None
+        changed_model = self.engine if self.lineage.stages and starts_from_present_weights else None
         return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder, changed_model)
-
-    @property
-    def _starts_new_fit(self) -> bool:
-        """Whether the module is in a fit that starts from its present weights, and not from a checkpoint."""
-        run = active_run(trainer_of(self))
-        if run is None or not run.is_fit:
-            return False
-        ckpt_path = requested_checkpoint(run.trainer)
-        return ckpt_path is None or (ckpt_path == "last" and not checkpoint_file.saved_steps(run.folder))
 
     @property
     def _compute_dtype(self) -> torch.dtype:
@@ -302,7 +295,7 @@ class CausalLM(TrainableModule):
     def setup(self, stage: str) -> None:
         """Refuse options that can't be honoured, before any weights load."""
         refusals.check(self, fitting=stage == "fit")
-        if not (self._may_train or self.is_loaded):
+        if self._restores_quantization and not self.is_loaded:
             self.spec = reloading.with_trained_quantization(self.spec, backend_for(self.trainer))
 
     def configure_model(self) -> None:
@@ -384,22 +377,46 @@ class CausalLM(TrainableModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Build a module from a checkpoint as Lightning does. A sharded checkpoint, which is a folder, works too."""
+        """Build a module from a checkpoint as Lightning does, with the run's objective unless another is given.
+
+        A sharded checkpoint, which is a folder, works too.
+        """
         checkpoint = reloading.open_checkpoint(checkpoint_path)
         if checkpoint is None:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
-        if not kwargs.keys() & {"pretrained", "revision"}:
-            kwargs |= reloading.recorded_revision(checkpoint)
-        if checkpoint.path.is_dir():
-            overrides = {name: value for name, value in kwargs.items() if name not in _LIGHTNING_LOAD_ARGUMENTS}
-            module = cls(**{**checkpoint.contents["hyper_parameters"], **overrides})
-            module.engine.load_weights(checkpoint.weights, checkpoint.path)
-        else:
-            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        check_loaded_model(checkpoint, module.spec)
+        with reloading.loading_checkpoint(checkpoint):
+            if checkpoint.path.is_dir():
+                overrides = {name: value for name, value in kwargs.items() if name not in _LIGHTNING_LOAD_ARGUMENTS}
+                module = cls(**{**checkpoint.contents["hyper_parameters"], **overrides})
+                module.engine.load_weights(checkpoint.weights, checkpoint.path)
+            else:
+                module = super().load_from_checkpoint(checkpoint.path, *args, **kwargs)
+        check_loaded_model(checkpoint, module.spec, names_base=bool(kwargs.keys() & {"pretrained", "revision"}))
         module.lineage.move_to(checkpoint.record)
+
+        names_a_loss = "objective" in kwargs or any(module.arguments[name] for name in reloading.LOSS_OPTIONS)
+        if not names_a_loss and (objective := reloading.recorded_objective(checkpoint)):
+            module._set_objective(objective)
+            module._has_restored_objective = True
         return module
+
+    def drop_restored_objective(self) -> bool:
+        """Go back to the default objective if the present one came from a checkpoint, and return whether it did.
+
+        A data module calls this if its rows don't suit the objective, which the user has then not asked for.
+        """
+        if not self._has_restored_objective:
+            return False
+        log.info(f"The checkpoint's {type(self.objective).__name__} doesn't take these rows, and is left out.")
+        self._has_restored_objective = False
+        self._set_objective(None)
+        return True
+
+    def _set_objective(self, objective: Objective | None) -> None:
+        self.objective = objective or Supervised()
+        self.evaluation = Evaluation(self.objective, self.arguments["metrics"] or {}, self.generation)
+        self._keep_arguments({**self.arguments, "objective": objective})
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load this module's own state dict, or a checkpoint's, whose names are those of the transformers model."""

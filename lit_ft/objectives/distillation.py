@@ -111,6 +111,12 @@ class Distill(Objective):
 
     def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
         """Return the teacher's spec, and refuse a student that this teacher can't teach."""
+        if self._teacher_spec is not None:
+            pinned_spec = self._teacher_spec.at_commits(spec.teacher_commits)
+            if pinned_spec.source.commits != self._teacher_spec.source.commits:  # a run of an older teacher resumes
+                self._teacher_spec = None
+                self._teacher_model = None
+
         if self._teacher_spec is None:
             if spec.vision is not None:
                 raise UsageError("Distill's teacher reads no images. Train on its predictions instead.")
@@ -120,6 +126,7 @@ class Distill(Objective):
                 trust_remote_code=spec.source.trust_remote_code,
                 allow_pickle=spec.source.allow_pickle,
                 option="Distill.teacher",
+                pinned_commits=spec.teacher_commits,
             )
             teacher_spec = ModelSpec(Preprocessor(source, TokenizerOptions(None, {}, None, {})), quantize=self.quantize)
             self._check_vocabularies(spec.tokenizer.get_vocab(), teacher_spec.tokenizer.get_vocab())

@@ -1,6 +1,8 @@
 """Export a checkpoint of any strategy as a Hugging Face folder, in one process."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +12,12 @@ from lightning.pytorch import seed_everything
 import lit_ft
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.checkpoints.model_check import at_recorded_commit, check_model
+from lit_ft.checkpoints.model_check import at_recorded_commits, check_model
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.reporting import sequence_file
 from lit_ft.reporting.card import model_card
-from lit_ft.reporting.folder import read_run
+from lit_ft.reporting.folder import RunInfo, read_run
 from lit_ft.reporting.history import History
 from lit_ft.training.export import write_checkpoint
 
@@ -47,23 +49,33 @@ def _checkpoint_of_result(folder: Path) -> Path | None:
     newest checkpoint serves, with a warning if it trained further.
     """
     run = read_run(folder)
-    checkpoint = checkpoint_file.newest_intact(folder, up_to=run.get("exported_step"))
-    result_step = run.get("exported_step")
-    if result_step is None and (records := History.from_run_folder(folder).fit_records):
-        result_step = int(records[-1]["step"])
-    if checkpoint is None or result_step is None:
-        return checkpoint
+    result_step = _result_step(run)
+    checkpoint = checkpoint_file.newest_intact(folder, up_to=result_step)
+    if checkpoint is None:
+        return None
 
     saved_step = Checkpoint.open(checkpoint).step
-    if saved_step >= result_step:
-        return checkpoint
-    if run.get("status", "").startswith(("finished", "stopped early")):
+    if result_step is None:
+        with suppress(UsageError):  # a crash may have damaged metrics.csv, which the export doesn't need
+            records = History.from_run_folder(folder).fit_records
+            if records and (last_step := int(records[-1]["step"])) > saved_step:
+                log.warning(f"The run reached step {last_step}, but its newest checkpoint is of step {saved_step}.")
+    elif saved_step < result_step:
         raise UsageError(
             f"{folder} has no whole checkpoint of step {result_step}, whose weights are in {folder / 'model'}. "
             f"Use that folder, or resume the run with ckpt_path=last. To export step {saved_step}, name {checkpoint}."
         )
-    log.warning(f"The run reached step {result_step}, but its newest checkpoint is of step {saved_step}.")
     return checkpoint
+
+
+def _result_step(run: RunInfo) -> int | None:
+    """Return the step of the weights in a run's `model/`, or None if the run didn't finish.
+
+    The last row of `metrics.csv` can't say, because a restart may have undone its step.
+    """
+    if finished := re.match(r"finished after ([\d,]+) step", run.get("status", "")):
+        return int(finished[1].replace(",", ""))
+    return run.get("exported_step")
 
 
 def write_export(
@@ -94,7 +106,7 @@ def write_export(
             f"{checkpoint.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
     module = getattr(lit_ft, checkpoint.model_class)(**options)
-    spec = at_recorded_commit(module.spec, checkpoint)
+    spec = at_recorded_commits(module.spec, checkpoint.record)
 
     merge = merge or spec.exports_merged or (merge_any_adapter and spec.has_adapter)
     check_model(checkpoint, spec, needs_start=blend is not None, way_out="Name the right one with --pretrained.")

@@ -238,7 +238,13 @@ class TaskSequence:
                     f"The files of {task.folder} have changed since {self.folder} began. {_USE_ANOTHER_FOLDER}"
                 )
 
-        if changed := changed_settings(stored["settings"], self._settings()):
+        changed = changed_settings(stored["settings"], self._settings())
+        added = {name.partition(".")[0] for name in changed if name not in stored["settings"]}
+        changed_in_place = [name for name in changed if name in stored["settings"]]
+        if added and not changed_in_place and not stored.get("recipes_add_up"):
+            # Under the release that began this sequence, a later recipe dropped an earlier one's callbacks.
+            log.warning(f"{self.folder} began without {' and '.join(sorted(added))}, and goes on with it.")
+        elif changed:
             refusal = f"{self.folder} holds a sequence with another {changed[0]}. {_USE_ANOTHER_FOLDER}"
             if "model.pretrained" in changed:
                 raise UsageError(refusal)
@@ -398,6 +404,7 @@ class TaskSequence:
             "measured": self.measured,
             "digests": self._digests,
             "settings": self._settings(),
+            "recipes_add_up": True,
         }
 
     def _write_results(self) -> None:

@@ -61,6 +61,8 @@ def collect_settings(
         if name not in _IGNORED_OPTIONS
     }
     settings["seed"] = run_seed()
+    if lora := model.options["lora"]:  # earlier releases stored a dropout that was not set as 0
+        settings["model.lora"] = {**lora, "dropout": lora.get("dropout") or 0.0}
     return json.loads(json.dumps(to_serializable(settings)))
 
 

@@ -62,7 +62,8 @@ def attach(module: TrainableModule) -> list[Callback]:
     if trainer.checkpoint_callbacks and checkpoints_of(run) is None:
         user_callbacks.append(Checkpoints())  # it stays after the run, for `best_model_path`
     averages = _weight_averages(run, user_callbacks)
-    first_callbacks = [FailureWatch(), Prepare(run), Resume(run), *averages, MetricsLog(run), Results(run)]
+    resume = Resume(run)
+    first_callbacks = [FailureWatch(), Prepare(run), resume, *averages, MetricsLog(run), Results(run)]
     vars(trainer).update(lit_ft_run=run, callbacks=[*first_callbacks, *_replace_defaults(trainer, user_callbacks)])
     step_control = StepControl(run)
 
@@ -71,6 +72,7 @@ def attach(module: TrainableModule) -> list[Callback]:
     cleanup.callback(setattr, run, "is_over", True)
     cleanup.enter_context(overriding([*_trainer_settings(trainer), *tuner_overrides, *for_own_loaders(trainer)]))
     cleanup.enter_context(overriding(override for average in averages for override in average.overrides()))
+    cleanup.enter_context(overriding(resume.overrides()))
     cleanup.enter_context(without_unactionable_warnings())
     run.loop = cleanup.enter_context(step_loop(trainer, step_control.after_step))
     cleanup.enter_context(overriding(_out_of_memory_retries(run)))

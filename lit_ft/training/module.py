@@ -59,6 +59,10 @@ class TrainableModule(NotesCheckpointPath):
         """Return what a data module needs to know of the model."""
         raise NotImplementedError
 
+    def drop_restored_objective(self) -> bool:
+        """Go back to the default objective if the present one came from a checkpoint, and return whether it did."""
+        raise NotImplementedError
+
     def set_optim(self, optim: Optim) -> None:
         """Use other optimizer options from the next fit on."""
         raise NotImplementedError

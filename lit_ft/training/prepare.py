@@ -72,15 +72,8 @@ def prepare_model(run: Run) -> None:
 def _set_up_objective(run: Run) -> None:
     """Let the objective look at the starting model, and warn if its scores would compare that model with itself."""
     module = run.module
-    has_reference = module.lineage.reference_of(module.objective) is not None
-    if run.keeps_reference is None:
-        continues_last_fit = run.resumed_from is not None and run.resumed_from == module.last_fit_folder
-        is_new_fit = run.is_fit and not continues_last_fit
-    else:
-        is_new_fit = not run.keeps_reference and (run.is_fit or has_reference)
-
-    module.objective.setup(module.engine, run.data, is_new_fit=is_new_fit)
-    if is_new_fit or not has_reference:
+    module.objective.setup(module.engine, run.data, is_new_fit=run.renews_objective)
+    if run.renews_objective or module.lineage.reference_of(module.objective) is None:
         module.lineage.note_reference(module.objective)
 
     is_trained = run.is_fit or run.resumed_from or module.last_fit_folder

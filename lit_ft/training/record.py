@@ -16,7 +16,7 @@ _LOCATION_ARGUMENTS = ("teacher", "reference", "state")
 
 
 def build_record(run: Run) -> RunRecord:
-    """Return the record of a run that starts from the module's present weights. It reads a sample of each tensor."""
+    """Return the record of a run that starts from the module's present weights."""
     module = run.module
     source = module.spec.source
     extensions = [callback for callback in callbacks_of(run.trainer) if isinstance(callback, Extension)]
@@ -27,6 +27,7 @@ def build_record(run: Run) -> RunRecord:
         version=VERSION,
         base=source.base[0] or None,
         commit=source.commit,
+        commits=dict(source.commits),
         base_digest=source.base_digest,
         adapter_digest=source.adapter_digest,
         adapter_scale=source.adapter_scale,
@@ -34,6 +35,8 @@ def build_record(run: Run) -> RunRecord:
         quantize=module.spec.quantize,
         objective=type(module.objective).__name__,
         objective_settings=_settings_of(module.objective),
+        teacher=teachers[0].name if teachers else None,
+        teacher_commits={key: commit for teacher in teachers for key, commit in teacher.commits.items()},
         teacher_digests=[digest for teacher in teachers for digest in (teacher.base_digest, teacher.adapter_digest)],
         guards={guard.guard_name: _settings_of(guard) for guard in extensions if guard.guard_name},
         optim=to_serializable(module.optim),

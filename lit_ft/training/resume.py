@@ -6,6 +6,7 @@ is `EarlyStopWithRestart`'s rollback of a diverged run to an earlier checkpoint.
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import ENCODING_VERSION, Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
+from lit_ft.common.overrides import Override
 from lit_ft.common.remote import local_path
 from lit_ft.reporting import folder
 from lit_ft.reporting.history import History
@@ -26,7 +28,7 @@ from lit_ft.training.module import TrainableModule
 from lit_ft.training.record import build_record, log_changes, record_at
 from lit_ft.training.run import Run, RunCallback, run_of
 from lit_ft.training.signals import requeued_job
-from lit_ft.training.starting_model import check_starting_model, restore_reference
+from lit_ft.training.starting_model import check_starting_model, pin_commits, restore_objective
 from lit_ft.training.weight_average import UNAVERAGED_KEY, weight_average_of
 
 
@@ -38,10 +40,26 @@ class Resume(RunCallback):
 
     _checkpoint: Checkpoint | None = None
     """The checkpoint that the run starts from, until it has been restored."""
+    _has_folder = False
 
-    def setup(self, trainer: Trainer, *_: object, stage: str) -> None:
-        """Choose the folder and open the checkpoint, and refuse one of another model or run before weights load."""
-        run = self.run
+    def overrides(self) -> Iterator[Override]:
+        """Yield the override that opens the checkpoint before the data is set up, which is before any callback is.
+
+        The checkpoint says at which commit the tokenizer is read, and that self-generated rows exist already.
+        """
+        set_up_data = self.run.data.setup
+
+        def setup(stage: str) -> None:
+            if not self._has_folder:  # a callback may set the data up again
+                self._has_folder = True
+                self._open_folder_and_checkpoint()
+            set_up_data(stage)
+
+        yield self.run.data, "setup", setup
+
+    def _open_folder_and_checkpoint(self) -> None:
+        """Choose the run's folder, open any checkpoint, and pin the models to its commits. All ranks call this."""
+        run, trainer = self.run, self.run.trainer
         ckpt_path = lightning.requested_checkpoint(trainer)
         if ckpt_path is not None and "://" in ckpt_path:  # on every rank, because nodes may not share a cache
             ckpt_path = str(local_path(ckpt_path, "ckpt_path"))
@@ -55,13 +73,20 @@ class Resume(RunCallback):
                 log.info(f"{run_folder} has no checkpoint yet, so the run starts from the beginning.")
             return
         self._checkpoint = Checkpoint.open(path)
-        check_starting_model(run, self._checkpoint, stage)
         run.resumed_from = path.resolve().parent.parent
         run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
-        if run.is_fit and self._checkpoint.check_run(run.identity()):
-            self._checkpoint.check_row_counts(run.facts())
-        if run.module.objective.compares_with_start and stage != "predict":
-            restore_reference(run, self._checkpoint)
+        pin_commits(run.module, self._checkpoint.record)
+
+    def setup(self, *_: object, stage: str) -> None:
+        """Refuse a checkpoint of another model or run, before any weights load."""
+        run, checkpoint = self.run, self._checkpoint
+        if checkpoint is None:
+            return
+        check_starting_model(run, checkpoint, stage)
+        if run.is_fit:
+            checkpoint.check_run(run.identity())
+        if stage != "predict":
+            restore_objective(run, checkpoint)
 
     def _claim_folder(self, named_folder: str | None, ckpt_path: str | None) -> tuple[Path, Path | None]:
         """Choose and lock the run's folder, and return it with the checkpoint to start from, if there is one.
@@ -91,12 +116,8 @@ class Resume(RunCallback):
         if checkpoint is None:
             return
         # This is checked again, now that callbacks have added their data.
-        has_other_tokens = checkpoint.check_run(run.identity())
-        if has_other_tokens:
-            log.warning(
-                f"{checkpoint.path} was trained on other tokens. Its release encoded some rows differently, which "
-                "would explain that, and the run goes on. If you have changed the data, stop it and start a new run."
-            )
+        if checkpoint.check_run(run.identity()):
+            _warn_of_other_tokens(run, checkpoint)
         run.record = replace(record, stages_in_memory=run.module.lineage.start_of(checkpoint.record))
         log_changes(checkpoint.record, record, checkpoint.path)
 
@@ -139,6 +160,19 @@ class Resume(RunCallback):
             run.module.lineage.move_to(record_at(run, step))
 
     on_exception = teardown
+
+
+def _warn_of_other_tokens(run: Run, checkpoint: Checkpoint) -> None:
+    """Warn that a run of an earlier release goes on with other tokens, or other rows, than it had."""
+    message = (
+        f"{checkpoint.path} was trained on other tokens. Its release read or encoded some rows differently, which "
+        "would explain that, and the run goes on. If you have changed the data, stop it and start a new run."
+    )
+    if change := checkpoint.change_of_row_counts(run.facts()):
+        message += f" The number of {change}, so this epoch may repeat or leave out some rows."
+        if run.data.val_split:
+            message += " data.val_split now holds out rows that may have been trained on."
+    log.warning(message)
 
 
 def move_to(run: Run, checkpoint: Checkpoint) -> None:
@@ -191,6 +225,8 @@ def _options_to_rebuild(module: TrainableModule) -> dict[str, object]:
     """
     spec, adapter = module.spec, module.engine.loaded.adapter
     options = {name: value for name, value in module.options.items() if not is_placeholder(value)}
+    if options.get("objective"):  # a user's dataclass has become a dict, from which no objective can be built
+        del options["objective"]
     if options.get("chat_template"):  # its file may be gone when the checkpoint is opened
         options["chat_template"] = spec.tokenizer.chat_template
     if spec.untrained_tokens and adapter is not None:  # they were found from the data, which may be gone too

@@ -60,8 +60,8 @@ class Run:
 
         self.resumed_from: Path | None = None
         """The folder of the run whose checkpoint this one starts from."""
-        self.keeps_reference: bool | None = None
-        """Whether the reference that the objective has is that checkpoint's. None if there is no such question."""
+        self.renews_objective = self.is_fit
+        """Whether the objective must look at the starting model anew, and not use what it kept from an earlier run."""
         self.record: RunRecord | None = None
         """What a fit is, once it has started."""
         self.untrained_tokens: list[int] | None = None

@@ -5,23 +5,28 @@ from dataclasses import replace
 from torch import nn
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.checkpoints.model_check import at_recorded_commit, check_model
+from lit_ft.checkpoints.model_check import at_recorded_commits, check_model
+from lit_ft.checkpoints.record import RunRecord, Stage
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
+from lit_ft.training.module import TrainableModule
 from lit_ft.training.record import stages_of_export
 from lit_ft.training.run import Run
 
 
+def pin_commits(module: TrainableModule, record: RunRecord) -> None:
+    """Have a module read the Hub at a run's commits. Weights that it has loaded already stay, and are checked."""
+    if module.is_loaded:
+        record = replace(record, commits={})
+    module.spec = at_recorded_commits(module.spec, record)
+
+
 def check_starting_model(run: Run, checkpoint: Checkpoint, stage: str) -> None:
-    """Move the module's base to the recorded commit, and refuse a model that the checkpoint doesn't belong to.
+    """Refuse a model that the checkpoint doesn't belong to.
 
     All ranks call this together. `stage` is the trainer's call, such as `fit`.
     """
     module = run.module
-    if not module.is_loaded and (pinned := at_recorded_commit(module.spec, checkpoint)) is not module.spec:
-        module.spec = pinned
-        run.data.setup(stage)  # the rows were encoded with the tokenizer of the newer commit
-
     record, source = checkpoint.record, module.spec.source
     stages = [*record.stages, *(record.stages_in_memory or [])]
     if record.stages_in_memory and stages == stages_of_export(source.name):
@@ -40,23 +45,29 @@ def check_starting_model(run: Run, checkpoint: Checkpoint, stage: str) -> None:
         )
 
 
-def restore_reference(run: Run, checkpoint: Checkpoint) -> None:
-    """See to it that the objective compares the model with the weights from which the checkpoint's run started.
-
-    A checkpoint doesn't hold those. The objective may have kept them, or the module may still have them, or else they
-    are loaded again.
-    """
-    module = run.module
-    lineage, objective = module.lineage, module.objective
-    start = lineage.start_of(checkpoint.record)
-
-    # Without a copy of the weights, a reference knows only the rows of the run that made it.
-    knows_rows = objective.weight_copies > 0 or not run.is_fit or run.resumed_from == module.last_fit_folder
-    run.keeps_reference = knows_rows and lineage.reference_of(objective) == start
-    if run.keeps_reference or lineage.stages == start:
+def restore_objective(run: Run, checkpoint: Checkpoint) -> None:
+    """Decide whether what the objective has kept from the module's earlier runs holds for the checkpoint's run."""
+    module, objective = run.module, run.module.objective
+    continues_last_fit = run.resumed_from == module.last_fit_folder
+    if not objective.compares_with_start:
+        run.renews_objective = run.is_fit and not continues_last_fit
         return
 
-    refusal = f"{type(objective).__name__} compares the model with the weights that {checkpoint.path} started from"
+    start = module.lineage.start_of(checkpoint.record)
+    # Without a copy of the weights, a reference knows only the rows of the run that made it.
+    knows_rows = objective.weight_copies > 0 or not run.is_fit or continues_last_fit
+    run.renews_objective = not (knows_rows and module.lineage.reference_of(objective) == start)
+    if run.renews_objective and module.lineage.stages != start:
+        _return_to_start(module, checkpoint, start)
+
+
+def _return_to_start(module: TrainableModule, checkpoint: Checkpoint, start: list[Stage]) -> None:
+    """Have the module load the weights that a checkpoint's run started from, which the checkpoint doesn't hold.
+
+    `start` is what had changed those weights in memory. That can't be repeated, so it is refused.
+    """
+    objective = type(module.objective).__name__
+    refusal = f"{objective} compares the model with the weights that {checkpoint.path} started from"
     if start:
         raise UsageError(
             f"{refusal}, which an earlier fit or checkpoint had changed. Get those weights back first, "

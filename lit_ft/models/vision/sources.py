@@ -15,7 +15,8 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, as_usage_error, check_choice
-from lit_ft.models.digest import digest_of_tensors, weights_files
+from lit_ft.models.commits import Commits
+from lit_ft.models.digest import digest_of_files, weights_files
 from lit_ft.models.loading import Placement
 from lit_ft.models.source import ModelSource
 from lit_ft.models.vocabulary import TokenizerOptions, resize_vocabulary
@@ -71,7 +72,7 @@ class NativeSource(ModelSource):
             tokenizer.chat_template = _JOIN_CONTENT.replace(IMAGE_MARKER, str(processor.image_token)) + chat.template
         processor.tokenizer = tokenizer
         processor.chat_template = tokenizer.chat_template
-        return Vision(processor, self.config.image_token_id)
+        return Vision(processor, self.required_config.image_token_id)
 
 
 @dataclass
@@ -97,6 +98,7 @@ class ComposedSource(ModelSource):
             allow_pickle=self.allow_pickle,
             auto_class=transformers.AutoModel,
             option="model.vision_encoder",
+            pinned_commits=self.pinned_commits,
         )
         source.config = getattr(source.config, "vision_config", source.config)  # CLIP comes with a text encoder
         if not isinstance(getattr(source.config, "patch_size", None), int):
@@ -117,10 +119,10 @@ class ComposedSource(ModelSource):
     @cached_property
     def _processor_and_image_tokens(self) -> tuple[ProcessorMixin, int]:
         """A Llava processor around the encoder's image processor, and the number of tokens that an image takes."""
-        patch_size = self._encoder_source.config.patch_size
+        patch_size = self._encoder_source.required_config.patch_size
         with as_usage_error(f"model.vision_encoder: can't load an image processor from {self.encoder}"):
             image_processor = transformers.AutoImageProcessor.from_pretrained(
-                self.encoder, trust_remote_code=self.trust_remote_code
+                self.encoder, revision=self._encoder_source.commit, trust_remote_code=self.trust_remote_code
             )
         processor = transformers.LlavaProcessor(
             image_processor, self._tokenizer, patch_size, chat_template=self._tokenizer.chat_template
@@ -201,10 +203,15 @@ class ComposedSource(ModelSource):
             tie_word_embeddings=is_tied,
         )
 
+    @property
+    def commits(self) -> Commits:
+        """The commits of the language model and the encoder, as far as they are from the Hub."""
+        return {**super().commits, **self._encoder_source.commits}
+
     @cached_property
     def base_digest(self) -> str | None:
         """The digests of the language model and the encoder, or None if either has none."""
-        digests = [digest_of_tensors(weights_files(*self._base_at_commit)), self._encoder_source.base_digest]
+        digests = [digest_of_files(weights_files(*self._base_at_commit)), self._encoder_source.base_digest]
         return " with ".join(map(str, digests)) if all(digests) else None
 
     def fingerprint(self) -> str:
