@@ -103,7 +103,7 @@ class HubDataset:
         parts = [(download(list(urls_by_split[part.splitname])), part.from_, part.to) for part in slices]
         exact_rows = partial(_rows_of_files, parts)
 
-        # `datasets` also takes layouts that are no rows as they stand, such as an object with a list for each column.
+        # `datasets` also makes rows of what has other columns or none, such as an agent's trace or bare values.
         return dataset, exact_rows if _starts_alike(exact_rows(dataset), dataset) else None
 
     def _warn_of_guesses(self, columns: Iterable[str]) -> None:
@@ -129,16 +129,12 @@ def _rows_of_files(parts: list[tuple[list[str], int, int]], _dataset: object) ->
 
 
 def _starts_alike(rows: Iterator[object], dataset: "Dataset") -> bool:
-    """Return whether the first of some rows has the data set's columns, with lists where the data set has them."""
+    """Return whether the first of some rows can be read, and has only columns that the data set has."""
     try:
         cells = next(rows, None)
     except UsageError:
         return False
-    if not isinstance(cells, Mapping):
-        return False
-    loaded = dataset[0]
-    list_columns = [column for column, cell in cells.items() if isinstance(cell, list)]
-    return cells.keys() <= loaded.keys() and all(isinstance(loaded[column], list) for column in list_columns)
+    return isinstance(cells, Mapping) and cells.keys() <= set(dataset.column_names)
 
 
 def _guessed_csv_columns(dataset: "AnyDataset") -> dict[str, bool]:

@@ -99,10 +99,10 @@ def test_json_that_datasets_loads_is_read_as_the_file_is(name, text, split, stre
     assert [str(row["completion"]) for row in rows] == ["4", "1.10", "7"][first:]
 
 
-def test_json_with_a_list_for_each_column_is_left_to_datasets():
+def test_json_that_holds_no_rows_is_left_to_datasets():
     Path("set").mkdir()
-    Path("set/train.json").write_text(json.dumps({"prompt": ["a", "b"], "completion": [0.5, 1.5]}, indent=1))
-    assert cells("set:train") == list(datasets.load_dataset("set", split="train"))
+    Path("set/train.json").write_text("[0.5, 1.5]")
+    assert cells("set:train") == [{"text": 0.5}, {"text": 1.5}]
 
 
 @pytest.mark.parametrize(
