@@ -53,6 +53,9 @@ class LayeredCallbacks(argparse.Action):
             self._merge(config, entries, from_recipe=layer == "recipe")
         elif not entries:
             self._recipe_classes = set()
+            if config.get(_KEY) is None:  # unlike an empty list, this is what a printed config has by default
+                for earlier in self._earlier:
+                    self._warn_of_loss(_class_of(earlier))
 
     def _merge(self, config: Namespace, entries: list[Namespace], from_recipe: bool) -> None:
         """Put the earlier callbacks that must stay in front of `entries`, which are what a layer has left."""
@@ -66,16 +69,21 @@ class LayeredCallbacks(argparse.Action):
                     self.warnings.append(f"A recipe's {cls.__name__} takes the place of the one that was set before.")
             elif from_recipe or cls in self._recipe_classes:
                 kept.append(earlier)
-            elif issubclass(cls, Extension):
-                self.warnings.append(
-                    f"{cls.__name__} is left out, because a later {_KEY} replaces the list. "
-                    f"To add to the list, write `callbacks+:` in a file, or --{_KEY}+."
-                )
+            else:
+                self._warn_of_loss(cls)
 
         if from_recipe:
             self._recipe_classes |= {_class_of(entry) for entry in entries if entry not in self._earlier}
         if kept:
             config[_KEY] = [*kept, *entries]
+
+    def _warn_of_loss(self, cls: type[Callback]) -> None:
+        """Note that a layer has dropped a callback of this class, if it is one of lit-ft's."""
+        if issubclass(cls, Extension):
+            self.warnings.append(
+                f"{cls.__name__} is left out, because a later {_KEY} replaces the list. "
+                f"To add to the list, write `callbacks+:` in a file, or --{_KEY}+."
+            )
 
 
 def _with_flags(arguments: list[str]) -> Iterator[str]:

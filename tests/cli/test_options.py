@@ -63,6 +63,11 @@ def test_among_a_users_files_the_later_list_wins_and_a_lost_guard_is_named(cli):
     assert "EWC is left out" in cli("fit", "-c", "ewc.yaml", "-c", "saves.yaml", "--model.pretrained=./absent")[2]
 
 
+def test_a_guard_that_a_printed_configs_null_removes_is_named(cli):
+    Path("printed.yaml").write_text("trainer: {callbacks: null}")
+    assert "LwF is left out" in cli("fit", "-c", "keep", "-c", "printed.yaml", "--model.pretrained=./absent")[2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
@@ -84,3 +89,8 @@ def test_a_bad_option_gets_one_line_with_its_cause(cli, llama, line, message):
     status, _, messages = cli("fit", "--model.pretrained", llama, "--data.train", rows, *line.split())
     error = messages[messages.index("error: ") :]
     assert status == 2 and message in error and len(error.splitlines()) == 1, messages
+
+
+def test_chat_refuses_a_negative_temperature_before_it_looks_for_the_model(cli):
+    status, _, messages = cli("chat", "./absent", "--temperature=-1")
+    assert status == 2 and "temperature must be a number above 0" in messages
