@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
@@ -16,15 +15,15 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from lit_ft._compat.lightning.strategies import DataParallelOnly
 from lit_ft._compat.torch import set_timeout, timeout_of
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor, broadcast_from_rank_zero
+from lit_ft.parallel.one_file import SavesOneFile
 from lit_ft.parallel.sharding import Sharding
 
 
-class FSDP2Strategy(DataParallelOnly):
+class FSDP2Strategy(SavesOneFile, DataParallelOnly):
     """Lightning's strategy for FSDP2, which leaves sharding, placing and saving the model to lit-ft.
 
     Args:
@@ -42,18 +41,6 @@ class FSDP2Strategy(DataParallelOnly):
 
     def model_to_device(self) -> None:
         """Do nothing, because `FSDPBackend.shard_model` has placed everything."""
-
-    def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        """Return no weights. The LightningModule adds them to a checkpoint, in one form for all strategies."""
-        return {}
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """Return no state. The LightningModule adds it to a checkpoint, in one form for all strategies."""
-        return {}
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Save one ordinary file from rank 0, and not a distributed checkpoint."""
-        Strategy.save_checkpoint(self, *args, **kwargs)
 
 
 class FSDPBackend(Backend):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lit_ft._compat.lightning.strategies import OpenDeepSpeed
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.overrides import overriding
+from lit_ft.parallel.one_file import SavesOneFile
 from lit_ft.parallel.sharding import Sharding
 
 # Keys of a DeepSpeed config that would change the result, and the option that does their job.
@@ -31,7 +32,7 @@ _CPU_BUCKET_SIZE = 5_000_000
 _CPU_GATHERED_WEIGHTS = 10_000_000
 
 
-class ZeROStrategy(OpenDeepSpeed):
+class ZeROStrategy(SavesOneFile, OpenDeepSpeed):
     """Lightning's DeepSpeed strategy, made to run on a CPU too and to leave sharding, loading and saving to lit-ft."""
 
     config: dict[str, Any]
@@ -190,15 +191,3 @@ class ZeROStrategy(OpenDeepSpeed):
         self.model = module
         with overriding([(module, "cpu", lambda: module)] if self.zero_stage_3 else []):
             super().teardown()
-
-    def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        """Return no weights. The LightningModule adds them to a checkpoint, in one form for all strategies."""
-        return {}
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """Return no state. The LightningModule adds it to a checkpoint, in one form for all strategies."""
-        return {}
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Save one ordinary file from rank 0, and not DeepSpeed's folder."""
-        Strategy.save_checkpoint(self, *args, **kwargs)
