@@ -108,10 +108,10 @@ def growth():
     return f"four times the examples take {whole_seconds / quarter_seconds:.1f}× the time"
 
 
-def time_python(*arguments, status=0):
-    """Return the seconds that Python takes with these arguments. It must exit with `status`."""
+def time_python(*arguments):
+    """Return the seconds that Python takes with these arguments."""
     start = time.perf_counter()
-    assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == status
+    subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
     return time.perf_counter() - start
 
 
@@ -133,7 +133,6 @@ def start_up():
             "preview": time_python("-m", "lit_ft", "preview", *options),
             "plan": time_python("-m", "lit_ft", "plan", *options),
             "--help": time_python("-m", "lit_ft", "--help"),
-            "a mistyped option": time_python("-m", "lit_ft", "fit", *options, "--data.batchsize=2", status=2),
         }
     return "; ".join(f"{name} {duration:.2f} s" for name, duration in seconds.items())
 

@@ -13,14 +13,15 @@ quieten_dependencies()
 lines = Path(__file__).with_name("orders.jsonl").read_text(encoding="utf-8").splitlines()
 rows = [json.loads(line) for line in lines]
 
-data = FineTuneData(train={"orders": rows[4:]}, val_split=16, predict=rows[:4])
+data = FineTuneData(train={"orders": rows[4:]}, val_split=16)
+unseen = FineTuneData(predict=rows[:4])
 model = CausalLM("HuggingFaceTB/SmolLM2-135M", lora={"r": 16}, optim={"lr": 2e-3}, generation={"max_new_tokens": 32})
 trainer = Trainer(max_epochs=2, devices=1, precision=default_precision("auto"), logger=False)
 
 # `predict` returns a list of batches, and the four orders fit in one.
-[before] = trainer.predict(model, data)
+[before] = trainer.predict(model, unseen)
 trainer.fit(model, data)
-[after] = trainer.predict(model, data)
+[after] = trainer.predict(model, unseen)
 
 for old, new in zip(before, after, strict=True):
     print(f"\n{old.prompt.splitlines()[0]}")
