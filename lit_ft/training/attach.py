@@ -23,7 +23,7 @@ from lit_ft import parallel
 from lit_ft._compat.lightning import trainer as lightning
 from lit_ft._compat.lightning.closures import closure_override
 from lit_ft._compat.lightning.loop import step_loop
-from lit_ft.common.console import log, without_unactionable_warnings
+from lit_ft.common.console import without_unactionable_warnings
 from lit_ft.common.overrides import Override, overriding
 from lit_ft.data.own_loaders import for_own_loaders
 from lit_ft.parallel import Backend
@@ -39,8 +39,9 @@ from lit_ft.training.results import Results
 from lit_ft.training.resume import Resume
 from lit_ft.training.run import Run, active_run, callbacks_of
 from lit_ft.training.step_control import StepControl
+from lit_ft.training.stochastic_average import StochasticAverage
 from lit_ft.training.tuning import Tuning
-from lit_ft.training.weight_average import WeightAverage
+from lit_ft.training.weight_average import RunningAverage, WeightAverage
 
 # cuDNN's attention is left out, because it would build a plan for each new sequence length.
 _CUDA_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -81,12 +82,12 @@ def attach(module: TrainableModule) -> list[Callback]:
 
 
 def _weight_averages(run: Run, callbacks: list[Callback]) -> list[WeightAverage]:
-    """Return what keeps the average for each `WeightAveraging` callback of a fit, and warn of the older callback."""
+    """Return what stands in for each of Lightning's callbacks that average a fit's weights. The first one's counts."""
     if not run.is_fit:
         return []
-    if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
-        log.warning("StochasticWeightAveraging's average is neither scored nor exported. WeightAveraging's is.")
-    return [WeightAverage(run, callback) for callback in callbacks if isinstance(callback, WeightAveraging)]
+    running = [RunningAverage(run, callback) for callback in callbacks if isinstance(callback, WeightAveraging)]
+    stochastic = [callback for callback in callbacks if isinstance(callback, StochasticWeightAveraging)]
+    return [*running, *(StochasticAverage(run, callback) for callback in stochastic)]
 
 
 def _replace_defaults(trainer: Trainer, callbacks: list[Callback]) -> Iterator[Callback]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from lit_ft.compute.budget import peak_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
@@ -60,7 +60,7 @@ def build_memory_config(
         return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=groups_per_batch * longest)
 
     callback_copies = sum(callback.weight_copies for callback in callbacks if isinstance(callback, Extension))
-    callback_copies += sum(isinstance(callback, WeightAveraging) for callback in callbacks)
+    callback_copies += sum(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks)
     return MemoryConfig(
         "cpu",
         torch.float32,

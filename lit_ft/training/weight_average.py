@@ -8,9 +8,10 @@ trained weights. The average is what is scored, exported and stored as a checkpo
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from lit_ft._compat.lightning import averaging
 from lit_ft.checkpoints.checkpoint import Checkpoint
@@ -25,28 +26,30 @@ _COUNT_KEY = "averaged_count"
 
 
 class WeightAverage(RunCallback):
-    """Keeps a fit's average, and puts it into the model for each validation and at the end."""
+    """Keeps a fit's average, and puts it into the model for each validation and at the end.
 
-    def __init__(self, run: Run, callback: WeightAveraging) -> None:
-        super().__init__(run)
-        self._callback = callback
-        self._is_in_model = False
-        """Whether the model holds the average, while the average's tensors hold the optimizer's weights."""
+    A subclass stands for one of Lightning's callbacks, and decides when the average is updated.
+    """
+
+    _is_in_model = False
+    """Whether the model holds the average, while the average's tensors hold the optimizer's weights."""
 
     def overrides(self) -> Iterator[Override]:
         """Yield the changes to Lightning's callback that leave the averaging to this one."""
-        return averaging.scheduling_only(self._callback, self)
+        raise NotImplementedError
 
-    def setup(self, trainer: Trainer, *_: object, **__: object) -> None:
-        """Refuse a second average, since only one can be exported."""
-        if sum(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer)) > 1:
-            raise UsageError("A run takes one WeightAveraging callback. Remove the others.")
+    def _build_average(self, weights: nn.Module) -> AveragedModel:
+        """Return an average of a module's parameters, as Lightning's callback asks for it."""
+        raise NotImplementedError
+
+    def _seek(self, step: int) -> None:
+        """Go on with the updates that follow `step`, although later steps may have been seen."""
 
     def on_fit_start(self, *_: object) -> None:
         """Make an average that has no updates yet."""
-        self._average = averaging.build_average(self._callback, self._as_module())
+        self._average = self._build_average(self._as_module())
         self._tensors = dict(zip(self._masters(), (weight.data for weight in self._average.parameters()), strict=True))
-        averaging.seek(self._callback, self.run.trainer.global_step)
+        self._seek(self.run.trainer.global_step)
 
     def update_parameters(self, model: nn.Module) -> None:
         """Add the present weights to the average. Lightning's callback calls this when an update is due."""
@@ -82,7 +85,7 @@ class WeightAverage(RunCallback):
         self._average.n_averaged.fill_(checkpoint.contents.get(_COUNT_KEY, 0))
         for name, parameter in self.run.module.engine.trainable().items():
             self._tensors[name].copy_(self.run.backend.shard_of(parameter, checkpoint.weights[name]))
-        averaging.seek(self._callback, checkpoint.step)
+        self._seek(checkpoint.step)
 
     def _masters(self) -> dict[str, Tensor]:
         """Return views of this rank's shards of the trained weights, by name."""
@@ -101,6 +104,40 @@ class WeightAverage(RunCallback):
             self._tensors[name].copy_(from_model)
         self.run.backend.sync_from_masters()
         self._is_in_model = not self._is_in_model
+
+
+class RunningAverage(WeightAverage):
+    """The average of a `WeightAveraging` callback, which itself says when an update is due."""
+
+    def __init__(self, run: Run, callback: WeightAveraging) -> None:
+        super().__init__(run)
+        self._callback = callback
+
+    def overrides(self) -> Iterator[Override]:
+        """Yield the changes to Lightning's callback that leave the averaging to this one."""
+        return averaging.scheduling_only(self._callback, self)
+
+    def setup(self, trainer: Trainer, *_: object, **__: object) -> None:
+        """Refuse a second average, since only one can be exported."""
+        if sum(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer)) > 1:
+            raise UsageError("A run takes one WeightAveraging callback. Remove the others.")
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *arguments: Any) -> None:
+        """Make an epoch's update with its last step, so that its validation and its checkpoint have that update.
+
+        The callback makes each update once, so Lightning's own calls of these hooks then do nothing.
+        """
+        loop = self.run.loop
+        ends_epoch = trainer.global_step % loop.steps_per_epoch == 0 or loop.is_last_step
+        if loop.is_last_micro_batch and ends_epoch:
+            WeightAveraging.on_train_batch_end(self._callback, trainer, module, *arguments)
+            WeightAveraging.on_train_epoch_end(self._callback, trainer, module)
+
+    def _build_average(self, weights: nn.Module) -> AveragedModel:
+        return averaging.build_average(self._callback, weights)
+
+    def _seek(self, step: int) -> None:
+        averaging.seek(self._callback, step)
 
 
 def weight_average_of(run: Run) -> WeightAverage | None:

@@ -9,7 +9,7 @@ from operator import attrgetter
 import pytest
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from packaging.requirements import Requirement
 
@@ -44,6 +44,8 @@ def trainer():
         *names(lambda: trainer().fit_loop.epoch_loop, "automatic_optimization._make_closure"),
         *names(WeightAveraging, "_average_model _device _kwargs _swap_models _copy_average_to_current"),
         *names(WeightAveraging, "_latest_update_step _latest_update_epoch"),
+        *names(lambda: StochasticWeightAveraging(0.1), "_swa_epoch_start _swa_lrs _device _avg_fn"),
+        *names(lambda: StochasticWeightAveraging(0.1), "_annealing_epochs _annealing_strategy"),
         *names(DDPStrategy, "_start_method _ddp_kwargs _launcher"),
         *names(ModelParallelStrategy, "_tensor_parallel_size _data_parallel_size _get_process_group_backend"),
         *names(lambda: FSDPStrategy, "_registered_strategies"),
