@@ -65,9 +65,9 @@ class Checkpoint:
     """Lightning's checkpoint dict, with one more section for lit-ft."""
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        """Open the checkpoint file or folder at `path`."""
-        checkpoint = cls(path, checkpoint_file.read(path))
+    def open(cls, path: Path, contents: NestedState | None = None) -> "Checkpoint":
+        """Open the checkpoint file or folder at `path`, unless a plugin has loaded its `contents` already."""
+        checkpoint = cls(path, contents or checkpoint_file.read(path))
         # Earlier releases stored these sizes with the run's identity, and not with the position in the stream.
         file_sizes = checkpoint.metadata.get("run", {}).get("the size of the streamed files")
         if file_sizes is not None and checkpoint.metadata.get("stream"):

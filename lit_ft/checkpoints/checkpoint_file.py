@@ -129,7 +129,11 @@ def _read_file(path: Path) -> NestedState:
         raise UsageError(f"{path} holds Python objects, and reading those could run code. It is not loaded.") from None
     except (OSError, RuntimeError) as error:
         raise UsageError(f"Can't read {path}: {first_line(error)}. Every node must be able to read it.") from None
+    return checked(checkpoint, path)
 
+
+def checked(checkpoint: object, path: Path | str) -> NestedState:
+    """Return what was loaded from `path`, unless it is not lit-ft's checkpoint or is too new."""
     if not isinstance(checkpoint, dict) or METADATA_KEY not in checkpoint:
         raise UsageError(f"{path} was not written by lit-ft.")
     version = checkpoint[METADATA_KEY]["version"]

@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from lit_ft.checkpoints import checkpoint_file, parts, plugin
 from lit_ft.checkpoints.checkpoint import Checkpoint
@@ -43,14 +45,15 @@ class Checkpointer:
         self.folder = folder
         self.backend = backend
         self.plugin = plugin.plugin_of(backend)
-        """The user's `CheckpointIO`, which writes and removes the checkpoints that are one file."""
+        """The user's `CheckpointIO`, which gets a copy of each checkpoint that is one file."""
         self._background_save: Future[bool] | None = None
 
     def save(self, step: int, state: NestedState, keep: KeepRule, prefers_one_file: bool = False) -> bool:
         """Write nested state, which may hold `Shard`s, and then delete the checkpoints that `keep` leaves out.
 
         A save that fails is a warning, and costs the run nothing but that checkpoint. Large state is copied to the host
-        and written while training goes on. With `prefers_one_file`, large state is one file too, unless it is sharded.
+        and written while training goes on, as is all state under `AsyncCheckpointIO`. With `prefers_one_file`, large
+        state is one file too, unless it is sharded.
 
         Returns:
             False if the save has failed. For a save in the background it is True, and `wait` gives the outcome.
@@ -66,9 +69,41 @@ class Checkpointer:
         if is_large and (is_sharded or not prefers_one_file):
             return self._save_as_folder(path, index, shards, total_bytes, keep)
 
-        write_file = checkpoint_file.write if self.plugin is None else partial(plugin.write, self.plugin)
-        write = partial(write_file, path, backend.gather(state))
-        return backend.on_rank_zero(self._write_and_prune, path, keep, write)
+        whole_state = backend.gather(state)
+        if not plugin.is_async(backend):
+            return backend.on_rank_zero(self._write_file, path, whole_state, keep)
+
+        # The copy is made before the next step changes the weights, which a gathered tensor may be a view of.
+        state_copy = apply_to_collection(whole_state, Tensor, Tensor.clone)
+        backend.all_gather_object(None, _CHANNEL)  # only the main thread may open the channel
+        self._start_in_background(partial(self._write_file_for_all_ranks, path, state_copy, keep))
+        return True
+
+    def _write_file(self, path: Path, state: NestedState, keep: KeepRule) -> bool:
+        """On rank 0, write a checkpoint that is one file, hand it to any plugin, and return whether it was written."""
+
+        def write() -> None:
+            checkpoint_file.write(path, state)
+            if self.plugin is not None:
+                plugin.save(self.plugin, path, state)
+
+        return self._write_and_prune(path, keep, write)
+
+    def _write_file_for_all_ranks(self, path: Path, state: NestedState, keep: KeepRule) -> bool:
+        """Have rank 0 write a checkpoint that is one file, and return its outcome. This may run in the background."""
+        succeeded = self.backend.rank == 0 and self._write_file(path, state, keep)
+        return self.backend.all_gather_object(succeeded, _CHANNEL)[0]
+
+    def _start_in_background(self, save: Callable[[], bool]) -> None:
+        """Run a save on a thread of its own. `wait` gives its outcome."""
+        pool = ThreadPoolExecutor(1)
+        self._background_save = pool.submit(save)
+        pool.shutdown(wait=False)
+
+    @property
+    def has_pending_save(self) -> bool:
+        """Whether a save has been started in the background, and not waited for."""
+        return self._background_save is not None
 
     def _save_as_folder(
         self, path: Path, index: NestedState, shards: list[Shard], total_bytes: int, keep: KeepRule
@@ -86,9 +121,7 @@ class Checkpointer:
             return self._write_folder(path, marker, index, ranges, keep)
 
         host_copies = list(ranges)  # made before the next step changes the weights
-        pool = ThreadPoolExecutor(1)
-        self._background_save = pool.submit(self._write_folder, path, marker, index, iter(host_copies), keep)
-        pool.shutdown(wait=False)
+        self._start_in_background(partial(self._write_folder, path, marker, index, iter(host_copies), keep))
         return True
 
     def _has_host_memory_for(self, total_bytes: int) -> bool:
@@ -146,7 +179,7 @@ class Checkpointer:
         for step in set(steps) - set(keep(steps)):
             old_path = checkpoint_file.path_for(self.folder, step)
             if self.plugin is not None and old_path.is_file():
-                self.plugin.remove_checkpoint(str(old_path))
+                plugin.remove(self.plugin, old_path)
             remove(old_path)
         return True
 

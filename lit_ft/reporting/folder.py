@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
-from lit_ft.checkpoints import checkpoint_file
+from lit_ft.checkpoints import checkpoint_file, plugin
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import write_lock, write_text
 from lit_ft.reporting.history import History
@@ -42,7 +42,7 @@ class RunInfo(TypedDict, total=False):
 
 
 def choose_folder_and_checkpoint(
-    root_dir: str | None, ckpt_path: str | None, fitting: bool, writes: bool
+    root_dir: str | None, ckpt_path: Path | str | None, fitting: bool, writes: bool
 ) -> tuple[Path, Path | None]:
     """Return the folder for one call of the `Trainer`, and the checkpoint that the call starts from, if any.
 
@@ -50,7 +50,7 @@ def choose_folder_and_checkpoint(
 
     Args:
         root_dir: The user's `trainer.default_root_dir`. Without one, a call that writes gets a new folder in `runs/`.
-        ckpt_path: A checkpoint's path, `last`, `best` or None.
+        ckpt_path: A checkpoint's path, `last`, `best` or None. A `Path` is one that a plugin has loaded already.
         fitting: Whether the call is `fit`, for which `last` in an unused folder means starting from the beginning.
         writes: Whether the call will write files.
     """
@@ -60,7 +60,7 @@ def choose_folder_and_checkpoint(
         raise UsageError(f"ckpt_path={ckpt_path} needs the run's folder. Set trainer.default_root_dir.")
 
     folder = Path(root_dir or ".")
-    checkpoint = None if ckpt_path is None else checkpoint_file.locate(ckpt_path, folder)
+    checkpoint = checkpoint_file.locate(ckpt_path, folder) if isinstance(ckpt_path, str) else ckpt_path
     if ckpt_path == "last" and checkpoint is None:
         if not fitting:
             raise UsageError(f"{folder} has no checkpoint.")
@@ -75,7 +75,8 @@ def choose_folder_and_checkpoint(
         except OSError as error:
             raise UsageError(f"Can't make a folder in runs: {error.strerror}. Set trainer.default_root_dir.") from None
 
-    starts_in_folder = checkpoint is not None and checkpoint.resolve().parent == folder.resolve() / "checkpoints"
+    own_folders = [folder.resolve() / name for name in ("checkpoints", plugin.FOLDER)]
+    starts_in_folder = checkpoint is not None and checkpoint.resolve().parent in own_folders
     is_resume = ckpt_path == "last" or starts_in_folder
     if fitting and not is_resume and holds_a_run(folder):
         raise UsageError(

@@ -67,6 +67,8 @@ class Checkpoints(Extension, Checkpoint):
         self._folder = Path()
         self._last_save_seconds = 0.0
         self._has_warned_of_folder = False
+        self._unannounced: tuple[int, float] | None = None
+        """The step and the score of a checkpoint that the loggers are to hear of, once it is written."""
 
         # Loggers read these to find what to upload, as they do on Lightning's `ModelCheckpoint`.
         self.last_model_path = ""
@@ -80,6 +82,7 @@ class Checkpoints(Extension, Checkpoint):
             self._best_value = math.inf
             self._folder = Path(trainer.default_root_dir)
             self._saved_step: int | None = None
+            self._unannounced = None
             self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,8 +128,7 @@ class Checkpoints(Extension, Checkpoint):
         self._latest_score = scores.get(self.monitor or "val/loss", math.nan)
         periods = filter(None, (run.loop.steps_per_epoch, self.every_steps))
         ends_a_period = step > 0 and any(step % period == 0 for period in periods)
-        tries_plugin = step == 0 and run.checkpointer.plugin is not None  # so that it is refused before training
-        if urgent or scores or ends_a_period or tries_plugin or step in self.needed:
+        if urgent or scores or ends_a_period or step in self.needed:
             self._save_and_note_best(run)
 
     def save_last(self, run: Run) -> None:
@@ -147,8 +149,11 @@ class Checkpoints(Extension, Checkpoint):
 
     def wait_for_save(self, run: Run) -> None:
         """Wait for any save in the background. If it has failed, its step is unsaved, and can't be the best."""
-        if not run.checkpointer.wait():
+        if run.checkpointer.wait():
+            self._tell_loggers(run)
+        else:
             self._saved_step = None
+            self._unannounced = None
             self.load_state_dict(self._state_before_save)
 
     def moved_to(self, step: int) -> None:
@@ -168,25 +173,31 @@ class Checkpoints(Extension, Checkpoint):
         steps_to_keep = partial(_steps_to_keep, step, self.keep, self.best_step, set(self.needed))
         with run.saving_shards():
             state = dump_checkpoint(run.trainer)
-        is_handed_on = run.checkpointer.plugin is not None or any(map(uploads_checkpoints, run.trainer.loggers))
-        is_saved = run.checkpointer.save(step, state, steps_to_keep if rotate else list, prefers_one_file=is_handed_on)
-        if is_saved and run.trainer.is_global_zero:
-            self._tell_loggers(run, step, is_handed_on)
+        keep = steps_to_keep if rotate else list
+        is_saved = run.checkpointer.save(step, state, keep, prefers_one_file=_is_handed_on(run))
+        self._unannounced = (step, self._latest_score) if is_saved else None
+        if not run.checkpointer.has_pending_save:
+            self._tell_loggers(run)
 
         self._saved_step = step if is_saved else None
         self._saved_at = time.monotonic()
         self._last_save_seconds = self._saved_at - started
         return is_saved
 
-    def _tell_loggers(self, run: Run, step: int, is_handed_on: bool) -> None:
-        """Tell the loggers of a new checkpoint if it is one file, which is all that they and plugins can take."""
+    def _tell_loggers(self, run: Run) -> None:
+        """Tell the loggers of the newly written checkpoint, if it is one file. They can upload no folder."""
+        if self._unannounced is None or not run.trainer.is_global_zero:
+            return
+        step, score = self._unannounced
+        self._unannounced = None
+
         path = checkpoint_file.path_for(self._folder, step)
         if path.is_file():
             self.last_model_path = str(path)
-            self.current_score = self._latest_score if math.isfinite(self._latest_score) else None
+            self.current_score = score if math.isfinite(score) else None
             for logger in run.trainer.loggers:
                 logger.after_save_checkpoint(cast(ModelCheckpoint, self))
-        elif is_handed_on and not self._has_warned_of_folder:
+        elif _is_handed_on(run) and not self._has_warned_of_folder:
             self._has_warned_of_folder = True
             log.warning(
                 "This run's checkpoints are folders of shards, which reach neither a logger's log_model nor a "
@@ -197,6 +208,11 @@ class Checkpoints(Extension, Checkpoint):
 def checkpoints_of(run: Run) -> Checkpoints | None:
     """Return the run's `Checkpoints` callback, or None if checkpointing is turned off."""
     return next((callback for callback in callbacks_of(run.trainer) if isinstance(callback, Checkpoints)), None)
+
+
+def _is_handed_on(run: Run) -> bool:
+    """Return whether a plugin or a logger takes the run's checkpoints, which must then be single files."""
+    return run.checkpointer.plugin is not None or any(map(uploads_checkpoints, run.trainer.loggers))
 
 
 def _steps_to_keep(

@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lit_ft._compat.lightning import trainer as lightning
-from lit_ft.checkpoints import checkpoint_file
+from lit_ft.checkpoints import checkpoint_file, plugin
 from lit_ft.checkpoints.checkpoint import ENCODING_VERSION, Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, run_seed
@@ -60,9 +60,13 @@ class Resume(RunCallback):
     def _open_folder_and_checkpoint(self) -> None:
         """Choose the run's folder, open any checkpoint, and pin the models to its commits. All ranks call this."""
         run, trainer = self.run, self.run.trainer
-        ckpt_path = lightning.requested_checkpoint(trainer)
-        if ckpt_path is not None and "://" in ckpt_path:  # on every rank, because nodes may not share a cache
-            ckpt_path = str(local_path(ckpt_path, "ckpt_path"))
+        requested = lightning.requested_checkpoint(trainer)
+        from_plugin = plugin.load(run.backend, requested)
+        ckpt_path: Path | str | None = requested
+        if requested is not None and from_plugin is not None:
+            ckpt_path = Path(requested)
+        elif requested is not None and "://" in requested:  # on every rank, because nodes may not share a cache
+            ckpt_path = str(local_path(requested, "ckpt_path"))
         named_folder = None if lightning.has_default_folder(trainer) else trainer.default_root_dir
         run_folder, path = run.backend.on_rank_zero(self._claim_folder, named_folder, ckpt_path)
         if run.keeps_files:
@@ -72,7 +76,7 @@ class Resume(RunCallback):
             if ckpt_path == "last":
                 log.info(f"{run_folder} has no checkpoint yet, so the run starts from the beginning.")
             return
-        self._checkpoint = Checkpoint.open(path)
+        self._checkpoint = Checkpoint.open(path, from_plugin if path == ckpt_path else None)
         run.resumed_from = path.resolve().parent.parent
         run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
         pin_commits(run.module, self._checkpoint.record)
@@ -88,7 +92,7 @@ class Resume(RunCallback):
         if stage != "predict":
             restore_objective(run, checkpoint)
 
-    def _claim_folder(self, named_folder: str | None, ckpt_path: str | None) -> tuple[Path, Path | None]:
+    def _claim_folder(self, named_folder: str | None, ckpt_path: Path | str | None) -> tuple[Path, Path | None]:
         """Choose and lock the run's folder, and return it with the checkpoint to start from, if there is one.
 
         A SLURM job that is requeued gets a folder named after the job, and resumes there when it starts again.
