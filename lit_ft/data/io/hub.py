@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
@@ -24,7 +24,7 @@ from lit_ft.data.io.readers import file_kind, read_file
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
-    AnyDataset = Dataset | IterableDataset
+    AnyDataset: TypeAlias = Dataset | IterableDataset
 
 ExactRows = Callable[[Any], Iterable[object]]
 """From a data set to the cells of its rows as its files hold them."""
@@ -100,8 +100,8 @@ class HubDataset:
         sizes = {name: info.num_examples for name, info in dataset.info.splits.items()}
         slices = datasets.ReadInstruction.from_spec("+".join(sizes) if split == "all" else split).to_absolute(sizes)
         download = datasets.DownloadManager().download  # the files are in its cache by now
-        parts = [(download(list(urls_by_split[part.splitname])), part.from_, part.to) for part in slices]
-        exact_rows = partial(_rows_of_files, parts)
+        files_and_bounds = [(download(list(urls_by_split[span.splitname])), span.from_, span.to) for span in slices]
+        exact_rows = partial(_rows_of_files, files_and_bounds)
 
         # `datasets` also makes rows of what has other columns or none, such as an agent's trace or bare values.
         return dataset, exact_rows if _starts_alike(exact_rows(dataset), dataset) else None
@@ -121,9 +121,9 @@ def _may_change_json(data_type: pa.DataType) -> bool:
     return not (pa.types.is_string(data_type) or pa.types.is_integer(data_type) or pa.types.is_boolean(data_type))
 
 
-def _rows_of_files(parts: list[tuple[list[str], int, int]], _dataset: object) -> Iterator[object]:
+def _rows_of_files(files_and_bounds: list[tuple[list[str], int, int]], _dataset: object) -> Iterator[object]:
     """Yield the cells of some slices, each given as the files of a split, its first row and the row after its last."""
-    for files, start, stop in parts:
+    for files, start, stop in files_and_bounds:
         rows = (row.cells for file in files for row in read_file(Path(file), columns={}))
         yield from itertools.islice(rows, start, stop)
 
