@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.remote import default_cache
-from lit_ft.data.base import PlannedData, SetsByStage
+from lit_ft.data.base import PlannedData
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
 from lit_ft.data.encoding.prepare import DatasetEncoder
@@ -21,6 +21,7 @@ from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sampling.stream_record import StreamRecord
 from lit_ft.data.sampling.streaming import StreamingLoader, StreamingRows
 from lit_ft.data.sets import SequenceSet
+from lit_ft.data.staged import SetsByStage
 
 _DEFAULT_TEXT_WINDOW = 1024
 _NO_LENGTH_LIMIT = 2**31 - 1

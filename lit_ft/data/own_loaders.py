@@ -20,13 +20,14 @@ from lit_ft.common.batch import MAIN, Batch, Encoded, EvalBatch, Group
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.overrides import Override
-from lit_ft.data.base import HasInputSpec, PlannedData
+from lit_ft.data.base import PlannedData
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.formats import tokenized
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.sampling.collate import pad_right
 from lit_ft.data.sampling.loaders import LoaderConfig, StepShare, count_totals
 from lit_ft.data.sets import GroupInfo, SequenceSet
+from lit_ft.data.staged import HasInputSpec
 
 UserBatch = list[Group]
 """One batch of the user's loader. A `Group` lists the sequences that a loss compares, and here each has only one."""

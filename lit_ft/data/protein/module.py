@@ -7,12 +7,13 @@ import numpy as np
 
 from lit_ft.common.batch import BLANK, Encoded, Tensors
 from lit_ft.common.errors import UsageError, check_choice
-from lit_ft.data.base import HasInputSpec, PlannedData
+from lit_ft.data.base import PlannedData
 from lit_ft.data.protein import fim
 from lit_ft.data.protein.families import Families, FamilySet, InfillSet, find_blanks
 from lit_ft.data.protein.fasta import Protein, find_families, read_family
 from lit_ft.data.sampling.collate import pad_right
 from lit_ft.data.sets import SequenceSet, Summary
+from lit_ft.data.staged import HasInputSpec
 from lit_ft.processing import proteins
 
 
