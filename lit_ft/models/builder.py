@@ -111,6 +111,8 @@ class ModelBuilder:
             model = adapter.get_base_model()
         self._freeze(model)
         quantize.keep_differentiable(model)
+        quantize.flatten_int8_inputs(model)
+        quantize.dequantize_for_dora(model)
         experts.dequantize_on_forward(model)
         size = sum(map(size_of, model.parameters()))
         return self._finish(LoadedModel(spec, self.purpose, model, adapter, size, bool(adapter_embeddings)))

@@ -1,6 +1,11 @@
 """Hold a model's frozen linear layers in 4 or 8 bits through bitsandbytes, for the option `model.quantize`."""
 
+from collections.abc import Mapping
+from types import MethodType, SimpleNamespace
+
 import torch
+from peft.tuners.lora.dora import DoraLinearLayer
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
@@ -66,9 +71,14 @@ def replace_linear(model: PreTrainedModel, path: str, quantize: str, dtype: torc
 
 
 def is_4bit(layer: object) -> bool:
-    """Return whether the layer is bitsandbytes' `Linear4bit`, without importing bitsandbytes."""
+    """Return whether the layer is bitsandbytes' `Linear4bit`."""
+    return _is_bitsandbytes(layer, "Linear4bit")
+
+
+def _is_bitsandbytes(layer: object, class_name: str) -> bool:
+    """Return whether the layer is of one of bitsandbytes' classes, without importing bitsandbytes."""
     layer_class = type(layer)
-    return layer_class.__module__ == "bitsandbytes.nn.modules" and layer_class.__name__ == "Linear4bit"
+    return layer_class.__module__ == "bitsandbytes.nn.modules" and layer_class.__name__ == class_name
 
 
 def shardable(packed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -108,6 +118,46 @@ def dequantize_nf4(packed: Tensor, state: object) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(packed.data.view(torch.uint8).view(-1, 1), state)
+
+
+def flatten_int8_inputs(model: nn.Module) -> None:
+    """Have the model's 8-bit layers take inputs of any shape, as other linear layers do.
+
+    bitsandbytes fails on more than three dimensions, and DeepSeek's latent attention gives a layer four.
+    """
+    for module in model.modules():
+        if _is_bitsandbytes(module, "Linear8bitLt"):
+            module.forward = MethodType(_forward_flattened, module)
+
+
+def _forward_flattened(layer: nn.Module, inputs: Tensor) -> Tensor:
+    outputs = type(layer).forward(layer, inputs.reshape(-1, inputs.shape[-1]))
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def dequantize_for_dora(model: nn.Module) -> None:
+    """Hand each DoRA layer its base layer's weight as floats, in place of a bitsandbytes layer.
+
+    DoRA needs that weight's norms in every forward pass. peft's own way to dequantize it doesn't recognize a sharded
+    4-bit weight, and on a CPU it leaves an 8-bit one without its scales.
+    """
+    for module in model.modules():
+        if isinstance(module, DoraLinearLayer):
+            module.register_forward_pre_hook(_with_dequantized_base_layer, with_kwargs=True)
+
+
+def _with_dequantized_base_layer(
+    _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, nn.Module]
+) -> tuple[tuple[Tensor, ...], Mapping[str, object]] | None:
+    """Return a DoRA layer's arguments with a stand-in for a quantized base layer, or None for any other."""
+    layer = kwargs["base_layer"]
+    if is_4bit(layer):
+        weight = dequantize_nf4(layer.weight, layer.quant_state)
+    elif _is_bitsandbytes(layer, "Linear8bitLt"):
+        weight = dequantize_bnb_weight(layer.weight, layer.state)
+    else:
+        return None
+    return args, {**kwargs, "base_layer": SimpleNamespace(weight=weight, bias=layer.bias)}
 
 
 def keep_differentiable(model: nn.Module) -> None:

@@ -64,6 +64,27 @@ def test_nf4_trains_as_plain_peft_does_on_the_rounded_weights(wide):
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])  # int8 rounds activations too
+def test_dora_on_quantized_weights_trains_as_plain_peft_does_on_the_rounded_ones(wide, quantize, tolerance):
+    rounded = reference.load(wide, quantization_config=bitsandbytes_config(quantize, torch.float32, []))
+    plain = reference.load(wide)
+    plain.load_state_dict(rounded.dequantize().state_dict())
+    plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", use_dora=True))
+    start = reference.trained(plain)
+    module = CausalLM(wide, quantize=quantize, lora={"r": 4, "use_dora": True}, optim=SGD)
+    module.engine.load_weights(start, "peft's start")
+    tiny.trainer().fit(module, FineTuneData(ROWS, batch_size=4, shuffle=False))
+    reference.train(plain, tiny.tokenizer(), ROWS, 4, [torch.optim.SGD(plain.parameters(), 0.05)])
+    assert tiny.update_error(start, tiny.weights(module), reference.trained(plain)) < tolerance
+
+
+def test_int8_takes_the_four_dimensions_of_latent_attention(tmp_path):
+    folder = architectures.save("deepseek_v3", tmp_path / "model", first_k_dense_replace=4)
+    expected = reference.logits(reference.load(folder))
+    actual = reference.logits(CausalLM(folder, quantize="int8", lora={"r": 2}).model)
+    assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])
 @pytest.mark.slow
 def test_resume_and_merge(wide, quantize, tolerance, cli):
     unbroken = fit(wide, quantize, tiny.trainer(max_epochs=2))
