@@ -4,13 +4,12 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-import yaml
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.cli.config_files import check_yaml_syntax
 from lit_ft.cli.parser import Command
+from lit_ft.cli.stored_config import read_stored_config
 from lit_ft.modules import reloading
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
@@ -103,12 +102,7 @@ class TrainerCommand(Command):
 
         config_path = checkpoint_path.parent.parent / "config.yaml"
         if self.command == "fit" and config_path.exists():
-            check_yaml_syntax(str(config_path))
-            run_config = yaml.safe_load(config_path.read_text(encoding="utf-8"))
-            if self.config.trainer.callbacks:
-                # The parser would add the command line's callbacks to the stored ones, rather than replace them.
-                run_config["trainer"].pop("callbacks", None)
-            return [f"--config={json.dumps(run_config)}"]
+            return [f"--config={json.dumps(read_stored_config(config_path, self.config))}"]
 
         checkpoint = Checkpoint.open(checkpoint_path)
         model = {"class_path": f"lit_ft.{checkpoint.model_class}", "init_args": checkpoint.model_options()}
