@@ -81,7 +81,7 @@ def _obstacle_to_sequence_parallel(module: TrainableModule, backend: Backend) ->
     if module.spec.vision:
         return "it takes no images"
     if getattr(config, "output_router_logits", False):
-        return "it has no router loss; set model.config.output_router_logits=false"
+        return "it can't compute a router loss; set model.config.output_router_logits=false"
     return None
 
 

@@ -135,7 +135,7 @@ class Distill(Objective):
 
     def _check_vocabularies(self, student_ids: dict[str, int], teacher_ids: dict[str, int]) -> None:
         """Refuse a teacher that doesn't give each of the student's tokens the same id."""
-        mismatch = next((token for token, index in student_ids.items() if teacher_ids.get(token) != index), None)
+        mismatch = min((token for token, index in student_ids.items() if teacher_ids.get(token) != index), default="")
         if mismatch:
             raise UsageError(
                 f"Distill needs one tokenizer, and that of {self.teacher} has another id for {mismatch!r}, or none. "
