@@ -1,0 +1,153 @@
+"""Run combinations, and say of each whether it equals its simplest run, is refused, or shows a fault."""
+
+import shutil
+import subprocess
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+from safetensors.torch import load_file
+
+from lit_ft.cli import main
+from tests import reference, tiny
+from tests.parallel.test_matrix import outcomes_in
+from tests.processes import together
+from tests.search import choices, runs
+from tests.search.runs import Run, describe_fault, outcome_of
+from tests.training.helpers import history
+
+EQUAL = "equal"
+SENSITIVE = "sensitive"
+"""The run is no further from the simplest one than rounding alone takes that, which for a few tiny models is far."""
+_TOLERANCE = 1e-3
+"""How far a run's weights may be from the simplest run's, as a share of how far that run moved them."""
+_INT8_TOLERANCE = 0.1
+"""int8 rounds activations, and one at a rounding edge falls either way with the order of a sum."""
+_SECONDS_FOR_EACH_ON_RANKS = 120
+
+
+def _distance(first, second):
+    assert first.keys() == second.keys()
+    return float(torch.cat([(first[name].double() - second[name].double()).flatten() for name in first]).norm())
+
+
+class UpdateSize(Callback):
+    """Measures how far a fit moves the trained weights."""
+
+    def on_train_start(self, trainer, module):
+        self.start = tiny.weights(module)
+
+    def on_train_end(self, trainer, module):
+        self.size = _distance(self.start, tiny.weights(module))
+
+
+class Nudge(Callback):
+    """Changes the trained weights by about one rounding error before the first step."""
+
+    @torch.no_grad()
+    def on_train_start(self, trainer, module):
+        for weight in module.engine.trainable().values():
+            weight += torch.finfo().eps * weight * torch.randn_like(weight)
+
+
+def _assert_export_is_the_model(run, module):
+    """Check that the run's export has the logits of its module, and so has an adapter once it is merged."""
+
+    def assert_same_logits(folder, **options):
+        exported = run.material.module_class(str(folder), **options)
+        actual, expected = reference.logits(exported.model), reference.logits(module.model)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, msg=lambda text: f"{folder.name}: {text}")
+
+    quantize = choices.QUANTIZATIONS[run.combination.quantization]
+    assert_same_logits(run.folder / "model", quantize=quantize)
+    if module.engine.spec.has_adapter and quantize != "int8":  # a merged model doesn't round its activations
+        main(["export", str(run.folder), str(run.folder / "merged"), "--merge", "--dtype", "fp32"])
+        assert_same_logits(run.folder / "merged")
+
+
+def _simplest_of(run, name):
+    simplest = Run(run.material.root.parent, run.combination.simplest(), run.folder.with_name(name))
+    shutil.rmtree(simplest.folder, ignore_errors=True)
+    return simplest
+
+
+def _compare_with_simplest(run):
+    """Return `EQUAL` or `SENSITIVE`, or fail an assertion."""
+    simplest, update = _simplest_of(run, "simplest"), UpdateSize()
+    _assert_export_is_the_model(simplest, simplest.fit(update))
+
+    def weight_error(other):
+        return _distance(tiny.exported(other.folder), tiny.exported(simplest.folder)) / update.size
+
+    verdict, error = EQUAL, weight_error(run)
+    tolerance = _INT8_TOLERANCE if run.combination.quantization == "int8" else _TOLERANCE
+    if error >= tolerance:
+        nudged = _simplest_of(run, "nudged")
+        nudged.fit(Nudge())
+        verdict, tolerance = SENSITIVE, min(10 * weight_error(nudged), _INT8_TOLERANCE)
+    assert error < tolerance, f"The weights differ by {error:.2g} of the update."
+
+    for metrics, wanted in zip(history(run.folder), history(simplest.folder), strict=True):
+        close = pytest.approx(wanted, rel=tolerance, abs=tolerance / 10, nan_ok=True)
+        assert metrics == close, f"The metrics are\n{metrics}, and not\n{wanted}."
+
+    if (simplest.folder / "ewc.safetensors").exists():
+        state, wanted = (load_file(folder / "ewc.safetensors") for folder in (run.folder, simplest.folder))
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
+        error = tiny.update_error(zeros, state, wanted)
+        assert error < tolerance, f"EWC's states differ by {error:.2g}."
+    return verdict
+
+
+def _begin(run):
+    """Do what comes before the run's own processes start."""
+    run.material.write()
+    if run.combination.resume == "moved":
+        runs.begin_elsewhere(run)
+
+
+def _finish_on_ranks(root, combinations):
+    """Run the combinations on two ranks, and return their outcomes. After a fault, the rest get a new launch."""
+    outcomes = {}
+    while waiting := [str(combination) for combination in combinations if str(combination) not in outcomes]:
+        with chdir(root), suppress(subprocess.TimeoutExpired):
+            ranks = [{"LOCAL_RANK": "0"}, {"LOCAL_RANK": "1"}]
+            timeout = _SECONDS_FOR_EACH_ON_RANKS * len(waiting)
+            together(ranks, "-m", "tests.search.runs", root, *waiting, timeout=timeout)
+        by_rank = [outcomes_in(Path(root, f"process-{rank}.out").read_text()) for rank in (0, 1)]
+        for name in waiting:
+            no_answer = "A rank hung or died:\n" + Path(root, "process-0.err").read_text()[-2000:]
+            of_ranks = [outcome.get(name, no_answer) for outcome in by_rank]
+            kinds = {outcome.partition(":")[0] for outcome in of_ranks}
+            if kinds not in ({"ran"}, {"refused"}):
+                outcomes[name] = "On two ranks:\n" + "\n".join(dict.fromkeys(of_ranks))
+                break
+            outcomes[name] = of_ranks[0]
+    return {combination: outcomes[str(combination)] for combination in combinations}
+
+
+def verdicts(root, combinations):
+    """Yield each combination with `EQUAL`, `SENSITIVE`, `refused: ` and the reason, or the description of a fault."""
+
+    def compared(run, outcome):
+        if outcome != "ran":
+            return outcome
+        try:
+            return _compare_with_simplest(run)
+        except (Exception, SystemExit):
+            return describe_fault()
+
+    on_ranks = []
+    for combination in combinations:
+        run = Run(root, combination)
+        outcome = outcome_of(_begin, run)
+        if outcome != "ran":
+            yield combination, outcome
+        elif run.ranks > 1:
+            on_ranks.append(combination)
+        else:
+            yield combination, compared(run, outcome_of(runs.finish, run))
+    for combination, outcome in _finish_on_ranks(root, on_ranks).items():
+        yield combination, compared(Run(root, combination), outcome)
