@@ -123,7 +123,8 @@ def _write_folder(checkpoint_path: Path, args: argparse.Namespace) -> None:
                 checkpoint, draft, args.merge, dtype, model_overrides, args.blend, merge_any_adapter=bool(args.gguf)
             )
             if convert_to_gguf is not None:
-                convert_to_gguf(draft, args.trust_remote_code)
+                is_chat = bool(checkpoint.metadata["chat_template"])
+                convert_to_gguf(draft, is_chat, args.trust_remote_code)
     except UsageError:
         raise
     except OSError as error:

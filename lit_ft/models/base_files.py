@@ -19,6 +19,7 @@ from lit_ft.common.overrides import Override
 from lit_ft.models.digest import weights_files
 from lit_ft.models.source import ModelSource
 from lit_ft.models.spec import ModelSpec
+from lit_ft.processing.chat import start_ids
 
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _LICENSE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md")
@@ -60,8 +61,8 @@ def copy_licenses(folder: Path, source: ModelSource) -> None:
 def copy_vocabulary_files(folder: Path, spec: ModelSpec) -> None:
     """Add the files that the tokenizer was published with to a folder in which it is saved as `tokenizer.json`.
 
-    llama.cpp converts Gemma and Phi-3 only from SentencePiece's file. That one lacks the added tokens, which llama.cpp
-    then takes from `tokenizer_config.json`, so they are listed there.
+    llama.cpp converts Gemma and Phi-3 only from SentencePiece's file. That one doesn't say which tokens were added, or
+    whether a text begins with BOS. llama.cpp takes both from `tokenizer_config.json`, so they are written there.
     """
     tokenizer = spec.tokenizer
     for name in sorted({_SENTENCEPIECE_FILE, *filter(None, tokenizer.vocab_files_names.values())}):
@@ -74,6 +75,7 @@ def copy_vocabulary_files(folder: Path, spec: ModelSpec) -> None:
     config = json.loads(config_file.read_bytes())
     added_tokens = tokenizer.added_tokens_decoder
     config["added_tokens_decoder"] = {token_id: token.__getstate__() for token_id, token in added_tokens.items()}
+    config["add_bos_token"] = tokenizer.bos_token_id in start_ids(tokenizer)
     config_file.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
 
 

@@ -1,12 +1,14 @@
 """Convert a Hugging Face folder to `model.gguf` with llama.cpp's own converter, and write a `Modelfile` for Ollama."""
 
 import json
+import mmap
 import os
 import shutil
+import struct
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,18 +16,43 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
-from lit_ft.common.options import as_list
 from lit_ft.generation.sampler import Settings
-from lit_ft.processing.chat import PROBE, Chat, start_ids
+from lit_ft.processing.chat import QUESTION, Chat, start_ids
+from lit_ft.runs.modelfile import ollama_modelfile, sampling_parameters
 
 CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
 """The GGUF types that the converter writes directly."""
 QUANTIZER_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
 """The GGUF types that `llama-quantize` makes from the converter's output."""
 _CONVERTER = "convert_hf_to_gguf.py"
-# The sampling settings that leave a model's distribution as it is, by Ollama's names. The servers' defaults don't.
-_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
-_GGUF_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+# The names of sampling settings in a GGUF file, where they aren't Ollama's.
+_GGUF_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
+# The settings of a generation config that change an answer, and for which llama.cpp reads nothing from a GGUF file.
+_UNSTORED_SETTINGS = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "min_length",
+    "stop_strings",
+    "num_beams",
+    "typical_p",
+    "top_h",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "exponential_decay_length_penalty",
+    "guidance_scale",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+)
+# llama.cpp fails to load a model that has Phi-3's name and lacks one of these tokens.
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+_GGUF_BOOL = struct.pack("<I", 7)  # the type's code, which comes between a key and its value
 
 
 class Converter:
@@ -54,42 +81,52 @@ class Converter:
         if gguf_type in QUANTIZER_TYPES and self._quantizer is None:
             raise UsageError(f"--gguf {gguf_type} needs llama.cpp's llama-quantize on the PATH. q8_0 does without it.")
 
-    def __call__(self, folder: Path, trust_remote_code: bool) -> None:
-        """Write `model.gguf` and a `Modelfile` into `folder`, from the model that it holds."""
+    def __call__(self, folder: Path, is_chat: bool, trust_remote_code: bool) -> None:
+        """Write `model.gguf` and a `Modelfile` into `folder`, from the model that it holds.
+
+        `is_chat` says whether the model's training rows were rendered with its chat template.
+        """
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         generation_config = json.loads((folder / "generation_config.json").read_bytes())
-        sampling = _sampling_settings(generation_config)
 
         gguf_file = folder / "model.gguf"
-        with _end_of_turn_as_eos(folder, tokenizer):
-            if self._gguf_type in CONVERTER_TYPES:
-                self._convert(folder, gguf_file, self._gguf_type, sampling)
-            else:
-                unquantized = folder / "unquantized.gguf"
-                self._convert(folder, unquantized, "bf16", sampling)
-                _run_llama_cpp(self._quantizer, unquantized, gguf_file, self._gguf_type)
-                unquantized.unlink()
+        needs_quantizer = self._gguf_type in QUANTIZER_TYPES
+        converted = folder / "unquantized.gguf" if needs_quantizer else gguf_file
+        converted_type = "bf16" if needs_quantizer else self._gguf_type
+        with _end_of_turn_as_eos(folder, tokenizer) if is_chat else nullcontext():
+            self._convert(folder, converted, converted_type, _model_name(tokenizer), generation_config)
+        _check_lm_head(folder, converted)
+        if is_chat and not _template_writes_start_tokens(tokenizer):
+            _stop_adding_bos(converted)
+        if needs_quantizer:
+            _run_llama_cpp(self._quantizer, converted, gguf_file, self._gguf_type)
+            converted.unlink()
 
-        stop_ids = as_list(generation_config.get("eos_token_id"))
-        (folder / "Modelfile").write_text(ollama_modelfile(tokenizer, stop_ids, generation_config), encoding="utf-8")
+        (folder / "Modelfile").write_text(ollama_modelfile(tokenizer, generation_config), encoding="utf-8")
+        if unstored := [name for name in _UNSTORED_SETTINGS if generation_config.get(name)]:
+            log.warning(
+                f"The model was scored with {', '.join(unstored)}, which a GGUF file can't hold. "
+                "For the same answers, send the server's equivalent with each request."
+            )
 
-    def _convert(self, folder: Path, gguf_file: Path, gguf_type: str, sampling: Mapping[str, float]) -> None:
-        """Run llama.cpp's converter on the model in `folder`, and have it store `sampling` as the server's defaults."""
-        metadata = {f"general.sampling.{_GGUF_NAMES.get(name, name)}": value for name, value in sampling.items()}
+    def _convert(self, folder: Path, gguf_file: Path, gguf_type: str, name: str, generation_config: Settings) -> None:
+        """Run llama.cpp's converter on the model in `folder`, and have it store the server's sampling defaults."""
+        sampling = sampling_parameters(generation_config)
+        metadata = {f"general.sampling.{_GGUF_NAMES.get(key, key)}": value for key, value in sampling.items()}
         with TemporaryDirectory() as scratch:
             metadata_file = Path(scratch, "metadata.json")
             metadata_file.write_text(json.dumps(metadata), encoding="utf-8")
-            # Without `--model-name` the model is named after the folder, which has a temporary name at this point.
-            options = ("--outfile", gguf_file, "--outtype", gguf_type, "--model-name", "model")
+            options = ("--outfile", gguf_file, "--outtype", gguf_type, "--model-name", name)
             _run_llama_cpp(sys.executable, self._script, folder, *options, "--metadata", metadata_file)
 
 
-def _sampling_settings(generation_config: Settings) -> dict[str, float]:
-    """Return a generation config's sampling settings by Ollama's names. Greedy decoding is a temperature of 0."""
-    chosen = {**generation_config, "repeat_penalty": generation_config.get("repetition_penalty")}
-    if not generation_config.get("do_sample"):
-        chosen["temperature"] = 0.0
-    return {name: neutral if chosen.get(name) is None else chosen[name] for name, neutral in _NEUTRAL_SAMPLING.items()}
+def _model_name(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the model's name in the GGUF file. The converter would take the folder's, which is a temporary one.
+
+    A GGUF file can't say that special tokens take the white space after them. llama.cpp goes by the name for that.
+    """
+    strips_after_tokens = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    return "phi3" if strips_after_tokens and tokenizer.get_vocab().keys() >= _PHI3_TOKENS else "model"
 
 
 @contextmanager
@@ -98,7 +135,7 @@ def _end_of_turn_as_eos(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Ite
 
     llama.cpp stops only at EOS and at tokens whose names it knows, and reads no stop tokens from a generation config.
     """
-    end_of_turn = Chat(tokenizer).end_of_turn if tokenizer.chat_template else None
+    end_of_turn = Chat(tokenizer).end_of_turn
     if end_of_turn in (None, tokenizer.eos_token):
         yield
         return
@@ -118,6 +155,42 @@ def _end_of_turn_as_eos(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Ite
             path.write_bytes(contents)
 
 
+def _template_writes_start_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether a chat prompt begins with all the tokens that the tokenizer puts before a plain text."""
+    prompt = Chat(tokenizer).render([QUESTION], to_reply=True)
+    return prompt.startswith(tokenizer.decode(start_ids(tokenizer)))
+
+
+def _stop_adding_bos(gguf_file: Path) -> None:
+    """Keep servers from putting a BOS token before each prompt. Unlike transformers, they do so for chat prompts too.
+
+    The converter can't be told to, since it recognizes a tokenizer by the ids that it gives a text, BOS included.
+    """
+    key = _gguf_string("tokenizer.ggml.add_bos_token") + _GGUF_BOOL
+    with gguf_file.open("r+b") as file, mmap.mmap(file.fileno(), 0) as contents:
+        if (position := contents.find(key)) >= 0:
+            contents[position + len(key)] = False
+
+
+def _check_lm_head(folder: Path, gguf_file: Path) -> None:
+    """Refuse a GGUF file that lacks an untied LM head. For Gemma 2, the converter drops one without a word."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("tie_word_embeddings", True):
+        return
+    with gguf_file.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if contents.find(_gguf_string("output.weight")) < 0:
+            raise UsageError(
+                "llama.cpp ties this architecture's LM head to its embedding matrix, and in this model they differ. "
+                "Leave out --gguf, or train with neither in lora.target_modules or lora.modules_to_save."
+            )
+
+
+def _gguf_string(text: str) -> bytes:
+    """Return the bytes of a key or a tensor's name in a GGUF file, which begin with its length."""
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
 def _run_llama_cpp(*command: object) -> None:
     """Run one of llama.cpp's programs, and raise a `UsageError` with its last line of errors if it fails."""
     process = subprocess.run([str(argument) for argument in command], capture_output=True, text=True, errors="replace")
@@ -125,61 +198,3 @@ def _run_llama_cpp(*command: object) -> None:
         error_lines = process.stderr.strip().splitlines()
         cause = error_lines[-1] if error_lines else f"exit status {process.returncode}"
         raise UsageError(f"llama.cpp could not convert the model: {cause.rstrip('.')}. Nothing was written.")
-
-
-def ollama_modelfile(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], generation_config: Settings) -> str:
-    """Return the text of an Ollama `Modelfile` that prompts, decodes and stops the model as it was scored.
-
-    It always has a template, because Ollama would otherwise guess at one.
-    """
-    template = _go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
-    lines = ["FROM ./model.gguf", f'TEMPLATE """{template}"""']
-    stops = [*tokenizer.convert_ids_to_tokens(stop_ids), *as_list(generation_config.get("stop_strings"))]
-    for stop in stops:
-        if '"' in stop or not stop.isprintable():  # it could end its line, and begin another instruction
-            log.warning(f"The Modelfile leaves out the stop string {stop!r}. Send it as `stop` with each request.")
-        else:
-            lines.append(f'PARAMETER stop "{stop}"')
-    lines += [f"PARAMETER {name} {value:g}" for name, value in _sampling_settings(generation_config).items()]
-    return "\n".join(lines) + "\n"
-
-
-def _go_template(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Return a Go template that writes the same text around a dialogue's messages as the tokenizer's chat template.
-
-    A `Modelfile` takes no Jinja. So short dialogues are rendered with the marker `PROBE` as every message's content,
-    and the text between the markers is copied.
-    """
-    chat = Chat(tokenizer)
-    start_text = tokenizer.decode(start_ids(tokenizer))  # left out, because Ollama adds the start tokens itself
-
-    def text_around(*roles: str) -> list[str]:
-        """Return the text before, between and after the contents of messages with these roles, as Go literals."""
-        messages = [{"role": role, "content": PROBE} for role in roles]
-        rendered = chat.probe(messages, to_reply=True).removeprefix(start_text)
-        return [_go_literal(text) for text in rendered.split(PROBE)]
-
-    opening, after_question, after_reply, generation_prompt = text_around("user", "assistant", "user")
-    around_system = text_around("system", "user")
-    if len(around_system) == 3:  # the chat template wrote both messages, so it supports a system prompt
-        with_system = around_system[0] + "{{ .System }}" + around_system[1]
-        opening = "{{ if .System }}" + with_system + "{{ else }}" + opening + "{{ end }}"
-
-    if_last_message = "{{ if eq (len (slice $.Messages $i)) 1 }}"
-    question_end = if_last_message + generation_prompt + "{{ else }}" + after_question + "{{ end }}"
-    return "".join(
-        [
-            opening,
-            "{{ range $i, $_ := .Messages }}",
-            '{{ if eq .Role "user" }}{{ .Content }}' + question_end,
-            '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_reply,
-            "{{ end }}",
-            "{{ end }}",
-        ]
-    )
-
-
-def _go_literal(text: str) -> str:
-    """Return a Go template action that writes `text`, with quotes escaped so that they can't end the template."""
-    quoted = json.dumps(text, ensure_ascii=False).replace('\\"', "\\x22")
-    return "{{ " + quoted + " }}"

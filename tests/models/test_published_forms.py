@@ -133,7 +133,9 @@ def test_an_export_has_the_bases_files_and_others_may_read_them(lora):
     assert {path.stat().st_mode & 0o777 for path in Path("out").iterdir()} == {0o640}
     assert all(Path("out", name).read_text() == name for name in ("tokenizer.model", "LICENSE"))
     new_id = transformers.AutoTokenizer.from_pretrained("out").convert_tokens_to_ids("<new>")
-    listed = json.loads(Path("out/tokenizer_config.json").read_text())["added_tokens_decoder"][str(new_id)]
+    config = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert config["add_bos_token"] is True
+    listed = config["added_tokens_decoder"][str(new_id)]
     assert new_id == len(tiny.tokenizer()) and (listed["content"], listed["special"]) == ("<new>", True)
 
 

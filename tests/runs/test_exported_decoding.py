@@ -12,7 +12,7 @@ from transformers.utils import is_serve_available
 
 from lit_ft import CausalLM, FineTuneData, MultimodalLM
 from tests import reference, tiny, tiny_vision
-from tests.runs.test_gguf import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 TEMPLATE = (
@@ -103,7 +103,7 @@ def test_the_generation_config_has_the_settings_that_were_scored(generation, exp
     transformers.GenerationConfig.from_pretrained("out").validate(strict=True)  # or it couldn't be saved again
 
 
-@pytest.mark.skipif(not is_serve_available(), reason="needs transformers[serving]")
+@pytest.mark.skipif(not is_serve_available(), reason="needs fastapi, openai and uvicorn")
 @pytest.mark.slow
 def test_transformers_serve_gives_the_scored_answer():
     save_base()
