@@ -15,16 +15,26 @@ from lit_ft import CausalLM, FineTuneData
 from lit_ft._compat.torch import persistent_buffers
 from lit_ft.training.export import write_checkpoint
 from tests import architectures, reference, tiny
+from tests.models.test_quantize import save_as
 
 _VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VIT_FOR_SMALL_IMAGES = {**_VIT, "image_size": 28, "patch_size": 14}
 _LLAMA4_PROJECTOR = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
 _QWEN_VIT = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_GEMMA4_TOWERS = {
+    "vision_config": {**_VIT, "num_key_value_heads": 2, "position_embedding_size": 8, "use_clipped_linears": True},
+    "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16},
+}
+_GEMMA3N_TOWERS = {
+    "vision_config": {"model_args": {"channel_multiplier": 0.02}},
+    "audio_config": {"hidden_size": 16, "conf_num_hidden_layers": 1, "conf_num_attention_heads": 2},
+}
 
 # The families that are published inside a multimodal model: that model's type, its language model and its other parts.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": _VIT_FOR_SMALL_IMAGES, "mm_tokens_per_image": 4}),
-    "gemma4": ("gemma4_text", {"vision_config": {**_VIT, "num_key_value_heads": 2, "position_embedding_size": 8}}),
+    "gemma3n": ("gemma3n_text", _GEMMA3N_TOWERS),
+    "gemma4": ("gemma4_text", _GEMMA4_TOWERS),
     "llama4": ("llama4_text", {"vision_config": {**_VIT_FOR_SMALL_IMAGES, **_LLAMA4_PROJECTOR}}),
     "mistral3": ("ministral3", {"vision_config": _VIT}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VIT}),
@@ -36,15 +46,25 @@ CASES = [
 ]
 
 
+def is_of_a_tower(name):
+    return any(word in name for word in ("vision", "visual", "audio", "projector"))
+
+
 def save_base(family):
     """Save a tiny model of a family into `base`, and return the auto class that loads all of it."""
     if family not in MULTIMODAL:
         architectures.save(family, "base")
         return transformers.AutoModelForCausalLM
 
+    if family == "gemma3n":
+        pytest.importorskip("timm", reason="Gemma 3n's image encoder needs timm")
     text_family, parts = MULTIMODAL[family]
     config = transformers.AutoConfig.for_model(family, text_config=architectures.config(text_family).to_dict(), **parts)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("base")
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, buffer in persistent_buffers(model).items():
+        if is_of_a_tower(name) and buffer.is_floating_point():
+            buffer.uniform_()  # with its default value, one that was lost would go unnoticed
+    model.save_pretrained("base")
     tiny.tokenizer().save_pretrained("base")
     return transformers.AutoModelForImageTextToText
 
@@ -64,9 +84,23 @@ def export(merge, **options):
 def test_a_whole_export_has_the_bases_tensors_and_the_trained_logits(family, merge):
     auto_class = save_base(family)
     trained = export(merge)
-    assert load_file("out/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    written, base = load_file("out/model.safetensors"), load_file("base/model.safetensors")
+    assert written.keys() == base.keys()
+    assert all(torch.equal(written[name], base[name]) for name in filter(is_of_a_tower, base))
     loaded, report = auto_class.from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
+    assert torch.allclose(reference.logits(loaded), trained, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.slow
+def test_a_base_that_is_published_quantized_is_exported_with_its_unpacked_tensors(method, merge):
+    save_as(method, "base")
+    trained = export(merge, tokenizer=tiny.tokenizer())
+    assert load_file("out/model.safetensors").keys() == load_file("unpacked/model.safetensors").keys()
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values()) and not hasattr(loaded.config, "quantization_config")
     assert torch.allclose(reference.logits(loaded), trained, atol=1e-3)
 
 

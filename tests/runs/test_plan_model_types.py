@@ -1,4 +1,4 @@
-"""`plan` on the default config of every causal model type that transformers has."""
+"""`plan` on the unchanged default config of every causal model type that transformers has."""
 
 import json
 from contextlib import suppress
@@ -19,31 +19,12 @@ from lit_ft.runs.dry_run import trainer_overrides
 from lit_ft.runs.plan import FitPlan, Hardware
 from tests import architectures, tiny
 
-LAYERS = 2
-
 
 def figures(folder, **options):
     hardware = Hardware("cuda", 1e15, 1, torch.bfloat16, Sharding())
     trainer = tiny.trainer(**trainer_overrides(PlannedStrategy(Sharding(), 1, "bf16-mixed")))
     model = CausalLM(folder, tokenizer=tiny.tokenizer(), **options)
     return FitPlan(model, FineTuneData(), hardware, trainer).figures()
-
-
-def save_with_few_layers(config, folder):
-    """Save a config whose only change is that it has `LAYERS` layers, or unchanged if it can't have so few."""
-    config.save_pretrained(folder)
-    path = Path(folder, "config.json")
-    unchanged = path.read_text()
-    fields = json.loads(unchanged)
-    text_fields = fields.get("text_config") or fields
-    if layers := text_fields.get("num_hidden_layers"):
-        for name, value in text_fields.items():
-            if isinstance(value, list) and len(value) == layers:
-                text_fields[name] = value[:LAYERS]
-        text_fields["num_hidden_layers"] = min(layers, LAYERS)
-    path.write_text(json.dumps(fields))
-    if not transformers_can_build(folder):
-        path.write_text(unchanged)
 
 
 def transformers_can_build(folder):
@@ -61,7 +42,7 @@ def test_plan_takes_every_default_config_that_transformers_can_build_and_refuses
             config = transformers.AutoConfig.for_model(model_type)
         except Exception:
             continue  # the type has no default config
-        save_with_few_layers(config, model_type)
+        config.save_pretrained(model_type)
         try:
             sizes = figures(model_type)["device_bytes"]
         except UsageError as error:
