@@ -58,25 +58,26 @@ def copy_licenses(folder: Path, source: ModelSource) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
-def copy_vocabulary_files(folder: Path, spec: ModelSpec) -> None:
-    """Add the files that the tokenizer was published with to a folder in which it is saved as `tokenizer.json`.
-
-    llama.cpp converts Gemma and Phi-3 only from SentencePiece's file. That one doesn't say which tokens were added, or
-    whether a text begins with BOS. llama.cpp takes both from `tokenizer_config.json`, so they are written there.
-    """
+def complete_tokenizer(folder: Path, spec: ModelSpec) -> None:
+    """Add to a saved tokenizer the files and settings that it was published with, and that transformers didn't save."""
     tokenizer = spec.tokenizer
     for name in sorted({_SENTENCEPIECE_FILE, *filter(None, tokenizer.vocab_files_names.values())}):
         if not (folder / name).exists() and (path := _tokenizer_file(spec, name)):
             shutil.copyfile(path, folder / name)
-    if not (folder / _SENTENCEPIECE_FILE).exists():
-        return
 
-    config_file = folder / "tokenizer_config.json"
-    config = json.loads(config_file.read_bytes())
-    added_tokens = tokenizer.added_tokens_decoder
-    config["added_tokens_decoder"] = {token_id: token.__getstate__() for token_id, token in added_tokens.items()}
-    config["add_bos_token"] = tokenizer.bos_token_id in start_ids(tokenizer)
-    config_file.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
+    settings: dict[str, object] = {}
+    if getattr(tokenizer, "legacy", False):
+        settings["legacy"] = True  # without it, Llama 2's tokenizer reloads with no space after special tokens
+    if (folder / _SENTENCEPIECE_FILE).exists():
+        # llama.cpp converts Gemma and Phi-3 only from SentencePiece's file, and looks here for what that doesn't say.
+        added_tokens = tokenizer.added_tokens_decoder.items()
+        settings["added_tokens_decoder"] = {token_id: token.__getstate__() for token_id, token in added_tokens}
+        settings["add_bos_token"] = tokenizer.bos_token_id in start_ids(tokenizer)
+
+    if settings:
+        config_file = folder / "tokenizer_config.json"
+        config = json.loads(config_file.read_bytes()) | settings
+        config_file.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def _tokenizer_file(spec: ModelSpec, name: str) -> str | None:

@@ -93,7 +93,7 @@ class Converter:
         needs_quantizer = self._gguf_type in QUANTIZER_TYPES
         converted = folder / "unquantized.gguf" if needs_quantizer else gguf_file
         converted_type = "bf16" if needs_quantizer else self._gguf_type
-        with _end_of_turn_as_eos(folder, tokenizer) if is_chat else nullcontext():
+        with _tokenizer_for_chat(folder, tokenizer) if is_chat else nullcontext():
             self._convert(folder, converted, converted_type, _model_name(tokenizer), generation_config)
         _check_lm_head(folder, converted)
         if is_chat and not _template_writes_start_tokens(tokenizer):
@@ -130,29 +130,41 @@ def _model_name(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 @contextmanager
-def _end_of_turn_as_eos(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
-    """Make the token that ends a reply the EOS token of the tokenizer in `folder`, for the length of the block.
-
-    llama.cpp stops only at EOS and at tokens whose names it knows, and reads no stop tokens from a generation config.
-    """
-    end_of_turn = Chat(tokenizer).end_of_turn
-    if end_of_turn in (None, tokenizer.eos_token):
-        yield
-        return
-
+def _tokenizer_for_chat(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
+    """Change the tokenizer's files in `folder` for the length of the block, so that llama.cpp chats as in training."""
     config_file = folder / "tokenizer_config.json"
     template_files = [path for path in folder.rglob("*.jinja") if b"eos_token" in path.read_bytes()]
     originals = {path: path.read_bytes() for path in (config_file, *template_files)}
-    config_file.write_text(
-        json.dumps(json.loads(originals[config_file]) | {"eos_token": end_of_turn}), encoding="utf-8"
-    )
-    for path in template_files:  # they must go on writing the EOS token that they wrote in training
-        path.write_bytes(f"{{%- set eos_token = {tokenizer.eos_token!r} %}}\n".encode() + originals[path])
+    config = json.loads(originals[config_file])
+
+    # llama.cpp stops only at EOS and at tokens whose names it knows, and reads no stop tokens from a generation config.
+    end_of_turn = Chat(tokenizer).end_of_turn
+    if end_of_turn not in (None, tokenizer.eos_token):
+        config["eos_token"] = end_of_turn
+        for path in template_files:  # they must go on writing the EOS token that they wrote in training
+            path.write_bytes(f"{{%- set eos_token = {tokenizer.eos_token!r} %}}\n".encode() + originals[path])
+    if _prefix_space_is_unused(tokenizer):
+        config["add_prefix_space"] = False
+    config_file.write_text(json.dumps(config), encoding="utf-8")
+
     try:
         yield
     finally:
         for path, contents in originals.items():
             path.write_bytes(contents)
+
+
+def _prefix_space_is_unused(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer puts SentencePiece's space before a plain text, but nowhere in a chat prompt.
+
+    Most tokenizers like Llama 2's put none after a special token. llama.cpp does, unless it is told to put none at all.
+    """
+    chat = Chat(tokenizer)
+    first_token = tokenizer.tokenize(chat.render([QUESTION], to_reply=True))[0]
+    if first_token not in chat.special_tokens:
+        return False
+    alone, after_token = tokenizer.tokenize("a"), tokenizer.tokenize(f"{first_token}a")[1:]
+    return alone[0].startswith("▁") and alone != after_token
 
 
 def _template_writes_start_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -192,7 +192,7 @@ def _write_folder(
         saving.write_tokenizer(folder, spec.tokenizer, chat_template)
     else:
         spec.vision.processor.save_pretrained(folder)
-    base_files.copy_vocabulary_files(folder, spec)
+    base_files.complete_tokenizer(folder, spec)
     base_files.copy_licenses(folder, spec.source)
 
 

@@ -173,6 +173,18 @@ def test_an_export_has_the_bases_files_and_others_may_read_them(lora):
     assert new_id == len(tiny.tokenizer()) and (listed["content"], listed["special"]) == ("<new>", True)
 
 
+@pytest.mark.parametrize(("legacy", "tokens"), [(True, ["<s>", "▁", "a"]), (False, ["<s>", "a"])])
+def test_an_export_tokenizes_as_its_base_does_after_a_special_token(legacy, tokens):
+    tiny.model().save_pretrained("base")
+    vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a"])}
+    transformers.LlamaTokenizer(vocabulary).save_pretrained("base")
+    config_file = Path("base/tokenizer_config.json")
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"legacy": legacy}))
+    export(merge=False)
+    for folder in ("base", "out"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).tokenize("<s>a") == tokens
+
+
 def test_the_bases_vocabulary_file_is_not_copied_beside_another_tokenizer(llama):
     tiny.save("llama", "base")
     Path("base/tokenizer.model").write_text("another vocabulary")

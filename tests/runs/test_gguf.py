@@ -28,9 +28,10 @@ pathlib.Path(options["--outfile"]).write_bytes(b"blk.0.attn_output.weight" + key
 """
 
 
-def convert(generation=None, template=TEMPLATE, tokens=(), is_chat=True, is_tied=True):
+def convert(generation=None, template=TEMPLATE, tokens=(), is_chat=True, is_tied=True, tokenizer=None):
     """Convert a folder without weights, check that its files stay as they were, and return its tokenizer."""
-    tokenizer = tiny.tokenizer(chat_template=template)
+    tokenizer = tokenizer or tiny.tokenizer()
+    tokenizer.chat_template = template
     tokenizer.add_tokens([*tokens, "<stop>"], special_tokens=True)
     tokenizer.save_pretrained("export")
     generation = {"eos_token_id": [1, len(tokenizer) - 1], **(generation or {})}
@@ -84,6 +85,18 @@ def test_servers_add_bos_only_if_the_training_rows_had_it(start, is_chat, adds_b
 def test_a_tokenizer_like_phi_3s_gets_the_name_by_which_llama_cpp_knows_it(rstrip, others, name):
     convert(tokens=[AddedToken("<|user|>", rstrip=rstrip), *others])
     assert Path("seen/name").read_text() == name
+
+
+@pytest.mark.parametrize(
+    ("legacy", "start", "expected"), [(False, "<s>", False), (True, "<s>", True), (False, "", True)]
+)
+def test_the_converter_is_told_of_a_prefix_space_that_chat_prompts_lack(legacy, start, expected):
+    vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a"])}
+    template = start + "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    tokenizer = transformers.LlamaTokenizer(vocabulary, add_prefix_space=True)
+    tokenizer.init_kwargs["legacy"] = legacy  # only these are saved
+    convert(template=template, tokenizer=tokenizer)
+    assert json.loads(Path("seen/tokenizer_config.json").read_text())["add_prefix_space"] == expected
 
 
 def test_a_conversion_that_drops_an_untied_lm_head_is_refused():
