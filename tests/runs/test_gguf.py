@@ -93,8 +93,8 @@ def test_a_tokenizer_like_phi_3s_gets_the_name_by_which_llama_cpp_knows_it(rstri
 def test_the_converter_is_told_of_a_prefix_space_that_chat_prompts_lack(legacy, start, expected):
     vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a"])}
     template = start + "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
-    tokenizer = transformers.LlamaTokenizer(vocabulary, add_prefix_space=True)
-    tokenizer.init_kwargs["legacy"] = legacy  # only these are saved
+    tokenizer = transformers.LlamaTokenizer(vocabulary, legacy=legacy, add_prefix_space=True)
+    tokenizer.init_kwargs["legacy"] = legacy  # or it would not be saved
     convert(template=template, tokenizer=tokenizer)
     assert json.loads(Path("seen/tokenizer_config.json").read_text())["add_prefix_space"] == expected
 

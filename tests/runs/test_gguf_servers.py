@@ -81,7 +81,7 @@ def save_gemma(folder, family="gemma2"):
     training = {**pieces, "user_defined_symbols": ["<mask>", *tags, "\n"], "add_dummy_prefix": False}
     tokenizer = save_with_sentencepiece(folder, transformers.GemmaTokenizer, tags, options, **training)
     # llama.cpp knows each Gemma's order of layers, and needs one of full attention, which is the sixth in Gemma 3.
-    layers = {"num_hidden_layers": 6, "layer_types": None}
+    layers = {"num_hidden_layers": 6, "layer_types": None, "sliding_window": 512}
     save_model(family, folder, tokenizer, head_dim=16, query_pre_attn_scalar=16, **layers)
 
 
@@ -151,7 +151,7 @@ def prompt_without_start(chat, messages, tools=None):
     return chat.render(messages, tools, to_reply=True).removeprefix(chat.tokenizer.decode(start_ids(chat.tokenizer)))
 
 
-def assert_answers_as_scored(post, export, tolerance=0.02):
+def assert_answers_as_scored(post, export):
     """Check each answer, and the log-probabilities of the likeliest first tokens, with the server's own settings."""
     for row, ids in zip(ROWS, export.prompts, strict=True):
         *asked, reply = row["messages"]
@@ -165,7 +165,7 @@ def assert_answers_as_scored(post, export, tolerance=0.02):
         with torch.no_grad():
             expected = export.module.model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(3).values
         served = [token["logprob"] for token in choice["logprobs"]["content"][0]["top_logprobs"]]
-        assert served == pytest.approx(expected.tolist(), abs=tolerance)
+        assert served == pytest.approx(expected.tolist(), abs=0.02)
 
 
 @needs("llama-server")
@@ -198,9 +198,7 @@ def test_ollama(export, tmp_path):
             asked = {"model": "own", "messages": row["messages"][:-1], "stream": False, "_debug_render_only": True}
             trained = prompt_without_start(chat, asked["messages"])
             assert post("/api/chat", asked)["_debug_info"]["rendered_template"] == trained
-        # Ollama has its own code for Gemma 3, which differs from both transformers and llama.cpp on unlikely tokens.
-        is_gemma3 = export.module.model.config.model_type == "gemma3_text"
-        assert_answers_as_scored(post, export, tolerance=1.0 if is_gemma3 else 0.02)
+        assert_answers_as_scored(post, export)
 
 
 def test_a_gemma_2_whose_lm_head_the_converter_would_drop_is_refused(cli):
