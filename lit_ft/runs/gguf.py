@@ -187,7 +187,7 @@ def _stop_adding_bos(gguf_file: Path) -> None:
 def _check_lm_head(folder: Path, gguf_file: Path) -> None:
     """Refuse a GGUF file that lacks an untied LM head. For Gemma 2, the converter drops one without a word."""
     config = json.loads((folder / "config.json").read_bytes())
-    if config.get("tie_word_embeddings", True):
+    if (config.get("text_config") or config).get("tie_word_embeddings", True):
         return
     with gguf_file.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
         if contents.find(_gguf_string("output.weight")) < 0:
