@@ -10,6 +10,7 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.files import atomic, write_lock
+from lit_ft.common.remote import local_path
 from lit_ft.models.multimodal_export import PROCESSOR_FILES
 from lit_ft.reporting import sequence_file
 from lit_ft.runs import gguf
@@ -53,6 +54,7 @@ def main(command: str, options: list[str]) -> None:
     `command` is unused. The dispatcher passes the subcommand's name to every `main`.
     """
     args = _build_parser().parse_args(options)
+    args.checkpoint = local_path(args.checkpoint, "checkpoint")
     _check_arguments(args)
 
     checkpoint_path = find_checkpoint(args.checkpoint)
@@ -65,7 +67,7 @@ def main(command: str, options: list[str]) -> None:
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-ft export", description="Turn a checkpoint into a Hugging Face folder.")
-    parser.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its result.")
+    parser.add_argument("checkpoint", help="A checkpoint's path or URL, or a run's folder for its result.")
     parser.add_argument("folder", type=Path, help="The folder to write. It must be new or empty.")
     parser.add_argument("--merge", action="store_true", help="Add the adapter into the base model.")
     parser.add_argument("--blend", type=float, metavar="X", help="Write the starting weights plus X times the change.")

@@ -95,9 +95,15 @@ def test_a_json_file_on_the_hub_is_read_alike_by_its_url_and_by_its_name(llama):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
-def test_a_run_resumes_from_a_checkpoint_at_a_url(llama, bucket):
+def test_a_checkpoint_at_a_url_is_resumed_and_exported(llama, bucket, cli):
     unbroken = fit(llama, "run", [Checkpoints(keep=9)])
     fsspec.filesystem("memory").put("run/checkpoints/step-00000004.ckpt", f"{bucket}/four.ckpt")
     resumed = fit(llama, "resumed", ckpt_path=f"{bucket}/four.ckpt")
     assert tiny.largest_difference(tiny.weights(resumed), tiny.weights(unbroken)) == 0
     assert Path(resumed.trainer.ckpt_path).name == "four.ckpt"
+
+    cli("export", "run/checkpoints/step-00000004.ckpt", "local")
+    status, _, messages = cli("export", f"{bucket}/four.ckpt", "remote")
+    assert status == 0, messages
+    remote, local = (Path(folder, "adapter_model.safetensors").read_bytes() for folder in ("remote", "local"))
+    assert remote == local
