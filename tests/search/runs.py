@@ -138,9 +138,11 @@ def notebook(run):
 
 
 def loaded(run):
+    """The checkpoint supplies the module, with any objective but a user's own."""
     run.fit_until_killed()
     checkpoint = max(run.folder.glob("checkpoints/*"))
-    module = run.material.module_class.load_from_checkpoint(checkpoint, objective=run.objective())
+    own_objective = {"objective": run.objective()} if run.combination.objective == "sampled" else {}
+    module = run.material.module_class.load_from_checkpoint(checkpoint, **own_objective)
     run.trainer(run.callbacks()).fit(module, run.data(), ckpt_path=checkpoint)
 
 
