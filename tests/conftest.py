@@ -9,6 +9,7 @@ import torch
 
 from lit_ft.reporting import report
 from tests import tiny
+from tests.stand_in import plugin as stand_in_plugin
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -21,6 +22,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import transformers
 
+    config.pluginmanager.register(stand_in_plugin)
+    config.addinivalue_line("markers", "stand_in: runs on the stand-in CUDA device, in a child process; implies slow")
     os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and tests run side by side
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
@@ -41,7 +44,8 @@ def pytest_runtest_setup(item):
     """Skip a test whose marker asks for data, a GPU or the Hub, where that is missing."""
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip(f"needs the public data in {SHARED}")
-    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.getoption("rehearse")):
+    has_device = torch.cuda.is_available() or item.config.getoption("rehearse")
+    if item.get_closest_marker("gpu") and not (has_device or isinstance(item, stand_in_plugin.InChild)):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("download") and not _can_download():
         pytest.skip("needs the Hugging Face Hub")

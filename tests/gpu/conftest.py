@@ -1,4 +1,4 @@
-"""The GPU tests take their device from this fixture."""
+"""The GPU tests take their device from this fixture. Without a GPU, those marked `stand_in` run on the stand-in."""
 
 import pytest
 

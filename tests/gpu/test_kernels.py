@@ -42,7 +42,7 @@ def assert_equals_dense(name, rule, shared, lengths, sizes=(64, 64, 64), softcap
     assert_near(*results)
 
 
-@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("sinks", [False, pytest.param(True, marks=pytest.mark.stand_in)])
 @pytest.mark.parametrize("rule", RULES)
 def test_flash_attention_serves_any_tree(rule, sinks, monkeypatch):
     monkeypatch.setattr("lit_ft.compute.cuda.flash._KEYS_PER_CALL", 1)
@@ -65,6 +65,7 @@ def test_flex_attention_compiles_twice_for_fifty_trees_of_both_kinds_of_layer():
     assert counters["stats"]["unique_graphs"] - before <= 2
 
 
+@pytest.mark.stand_in
 def test_elementwise_steps_compile_once_for_all_lengths():
     torch.compiler.reset()
     before = counters["stats"]["unique_graphs"]
@@ -75,6 +76,7 @@ def test_elementwise_steps_compile_once_for_all_lengths():
     assert counters["stats"]["unique_graphs"] - before == 5
 
 
+@pytest.mark.stand_in
 def test_a_pass_never_waits_for_the_device():
     class Strict(CausalLM):
         def on_train_batch_start(self, batch, index):

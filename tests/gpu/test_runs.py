@@ -18,6 +18,11 @@ SGD = {"name": "sgd", "lr": 0.02, "schedule": "constant"}
 LORA = {"r": 8, "args": {"init_lora_weights": False}}  # with B at zero, A would get no gradient
 
 
+def on_stand_in(*values):
+    """Return these values of a parameter, marked to run on the stand-in too. CI has no time for every value."""
+    return [pytest.param(value, marks=pytest.mark.stand_in) for value in values]
+
+
 class Runs:
     """Makes the models, data and trainers for one device. On a GPU, the models and sequences are larger."""
 
@@ -86,23 +91,27 @@ def nothing_falls_back(capsys):
     assert "is not used" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("family", [*on_stand_in("llama", "gpt_oss"), "gemma2", "lfm2"])
 def test_fp32_gives_the_plain_loops_update(runs, family):
     assert runs.update_error(family, "32-true", lora=False) < 1e-3
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "qwen3", "mixtral", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize(
+    "family", [*on_stand_in("llama", "mistral", "gemma2", "lfm2"), "gpt2", "qwen3", "mixtral", "gpt_oss"]
+)
 def test_bf16_follows_the_plain_loops_update(runs, family, lora):
     has_experts = "num_local_experts" in tiny.FAMILIES[family]  # rounding sends a few tokens to other experts
     assert runs.update_error(family, "bf16-mixed", lora) < (0.2 if has_experts else 0.06)
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"pass_tokens": 200}], ids=str)
 def test_saving_memory_keeps_the_update(runs, options):
     assert runs.update_error("llama", "bf16-mixed", True, **options) < 0.06
 
 
+@pytest.mark.stand_in
 def test_a_loss_scale_keeps_the_update(runs):
     if runs.device == "cpu":
         pytest.skip("Lightning has no loss scale on a CPU")
@@ -110,6 +119,7 @@ def test_a_loss_scale_keeps_the_update(runs):
     assert runs.update_error("llama", None, True, trainer={"plugins": scaled}) < 0.02
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "lfm2"])
 def test_predictions_are_those_of_generate(runs, family):
     module = CausalLM(runs.folder(family), generation={"max_new_tokens": 6})
@@ -120,7 +130,7 @@ def test_predictions_are_those_of_generate(runs, family):
     assert [prediction.token_ids for batch in batches for prediction in batch] == expected
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [*on_stand_in("auto"), "ddp", "fsdp"])
 def test_a_guarded_run_resumes_and_exports(runs, strategy):
     if strategy != "auto" and runs.device == "cpu":
         pytest.skip("the strategy matrix has these on a CPU")
@@ -139,6 +149,7 @@ def test_a_guarded_run_resumes_and_exports(runs, strategy):
     assert tiny.update_error(tiny.exported("start"), fit("broken"), unbroken) < 0.02
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_a_quantized_model_follows_its_fp32_run(runs, quantize):
     pytest.importorskip("bitsandbytes")
@@ -157,6 +168,7 @@ def test_a_quantized_model_follows_its_fp32_run(runs, quantize):
     assert tiny.update_error(start, fit("bf16-mixed"), fit("32-true")) < 0.1
 
 
+@pytest.mark.stand_in
 def test_images_give_the_cpus_update(runs, tmp_path):
     folder = tiny_vision.save("llava", tmp_path / "llava")
 

@@ -64,11 +64,13 @@ class Setting:
     folder: Path
     strategy: str | None = None
     """None for the one-process run."""
+    device: str = "cpu"
 
     def parts(self, case, callbacks=(), alone=False):
         nodes = int(os.environ.get("NODES", 1))
         ranks = 1 if self.strategy is None or alone else 2 * nodes
         options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **case.trainer}
+        options.update(accelerator=self.device, devices=1)
         if ranks > 1:
             options.update(strategy=case.strategy(self.strategy), devices=2, num_nodes=nodes)
         module, data = case.make(
@@ -157,13 +159,13 @@ def resume_from_one_process(case, setting):
 
 def sequence(case, setting):
     ranks = 1 if setting.strategy is None else 2
-    options = {"strategy": setting.strategy, "devices": 2} if ranks == 2 else {}
+    options = {"strategy": setting.strategy, "devices": 2} if ranks == 2 else {"devices": 1}
     folder = setting.folder.with_name("sequence_of_tasks")
     run_sequence(
         CausalLM(setting.models / case.family, generation={"max_new_tokens": 2}, **case.model),
         FineTuneData(batch_size=8 // ranks, replay_share=0.25, replay_memory=3),
         [setting.models / name for name in "ab"],
-        **{"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": folder, **options},
+        **{"accelerator": setting.device, "enable_progress_bar": False, "default_root_dir": folder, **options},
         callbacks=case.callbacks(ranks),
     )
     with suppress(FileExistsError):
@@ -369,20 +371,25 @@ def as_if_large():
         yield
 
 
+def outcome_of(case, setting):
+    """Run a case, and return "ran", "refused" with the reason, or a traceback."""
+    try:
+        with as_if_large() if case.in_parts or "NODES" in os.environ else nullcontext():
+            case.run(case, setting)
+    except UsageError as error:
+        return f"refused: {error}"
+    except Exception:
+        return traceback.format_exc()
+    return "ran"
+
+
 def main(models, out, strategy, *names):
     report.write_report = lambda folder: None
     for name in names or CASES:
-        case, folder = (CASES | ON_TWO_NODES)[name], Path(out, name)
+        case = (CASES | ON_TWO_NODES)[name]
         if strategy in case.not_under:
             continue
-        try:
-            with as_if_large() if case.in_parts or "NODES" in os.environ else nullcontext():
-                case.run(case, Setting(Path(models), folder, strategy))
-            outcome = "ran"
-        except UsageError as error:
-            outcome = f"refused: {error}"
-        except Exception:
-            outcome = traceback.format_exc()
+        outcome = outcome_of(case, Setting(Path(models), Path(out, name), strategy))
         print("CASE", json.dumps([name, outcome]), flush=True)
         if outcome.startswith("Traceback"):  # the ranks are no longer in step
             break
