@@ -9,9 +9,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+# The stand-in device runs the GPU tests in pytest, so one of them is enough to rehearse the rest of gpu-check.
 test: lint
 	$(BIN)/pytest -m "" --numprocesses 2 --dist loadgroup
-	$(MAKE) gpu-rehearsal
+	PYTEST_ADDOPTS="-k test_images" $(MAKE) gpu-rehearsal
 
 # These two install nothing, so that they run on a machine without a network: in .venv if there is one.
 gpu-check:
