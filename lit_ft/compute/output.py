@@ -99,8 +99,11 @@ class ModelOutput:
     @cached_property
     def sequence_log_probs(self) -> Tensor:
         """The sum of `log_probs` over each sequence, (sequences,)."""
-        trained = upload(self._batch.trained, self.device)
-        return self.log_probs.new_zeros(trained.shape).masked_scatter(trained, self.log_probs).sum(1)
+        # The positions are found on the host. With a mask, the backward pass would wait for the device to count them.
+        trained = self._batch.trained
+        positions = upload(trained.flatten().nonzero()[:, 0], self.device)
+        padded = self.log_probs.new_zeros(trained.numel()).scatter(0, positions, self.log_probs)
+        return padded.view(trained.shape).sum(1)
 
     def logits(self, positions: slice) -> Tensor:
         """Compute the logits, (positions, vocabulary), of a slice of the trained positions, without a gradient.
