@@ -3,9 +3,12 @@
 The functions here are written for the compiler, which fuses away their temporary tensors. Each is paired with a
 portable form, which is plain PyTorch for any device, and is used only if it gives that form's results in a trial on
 its first input of each kind. If it doesn't, its name appears in the log.
+
+That trial comes at the first step's peak of memory, so the portable form gets only a few of the tokens. The compiled
+form gets them all, since the compiler tunes a kernel for the first size that it sees.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -18,12 +21,14 @@ from lit_ft.compute.cuda.trial import passes_trial
 TensorFunction = Callable[..., tuple[Tensor, ...]]
 
 _MIN_COMPILED_ELEMENTS = 2**20  # below this, the call of a compiled function takes longer than what it replaces
+_TRIAL_TOKENS = 8  # about how many tokens a trial compares
 
 
 class CompiledOnGpu:
     """A function of tensors in two forms: one that is compiled for large inputs on a GPU, and a portable one.
 
-    Among the arguments, a vector is a weight, and any tensor of more dimensions has the tokens as its first.
+    Among the arguments and results, a vector is a weight, and any tensor of more dimensions has the tokens as its
+    first. A token's results may not depend on other tokens.
     """
 
     def __init__(self, on_gpu: TensorFunction, portable: TensorFunction) -> None:
@@ -35,8 +40,8 @@ class CompiledOnGpu:
         if inputs.is_cuda and inputs.numel() >= _MIN_COMPILED_ELEMENTS:
             tensors = (argument for argument in (inputs, *others) if isinstance(argument, Tensor))
             variant = tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors)
-            run_compiled = partial(self.compiled, inputs, *others)
-            run_portable = partial(_call_on_copies, self.portable, inputs, *others)
+            run_compiled = partial(self._sample_of_compiled, inputs, *others)
+            run_portable = partial(self._portable_on_sample, inputs, *others)
             if passes_trial(f"The compiled {self.on_gpu.__name__}", variant, run_compiled, run_portable):
                 return self.compiled(inputs, *others)
         return self.portable(inputs, *others)
@@ -45,6 +50,12 @@ class CompiledOnGpu:
         """Run the compiled form, with grad mode and autocast both turned off so that neither causes a recompilation."""
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             return self._compiled(*map(_for_compiler, arguments))
+
+    def _sample_of_compiled(self, *arguments: Tensor | float) -> Sequence[Tensor]:
+        return [_sample_tokens(result) for result in self.compiled(*arguments)]
+
+    def _portable_on_sample(self, *arguments: Tensor | float) -> Sequence[Tensor]:
+        return self.portable(*(_sample_tokens(value) if isinstance(value, Tensor) else value for value in arguments))
 
     @cached_property
     def _compiled(self) -> TensorFunction:
@@ -58,9 +69,10 @@ def _for_compiler(argument: Tensor | float) -> Tensor | float:
     return mark_dynamic(argument) if argument.ndim > 1 else argument.detach()
 
 
-def _call_on_copies(function: TensorFunction, *arguments: Tensor | float) -> tuple[Tensor, ...]:
-    """Call a function on clones of its tensor arguments, because a portable form may overwrite them."""
-    return function(*(argument.clone() if isinstance(argument, Tensor) else argument for argument in arguments))
+def _sample_tokens(tensor: Tensor) -> Tensor:
+    """Return a copy of a few evenly spaced tokens, or of a whole weight. A portable form may overwrite it."""
+    step = max(1, len(tensor) // _TRIAL_TOKENS) if tensor.ndim > 1 else 1
+    return tensor.detach()[::step].clone()
 
 
 def norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
