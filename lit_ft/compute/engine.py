@@ -187,7 +187,7 @@ class Engine:
         [choice] = self.infer(lambda: [choose_route(self.network, try_packing)])
         choice = self.backend.broadcast(choice)
         while training and choice.route is not Route.WHOLE:
-            fault = self.backend.broadcast(gradient_fault(self.network, choice.route, self._local_gradient))
+            fault = gradient_fault(self.network, choice.route, self._local_gradient, self.backend.broadcast)
             if fault is None:
                 break
             choice = RouteChoice(Route.PADDED if choice.route is Route.PACKED else Route.WHOLE, fault)

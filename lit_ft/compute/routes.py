@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from lit_ft._compat.transformers import can_replace_attention
 from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import UsageError, as_usage_error, first_line
+from lit_ft.common.hardware import precisions_without_fp16
 from lit_ft.compute.attention import NotPackable
 from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
 from lit_ft.compute.network import Network, Route, accepted
@@ -34,11 +35,16 @@ _PACKABLE_HYBRID_LAYERS = {"linear_attention", "conv", "hybrid", "moe", "mlp"}
 _LOGIT_TOLERANCE_FP32 = 1e-4
 _LOGIT_TOLERANCE_16_BIT = 0.08
 _GRADIENT_TOLERANCE_FP32 = 1e-2
-_GRADIENT_TOLERANCE_16_BIT = 0.7
+_GRADIENT_TOLERANCE_16_BIT = 0.05
 _LEAK_TOLERANCE = 1e-4
 _LEAK_TOLERANCE_16_BIT_EXPERTS = 0.02
 
-_SHIFT_SIZE = 64  # the length of the vector for which `gradient_fault` takes gradients
+# In 16 bits, rounding alone moves the gradient of a deep model by several percent, and that of experts by more.
+_MAX_GRADIENT_TRIALS = 8
+_JITTER = 1 / 32  # the relative change of the embeddings that makes a trial round differently
+_STANDARD_ERRORS = 3  # how much of the trials' mean difference is put down to rounding
+
+_SHIFT_SIZE = 64  # the length of the vector for which `_trial_gradient` takes gradients
 _SCORED_IMAGE_TOKENS = 3  # how many tokens at the end of each sequence the trial with an image compares
 
 GradientOf = Callable[[Callable[[], Tensor], Tensor], Tensor]
@@ -63,32 +69,58 @@ def choose_route(network: Network, try_packing: bool) -> RouteChoice:
     return choice
 
 
-def gradient_fault(network: Network, route: Route, gradient_of: GradientOf) -> str | None:
+def gradient_fault(
+    network: Network, route: Route, gradient_of: GradientOf, broadcast: Callable[[bool], bool]
+) -> str | None:
     """Return why a route is unfit for training, or None if its gradient at the embeddings matches the model's own.
 
-    The embeddings may be frozen, so the gradient is taken for a zero vector that is added to their output.
+    In 16 bits, a difference may be a fault or only rounding. So the trial is repeated with slightly changed embeddings,
+    and the differences are averaged: a fault stays in the mean, and rounding cancels out.
+
+    `broadcast` gives every rank the verdict of rank 0, so that all make the same number of passes.
+    """
+    is_fp32 = _computes_in_fp32(network)
+    tolerance = _GRADIENT_TOLERANCE_FP32 if is_fp32 else _GRADIENT_TOLERANCE_16_BIT
+    differences = []
+    for repeat in range(1 if is_fp32 else _MAX_GRADIENT_TRIALS):
+        expected = _trial_gradient(network, Route.WHOLE, gradient_of, repeat)
+        actual = _trial_gradient(network, route, gradient_of, repeat)
+        differences.append(actual - expected)
+
+        stacked = torch.stack(differences)
+        allowed = tolerance * expected.norm()
+        if len(stacked) == _MAX_GRADIENT_TRIALS:  # enough to tell how much rounding is left in their mean
+            standard_error = stacked.std(0).norm() / math.sqrt(len(stacked))
+            allowed = allowed.hypot(_STANDARD_ERRORS * standard_error)
+        agrees = stacked.mean(0).norm() <= allowed
+        if broadcast(bool(agrees or not expected.norm().isfinite())):
+            return None
+    return "it gave another gradient than its own forward on a trial batch"
+
+
+def _trial_gradient(network: Network, route: Route, gradient_of: GradientOf, repeat: int) -> Tensor:
+    """Return the gradient of the trial batch's loss at the embeddings, by a route: (`_SHIFT_SIZE`,).
+
+    The embeddings may be frozen, so the gradient is taken for a zero vector that is added to their output. From
+    `repeat` 1 on, their features are also scaled by random factors near 1, which that number seeds.
     """
     trial = _trial_batch(network.config.vocab_size)
-    embeddings = network.model.get_input_embeddings()
     shift = torch.zeros(_SHIFT_SIZE, device=network.device, requires_grad=True)
 
-    def add_shift(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    def change_embeddings(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         hidden_size = output.shape[-1]
+        if repeat:
+            factors = 1 + _JITTER * torch.randn(hidden_size, generator=torch.Generator().manual_seed(repeat))
+            output = output * factors.to(output)
         return output + shift.repeat(math.ceil(hidden_size / _SHIFT_SIZE))[:hidden_size].to(output.dtype)
 
-    def trial_loss(tried_route: Route) -> Tensor:
-        with embeddings.register_forward_hook(add_shift):
-            states = network.states(trial.inputs, trial.trained, tried_route)
+    def trial_loss() -> Tensor:
+        with network.model.get_input_embeddings().register_forward_hook(change_embeddings):
+            states = network.states(trial.inputs, trial.trained, route)
         targets = trial.targets.to(network.device)
         return sum_over_logits(states.head, states.hidden, [LogitSum(cross_entropy, targets.__getitem__)])[0]
 
-    expected = gradient_of(lambda: trial_loss(Route.WHOLE), shift)
-    actual = gradient_of(lambda: trial_loss(route), shift)
-    tolerance = _GRADIENT_TOLERANCE_FP32 if _computes_in_fp32(network) else _GRADIENT_TOLERANCE_16_BIT
-    agrees = (actual - expected).norm() <= tolerance * expected.norm()
-    if expected.norm().isfinite() and not agrees:
-        return "it gave another gradient than its own forward on a trial batch"
-    return None
+    return gradient_of(trial_loss, shift)
 
 
 def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
@@ -101,6 +133,11 @@ def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
     else:
         trial = _trial_batch(network.config.vocab_size)
     expected = _logits(network, trial, Route.WHOLE)
+    if network.compute_dtype == torch.float16 and not expected.isfinite().any():
+        raise UsageError(
+            f"{type(model).__name__} overflows in fp16: on a trial batch, none of its logits was finite. "
+            f"Use trainer.precision {precisions_without_fp16()}."
+        )
 
     why_not_packed = _structural_obstacle(network) if try_packing else "model.packing is false"
     if why_not_packed is None:
