@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -15,7 +15,7 @@ from lit_ft.cli.config_files import resolve_configs
 from lit_ft.cli.parser_errors import describe_failed_build, refuse_unknown_flags, shorten_parser_error
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
-from lit_ft.common.hardware import has_native_bf16
+from lit_ft.common.hardware import gpu_needs_fp16, has_native_bf16
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
 
@@ -24,6 +24,10 @@ for _public_name in lit_ft.__all__:
     getattr(lit_ft, _public_name)
 
 _DEFAULT_CLASSES = {"model": "CausalLM", "data": "FineTuneData"}
+
+# The beginnings of the model types whose published weights give activations too large for fp16. Nothing in a model's
+# structure shows that, and the precision is chosen before the weights load.
+_OVERFLOW_IN_FP16 = ("gemma2", "gemma3", "glm4", "plamo2")
 
 
 class Parser(LightningArgumentParser):
@@ -115,15 +119,11 @@ class Command(LightningCLI):
             raise
 
     def before_instantiate_classes(self) -> None:
-        """Check that the strategy is installed, and fill in the default precision and number of epochs."""
+        """Check that the strategy is installed, and fill in the default number of epochs."""
         for warning in self._layers.warnings:
             log.warning(warning)
         trainer_options = self.config.trainer
         require_installed(trainer_options.strategy)
-
-        has_precision_plugin = "Precision" in str(trainer_options.plugins)
-        if trainer_options.precision is None and not has_precision_plugin:
-            trainer_options.precision = default_precision(str(trainer_options.accelerator))
         trainer_options.max_epochs = default_epochs(trainer_options)
 
     def instantiate_classes(self) -> None:
@@ -136,6 +136,29 @@ class Command(LightningCLI):
                 if isinstance(cause, UsageError):
                     raise cause from None
             raise UsageError(describe_failed_build(error)) from None
+
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        """Build the trainer, once the model and the data module are built."""
+        self.fill_in_precision()
+        return super().instantiate_trainer(**kwargs)
+
+    def fill_in_precision(self) -> None:
+        """Set the trainer's precision to the fastest that suits the device and the run, unless the user has set one."""
+        options = self.config.trainer
+        if options.precision is not None or "Precision" in str(options.plugins):
+            return
+        accelerator = str(options.accelerator)
+        uses_fp16 = accelerator != "cpu" and gpu_needs_fp16() and self.suits_fp16()
+        options.precision = "16-mixed" if uses_fp16 else default_precision(accelerator)
+        self.config_init["trainer"].precision = options.precision
+
+    def suits_fp16(self) -> bool:
+        """Return whether the run can use `16-mixed`: its model doesn't overflow, and nothing rules a loss scale out."""
+        model = self.model
+        if not isinstance(model, lit_ft.CausalLM) or "deepspeed" in str(self.config.trainer.strategy).lower():
+            return False
+        model_type = getattr(model.spec.source.config, "model_type", "")
+        return not (model.optim.steps_in_backward or model_type.startswith(_OVERFLOW_IN_FP16))
 
     def default_callbacks(self, user_callbacks: Sequence[Callback]) -> list[Callback]:
         """Return the callbacks to add to the user's: `Drift`, if the command trains and the user has not set one up.

@@ -53,6 +53,7 @@ class PlanCommand(Command):
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         """Build a trainer with a stand-in strategy, so that a config for eight GPUs can be planned on a laptop."""
+        self.fill_in_precision()
         options = self.config_init.trainer
         of_plugins = [plugin.precision for plugin in as_list(options.plugins) if isinstance(plugin, Precision)]
         precision = str(of_plugins[0] if of_plugins else options.precision or "32-true")
@@ -63,6 +64,10 @@ class PlanCommand(Command):
             warnings.filterwarnings("ignore", "GPU available but not used")
             overrides = trainer_overrides(PlannedStrategy(self._sharding, self._ranks, precision))
             return super().instantiate_trainer(**kwargs, **overrides)
+
+    def suits_fp16(self) -> bool:
+        """Return whether the planned run can use `16-mixed`. Its strategy is no longer in the config."""
+        return not self._sharding.flat_masters and super().suits_fp16()
 
     def hardware(self) -> Hardware:
         """Return the devices that the options describe."""

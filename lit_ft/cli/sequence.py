@@ -1,6 +1,7 @@
 """`lit-ft sequence` trains on several tasks in turn, and scores all of them after each."""
 
 import copy
+from pathlib import Path
 from typing import Literal
 
 from lightning.pytorch import Trainer
@@ -8,6 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
 from lit_ft.common.options import as_list
+from lit_ft.reporting import sequence_file
 from lit_ft.runs.sequence import TaskSequence
 from lit_ft.runs.tasks import find_tasks
 
@@ -40,8 +42,18 @@ class SequenceCommand(Command):
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         """Keep the trainer's arguments in `trainer_options`, and build a `Trainer` only to check them."""
+        self.fill_in_precision()
         self.trainer_options = dict(vars(self.config_init["trainer"]))
         return self.trainer_class(**copy.deepcopy(self.trainer_options))
+
+    def suits_fp16(self) -> bool:
+        """Return whether the sequence can use `16-mixed`. One that began in fp32 goes on in fp32."""
+        folder = self.config.trainer.default_root_dir
+        if folder and Path(folder, sequence_file.NAME).exists():
+            began_in = sequence_file.read(Path(folder))["settings"].get("trainer.precision")
+            if began_in != "16-mixed":
+                return False
+        return super().suits_fp16()
 
 
 def main(command: str, options: list[str]) -> None:

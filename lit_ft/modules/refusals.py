@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lit_ft.common.errors import UsageError, require_extra
+from lit_ft.common.hardware import gpu_needs_fp16, precisions_without_fp16
 from lit_ft.models.spec import ModelSpec
 from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
@@ -59,9 +60,10 @@ def compute_dtype(precision: str) -> torch.dtype:
     if precision in _COMPUTE_DTYPES:
         return _COMPUTE_DTYPES[precision]
     if "16" in precision:
+        mixed = "16-mixed" if gpu_needs_fp16() else "bf16-mixed"
         raise UsageError(
             f"trainer.precision={precision} would not keep trained weights in fp32, and small updates would be lost. "
-            "Use bf16-mixed, which holds frozen weights in bf16, or 32-true."
+            f"Use {mixed}, which holds frozen weights in 16 bits, or 32-true."
         )
     raise UsageError(f"trainer.precision={precision} is not supported. Use one of {', '.join(_COMPUTE_DTYPES)}.")
 
@@ -136,7 +138,7 @@ def _obstacle_to_step_in_backward(trainer: Trainer, backend: Backend) -> str | N
     if trainer.gradient_clip_val:
         return "clipping; remove trainer.gradient_clip_val"
     if trainer.precision == "16-mixed":
-        return "a loss scale; use trainer.precision bf16-mixed or 32-true"
+        return f"a loss scale; use trainer.precision {precisions_without_fp16()}"
     if backend.is_parallel:
         return f"averaging under {backend.name}; use one device"
     return None

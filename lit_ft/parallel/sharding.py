@@ -6,6 +6,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.common.hardware import precisions_without_fp16
 
 NO_FSDP1 = (
     "Lightning's FSDPStrategy is FSDP1, which flattens matrices and can't clip by norm. "
@@ -100,7 +101,7 @@ class Sharding:
     def check_trainer(self, precision: str, gradient_clip_algorithm: str | None) -> None:
         """Refuse a precision or a kind of gradient clipping that DeepSpeed can't give, if this sharding is its."""
         if self.flat_masters and precision == "16-mixed":
-            raise UsageError("Under DeepSpeed, use trainer.precision bf16-mixed or 32-true.")
+            raise UsageError(f"Under DeepSpeed, use trainer.precision {precisions_without_fp16()}.")
         if self.flat_masters and gradient_clip_algorithm == "value":
             raise UsageError("DeepSpeed can't clip by value. Set trainer.gradient_clip_algorithm=norm.")
 

@@ -25,6 +25,9 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 FLASH = "FlashAttention"
 FLEX = "FlexAttention"
 
+# Before Ampere, as on a T4, FlashAttention doesn't run and FlexAttention doesn't use the tensor cores. The portable
+# code does, through torch's memory-efficient attention.
+_MIN_CAPABILITY = 8, 0
 _HEAD_DIM_MULTIPLE = 8
 _MAX_FLASH_HEAD_DIM = 256
 _MIN_FLEX_HEAD_DIM = 16
@@ -40,7 +43,8 @@ def mask_for(tree: Tree, rule: MaskFunction, device: torch.device) -> Mask:
 
     `rule` is the layer's mask function from transformers, which says whether a query may see a key, as in a window.
     """
-    return KernelMask(tree, rule, device) if device.type == "cuda" else TreeMask(tree, rule, device)
+    has_kernels = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
+    return KernelMask(tree, rule, device) if has_kernels else TreeMask(tree, rule, device)
 
 
 class KernelMask(Mask):
