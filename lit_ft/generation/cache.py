@@ -23,12 +23,9 @@ from lit_ft.compute.tree import Tree
 
 PAGE = 32
 """The number of tokens in a page."""
+KERNEL_PAGE = 256
+"""The number of tokens in a page that FlashAttention reads. It takes none that is smaller."""
 _GROWTH = 1.25  # a pool that is too small grows to this many times what is needed
-
-
-def pages_for(tokens: np.ndarray) -> np.ndarray:
-    """Return how many pages each of these numbers of tokens takes."""
-    return -(-tokens // PAGE)
 
 
 def estimate_bytes_per_token(config: PreTrainedConfig | None, dtype: torch.dtype) -> int:
@@ -61,25 +58,30 @@ class KVCache:
     It knows nothing of layers. Each attention call of a pass takes the next two tensors: its keys, then its values.
 
     Attributes:
-        prefix_length: How many tokens all sequences begin with.
-        prefixes: The keys and values of those tokens, each (kv heads, prefix length, head size).
-        pools: The pages for the other tokens, each (pages, kv heads, PAGE, head size). Those in use come first.
+        page_size: The number of tokens in a page.
+        prefix_length: How many tokens all sequences begin with. It is a multiple of the page size.
+        prefix_pages: How many pages at the start of each pool hold that prefix. It is 0 unless a kernel reads the
+            cache. The other attributes count pages from the end of these.
+        pools: The pages, each (pages, kv heads, page size, head size). Those in use come first.
         lengths: For each sequence, its number of tokens after the prefix.
         page_owners: For each page in use, the index of its sequence.
         page_numbers: For each page in use, which of its sequence's pages it is.
         new_pages: The pages that the present pass has added.
     """
 
-    def __init__(self, device: torch.device, prefix_length: int = 0, max_bytes: float = np.inf) -> None:
-        """The cache allocates no spare pages beyond `max_bytes`."""
+    def __init__(self, device: torch.device, prefix_length: int, max_bytes: float, for_kernel: bool) -> None:
+        """The cache allocates no spare pages beyond `max_bytes`. `for_kernel` lays it out for FlashAttention."""
         self.device = device
-        self.prefix_length = prefix_length
-        self.prefixes: list[Tensor] = []
+        self.page_size = KERNEL_PAGE if for_kernel else PAGE
+        self.prefix_length = prefix_length // self.page_size * self.page_size
+        self.prefix_pages = self.prefix_length // self.page_size if for_kernel else 0
         self.pools: list[Tensor] = []
         self.lengths = np.zeros(0, dtype=int)
         self.page_owners = np.zeros(0, dtype=int)
         self.page_numbers = np.zeros(0, dtype=int)
         self.new_pages = slice(0, 0)
+        self._prefixes: list[Tensor] = []
+        """The prefix's keys and values if they are not in pages, each (kv heads, prefix length, head size)."""
         self._max_bytes = max_bytes
         self._next_pool = 0
 
@@ -87,6 +89,17 @@ class KVCache:
     def page_bytes(self) -> int:
         """The memory of one page, over all layers. It is zero before the first pass."""
         return sum(pool[0].nbytes for pool in self.pools)
+
+    def pages_for(self, tokens: np.ndarray) -> np.ndarray:
+        """Return how many pages each of these numbers of tokens takes."""
+        return -(-tokens // self.page_size)
+
+    def page_table(self) -> np.ndarray:
+        """Return each sequence's pages in order, as (sequences, most pages). A shorter one repeats its last page."""
+        page_counts = self.pages_for(self.lengths)
+        table = np.zeros((len(page_counts), page_counts.max()), dtype=int)
+        table[self.page_owners, self.page_numbers] = np.arange(len(self.page_owners))
+        return np.take_along_axis(table, np.minimum(np.arange(page_counts.max()), page_counts[:, None] - 1), 1)
 
     def to_device(self, indices: np.ndarray) -> Tensor:
         """Return the indices as a tensor on the cache's device."""
@@ -107,15 +120,17 @@ class KVCache:
         self.page_owners = owners[:used]
         self.page_numbers = self.page_numbers[:used]
 
-        destinations = self.to_device(gaps)
-        sources = self.to_device(moved)
+        if not len(moved):
+            return
+        destinations = self.to_device(self.prefix_pages + gaps)
+        sources = self.to_device(self.prefix_pages + moved)
         for pool in self.pools:
             pool.index_copy_(0, destinations, pool.index_select(0, sources))
 
     def begin_pass(self, lengths: np.ndarray) -> None:
         """Allocate pages for sequences that will have these `lengths`. Any beyond the present sequences are new."""
-        pages_held = pages_for(np.pad(self.lengths, (0, len(lengths) - len(self.lengths))))
-        pages_needed = pages_for(lengths)
+        pages_held = self.pages_for(np.pad(self.lengths, (0, len(lengths) - len(self.lengths))))
+        pages_needed = self.pages_for(lengths)
         numbers = np.arange(pages_needed.max())
         new_owners, new_numbers = np.nonzero((pages_held[:, None] <= numbers) & (numbers < pages_needed[:, None]))
 
@@ -125,30 +140,53 @@ class KVCache:
         self.lengths = lengths
         self._next_pool = 0
 
-        if self.pools and len(self.page_owners) > len(self.pools[0]):
+        if self.pools and self.prefix_pages + len(self.page_owners) > len(self.pools[0]):
             self._grow_pools()
 
     def _grow_pools(self) -> None:
         """Replace the pools by larger ones, one at a time, so that only one is ever held twice."""
-        needed = len(self.page_owners)
+        filled = self.prefix_pages + self.new_pages.start
+        needed = self.prefix_pages + len(self.page_owners)
         capacity = max(needed, int(min(_GROWTH * needed, self._max_bytes / self.page_bytes)))
         for index, pool in enumerate(self.pools):
             self.pools[index] = pool.new_empty(capacity, *pool.shape[1:])
-            self.pools[index][: self.new_pages.start] = pool[: self.new_pages.start]
+            self.pools[index][:filled] = pool[:filled]
 
-    def next_pages(self, states: Tensor) -> Tensor:
-        """Return the pages in use of the next pool of the pass. The first pass creates the pool.
+    def next_pool(self, states: Tensor) -> Tensor:
+        """Return the next pool of the pass. The first pass creates it.
 
         `states` (kv heads, tokens, head size) are the keys or values that belong in it.
         """
         if self._next_pool == len(self.pools):
-            self.pools.append(states.new_empty(len(self.page_owners), len(states), PAGE, states.shape[2]))
+            self._add_pool(states)
         self._next_pool += 1
-        return self.pools[self._next_pool - 1][: len(self.page_owners)]
+        return self.pools[self._next_pool - 1]
+
+    def _add_pool(self, states: Tensor) -> None:
+        """Create a pool for the first pass's keys or values, and keep the prefix that those begin with."""
+        kv_heads, _, head_size = states.shape
+        pool = states.new_empty(self.prefix_pages + len(self.page_owners), kv_heads, self.page_size, head_size)
+        self.pools.append(pool)
+
+        prefix = states[:, : self.prefix_length]
+        if self.prefix_pages:
+            pool[: self.prefix_pages] = prefix.unflatten(1, (-1, self.page_size)).transpose(0, 1)
+        elif self.prefix_length:
+            self._prefixes.append(prefix.clone())
+
+    def next_pages(self, states: Tensor) -> Tensor:
+        """Return the sequences' own pages in the pool that `next_pool` would return."""
+        return self.next_pool(states)[self.prefix_pages : self.prefix_pages + len(self.page_owners)]
 
     def next_prefix(self) -> list[Tensor]:
-        """Return the prefix's keys and values for the next attention call, or nothing if no prefix is cached."""
-        return self.prefixes[self._next_pool : self._next_pool + 2]
+        """Return the prefix's keys and values for the next attention call, or nothing if no prefix is cached.
+
+        Each is (kv heads, prefix length, head size).
+        """
+        next_two = slice(self._next_pool, self._next_pool + 2)
+        if self.prefix_pages:
+            return [pool[: self.prefix_pages].transpose(0, 1).flatten(1, 2) for pool in self.pools[next_two]]
+        return self._prefixes[next_two]
 
 
 class PrefillMask(Mask):
@@ -166,11 +204,11 @@ class PrefillMask(Mask):
 
         # The unused end of a sequence's last page repeats its last token.
         owners = kv_cache.page_owners[kv_cache.new_pages, None]
-        offsets = kv_cache.page_numbers[kv_cache.new_pages, None] * PAGE + np.arange(PAGE)
+        offsets = kv_cache.page_numbers[kv_cache.new_pages, None] * kv_cache.page_size + np.arange(kv_cache.page_size)
         offsets = np.minimum(offsets, kv_cache.lengths[owners] - 1)
         prompts = owners - owners[0]
         self._page_tokens = kv_cache.to_device(tree.index[prompts, offsets + kv_cache.prefix_length - cached])
-        """For each position in the new pages, the index of its token in the packed sequence: (new pages, PAGE)."""
+        """For each position in the new pages, its token's index in the packed sequence: (new pages, page size)."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Cache the keys and values (kv heads, tokens, head size), and return (tokens, heads, head size).
@@ -183,8 +221,6 @@ class PrefillMask(Mask):
             kv_cache.next_pages(states)[kv_cache.new_pages] = states[:, self._page_tokens].transpose(0, 1)
 
         if not self._cached:
-            if kv_cache.prefix_length:
-                kv_cache.prefixes += [states[:, : kv_cache.prefix_length].clone() for states in (key, value)]
             return self._tree_mask.attend(query, key, value, scoring)
 
         # The tree's mask expects a query for every key, so the prefix gets zeros, whose outputs are dropped.
@@ -198,21 +234,20 @@ class DecodeMask(Mask):
     """Attention for one new token of each sequence, which sees the shared prefix and that sequence's pages.
 
     Each page is multiplied where it lies. Only the scores, which are far smaller, are rearranged by sequence. All
-    sequences read the prefix in one matmul (as in Hydragen, Juravsky et al. 2024).
+    sequences read the prefix in one matmul (as in Hydragen, Juravsky et al. 2024). This is plain PyTorch for any
+    device, over a cache that is not laid out for a kernel.
     """
 
     def __init__(self, kv_cache: KVCache, rule: MaskFunction, device: torch.device) -> None:
         """`rule` is the model's mask function for this kind of layer, such as a sliding window."""
-        page_counts = pages_for(kv_cache.lengths)
+        page_counts = kv_cache.pages_for(kv_cache.lengths)
         pages_in_order = np.lexsort((kv_cache.page_numbers, kv_cache.page_owners))
         first_pages = page_counts.cumsum() - page_counts
-        # (sequences, most pages). A shorter sequence repeats its last page, which the bias then hides.
-        page_numbers = np.minimum(np.arange(page_counts.max()), page_counts[:, None] - 1)
-        page_table = pages_in_order[first_pages[:, None] + page_numbers]
         newest = kv_cache.lengths - 1
 
         self._cache = kv_cache
-        self._page_table = kv_cache.to_device(page_table)
+        self._page_table = kv_cache.to_device(kv_cache.page_table())  # the bias hides the pages that repeat
+        self._last_pages = self._page_table[:, -1]
         self._pages_in_order = kv_cache.to_device(pages_in_order)
         self._first_pages = kv_cache.to_device(first_pages)
         self._page_owners = kv_cache.to_device(kv_cache.page_owners)
@@ -235,7 +270,7 @@ class DecodeMask(Mask):
         new_pages = self._cache.new_pages
         if new_pages.start < new_pages.stop:
             pages[new_pages] = 0  # uninitialized memory may hold NaN, which masking doesn't cancel
-        pages[self._page_table[:, -1], :, self._newest_slots] = states.transpose(0, 1)
+        pages[self._last_pages, :, self._newest_slots] = states.transpose(0, 1)
         return pages
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

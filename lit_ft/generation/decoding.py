@@ -13,10 +13,13 @@ from torch import Tensor
 
 from lit_ft.common.batch import Tensors, per_token_inputs, upload
 from lit_ft.common.overrides import overriding
+from lit_ft.compute.attention import MaskMaker
+from lit_ft.compute.fused.decoding import decoding_overrides
 from lit_ft.compute.head import Head
 from lit_ft.compute.hybrid.mixers import can_run_packed
 from lit_ft.compute.network import Network, Route
-from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask, pages_for
+from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask
+from lit_ft.generation.paged_flash import PagedFlashMask, flash_windows
 from lit_ft.generation.recurrent import RecurrentCache
 from lit_ft.generation.sequence import move_padding_right
 
@@ -53,12 +56,16 @@ class PagedDecoder:
     def __init__(self, network: Network, context_length: int | None, prefix_length: int, max_bytes: float) -> None:
         """All prompts must begin with the same `prefix_length` tokens, and have at least one token after those.
 
-        The cache allocates no spare pages beyond `max_bytes`.
+        The cache allocates no spare pages beyond `max_bytes`. A decoder is made and used inside one forward pass of
+        the network, during which the weights must not change.
         """
         self.device = network.device
-        # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
-        self.cache = KVCache(network.device, 0 if network.mixers else prefix_length, max_bytes)
         self._network = network
+        self._flash_windows = flash_windows(network, context_length)
+        self._step_overrides = decoding_overrides()
+        # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
+        prefix_length = 0 if network.mixers else prefix_length
+        self.cache = KVCache(network.device, prefix_length, max_bytes, for_kernel=self._flash_windows is not None)
         self._recurrent = RecurrentCache(network.mixers, network.device)
         self._last_position = (context_length or _UNLIMITED_CONTEXT) - 1
         self._positions: list[Tensor] = []
@@ -66,7 +73,7 @@ class PagedDecoder:
 
     def bytes_for(self, lengths: np.ndarray) -> int:
         """Return the memory that sequences of these lengths would take. It is zero before the first prefill."""
-        pages = int(pages_for(lengths - self.cache.prefix_length).sum())
+        pages = self.cache.prefix_pages + int(self.cache.pages_for(lengths - self.cache.prefix_length).sum())
         return pages * self.cache.page_bytes + len(lengths) * self._recurrent.bytes_per_sequence
 
     def prefill(self, prompts: Tensors) -> Tensor:
@@ -102,10 +109,15 @@ class PagedDecoder:
         self.cache.begin_pass(self.cache.lengths + 1)
 
         packed = {"input_ids": tokens[None], "position_ids": positions[None]}
-        with overriding(self._recurrent.for_decode_step()):
-            return self._head(
-                self._network.run_packed_inputs(packed, partial(DecodeMask, self.cache)).last_hidden_state[0]
-            )
+        with overriding(self._step_overrides), overriding(self._recurrent.for_decode_step()):
+            return self._head(self._network.run_packed_inputs(packed, self._step_masks()).last_hidden_state[0])
+
+    def _step_masks(self) -> MaskMaker:
+        """Return the maker of a decode step's masks, for the sequences and lengths that the cache has now."""
+        if self._flash_windows is None:
+            return partial(DecodeMask, self.cache)
+        mask = PagedFlashMask(self.cache, self._flash_windows)
+        return lambda rule, device: mask
 
     def keep(self, slots: list[int]) -> None:
         """Drop every sequence but those at these indices."""

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lit_ft.common.batch import Tensors, upload
 from lit_ft.compute.network import Network
-from lit_ft.generation.cache import PAGE
 from lit_ft.generation.decoding import Decoder, PagedDecoder
 from lit_ft.generation.picking import Picker
 from lit_ft.generation.rules import Rules
@@ -163,14 +162,13 @@ class ContinuousScheduler(Scheduler):
 
 
 def _shared_prefix_length(sequences: list[SequenceState]) -> int:
-    """Return how many tokens all the prompts begin with, rounded down to whole pages of the KV cache.
+    """Return how many tokens all the prompts begin with.
 
     A prompt's last token is never counted, since its prefill must compute that to get the next token's logits.
     """
     if len(sequences) < 2:
         return 0
-    shared = len(os.path.commonprefix([sequence.ids[:-1] for sequence in sequences]))  # noqa: RUF071
-    return shared // PAGE * PAGE
+    return len(os.path.commonprefix([sequence.ids[:-1] for sequence in sequences]))  # noqa: RUF071
 
 
 class StaticScheduler(Scheduler):

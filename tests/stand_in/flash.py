@@ -76,9 +76,26 @@ def _sequences(
         yield _Sequence(query_span, key_span, queries, keys, _heads_first(value[key_span], repeats), scores)
 
 
-def forward(query, key, value, *arguments, scale=None, window_size_left=None, window_size_right=None):
+def _out_of_pages(key: Tensor, value: Tensor, block_table: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Return paged keys and values, (pages, page size, heads, head_dim), laid end to end, and their bounds."""
+    _require(key.ndim == 4 and key.shape[1] % 256 == 0, "needs pages of a multiple of 256 tokens.")
+    _require(key.stride(-1) == value.stride(-1) == 1, "needs a contiguous last dimension.")
+    _require(block_table.dtype == torch.int32 and block_table.stride(-1) == 1, "needs a block table in int32.")
+    _require(lengths is not None and lengths.dtype == torch.int32, "needs seqused_k in int32 with a block table.")
+    _require(lengths.max() <= block_table.shape[1] * key.shape[1], "would read beyond the block table.")
+    _require(block_table.min() >= 0, "would read before the first page.")
+
+    is_used = torch.arange(block_table.shape[1] * key.shape[1]) < lengths[:, None]
+    bounds = torch.cat([lengths.new_zeros(1), lengths.cumsum(0).int()])
+    return [*(pool[block_table].flatten(1, 2)[is_used] for pool in (key, value)), bounds]
+
+
+def forward(query, key, value, *arguments, scale=None, window_size_left=None, window_size_right=None, **paging):
     """Return the output, its log-sum-exp as (heads, tokens), two tensors of dropout state and an empty debug mask."""
     *layout, dropout, is_causal, _ = arguments
+    if paging:
+        _require(paging.keys() == {"block_table", "seqused_k"}, f"has no {sorted(paging)} on the stand-in.")
+        key, value, layout[1] = _out_of_pages(key, value, paging["block_table"], paging["seqused_k"])
     _check(query, key, value, layout, dropout)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
 

@@ -39,6 +39,22 @@ def _softmax_backward(op: Callable, grad: Tensor, output: Tensor, dim: int, inpu
     return op(grad, output, dim, grad.dtype).to(input_dtype)
 
 
+def _rms_norm(inputs: Tensor, shape: list[int], weight: Tensor | None, epsilon: float | None) -> tuple[Tensor, Tensor]:
+    """Return the norm's output, rounded once, and the inverse RMS in fp32."""
+    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
+    inverse_rms = (inputs.float().square().mean(list(range(-len(shape), 0)), keepdim=True) + epsilon).rsqrt()
+    normalized = inputs * inverse_rms
+    return (normalized if weight is None else normalized * weight).to(inputs.dtype), inverse_rms
+
+
+def _rms_norm_backward(grad, inputs, shape, inverse_rms, weight, _) -> tuple[Tensor, Tensor | None]:
+    normalized = inputs * inverse_rms
+    grad_normalized = grad.float() if weight is None else grad.float() * weight
+    dot = (grad_normalized * normalized).mean(list(range(-len(shape), 0)), keepdim=True)
+    grad_input = ((grad_normalized - normalized * dot) * inverse_rms).to(inputs.dtype)
+    return grad_input, None if weight is None else (grad * normalized).sum_to_size(shape).to(weight.dtype)
+
+
 def _histogram(values: Tensor, *arguments: float) -> Tensor:
     """Count integers too, which the CPU's kernel doesn't."""
     return aten.histc.default(values.double(), *arguments).to(values.dtype)
@@ -69,6 +85,8 @@ _COMPUTATIONS = {
     "aten::_log_softmax": partial(_softmax, aten._log_softmax.default),
     "aten::_softmax_backward_data": partial(_softmax_backward, aten._softmax_backward_data.default),
     "aten::_log_softmax_backward_data": partial(_softmax_backward, aten._log_softmax_backward_data.default),
+    "aten::_fused_rms_norm": _rms_norm,
+    "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::histc": _histogram,
     "aten::_flash_attention_forward": flash.forward,
     "aten::_flash_attention_backward": flash.backward,

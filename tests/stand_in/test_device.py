@@ -224,6 +224,18 @@ def test_sdpa_gives_the_cpus_values_in_one_launch_each_way():
     assert sum("attention" in site.name for site in counts.launches.elements()) == 2
 
 
+def test_rms_norm_gives_the_cpus_values_in_one_launch_each_way():
+    def compute(inputs, weight):
+        output = F.rms_norm(inputs, weight.shape, weight, 1e-5)
+        return [output, *torch.autograd.grad(output, [inputs, weight], output.detach())]
+
+    inputs = [torch.randn(shape).cuda().requires_grad_() for shape in ((3, 2, 8), (8,))]
+    with counting() as counts:
+        results = compute(*inputs)
+    torch.testing.assert_close(on_cpu_in_fp32(results), compute(*on_cpu_in_fp32(inputs)))
+    assert counts.launches.total() == 2
+
+
 def test_flash_attention_gives_the_cpus_values_and_needs_ampere():
     inputs = attention_inputs(torch.float16)
     bounds = torch.tensor([0, 2, 7], dtype=torch.int32, device="cuda")

@@ -26,6 +26,14 @@ class Projection(NamedTuple):
     adapters: list[Adapter]
 
 
+class LinearGroup(NamedTuple):
+    """Linear layers that read the same input, with all that is needed to run them in another way than `project`."""
+
+    base_layers: list[nn.Module]
+    prepacked: PrepackedWeight | None
+    adapters: list[Adapter]
+
+
 def are_linear(groups: list[list[nn.Module]]) -> bool:
     """Return whether every layer is a plain or 4-bit linear layer, with or without LoRA."""
     base_layers = (_base_layer(layer) for group in groups for layer in group)
@@ -69,6 +77,16 @@ class FusedModule:
         if any(map(has_hooks, self._submodules)):
             return False
         return all(weight.prepare() for weight in self._prepacked)
+
+    def groups(self) -> list[LinearGroup] | None:
+        """Return the groups of linear layers as they are now, or None if the adapters of one can't be joined."""
+        groups = []
+        for layers, base_layers, prepacked in itertools.zip_longest(self._groups, self._base_groups, self._prepacked):
+            adapters = _joinable_adapters(layers, StoredWeight(base_layers).widths)
+            if adapters is None:
+                return None
+            groups.append(LinearGroup(base_layers, prepacked, adapters))
+        return groups
 
     def _projections(self, hidden: Tensor) -> list[Projection] | None:
         """Return a projection for each group of linear layers, or None if the module's own code must run.

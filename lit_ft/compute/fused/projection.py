@@ -76,12 +76,12 @@ def _forward(
             prologue_saved = ()
         return output, (None, None, None, *prologue_saved)
 
-    lora_a, lora_b = _join_adapters(adapters, output.shape[1], weight.dtype)
+    lora_a, lora_b = join_adapters(adapters, output.shape[1], weight.dtype)
     low_rank = (inputs @ lora_a.T).mul_(adapters[0].scale)
     return output.addmm_(low_rank, lora_b.T), (low_rank, lora_a, lora_b, *prologue_saved)
 
 
-def _join_adapters(adapters: Sequence[Adapter], out_features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def join_adapters(adapters: Sequence[Adapter], out_features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return one A, (total rank, in_features), and one B, (out_features, total rank), that act as all the adapters."""
     if adapters[0].lora_b.shape[0] == out_features:  # there is a single layer
         return adapters[0].lora_a.to(dtype), adapters[0].lora_b.to(dtype)
