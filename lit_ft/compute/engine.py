@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lit_ft._compat.torch import persistent_buffers
 from lit_ft.common.batch import Batch
 from lit_ft.common.console import log
-from lit_ft.common.errors import UsageError, check_shapes
+from lit_ft.common.errors import UsageError, check_shapes, first_line
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.memory import MemoryConfig
@@ -183,8 +183,16 @@ class Engine:
 
         Rank 0's trials decide, so that all ranks take the same route.
         """
-        # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
-        [choice] = self.infer(lambda: [choose_route(self.network, try_packing)])
+        try:
+            # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
+            [choice] = self.infer(lambda: [choose_route(self.network, try_packing)])
+        except RuntimeError as error:
+            if self.spec.quantize is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UsageError(
+                f"The model's code fails on quantized weights ({first_line(error)}). That happens if it reads a "
+                "layer's weight without calling the layer, as Mamba does. Remove model.quantize."
+            ) from error
         choice = self.backend.broadcast(choice)
         while training and choice.route is not Route.WHOLE:
             fault = gradient_fault(self.network, choice.route, self._local_gradient, self.backend.broadcast)
