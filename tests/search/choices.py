@@ -190,6 +190,7 @@ _VISION = [name for name in FAMILIES if name.startswith("vision_")]
 _REFUSALS = [
     (["nf4", "int8"], ["full", "full_added_tokens", "full_upper_layers"], "model.lora"),
     (["nf4", "int8"], ["zero_2", "zero_3"], "quantized"),
+    (["nf4", "int8"], ["mamba"], "quantized"),
     (["int8"], ["fsdp"], "quantized"),
     (_STREAMS, ["replay", "all_guards"], "replay"),
     (_STREAMS, _VISION, "stream"),

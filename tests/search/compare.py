@@ -1,16 +1,16 @@
 """Run combinations, and say of each whether it equals its simplest run, is refused, or shows a fault."""
 
+import math
 import shutil
 import subprocess
 from contextlib import chdir, suppress
 from pathlib import Path
 
-import pytest
 import torch
 from lightning import Callback
 from safetensors.torch import load_file
 
-from lit_ft.cli import main
+from lit_ft.cli import export
 from tests import reference, tiny
 from tests.parallel.test_matrix import outcomes_in
 from tests.processes import together
@@ -22,7 +22,9 @@ EQUAL = "equal"
 SENSITIVE = "sensitive"
 """The run is no further from the simplest one than rounding alone takes that, which for a few tiny models is far."""
 _TOLERANCE = 1e-3
-"""How far a run's weights may be from the simplest run's, as a share of how far that run moved them."""
+"""How far a run may be from the simplest one. For weights it is a share of how far that run moved them."""
+_SMALL_METRIC = 0.1
+"""A metric's difference counts as a share of the metric, or of this if the metric is smaller."""
 _INT8_TOLERANCE = 0.1
 """int8 rounds activations, and one at a rounding edge falls either way with the order of a sum."""
 _SECONDS_FOR_EACH_ON_RANKS = 120
@@ -63,7 +65,7 @@ def _assert_export_is_the_model(run, module):
     quantize = choices.QUANTIZATIONS[run.combination.quantization]
     assert_same_logits(run.folder / "model", quantize=quantize)
     if module.engine.spec.has_adapter and quantize != "int8":  # a merged model doesn't round its activations
-        main(["export", str(run.folder), str(run.folder / "merged"), "--merge", "--dtype", "fp32"])
+        export.main("export", [str(run.folder), str(run.folder / "merged"), "--merge", "--dtype", "fp32"])
         assert_same_logits(run.folder / "merged")
 
 
@@ -73,32 +75,41 @@ def _simplest_of(run, name):
     return simplest
 
 
+def _largest_gap(folder, expected, update_size):
+    """Return the largest relative difference between two runs' folders, and what it is in."""
+    gaps = {"the weights": _distance(tiny.exported(folder), tiny.exported(expected)) / update_size}
+
+    for metrics, wanted in zip(history(folder), history(expected), strict=True):
+        assert metrics.keys() == wanted.keys()
+        for name, value in wanted.items():
+            if not (math.isnan(value) and math.isnan(metrics[name])):
+                place = f"{name} at step {wanted['step']:.0f}, which is {metrics[name]} and not {value}"
+                gaps[place] = abs(metrics[name] - value) / max(abs(value), _SMALL_METRIC)
+
+    if (expected / "ewc.safetensors").exists():
+        state, wanted = (load_file(run / "ewc.safetensors") for run in (folder, expected))
+        for kind in ("fisher", "anchor"):
+            zeros = {name: torch.zeros_like(tensor) for name, tensor in wanted.items() if name.startswith(kind)}
+            of_kind = ({name: tensors[name] for name in zeros} for tensors in (state, wanted))
+            gaps[f"EWC's {kind}"] = tiny.update_error(zeros, *of_kind)
+
+    return max((math.inf if math.isnan(gap) else gap, place) for place, gap in gaps.items())
+
+
 def _compare_with_simplest(run):
     """Return `EQUAL` or `SENSITIVE`, or fail an assertion."""
     simplest, update = _simplest_of(run, "simplest"), UpdateSize()
     _assert_export_is_the_model(simplest, simplest.fit(update))
 
-    def weight_error(other):
-        return _distance(tiny.exported(other.folder), tiny.exported(simplest.folder)) / update.size
+    gap, place = _largest_gap(run.folder, simplest.folder, update.size)
+    if gap < (_INT8_TOLERANCE if run.combination.quantization == "int8" else _TOLERANCE):
+        return EQUAL
 
-    verdict, error = EQUAL, weight_error(run)
-    tolerance = _INT8_TOLERANCE if run.combination.quantization == "int8" else _TOLERANCE
-    if error >= tolerance:
-        nudged = _simplest_of(run, "nudged")
-        nudged.fit(Nudge())
-        verdict, tolerance = SENSITIVE, min(10 * weight_error(nudged), _INT8_TOLERANCE)
-    assert error < tolerance, f"The weights differ by {error:.2g} of the update."
-
-    for metrics, wanted in zip(history(run.folder), history(simplest.folder), strict=True):
-        close = pytest.approx(wanted, rel=tolerance, abs=tolerance / 10, nan_ok=True)
-        assert metrics == close, f"The metrics are\n{metrics}, and not\n{wanted}."
-
-    if (simplest.folder / "ewc.safetensors").exists():
-        state, wanted = (load_file(folder / "ewc.safetensors") for folder in (run.folder, simplest.folder))
-        zeros = {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
-        error = tiny.update_error(zeros, state, wanted)
-        assert error < tolerance, f"EWC's states differ by {error:.2g}."
-    return verdict
+    nudged = _simplest_of(run, "nudged")
+    nudged.fit(Nudge())
+    gap_from_rounding, _ = _largest_gap(nudged.folder, simplest.folder, update.size)
+    assert gap < min(10 * gap_from_rounding, _INT8_TOLERANCE), f"The runs differ by {gap:.2g} in {place}."
+    return SENSITIVE
 
 
 def _begin(run):
@@ -136,7 +147,7 @@ def verdicts(root, combinations):
             return outcome
         try:
             return _compare_with_simplest(run)
-        except (Exception, SystemExit):
+        except Exception:
             return describe_fault()
 
     on_ranks = []

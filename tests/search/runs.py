@@ -26,6 +26,7 @@ from tests.training.helpers import KillAt, Killed
 # Adam turns rounding noise in a gradient near zero into a whole step, unless its epsilon is well above that noise.
 # The schedule is constant after its warm-up, so that a run that is made longer has had the same learning rates.
 _OPTIM = {"lr": 3e-3, "weight_decay": 0.1, "warmup": 2, "schedule": "constant", "args": {"eps": 1e-4}}
+_INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 class TerminateAt(Callback):
@@ -189,7 +190,11 @@ def outcome_of(action, run):
         if set(run.folder.glob("checkpoints/*")) == checkpoints:
             return f"refused: {error}"
         return describe_fault()
-    except (Exception, SystemExit, pytest.fail.Exception):
+    except SystemExit as exit:
+        if exit.code in _INTERRUPTED:  # a run takes the search's own Ctrl-C for a request to stop
+            raise
+        return describe_fault()
+    except (Exception, pytest.fail.Exception):
         return describe_fault()
     return "ran"
 
