@@ -14,7 +14,7 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, hidden):
-        counts = torch.arange(1, hidden.shape[1] + 1)[:, None]
+        counts = torch.arange(1, hidden.shape[1] + 1, device=hidden.device)[:, None]
         running_mean = self.mix(self.norm(hidden)).cumsum(1) / counts
         return hidden + self.out(torch.tanh(running_mean))
 
