@@ -27,6 +27,11 @@ class Card:
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
 
+    @property
+    def gcnArchName(self) -> str:
+        """On NVIDIA's cards this repeats the name. Inductor puts it into the keys of its caches."""
+        return self.name
+
 
 CARDS = {
     "T4": Card("Tesla T4", 7, 5, 15360 * _MIB, 40, 1024, 65536, 5_001_000, 256),

@@ -25,6 +25,9 @@ _BLOCK_SIZE = 128
 _MIN_BLOCKS = 2  # a single block would need a compilation of its own
 _RECOMPILE_LIMIT = 64  # all kinds of layer, of all models, count against one function's limit
 
+# torch sizes its tiles for an A100's shared memory. An RTX 3090 or 4090, an L4 or an A10 has 99 KiB.
+_A100_SHARED_MEMORY = 163 * 1024
+
 
 class Flex:
     """FlexAttention, with the block mask of one tree.
@@ -69,8 +72,9 @@ class Flex:
         tokens = query.shape[1]
         padding = (0, 0, 0, self._padded_length - tokens)
         padded = (F.pad(states, padding).contiguous()[None] for states in (query, key, value))
+        kernel = _kernel(scoring.scale, scoring.softcap, query.shape[-1], query.device)
         with recompile_limit(_RECOMPILE_LIMIT):
-            output = _kernel(scoring.scale, scoring.softcap, query.is_cuda)(*padded, self._mask)
+            output = kernel(*padded, self._mask)
         return output[0, :, :tokens].transpose(0, 1)
 
 
@@ -101,18 +105,30 @@ def _visible_blocks(
     return some_visible & ~all_visible, all_visible
 
 
+def _tile_options(head_dim: int, device: torch.device) -> dict[str, int]:
+    """Return the kernel options for smaller tiles, where torch's own would not fit the card's shared memory."""
+    if device.type != "cuda" or head_dim <= 128:
+        return {}
+    if torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _A100_SHARED_MEMORY:
+        return {}
+    forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
+    if head_dim > 256:  # torch's backward tiles are the smallest already
+        return forward
+    return forward | {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N2": 32}
+
+
 @cache
-def _kernel(scale: float, softcap: float | None, compiled: bool) -> Callable[..., Tensor]:
+def _kernel(scale: float, softcap: float | None, head_dim: int, device: torch.device) -> Callable[..., Tensor]:
     """Return FlexAttention with this scale and soft cap, as a function of the queries, keys, values and block mask.
 
-    A soft cap turns each score into `softcap * tanh(score / softcap)`. `compiled` is true on a GPU.
+    A soft cap turns each score into `softcap * tanh(score / softcap)`. On a GPU the function is compiled.
     """
+    options = {"BACKEND": "TRITON", **_tile_options(head_dim, device)}  # short sequences would get another backend
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
         score_mod = None if softcap is None else lambda score, *_: torch.tanh(score / softcap) * softcap
-        options = {"BACKEND": "TRITON"}  # otherwise, short sequences get another kernel
         return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=options)  # type: ignore
 
     # It is compiled for the first length, that of the trial which checks it, and then once for all other lengths.
     # Without `fullgraph`, a failure would be silent.
-    return torch.compile(attend, fullgraph=True) if compiled else attend
+    return torch.compile(attend, fullgraph=True) if device.type == "cuda" else attend
