@@ -25,6 +25,7 @@ _MIN_INT8_SCALE = 1e-30  # so that a channel of zeros isn't divided by zero
 # `append_filler_tokens` rounds an expert's token count up to this many significant bits. That leaves eight sizes
 # between two powers of two, and adds at most an eighth.
 _TOKEN_COUNT_BITS = 4
+_MAX_ROUTED_SHARE = 2 / 3  # of the experts; to copy out the bytes of more would cost more than to dequantize all
 
 
 class _LoraUpdate(NamedTuple):
@@ -98,24 +99,37 @@ def _quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
     return packed, scales.to(weight.dtype)  # a scale is its block's largest absolute value, so this cast is exact
 
 
-def dequantize_fused_weight(experts: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
-    """Return one fused weight of an experts module in this dtype, dequantized if it is quantized."""
+def dequantize_fused_weight(experts: nn.Module, name: str, dtype: torch.dtype, routed: Tensor | None = None) -> Tensor:
+    """Return one fused weight of an experts module in this dtype, dequantized if it is quantized.
+
+    With `routed`, which holds indices of experts, the result has only their matrices.
+    """
     weight = getattr(experts, name)
     if name not in packed_shapes(experts):
-        return weight.to(dtype)
+        return _select(weight, routed).to(dtype)
 
     method, shape = packed_shapes(experts)[name]
     scales = getattr(experts, f"{name}_scales")
     if method == "int8":
-        return weight.to(dtype).mul_(scales)
+        return _select(weight, routed).to(dtype).mul_(_select(scales, routed))
 
     from bitsandbytes.functional import QuantState
+
+    if routed is not None:
+        weight = _select(weight.data.view(torch.uint8).view(shape[0], -1), routed)
+        scales = _select(scales.view(shape[0], -1), routed).flatten()
+        shape = torch.Size([len(routed), *shape[1:]])
 
     # bitsandbytes' AVX512 kernel takes the wrong scales unless each matrix row consists of whole blocks.
     block_count, remainder = divmod(shape.numel(), _NF4_BLOCK_SIZE)
     flat_shape = torch.Size([1, shape.numel()] if remainder else [block_count, _NF4_BLOCK_SIZE])
     state = QuantState(scales.float(), flat_shape, blocksize=_NF4_BLOCK_SIZE, quant_type="nf4", dtype=dtype)
     return dequantize_nf4(weight, state).reshape(shape)
+
+
+def _select(by_expert: Tensor, routed: Tensor | None) -> Tensor:
+    """Return the entries of a tensor (experts, ...) for the `routed` experts, or for all if that is None."""
+    return by_expert if routed is None else by_expert.index_select(0, routed)
 
 
 def dequantize_on_forward(model: nn.Module) -> None:
@@ -136,7 +150,8 @@ def dequantize_on_forward(model: nn.Module) -> None:
 def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> Tensor:
     """Run an experts module's own forward code on its dequantized weights, with any LoRA updates added to them.
 
-    Dequantized weights are not kept for the backward pass, which computes them again.
+    Dequantized weights are not kept for the backward pass, which computes them again. If the tokens go to few of the
+    experts, as in decoding, only those are dequantized, and the module runs as if it had no others.
 
     Args:
         layer: The experts module, or the outermost of peft's wrappers around it.
@@ -149,12 +164,21 @@ def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> T
     # The adapters' weights are read here and not in `run_experts`, which the backward pass runs again. A frozen copy of
     # the model, such as a teacher, swaps its own weights in only for the length of its forward pass.
     experts, lora_updates = _unwrap_adapters(layer, dtype)
+    can_select = _has_top_k_routing(hidden, *args) and _has_separable_experts(experts)
 
     def run_experts(*inputs: Tensor) -> Tensor:
-        weights = {name: dequantize_fused_weight(experts, name, dtype) for name in fused_weight_names(experts)}
+        routed = _routed_experts(inputs[1], experts.num_experts) if can_select else None
+        weights = {name: dequantize_fused_weight(experts, name, dtype, routed) for name in fused_weight_names(experts)}
         for name, left, right, scale in lora_updates:
-            weights[name] = torch.baddbmm(weights[name], left, right, alpha=scale)
-        with overriding((experts, name, weight) for name, weight in weights.items()):
+            weights[name] = torch.baddbmm(weights[name], _select(left, routed), _select(right, routed), alpha=scale)
+
+        attributes: dict[str, object] = {**weights}
+        if routed is not None:
+            biases = {name: getattr(experts, f"{name}_bias") for name in weights if experts.has_bias}
+            attributes |= {f"{name}_bias": _select(bias, routed) for name, bias in biases.items()}
+            attributes["num_experts"] = len(routed)
+            inputs = (inputs[0], torch.searchsorted(routed, inputs[1].contiguous()), inputs[2])
+        with overriding((experts, name, value) for name, value in attributes.items()):
             return type(experts).forward(experts, *inputs, **kwargs)
 
     is_recomputed = packed_shapes(experts) and torch.is_grad_enabled()
@@ -166,7 +190,29 @@ def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: object) -> T
     return run(hidden, *args)
 
 
-def _unwrap_adapters(layer: nn.Module, dtype: torch.dtype) -> tuple[nn.Module, list[_LoraUpdate]]:
+def _has_separable_experts(experts: nn.Module) -> bool:
+    """Return whether the module is quantized, and can run on some of its experts as if it had no others.
+
+    transformers' `use_experts_implementation` sets `has_bias` on the modules whose experts are just their matrices and
+    biases, unless a norm follows each. No block of NF4 may span two experts.
+    """
+    if not hasattr(experts, "has_bias") or getattr(experts, "has_post_expert_norm", False):
+        return False
+    forms = packed_shapes(experts).values()
+    return bool(forms) and all(method == "int8" or shape[1:].numel() % _NF4_BLOCK_SIZE == 0 for method, shape in forms)
+
+
+def _routed_experts(chosen: Tensor, expert_count: int) -> Tensor | None:
+    """Return the sorted indices of the experts in `chosen` (tokens, top_k), or None if that may be most experts.
+
+    On an accelerator, an expert is listed once for each token that goes to it. The result's size then follows from the
+    shape of `chosen`, so the host never waits to learn it.
+    """
+    routed = chosen.unique() if chosen.device.type == "cpu" else chosen.flatten()
+    return routed.sort().values if 0 < len(routed) <= _MAX_ROUTED_SHARE * expert_count else None
+
+
+def _unwrap_adapters(layer: nn.Module, dtype: torch.dtype) -> tuple[Any, list[_LoraUpdate]]:
     """Return the experts module inside peft's wrappers, and the updates of the active adapters in this dtype.
 
     peft nests one wrapper for each fused weight that it adapts.
