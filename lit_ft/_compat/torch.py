@@ -65,6 +65,28 @@ def without_backward_hooks(model: nn.Module) -> Iterator[None]:
             module._backward_hooks = hooks
 
 
+@contextmanager
+def muting_forward_hooks(model: nn.Module, package: str) -> Iterator[None]:
+    """Have the forward hooks and pre-hooks that a package has put on the model's modules do nothing inside a block.
+
+    They keep their places among the other hooks, which still run, and may be added or removed meanwhile.
+    """
+    muted = [
+        (hooks, key, hook)
+        for module in model.modules()
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if getattr(hook, "__module__", "").startswith(f"{package}.")
+    ]
+    for hooks, key, _ in muted:
+        hooks[key] = lambda *_: None
+    try:
+        yield
+    finally:
+        for hooks, key, hook in muted:
+            hooks[key] = hook
+
+
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the buffers that `state_dict()` has, without gathering or serializing the parameters as that would."""
     return {

@@ -52,8 +52,11 @@ class UncachedDecoder:
 
     regroup_share = 0.0  # a finished sequence has no blank to compute, so it must leave at once
 
-    def __init__(self, network: Network, backend: Backend, sequences: Sequence[SequenceState]) -> None:
-        """The `sequences` must be unfinished, and allow the same tokens in their blanks."""
+    def __init__(self, network: Network, backend: Backend | None, sequences: Sequence[SequenceState]) -> None:
+        """The `sequences` must be unfinished, and allow the same tokens in their blanks.
+
+        `backend` is that of the ranks that must make every forward pass together, or None if this rank has all weights.
+        """
         self.device = network.device
         self._network = network
         self._backend = backend
@@ -100,7 +103,7 @@ class UncachedDecoder:
 
     def _any_rank_has_work(self, has_work: bool) -> bool:
         """Return whether this rank `has_work`, or with sharded weights, whether any rank has a forward pass to make."""
-        if not self._backend.shards_weights:
+        if self._backend is None:
             return has_work
         return bool(self._backend.all_reduce(torch.tensor(int(has_work))))
 

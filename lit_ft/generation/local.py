@@ -7,7 +7,7 @@ transformers' logits processors and stopping criteria.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from lit_ft.generation.picking import (
     SplitGlobalDraws,
     draw_by_seed,
     draw_globally,
+    fork_global_rng,
     pick_likeliest,
     set_global_rng_state,
 )
@@ -44,6 +45,8 @@ _MAX_RUNNING_ON_CPU = 64
 _MAX_RUNNING_ON_ACCELERATOR = 256
 _LOOK_AHEAD_FACTOR = 4  # continuous batching gains from this many times as many requests as run at once
 _CACHE_SHARE = 0.5  # of the spare memory; the rest is for activations and copies
+_GATHERED_WEIGHTS_SHARE = 0.5  # of the spare memory; the KV cache then takes its share of the rest
+_PREFILL_VALUES_PER_FEATURE = 32  # about how many times its hidden state a token takes while a block computes it
 
 
 class _StaticBatch(NamedTuple):
@@ -58,7 +61,7 @@ class LocalSampler:
 
     It uses our decoding loop wherever it can, with continuous batching if the requests allow that, and otherwise
     transformers' `generate`. Either way the KV cache stays within half of the spare memory, unless one sequence alone
-    needs more.
+    needs more. Sharded weights are gathered once for a call of `generate`, if they fit.
 
     Args:
         engine: The model, which must have been prepared.
@@ -79,6 +82,8 @@ class LocalSampler:
         self._reply_stop_ids = Chat(self._tokenizer).stop_ids(engine.network.model)
         self._uses_global_rng = uses_global_rng
         self._is_in_session = False
+        self._has_gathered: bool | None = None
+        """Whether `gathered_weights` has gathered the weights, or None outside that context."""
 
         candidates = (pad_id, self._tokenizer.pad_token_id, self._tokenizer.eos_token_id)
         self._pad_id: int = next(token for token in candidates if token is not None)
@@ -104,6 +109,31 @@ class LocalSampler:
             # Inside a training step, autocast would reuse the weights that it has just cast without gradients.
             torch.clear_autocast_cache()
 
+    @contextmanager
+    def gathered_weights(self) -> Iterator[None]:
+        """Open a session in which each rank has all the sharded weights, if they fit on every rank.
+
+        Each rank then decodes by itself, as on one device. All ranks enter this together, and may only generate in it.
+        """
+        if self._has_gathered is not None:
+            yield
+            return
+
+        backend = self._engine.backend
+        self._has_gathered = backend.shards_weights and all(backend.all_gather_object(self._whole_weights_fit()))
+        try:
+            with self.session(), backend.gathered(self._network) if self._has_gathered else nullcontext():
+                yield
+        finally:
+            self._has_gathered = None
+
+    def _whole_weights_fit(self) -> bool:
+        """Return whether this rank has room for all the weights in the compute dtype, beside what it holds now."""
+        backend = self._engine.backend
+        value_count = sum(backend.shape(parameter).numel() for parameter in self._network.parameters())
+        spare_bytes = spare_memory(self._network.device, backend.local_ranks)
+        return value_count * self._network.compute_dtype.itemsize <= _GATHERED_WEIGHTS_SHARE * spare_bytes
+
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Return a completion for each request, in their order. It is not lazy, and keeps no KV cache afterwards.
 
@@ -111,15 +141,15 @@ class LocalSampler:
         """
         sequences = [self._new_sequence(request) for request in requests]
 
-        device = self._network.device
-        devices = [] if device.type == "cpu" else [device]
-        keeps_rng = not self._uses_global_rng
-        with self.session(), torch.random.fork_rng(devices, enabled=keeps_rng, device_type=device.type):
+        with self.gathered_weights(), fork_global_rng(self._network.device, enabled=not self._uses_global_rng):
             self._engine.run(partial(self._decode, sequences))
         return iter([sequence.completion() for sequence in sequences])
 
     def look_ahead(self, request: Request) -> int:
-        """Return how many requests like this one are worth giving `generate` at once, or 0 under static batching."""
+        """Return how many requests like this one are worth giving `generate` at once, or 0 under static batching.
+
+        With sharded weights, that is 0 outside `gathered_weights`.
+        """
         if self._is_uncached(request) or self._continuous_rules(request) is None:
             return 0
         return _LOOK_AHEAD_FACTOR * self._continuous_batch_size
@@ -132,7 +162,8 @@ class LocalSampler:
     @property
     def _syncs_ranks(self) -> bool:
         """Whether every forward pass needs all ranks, because each holds a shard of the weights."""
-        return self._engine.backend.shards_weights and self._engine.backend.world_size > 1
+        backend = self._engine.backend
+        return backend.shards_weights and backend.world_size > 1 and not self._has_gathered
 
     def _cache_bytes(self) -> float:
         """Return the memory that a KV cache may take at this moment."""
@@ -222,7 +253,7 @@ class LocalSampler:
 
     def _decode_uncached(self, groups: list[list[SequenceState]]) -> None:
         """Decode the groups without a KV cache, and then join the passes of ranks that still need this one's shard."""
-        backend = self._engine.backend
+        backend = self._engine.backend if self._syncs_ranks else None
         for group in groups:
             params = group[0].request.params
             rules = uncached_rules(params)
@@ -237,7 +268,7 @@ class LocalSampler:
         UncachedDecoder(self._network, backend, []).wait_for_other_ranks(self._pad_id)
 
     def _static_batches(self, sequences: list[SequenceState]) -> list[_StaticBatch]:
-        """Split sequences with equal parameters, in order, into batches whose KV cache fits at its greatest length."""
+        """Split sequences with equal parameters, in order, into batches whose prefill and longest KV cache fit."""
         params = sequences[0].request.params
         model_generate = self._model_generate(params)
         token_bytes = estimate_bytes_per_token(self._network.config, self._network.compute_dtype)
@@ -245,7 +276,9 @@ class LocalSampler:
 
         size = self.max_running or len(sequences)
         if sequence_bytes:
-            size = max(1, min(size, int(self._cache_bytes() // sequence_bytes)))
+            prompt_tokens = model_generate.num_beams * max(len(state.ids) for state in sequences)
+            size = min(size, int(self._cache_bytes() // sequence_bytes), self._max_prefill_tokens() // prompt_tokens)
+            size = max(size, 1)
 
         pick = self._picker(params)
         if model_generate.is_search and pick is draw_by_seed:
@@ -253,6 +286,12 @@ class LocalSampler:
         if model_generate.takes_one_prompt:
             size = 1
         return [_StaticBatch(sequences[start : start + size], pick) for start in range(0, len(sequences), size)]
+
+    def _max_prefill_tokens(self) -> int:
+        """Return how many tokens a static batch's prompts may have in all, since one forward pass computes them."""
+        width = self._network.config.hidden_size
+        token_bytes = _PREFILL_VALUES_PER_FEATURE * width * self._network.compute_dtype.itemsize
+        return max(self._engine.pass_tokens, int(self._cache_bytes() // token_bytes))
 
     def _decode_statically(self, sequences: list[SequenceState]) -> None:
         """Decode sequences with equal parameters, in as few static batches as fit."""

@@ -1,6 +1,7 @@
 """The ways in which one token is picked from each sequence's processed logits, which are called its scores."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -30,6 +31,16 @@ def draw_globally(scores: Tensor, sequences: Sequence[SequenceState]) -> Tensor:
     return torch.multinomial(scores.softmax(-1), 1)[:, 0]
 
 
+def fork_global_rng(device: torch.device, enabled: bool = True) -> AbstractContextManager[None]:
+    """Return a context after which torch's global generators for the CPU and this device are as they were before."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], enabled=enabled, device_type=device.type)
+
+
+def get_global_rng_state(device: torch.device) -> Tensor:
+    """Return the state of torch's global generator for this device."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
 def set_global_rng_state(device: torch.device, state: Tensor) -> None:
     """Put torch's global generator for this device in the given state."""
     if device.type == "cpu":
@@ -48,8 +59,7 @@ class SplitGlobalDraws:
     def __init__(self, device: torch.device, batch_size: int) -> None:
         self._device = device
         self._batch_size = batch_size
-        is_cpu = device.type == "cpu"
-        self._start_state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+        self._start_state = get_global_rng_state(device)
         self._end_state = self._start_state
         self._most_steps = 0
 

@@ -21,7 +21,7 @@ from lit_ft.processing.chat import Chat
 from lit_ft.processing.reasoning import Reasoning
 from lit_ft.processing.tool_calls import split_calls
 
-_CONTINUATION_BATCH_SIZE = 64  # another size would change self-generated data, whose hash is in checkpoints
+CONTINUATION_BATCH_SIZE = 64  # another size would change self-generated data, whose hash is in checkpoints
 
 
 class Predictor:
@@ -39,6 +39,7 @@ class Predictor:
     def __init__(
         self, engine: Engine, settings: Settings, seed: int | None = None, on_token: Callable[[int], None] | None = None
     ) -> None:
+        self._backend = engine.backend
         self._sampler = LocalSampler(engine)
         self._params = SamplingParams.from_settings(settings)
         if seed is None and self._params.do_sample:
@@ -92,18 +93,23 @@ class Predictor:
 
     def _answers(self, batch: EvalBatch, requests: list[Request]) -> list[list[int]]:
         """Return the new tokens for each of the batch's requests, without a stop token."""
-        if requests and all(request.key in self._early_answers for request in requests):
-            return [self._early_answers.pop(request.key) for request in requests]
+        is_answered = all(request.key in self._early_answers for request in requests)
+        # With sharded weights, a rank that has its answers must still serve one that lacks them.
+        are_answered = self._backend.all_gather_object(is_answered) if self._backend.shards_weights else [is_answered]
+        if not all(are_answered):
+            self._generate(batch, [] if is_answered else requests)
+        return [self._early_answers.pop(request.key) for request in requests]
+
+    def _generate(self, batch: EvalBatch, requests: list[Request]) -> None:
+        """Answer the requests, and those of later batches where that is faster, into `_early_answers`."""
         if requests and self._early_answers:
             self._looks_ahead = False  # a user's hook changes the prompts, so early answers would be wasted
+            self._early_answers = {}
 
         self._sampler.max_running = batch.max_running
-        completions = self._sampler.generate([*requests, *self._later_requests(batch, requests)])
-        answers = {completion.key: completion.text_ids for completion in completions}
-        batch_answers = [answers.pop(request.key) for request in requests]
-        if requests:
-            self._early_answers = answers
-        return batch_answers
+        with self._sampler.gathered_weights():
+            completions = self._sampler.generate([*requests, *self._later_requests(batch, requests)])
+        self._early_answers |= {completion.key: completion.text_ids for completion in completions}
 
     def _later_requests(self, batch: EvalBatch, requests: list[Request]) -> list[Request]:
         """Return the requests of as many of the following batches as are worth answering along with these."""
@@ -208,8 +214,8 @@ def continue_prompts(engine: Engine, prompts: Sequence[Sequence[int]], settings:
     """
     params = SamplingParams.from_settings(settings)
     continuations = []
-    for start in range(0, len(prompts), _CONTINUATION_BATCH_SIZE):
-        batch = prompts[start : start + _CONTINUATION_BATCH_SIZE]
+    for start in range(0, len(prompts), CONTINUATION_BATCH_SIZE):
+        batch = prompts[start : start + CONTINUATION_BATCH_SIZE]
         sampler = LocalSampler(engine, pad_id=batch[0][-1], uses_global_rng=True)
         requests = [Request(slot, prompt_ids, params, seed=0) for slot, prompt_ids in enumerate(batch)]
         continuations += [completion.text_ids for completion in sampler.generate(requests)]

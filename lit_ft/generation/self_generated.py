@@ -9,11 +9,12 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from lit_ft.common.batch import Encoded, Query
 from lit_ft.common.console import format_count, log
@@ -23,12 +24,13 @@ from lit_ft.common.options import run_seed
 from lit_ft.compute.budget import free_memory
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
-from lit_ft.generation.predictor import continue_prompts
+from lit_ft.generation.across_ranks import sample_across_ranks
+from lit_ft.generation.picking import fork_global_rng
 from lit_ft.generation.sampler import FinishReason
 from lit_ft.models.digest import digest_of_values
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import ModelSpec, Purpose
-from lit_ft.parallel import Backend, PlannedBackend, single_device
+from lit_ft.parallel import Backend, PlannedBackend, Shard, backend_for, single_device
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
 from lit_ft.processing.reasoning import Reasoning
 
@@ -79,18 +81,21 @@ class _Sample(NamedTuple):
 
 def check_fits_one_device(spec: ModelSpec, device: str, dtype: torch.dtype, free_bytes: float) -> None:
     """Refuse to have a model write rows if its weights would fill one device of this type, "cpu" or "cuda"."""
-    if not spec.has_files:
-        return
+    if spec.has_files and not _fits(spec, device, dtype, free_bytes):
+        raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
+
+
+def _fits(spec: ModelSpec, device: str, dtype: torch.dtype, free_bytes: float) -> bool:
+    """Return whether the weights of a model that has files leave room to generate in this much memory."""
     # The skeleton is the model without weights. ASSIST means frozen, and outside any trainer.
     estimator = MemoryEstimator(load_skeleton(spec, Purpose.ASSIST, dtype), MemoryConfig(device, dtype))
-    if estimator.weight_bytes > _MAX_WEIGHTS_SHARE * free_bytes:
-        raise UsageError("The model must fit one device to write its own text. Run `lit-ft predict` instead.")
+    return estimator.weight_bytes <= _MAX_WEIGHTS_SHARE * free_bytes
 
 
 class SelfGenerator:
     """Has the starting model write rows of data, and keeps them in JSONL files in the cache.
 
-    It loads its own copy of the model on one device, so that the rows are the same under any strategy.
+    Each rank loads a whole copy of the model and writes a share of the rows, which are the same under any strategy.
     """
 
     def __init__(
@@ -107,9 +112,12 @@ class SelfGenerator:
         """
         self._changed_model = changed_model
         self._changed_weights: Mapping[str, torch.Tensor] = {}
+        """The changed model's trained weights, which rank 0 alone has. The other ranks have None for each."""
         self._spec = spec
         self._dtype = dtype
         self._backend = backend
+        self._writers = backend_for(None)
+        """The backend of the ranks that write together: the run's, or that of a single process."""
         self._run_folder = folder
         self._chat = Chat(spec.tokenizer)
 
@@ -142,19 +150,19 @@ class SelfGenerator:
         return self._cached_file(data.cache_dir, f"{prompts.name}_answered", json.dumps(prompt_ids), write_rows)
 
     def with_model(self, seed_offset: int, generate: Callable[[Engine], T]) -> T:
-        """Load a frozen copy of the model on this rank's device alone, call `generate` with it, and free it.
+        """Load a frozen, unsharded copy of the model on this rank's device, call `generate` with it, and free it.
 
         For that call, torch's global generator is seeded from the run's seed and `seed_offset`, which is 0, 1 or 2.
         """
-        spec = self._spec if self._changed_weights and self._spec.has_files else self._spec.starting_model()
-        backend = single_device(self._backend)
+        spec = self._spec_of_copy
+        backend = single_device(self._backend, self._writers.local_ranks)
         check_fits_one_device(spec, backend.device.type, self._dtype, free_memory(backend.device))
 
-        with torch.random.fork_rng([] if backend.device.type == "cpu" else [backend.device]):
+        with fork_global_rng(backend.device):
             engine = Engine.build(spec, backend, Purpose.ASSIST, self._dtype)
             if self._changed_weights and spec.has_files:  # a model object has them already
                 engine.release()  # the fused layers hold copies of the weights
-                engine.loaded.model.load_state_dict(self._changed_weights, strict=False)
+                self._load_changed_weights(engine)
                 engine.prepare("auto", training=False, quietly=True)
             torch.manual_seed(len(_SEED_OFFSETS) * run_seed() + seed_offset)
             generated = generate(engine)
@@ -163,11 +171,32 @@ class SelfGenerator:
         gc.collect()  # the modules have reference cycles, and the trained model is about to need their memory
         return generated
 
+    @property
+    def _spec_of_copy(self) -> ModelSpec:
+        """The model that is loaded to write. It has the run's adapter only if there are trained weights for that."""
+        return self._spec if self._changed_weights and self._spec.has_files else self._spec.starting_model()
+
+    @torch.no_grad()
+    def _load_changed_weights(self, copy: Engine) -> None:
+        """Put the changed model's weights into a copy of it. Of several writers, each gathers one tensor at a time."""
+        model = copy.loaded.model
+        if self._writers.world_size == 1:
+            model.load_state_dict(self._changed_weights, strict=False)
+            return
+
+        assert self._changed_model is not None
+        backend = self._changed_model.backend
+        targets = model.state_dict()
+        for name, weight in self._changed_model.weights().items():
+            whole = backend.all_gather(weight.parameter, weight.values) if isinstance(weight, Shard) else weight
+            if name in targets:
+                targets[name].copy_(whole)
+
     def _cached_file(self, cache_dir: Path, name: str, prompts: str, write_rows: Callable[[], Rows]) -> Path:
         """Return a file with the rows, on this rank's node. All ranks call this together.
 
-        Rank 0 calls `write_rows` if neither the run's folder nor the cache has them. `prompts` is the JSON of the
-        prompts that the rows answer, or empty for general text. It goes into the cache's key.
+        `write_rows` is called if neither the run's folder nor the cache on rank 0's node has them. `prompts` is the
+        JSON of the prompts that the rows answer, or empty for general text. It goes into the cache's key.
         """
         if isinstance(self._backend, PlannedBackend):
             return self._stand_in_file(name)
@@ -175,19 +204,37 @@ class SelfGenerator:
             self._changed_weights = engine.backend.gather(engine.weights()) or {}
         keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
 
-        def read_or_write() -> str:
-            if self._run_folder is not None and (self._run_folder / keyed_path.name).exists():
-                return (self._run_folder / keyed_path.name).read_text(encoding="utf-8")
-            _write_once(keyed_path, lambda: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in write_rows()))
-            return keyed_path.read_text(encoding="utf-8")
-
-        text = self._backend.on_rank_zero(read_or_write)
+        on_rank_zero = self._backend.on_rank_zero
+        text = on_rank_zero(_read_if_present, self._run_folder / keyed_path.name) if self._run_folder else None
+        if text is None:
+            with _lock_for(keyed_path) if self._backend.rank == 0 else nullcontext():  # another run may be writing it
+                text = on_rank_zero(_read_if_present, keyed_path)
+                if text is None:
+                    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in self._share(write_rows))
+                    on_rank_zero(write_text, keyed_path, text)
 
         # Each node has a cache of its own. Rows from the run's folder may be another model's, so this copy is filed
         # under the hash of its text, and never under this model's key.
         path = cache_dir / _short_hash(text) / keyed_path.name
-        _write_once(path, lambda: text)
+        with _lock_for(path):
+            if not path.exists():
+                write_text(path, text)
         return path
+
+    def _share(self, write_rows: Callable[[], Rows]) -> Rows:
+        """Have all ranks write the rows if each can load a copy of the model, or else rank 0. All get the rows."""
+        backend = self._backend
+        # A model object is no copy, and may differ between the ranks until the strategy has been set up.
+        can_load = backend.world_size > 1 and self._spec.has_files
+        if can_load:
+            free_bytes = free_memory(backend.device, backend.local_ranks)
+            can_load = _fits(self._spec_of_copy, backend.device.type, self._dtype, free_bytes)
+
+        if all(backend.all_gather_object(can_load)):
+            self._writers = backend
+            return write_rows()
+        self._writers = backend_for(None)
+        return backend.on_rank_zero(write_rows)
 
     def _stand_in_file(self, name: str) -> Path:
         """Return a file of short rows for a run that is only planned, since writing real ones takes the weights."""
@@ -264,7 +311,8 @@ class SelfGenerator:
     def _sample(self, engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[_Sample]:
         """Return a sampled continuation of each prompt."""
         samples = []
-        for token_ids in continue_prompts(engine, prompts, {**SAMPLING, "max_new_tokens": max_tokens}):
+        settings = {**SAMPLING, "max_new_tokens": max_tokens}
+        for token_ids in sample_across_ranks(engine, self._writers, prompts, settings):
             text = self._spec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
             samples.append(_Sample(text, "length" if len(token_ids) >= max_tokens else "stop"))
         return samples
@@ -279,9 +327,11 @@ def _short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _write_once(path: Path, make_text: Callable[[], str]) -> None:
-    """Write the file unless it exists. Of several processes, one writes it and the others wait."""
+def _read_if_present(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8") if path.exists() else None
+
+
+def _lock_for(path: Path) -> BaseFileLock:
+    """Return the lock under which one of several processes writes a file of the cache, while the others wait."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        if not path.exists():
-            write_text(path, make_text())
+    return FileLock(f"{path}.lock")

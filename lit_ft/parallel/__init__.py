@@ -106,17 +106,31 @@ def _refuse_if_unsupported(strategy: Strategy) -> None:
         )
 
 
-def single_device(backend: Backend) -> Backend:
+class _OneRankBackend(Backend):
+    """The backend for one rank's device by itself, which still shares the host's memory with the node's other ranks."""
+
+    def __init__(self, strategy: SingleDeviceStrategy, local_ranks: int) -> None:
+        super().__init__(strategy)
+        self._local_ranks = local_ranks
+
+    @property
+    def local_ranks(self) -> int:
+        """The number of ranks on this node that run a model at the same time."""
+        return self._local_ranks
+
+
+def single_device(backend: Backend, local_ranks: int = 1) -> Backend:
     """Return a backend for this rank's device by itself, in the precision of the run that `backend` serves.
 
     It serves an unsharded copy of the model that one rank runs without the others, as for generating data.
+    `local_ranks` says how many ranks of the node do so at the same time.
     """
     plugin: Precision | None = backend.strategy.precision_plugin
     is_unsharded = isinstance(backend.strategy, SingleDeviceStrategy | DDPStrategy) and not backend.flattens_parameters
     if not is_unsharded:  # a sharding strategy's plugin may work only with that strategy
-        is_fp32 = backend.strategy.precision_plugin.precision == "32-true"
-        plugin = None if is_fp32 else MixedPrecision("bf16-mixed", backend.device.type)
-    return Backend(SingleDeviceStrategy(backend.device, precision_plugin=plugin))
+        precision = backend.strategy.precision_plugin.precision
+        plugin = MixedPrecision(precision, backend.device.type) if precision in ("16-mixed", "bf16-mixed") else None
+    return _OneRankBackend(SingleDeviceStrategy(backend.device, precision_plugin=plugin), local_ranks)
 
 
 def backend_for(trainer: Trainer | None) -> Backend:

@@ -163,6 +163,14 @@ class Backend:
         yield
 
     @contextmanager
+    def gathered(self, network: nn.Module) -> Iterator[None]:
+        """Give every rank all the network's weights, for forward passes without gradients that it makes by itself.
+
+        All ranks enter this together, outside any forward pass. There is nothing to do unless the weights are sharded.
+        """
+        yield
+
+    @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:
         """Surround a forward pass and its `torch.autograd.grad`, whose results are not reduced over the ranks.
 

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from lit_ft._compat.lightning.strategies import DataParallelOnly
-from lit_ft._compat.torch import set_timeout, timeout_of
+from lit_ft._compat.torch import muting_forward_hooks, set_timeout, timeout_of
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor, broadcast_from_rank_zero
 from lit_ft.parallel.one_file import SavesOneFile
 from lit_ft.parallel.sharding import Sharding
@@ -119,6 +119,19 @@ class FSDPBackend(Backend):
         for module in network.modules():  # without a backward pass, the root keeps its gathered weights
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+    @contextmanager
+    def gathered(self, network: nn.Module) -> Iterator[None]:
+        """Gather every unit of the network, and keep FSDP's hooks from freeing one after its forward pass."""
+        units = [module for module in network.modules() if isinstance(module, FSDPModule)]
+        try:
+            for unit in units:
+                unit.unshard()
+            with muting_forward_hooks(network, "torch.distributed.fsdp"):
+                yield
+        finally:
+            for unit in units:
+                unit.reshard()
 
     def _local_values(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lit_ft._compat import deepspeed as partitions
-from lit_ft._compat.torch import without_backward_hooks
+from lit_ft._compat.torch import muting_forward_hooks, without_backward_hooks
 from lit_ft.parallel.backend import (
     Backend,
     GradientTerm,
@@ -187,6 +187,18 @@ class ZeROBackend(Backend):
         engine.set_gradient_accumulation_boundary(False)
         engine.backward(loss, scale_wrt_gas=False)
         engine.set_gradient_accumulation_boundary(None)  # it counts micro-batches again
+
+    @contextmanager
+    def gathered(self, network: nn.Module) -> Iterator[None]:
+        """Gather all the network's parameters at stage 3, and keep DeepSpeed's hooks from fetching or freeing any."""
+        if not self.shards_weights:
+            yield
+            return
+        from deepspeed import zero
+
+        self.strategy.engine.empty_partition_cache()  # so that none is being prefetched, or counts as in use
+        with zero.GatheredParameters(list(network.parameters())), muting_forward_hooks(network, "deepspeed"):
+            yield
 
     @contextmanager
     def without_reduction(self, network: nn.Module) -> Iterator[None]:

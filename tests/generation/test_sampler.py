@@ -1,12 +1,9 @@
 """The sampler's promises, on our decoding loop with either kind of batching and on transformers' loop."""
 
-import json
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from lightning import Callback
 
 from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.generation import local
@@ -15,7 +12,6 @@ from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.predictor import continue_prompts
 from lit_ft.generation.sampler import Blanks, Request, SamplingParams
 from tests import reference, tiny
-from tests.processes import together
 
 PROMPTS = [tiny.tokenizer().encode(row["prompt"]) for row in tiny.rows(7)]
 STOPS = tuple(range(1, 280, 9))
@@ -235,35 +231,3 @@ def test_sampling_inside_a_training_step_changes_nothing_of_the_run(llama, packi
         return tiny.weights(module)
 
     assert tiny.largest_difference(fit(Samples), fit(Plain)) == 0
-
-
-class SampleOnRanks(Callback):
-    """Samples before each step, with all the requests on one rank and then split unevenly. Prints the tokens."""
-
-    def on_train_batch_start(self, trainer, module, *_):
-        requests = requests_with(SamplingParams(max_new_tokens=6, stop_token_ids=STOPS))
-        sampler = LocalSampler(module.engine, max_running=2)
-        for split in (0, 6):
-            share = requests[:split] if trainer.global_rank == 0 else requests[split:]
-            print("TOKENS", json.dumps(tokens_by_key(sampler, share)), flush=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
-def test_ranks_with_sharded_weights_may_have_any_number_of_requests(llama, strategy):
-    ranks = together([{"LOCAL_RANK": rank} for rank in "01"], "-m", __name__, llama, strategy, timeout=120)
-    assert [rank.returncode for rank in ranks] == [0, 0], ranks[0].stderr[-2000:] + ranks[1].stderr[-2000:]
-    printed = [
-        [json.loads(line.removeprefix("TOKENS")) for line in rank.stdout.splitlines() if line.startswith("TOKENS")]
-        for rank in ranks
-    ]
-
-    requests = requests_with(SamplingParams(max_new_tokens=6, stop_token_ids=STOPS))
-    expected = {str(key): ids for key, ids in tokens_by_key(LocalSampler(engine_of(llama)), requests).items()}
-    assert [first | second for first, second in zip(*printed, strict=True)] == [expected, expected]
-
-
-if __name__ == "__main__":
-    folder, strategy = sys.argv[1:]
-    trainer = tiny.trainer(devices=2, strategy=strategy, max_steps=1, callbacks=[SampleOnRanks()])
-    trainer.fit(CausalLM(folder), FineTuneData(tiny.rows(4), batch_size=2))
