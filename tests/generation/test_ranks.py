@@ -1,17 +1,19 @@
 """Generation on two real processes: with sharded weights, and of self-generated data."""
 
 import functools
+import gc
 import json
 import sys
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ft import CausalLM, FineTuneData
@@ -23,6 +25,7 @@ from lit_ft.parallel import Backend, single_device
 from tests import reference, tiny
 from tests.generation.test_sampler import PROMPTS, STOPS, TOKEN_BYTES, engine_of, requests_with, tokens_by_key
 from tests.processes import together
+from tests.stand_in import cards
 
 pytestmark = pytest.mark.xdist_group("generation_on_ranks")
 SHARDED = pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
@@ -160,6 +163,25 @@ def test_a_static_batch_of_long_prompts_is_split_until_its_prefill_fits(llama, m
     with patch.object(LocalSampler, "_decode_batch") as decode:
         across_ranks.continue_prompts(engine_of(llama), prompts, {"do_sample": True, "max_new_tokens": 1})
     assert [len(call.args[0].sequences) for call in decode.call_args_list] == [4, 2]
+
+
+@pytest.mark.stand_in
+def test_a_small_gpu_writes_the_rows_that_a_large_one_does(monkeypatch):
+    def write(cache_dir):
+        torch.cuda.reset_peak_memory_stats()
+        generator = self_generated.SelfGenerator(spec, torch.float32, Backend(SingleDeviceStrategy("cuda:0")), None)
+        path = generator.general_text_file(SimpleNamespace(cache_dir=Path(cache_dir)), held_out=False)
+        return tiny.read_jsonl(path), torch.cuda.max_memory_allocated()
+
+    # That warm-up takes it that a card has more than a gigabyte.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+    monkeypatch.setitem(self_generated._SIZES, "small", (64, 30))
+    spec = CausalLM(tiny.save("llama", "wide", head_dim=128, num_key_value_heads=4)).spec
+    gc.collect()
+    taken = torch.cuda.memory_allocated()
+    rows, peak = write("large")
+    with cards.using(memory=taken + (peak - taken) // 2):
+        assert write("small")[0] == rows
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", torch.float16), ("bf16-mixed", torch.bfloat16)])

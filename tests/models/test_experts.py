@@ -6,13 +6,14 @@ import torch
 from lit_ft import CausalLM
 from lit_ft.models import experts
 from tests import architectures
+from tests.stand_in.counts import counting
 
 pytest.importorskip("bitsandbytes")
 EXPERTS = 16
 CHOSEN = torch.tensor([[9, 2], [2, 15], [9, 5]])
 
 
-def adapted_experts(family, quantize, device="cpu"):
+def adapted_experts(family, quantize):
     """Return the experts of one block, inside adapters that have random weights."""
     count = "n_routed_experts" if family == "nemotron_h" else "num_local_experts"
     folder = architectures.save(family, "base", **{count: EXPERTS})
@@ -22,7 +23,7 @@ def adapted_experts(family, quantize, device="cpu"):
     for name, parameter in layer.named_parameters():
         if "lora_" in name or "bias" in name:
             parameter.data.normal_(std=0.3)
-    return layer.to(device)
+    return layer
 
 
 def output_and_gradients(layer, chosen):
@@ -64,7 +65,15 @@ def test_only_routed_experts_are_dequantized_and_give_what_all_would(family, qua
         dequantized.clear()
 
 
-def test_off_the_cpu_the_routed_experts_follow_from_shapes_alone():
-    chosen = CHOSEN.to("meta")  # it has no values to wait for
-    assert experts._routed_experts(chosen, EXPERTS).shape == (6,)
-    assert experts._routed_experts(chosen, 8) is None
+@pytest.mark.stand_in
+def test_on_a_gpu_the_routed_experts_are_chosen_without_a_host_sync(dequantized):
+    layer = adapted_experts("qwen3_moe", "nf4")
+    layer.get_base_layer().config._experts_implementation = "batched_mm"  # which has no sync of its own
+    expected = output_and_gradients(layer, CHOSEN)
+    layer, chosen = layer.cuda(), CHOSEN.cuda()
+
+    dequantized.clear()
+    with counting() as counts:
+        actual = output_and_gradients(layer, chosen)
+    assert set(dequantized) == {CHOSEN.numel()} and not counts.syncs, counts.describe()
+    torch.testing.assert_close([tensor.cpu() for tensor in actual], expected, rtol=1e-4, atol=1e-4)
