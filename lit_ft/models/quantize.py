@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import MethodType, SimpleNamespace
+from typing import Any
 
 import torch
 from peft.tuners.lora.dora import DoraLinearLayer
@@ -150,7 +151,7 @@ def _with_dequantized_base_layer(
     _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, nn.Module]
 ) -> tuple[tuple[Tensor, ...], Mapping[str, object]] | None:
     """Return a DoRA layer's arguments with a stand-in for a quantized base layer, or None for any other."""
-    layer = kwargs["base_layer"]
+    layer: Any = kwargs["base_layer"]
     if is_4bit(layer):
         weight = dequantize_nf4(layer.weight, layer.quant_state)
     elif _is_bitsandbytes(layer, "Linear8bitLt"):
