@@ -109,7 +109,8 @@ def _tile_options(head_dim: int, device: torch.device) -> dict[str, int]:
     """Return the kernel options for smaller tiles, where torch's own would not fit the card's shared memory."""
     if device.type != "cuda" or head_dim <= 128:
         return {}
-    if torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _A100_SHARED_MEMORY:
+    card = torch.cuda.get_device_properties(device)
+    if card.shared_memory_per_block_optin >= _A100_SHARED_MEMORY:  # type: ignore[attr-defined]
         return {}
     forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
     if head_dim > 256:  # torch's backward tiles are the smallest already
