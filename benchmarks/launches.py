@@ -43,25 +43,25 @@ def trainer(**options):
     return tiny.trainer(accelerator="cuda", devices=1, precision="bf16-mixed", **options)
 
 
-def per_token(generate):
-    """Return the counts of one more token, given a function that generates a number of tokens for each row."""
+def per_token(generate, tokens=3):
+    """Return the counts of one more than `tokens`, given a function that generates a number of tokens for each row."""
     generate(2)  # the first call loads the model, and has the kernels' trials
     with counting() as counts:
-        generate(3)
+        generate(tokens)
         shorter = counts.take()
-        generate(4)
+        generate(tokens + 1)
     return Counts(counts.launches - shorter.launches, counts.syncs - shorter.syncs)
 
 
-def token(folder, **options):
-    """Count a decoded token of `predict`."""
+def token(folder, earlier_tokens=3, **options):
+    """Count a decoded token of `predict`. The first four are computed without a CUDA graph."""
 
     def generate(tokens):
         module = CausalLM(folder, generation={"max_new_tokens": tokens}, **options)
         module.never_train()  # as the commands do
         trainer().predict(module, FineTuneData(predict=tiny.rows(DECODED_ROWS)))
 
-    return per_token(generate)
+    return per_token(generate, earlier_tokens)
 
 
 def step(folder, rows=tiny.rows, keep=False, **options):
@@ -117,6 +117,7 @@ ROWS = {
     "a decoded token": (token, peer_token),
     "a decoded token with LoRA": (partial(token, lora=LORA), partial(peer_token, lora=True)),
     "a decoded token with QLoRA": (partial(token, lora=LORA, quantize="nf4"), None),
+    "a decoded token as a CUDA graph": (partial(token, earlier_tokens=7, lora=LORA), None),
     "a LoRA step": (step, peer_step),
     "a QLoRA step": (partial(step, quantize="nf4"), None),
     "a LoRA step with `keep`": (partial(step, keep=True), None),

@@ -48,6 +48,11 @@ class LengthDependentRope:
         # Beyond this length, dynamic scaling has other frequencies for each length. It is the end of the context.
         self._dynamic_start = min(dynamic_starts, default=None)
 
+    @property
+    def looks_at_length(self) -> bool:
+        """Whether the model has any such rotary embedding."""
+        return bool(self._layers)
+
     def regime(self, length: int) -> int:
         """Return a number that two lengths share only if they have the same frequencies. The shortest have 0."""
         dynamic_steps = 0 if self._dynamic_start is None else max(length - self._dynamic_start, 0)

@@ -138,10 +138,14 @@ class KVCache:
         self.page_owners = np.concatenate([self.page_owners, new_owners])
         self.page_numbers = np.concatenate([self.page_numbers, new_numbers])
         self.lengths = lengths
-        self._next_pool = 0
+        self.rewind()
 
         if self.pools and self.prefix_pages + len(self.page_owners) > len(self.pools[0]):
             self._grow_pools()
+
+    def rewind(self) -> None:
+        """Have the next attention call be the first of its pass."""
+        self._next_pool = 0
 
     def _grow_pools(self) -> None:
         """Replace the pools by larger ones, one at a time, so that only one is ever held twice."""

@@ -14,12 +14,14 @@ from torch import Tensor
 from lit_ft.common.batch import Tensors, per_token_inputs, upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.attention import MaskMaker
+from lit_ft.compute.cuda.graphs import StepGraphs
 from lit_ft.compute.fused.decoding import decoding_overrides
 from lit_ft.compute.head import Head
 from lit_ft.compute.hybrid.mixers import can_run_packed
 from lit_ft.compute.network import Network, Route
 from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask
-from lit_ft.generation.paged_flash import PagedFlashMask, flash_windows
+from lit_ft.generation.capturing import can_capture, padded_size
+from lit_ft.generation.paged_flash import Layout, PagedFlashMask, flash_windows, layout_of
 from lit_ft.generation.recurrent import RecurrentCache
 from lit_ft.generation.sequence import move_padding_right
 
@@ -63,6 +65,9 @@ class PagedDecoder:
         self._network = network
         self._flash_windows = flash_windows(network, context_length)
         self._step_overrides = decoding_overrides()
+        fused_modules = {module for module, _, _ in self._step_overrides}
+        uses_graphs = self._flash_windows is not None and can_capture(network, fused_modules)
+        self._graphs = StepGraphs() if uses_graphs and not StepGraphs.has_failed else None
         # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
         prefix_length = 0 if network.mixers else prefix_length
         self.cache = KVCache(network.device, prefix_length, max_bytes, for_kernel=self._flash_windows is not None)
@@ -108,16 +113,29 @@ class PagedDecoder:
         self._positions = [positions]
         self.cache.begin_pass(self.cache.lengths + 1)
 
+        count = len(tokens)
+        if self._flash_windows is None:
+            return self._head(self._run_step(tokens, positions, partial(DecodeMask, self.cache)))
+        if self._graphs is None:
+            return self._head(self._run_flash_step(tokens, positions, *layout_of(self.cache, np.arange(count))))
+
+        # The padding repeats the last sequence, and so writes the same keys and values to the same place.
+        slots = np.minimum(np.arange(padded_size(count)), count - 1)
+        device_slots = self.cache.to_device(slots)
+        inputs = tokens[device_slots], positions[device_slots], *layout_of(self.cache, slots, padded_size)
+        return self._head(self._graphs.run(self._run_flash_step, inputs, self.cache.pools)[:count])
+
+    def _run_step(self, tokens: Tensor, positions: Tensor, make_mask: MaskMaker) -> Tensor:
+        """Run the backbone on one token of each sequence, and return the hidden states: (sequences, hidden)."""
         packed = {"input_ids": tokens[None], "position_ids": positions[None]}
         with overriding(self._step_overrides), overriding(self._recurrent.for_decode_step()):
-            return self._head(self._network.run_packed_inputs(packed, self._step_masks()).last_hidden_state[0])
+            return self._network.run_packed_inputs(packed, make_mask).last_hidden_state[0]
 
-    def _step_masks(self) -> MaskMaker:
-        """Return the maker of a decode step's masks, for the sequences and lengths that the cache has now."""
-        if self._flash_windows is None:
-            return partial(DecodeMask, self.cache)
-        mask = PagedFlashMask(self.cache, self._flash_windows)
-        return lambda rule, device: mask
+    def _run_flash_step(self, tokens: Tensor, positions: Tensor, *layout: Tensor) -> Tensor:
+        """Run a step with FlashAttention, as a function of tensors alone. The last of them are a `Layout`."""
+        assert self._flash_windows is not None
+        mask = PagedFlashMask(self.cache, self._flash_windows, Layout(*layout))
+        return self._run_step(tokens, positions, lambda rule, device: mask)
 
     def keep(self, slots: list[int]) -> None:
         """Drop every sequence but those at these indices."""

@@ -20,11 +20,12 @@ from lit_ft.common.overrides import Override, overriding
 from lit_ft.compute.budget import spare_memory
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.vision.network import VisionNetwork
-from lit_ft.generation.cache import estimate_bytes_per_token
+from lit_ft.generation.cache import KERNEL_PAGE, estimate_bytes_per_token
 from lit_ft.generation.decoding import PagedDecoder, supports_paged_cache
 from lit_ft.generation.generate import ModelGenerate
 from lit_ft.generation.infilling import UncachedDecoder, uncached_rules
 from lit_ft.generation.lengths import changes_regime, split_by_length
+from lit_ft.generation.paged_flash import may_use_flash
 from lit_ft.generation.picking import (
     Picker,
     SplitGlobalDraws,
@@ -272,7 +273,10 @@ class LocalSampler:
         params = sequences[0].request.params
         model_generate = self._model_generate(params)
         token_bytes = estimate_bytes_per_token(self._network.config, self._network.compute_dtype)
-        sequence_bytes = token_bytes * model_generate.num_beams * max(state.max_length for state in sequences)
+        longest = max(state.max_length for state in sequences)
+        if self._can_use_our_loop(model_generate) and may_use_flash(self._network):
+            longest += -longest % KERNEL_PAGE  # the kernel's pages are far larger than a short answer
+        sequence_bytes = token_bytes * model_generate.num_beams * longest
 
         size = self.max_running or len(sequences)
         if sequence_bytes:

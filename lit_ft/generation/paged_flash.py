@@ -7,7 +7,7 @@ in which each layer shows its attention, and the kernel must match plain PyTorch
 A window is the number of earlier tokens that a token sees, or -1 if it sees all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -76,52 +76,57 @@ class _Probe(Mask):
         return value.new_zeros(query.shape[1], len(query), value.shape[-1])
 
 
-class _Layout(NamedTuple):
-    """Where the kernel finds each sequence's tokens. The tensors are on the device, in int32."""
+class Layout(NamedTuple):
+    """All that a decode step's attention needs to know of its sequences, as tensors on the device."""
 
     page_table: Tensor
-    """Each sequence's pages in order: (sequences, most pages)."""
+    """Each sequence's pages in order: (sequences, most pages). It is in int32, like the next three."""
     lengths: Tensor
-    """Each sequence's number of keys: (sequences)."""
+    """Each sequence's number of keys, the new one included: (sequences)."""
     query_bounds: Tensor
     """The cumulative numbers of queries, from 0: (sequences + 1)."""
     key_bounds: Tensor
     """The same for the keys."""
-    longest: int
+    newest: Tensor
+    """Each new token's page, and its position in that page: (2, sequences)."""
 
 
-def _upload_layout(page_table: np.ndarray, lengths: np.ndarray, device: torch.device) -> _Layout:
-    """Return the layout for one query of each sequence."""
+def layout_of(kv_cache: KVCache, slots: np.ndarray, pad: Callable[[int], int] = int) -> Layout:
+    """Return the layout of the sequences at these indices, which may repeat. `pad` may widen the page table."""
+    prefix_pages = np.tile(np.arange(kv_cache.prefix_pages), (len(slots), 1))
+    page_table = np.hstack([prefix_pages, kv_cache.prefix_pages + kv_cache.page_table()[slots]])
+    width = page_table.shape[1]
+    page_table = np.pad(page_table, ((0, 0), (0, pad(width) - width)), mode="edge")
+    return _upload_layout(page_table, kv_cache.prefix_length + kv_cache.lengths[slots], kv_cache.device)
+
+
+def _upload_layout(page_table: np.ndarray, lengths: np.ndarray, device: torch.device) -> Layout:
+    """Return the layout for one query of each sequence. A shorter sequence repeats its last page in the table."""
     arrays = page_table, lengths, np.arange(len(lengths) + 1), np.pad(lengths.cumsum(), (1, 0))
     table, key_counts, query_bounds, key_bounds = (upload(torch.from_numpy(array).int(), device) for array in arrays)
-    return _Layout(table, key_counts, query_bounds, key_bounds, int(lengths.max()))
+    newest = np.stack([page_table[:, -1], (lengths - 1) % KERNEL_PAGE])
+    return Layout(table, key_counts, query_bounds, key_bounds, upload(torch.from_numpy(newest), device))
 
 
-def _run_kernel(query: Tensor, pools: Sequence[Tensor], layout: _Layout, scale: float, window: int) -> Tensor:
+def _run_kernel(query: Tensor, pools: Sequence[Tensor], layout: Layout, scale: float, window: int) -> Tensor:
     """Attend from `query`, (sequences, heads, head size), to the pools of keys and values, and return that shape."""
     inputs = query, *(pool.transpose(1, 2) for pool in pools)
-    bounds = layout.query_bounds, layout.key_bounds, 1, layout.longest
+    most_keys = layout.page_table.shape[1] * KERNEL_PAGE  # a bound that depends on shapes alone, as a graph needs
+    bounds = layout.query_bounds, layout.key_bounds, 1, most_keys
     options = {"scale": scale, "window_size_left": window, "seqused_k": layout.lengths}
     return flash_forward(inputs, bounds, 0.0, block_table=layout.page_table, **options)[0]
 
 
 class PagedFlashMask(Mask):
-    """Attention for one new token of each sequence. One instance serves all the layers of one decode step.
+    """Attention for one new token of each sequence. One instance serves all the layers of one pass."""
 
-    All that a step needs to know of the sequences is in a few tensors, which are uploaded before its first layer.
-    """
-
-    def __init__(self, kv_cache: KVCache, windows: Sequence[int]) -> None:
+    def __init__(self, kv_cache: KVCache, windows: Sequence[int], layout: Layout) -> None:
         """`windows` is the result of `flash_windows`."""
-        own_pages = kv_cache.prefix_pages + kv_cache.page_table()
-        prefix_pages = np.tile(np.arange(kv_cache.prefix_pages), (len(own_pages), 1))
-        lengths = kv_cache.prefix_length + kv_cache.lengths
-
+        kv_cache.rewind()  # a step is run twice when it is captured
         self._cache = kv_cache
         self._windows = iter(windows)
-        self._layout = _upload_layout(np.hstack([prefix_pages, own_pages]), lengths, kv_cache.device)
-        newest = np.stack([own_pages[:, -1], (lengths - 1) % kv_cache.page_size])
-        self._newest_pages, self._newest_slots = kv_cache.to_device(newest)
+        self._layout = layout
+        self._newest_pages, self._newest_slots = layout.newest
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Cache the new keys and values (kv heads, sequences, head size), and return (sequences, heads, head size)."""

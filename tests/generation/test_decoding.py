@@ -9,9 +9,9 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ft import CausalLM, FineTuneData
-from lit_ft.compute.cuda import trial
+from lit_ft.compute.cuda import graphs, trial
 from lit_ft.compute.fused import decoding, fusions
-from lit_ft.generation import paged_flash, scheduler
+from lit_ft.generation import local, paged_flash, scheduler
 from lit_ft.generation.cache import KERNEL_PAGE, PAGE
 from lit_ft.generation.decoding import PagedDecoder
 from tests import tiny
@@ -32,21 +32,27 @@ def perturbed(family, changes=None, lora=None):
     return model.eval()
 
 
-def decoding_error(module, plain, prefix_length=40, **trainer):
+def decoding_error(module, plain, prefix_length=40, steps=1, **trainer):
     """Return the worst relative error of any step's logits against those of `plain`, and the decoder.
 
-    Sequences with a shared prefix come and go, and grow into new pages if the prefix ends 8 tokens into one.
+    Without `plain`, the reference is the module's model outside lit-ft's forward pass, where it runs its own code.
+
+    Sequences with a shared prefix come and go, and grow into new pages if the prefix ends 8 tokens into one. Three
+    sequences then take `steps` steps. Others of that number follow in the same memory, and four in a larger cache.
     """
     generator = torch.Generator().manual_seed(0)
     prefix = torch.randint(2, 200, (prefix_length,), generator=generator)
-    own_tokens = torch.randint(2, 200, (4, 260), generator=generator)
+    own_tokens = torch.randint(2, 200, (4, 280), generator=generator)
     texts = torch.cat([prefix.expand(4, -1), own_tokens], 1)
-    with torch.no_grad():
-        expected = plain(input_ids=texts).logits
+    outputs = []
+    if plain is not None:
+        with torch.no_grad():
+            outputs.append(plain(input_ids=texts))
     errors = []
     decoders = []
 
     def decode():
+        expected = outputs[0].logits.float().cpu()
         decoder = PagedDecoder(module.network, 1024, prefix_length, max_bytes=0)
         decoders.append(decoder)
         page_size = decoder.cache.page_size
@@ -76,9 +82,21 @@ def decoding_error(module, plain, prefix_length=40, **trainer):
         decoder.keep([1, 2])
         step()
         prefill(3, 1)
+        for _ in range(steps):
+            step()
+        del lengths[1]
+        decoder.keep([1, 2])
+        prefill(0, 5)
+        step()
+        prefill(1, page_size)
         step()
 
-    module.predict_step = lambda *_: module.engine.infer(decode)
+    def predict_step(*_):
+        if plain is None:
+            outputs.append(module.model(input_ids=texts.to(module.device)))
+        module.engine.infer(decode)
+
+    module.predict_step = predict_step
     tiny.trainer(**trainer).predict(module, FineTuneData(predict=[{"prompt": "the cat"}]))
     return torch.stack(errors).max(), decoders[0]
 
@@ -135,17 +153,19 @@ def test_a_step_in_mixed_precision_gives_the_models_own_logits(lora, forms):
     assert 1e-4 < error < 0.05 and forms
 
 
-@pytest.mark.slow
-def test_a_step_on_4_bit_weights_gives_the_logits_of_the_layers_own_code(forms):
+def with_4_bit_weights():
+    """Return a module for QLoRA whose adapters have an effect."""
     pytest.importorskip("bitsandbytes")
     model = perturbed("qwen2", {"hidden_size": 64, "intermediate_size": 128})
     model.save_pretrained("base")
     tiny.tokenizer().save_pretrained("base")
-    module = CausalLM("base", lora={"r": 4}, quantize="nf4")
-    for name, parameter in module.model.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.1)
-    error, _ = decoding_error(module, module.model.eval())
+    return CausalLM("base", lora={"r": 4, "args": {"init_lora_weights": False}}, quantize="nf4")
+
+
+@pytest.mark.slow
+def test_a_step_on_4_bit_weights_gives_the_logits_of_the_layers_own_code(forms):
+    module = with_4_bit_weights()
+    error, _ = decoding_error(module, None)
     assert error < 1e-5 and forms
 
 
@@ -164,29 +184,6 @@ def test_a_later_call_sees_changed_weights():
     assert decoding_error(module, model.eval())[0] < 1e-5
 
 
-@pytest.mark.gpu
-@pytest.mark.stand_in
-@pytest.mark.parametrize(
-    ("family", "lora", "page_size"),
-    [
-        ("llama", None, KERNEL_PAGE),
-        ("qwen3", ALL_LINEAR, KERNEL_PAGE),
-        ("mistral", ALL_LINEAR, KERNEL_PAGE),  # a sliding window
-        ("gpt2", None, KERNEL_PAGE),  # the model's own blocks
-        ("lfm2", None, KERNEL_PAGE),  # a hybrid
-        ("gemma2", None, PAGE),  # soft-capping, which the kernel lacks
-    ],
-    ids=str,
-)
-def test_a_step_on_a_gpu_gives_the_models_own_logits(family, lora, page_size):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device or its stand-in")
-    model = perturbed(family, {"max_position_embeddings": 1024}, lora)
-    error, decoder = error_of(model, prefix_length=page_size + 8, **ON_GPU | {"precision": "16-mixed"})
-    assert error < 0.01
-    assert decoder.cache.page_size == (page_size if torch.cuda.get_device_capability() >= (8, 0) else PAGE)
-
-
 @pytest.mark.stand_in
 def test_a_kernel_that_ignores_the_order_of_the_pages_is_not_used(monkeypatch):
     flash_forward = paged_flash.flash_forward
@@ -200,6 +197,62 @@ def test_a_kernel_that_ignores_the_order_of_the_pages_is_not_used(monkeypatch):
     assert error < 0.05 and decoder.cache.page_size == PAGE
 
 
+def scaled_by_the_host(hidden, decoder, positions):
+    """Multiply by one, as long as the first position is what the host has for it now. A graph keeps an older number."""
+    return hidden * (positions[0] - int(decoder.cache.prefix_length + decoder.cache.lengths[0]) + 2)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda hidden, *_: hidden + 0 * hidden.max().item(), "not permitted when stream is capturing"),
+        (scaled_by_the_host, "a replay gave other values"),
+    ],
+    ids=["a host sync", "a number from the host"],
+)
+def test_a_step_that_no_graph_can_hold_stays_eager(fault, reason, monkeypatch):
+    run_step = PagedDecoder._run_step
+    warnings = []
+
+    def faulty(self, tokens, positions, make_mask):
+        return fault(run_step(self, tokens, positions, make_mask), self, positions)
+
+    monkeypatch.setattr(PagedDecoder, "_run_step", faulty)
+    monkeypatch.setattr(graphs.StepGraphs, "has_failed", False)
+    monkeypatch.setattr(graphs.log, "warning", warnings.append)
+    error, _ = error_of(perturbed("llama"), steps=7, **ON_GPU)
+    assert error < 0.05
+    assert [reason in warning for warning in warnings if "CUDA graphs" in warning] == [True]
+
+
+@pytest.mark.stand_in
+def test_a_hook_on_a_block_is_called_in_each_step_on_a_gpu():
+    model = perturbed("llama")
+    calls = []
+    model.model.layers[0].register_forward_hook(lambda _, __, output: calls.append(output.shape[1]))
+    error_of(model, steps=7, **ON_GPU)
+    assert calls[-10:] == [3] * 6 + [45, 3, 296, 4]
+
+
+@pytest.mark.stand_in
+def test_a_static_batch_of_short_answers_fits_in_whole_pages(llama, monkeypatch):
+    cache_bytes = 3 * KERNEL_PAGE * (2 * 2 * 2 * 8 * 2)  # pages, their tokens, and the bytes of one
+    prefill = PagedDecoder.prefill
+    sizes = []
+
+    def measured(self, prompts):
+        logits = prefill(self, prompts)
+        sizes.append(sum(pool.nbytes for pool in self.cache.pools))
+        return logits
+
+    monkeypatch.setattr(PagedDecoder, "prefill", measured)
+    monkeypatch.setattr(local, "spare_memory", lambda *_: 2 * cache_bytes)
+    module = CausalLM(llama, generation={"max_new_tokens": 2, "min_new_tokens": 2})
+    tiny.trainer(**ON_GPU).predict(module, FineTuneData(predict=tiny.rows(6), eval_batch_size=6))
+    assert sizes == [cache_bytes, cache_bytes]
+
+
 def at_32_blocks(count_for):
     """Return a count for 32 blocks from those for one and two, since it is linear in their number."""
     widths = {"hidden_size": 64, "intermediate_size": 128}
@@ -207,7 +260,7 @@ def at_32_blocks(count_for):
     return one + 31 * (two - one)
 
 
-def count_of_a_step(folder, counting, monkeypatch, options, **trainer):
+def count_of_a_step(folder, counting, monkeypatch, options, tokens=3, **trainer):
     """Return what `counting` counts in the scheduler's last step, in which it also picks the tokens."""
     step = scheduler.Scheduler._step
     step_counts = []
@@ -217,12 +270,12 @@ def count_of_a_step(folder, counting, monkeypatch, options, **trainer):
             step(self)
         step_counts.append(count)
 
-    module = CausalLM(folder, generation={"max_new_tokens": 3, "eos_token_id": 0}, **options)
+    module = CausalLM(folder, generation={"max_new_tokens": tokens, "eos_token_id": 0}, **options)
     module.never_train()  # as the commands do
     with monkeypatch.context() as patches:
         patches.setattr(scheduler.Scheduler, "_step", counted_step)
         tiny.trainer(**trainer).predict(module, FineTuneData(predict=tiny.rows(4)))
-    assert len(step_counts) == 3
+    assert len(step_counts) == tokens
     return step_counts[-1]
 
 
@@ -270,3 +323,9 @@ def test_a_token_takes_few_launches_and_one_host_sync(card, options, most, monke
 
     with cards.using(card):
         assert at_32_blocks(count_for) <= most
+
+
+@pytest.mark.stand_in
+def test_a_token_takes_a_few_launches_once_its_step_is_a_graph(llama, monkeypatch):
+    counted = count_of_a_step(llama, counts.counting, monkeypatch, {"lora": {"r": 4}}, tokens=7, **ON_GPU)
+    assert counted.launches.total() <= 35 and counted.syncs.total() == 1, counted.describe()

@@ -37,12 +37,13 @@ def install(card: str = "H100", devices: int = 1, memory: int | None = None) -> 
     library.load().set_device_count(devices)
     cards.select(card, memory)
 
-    from tests.stand_in import compiler, kernels, nccl, operators, runtime  # these import torch
+    from tests.stand_in import compiler, graphs, kernels, nccl, operators, runtime  # these import torch
 
     runtime.install(devices)
     operators.install(kernels.DIFFERENT_ON_CUDA)
     kernels.install_sdpa()
     compiler.install()
+    graphs.install()
     nccl.install()
     if importlib.util.find_spec("bitsandbytes"):
         kernels.install_bitsandbytes()

@@ -178,6 +178,23 @@ def test_a_compiled_graph_is_one_launch_and_holds_only_its_outputs(allocated):
     assert result[0] == 6
 
 
+def test_a_graph_replays_on_the_same_memory_in_one_launch():
+    values, weights = torch.ones(3, device="cuda"), torch.full((3,), 2.0, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = (values + 1)[1:] * weights[1:]
+    assert output.isnan().all()
+
+    values.fill_(4)
+    with counting() as counts:
+        graph.replay()
+    assert output.tolist() == [10, 10] and counts.launches.total() == 1
+
+    weights = weights.clone()
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        graph.replay()
+
+
 def test_the_device_has_its_own_random_state():
     torch.manual_seed(0)
     host_state = torch.get_rng_state()
