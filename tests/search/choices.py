@@ -53,9 +53,9 @@ class Loss:
 
 @dataclass
 class Guard:
-    """Callbacks, built from the path of some general rows, and whether those rows are replayed."""
+    """Callbacks, built from the options that an EWC among them needs, and whether earlier rows are replayed."""
 
-    callbacks: Callable = lambda general: []
+    callbacks: Callable = lambda ewc_options: []
     replays: bool = False
 
 
@@ -127,15 +127,13 @@ def _restart():
 
 GUARDS = {
     "unguarded": Guard(),
-    "ewc": Guard(lambda general: [EWC(30, reference=general, examples=3)]),
-    "lwf": Guard(lambda general: [LwF(0.5)]),
-    "keep": Guard(lambda general: [LwF(3, 1, reference="self", examples_per_step=1), Drift()]),
+    "ewc": Guard(lambda ewc_options: [EWC(30, **ewc_options)]),
+    "lwf": Guard(lambda ewc_options: [LwF(0.5)]),
+    "keep": Guard(lambda ewc_options: [LwF(3, 1, reference="self", examples_per_step=1), Drift()]),
     "replay": Guard(replays=True),
-    "restart": Guard(lambda general: _restart()),
-    "all_guards": Guard(
-        lambda general: [EWC(30, reference=general, examples=3), LwF(reference="replay"), *_restart()], True
-    ),
-    "averaged": Guard(lambda general: [Averaged()]),
+    "restart": Guard(lambda ewc_options: _restart()),
+    "all_guards": Guard(lambda ewc_options: [EWC(30, **ewc_options), LwF(reference="replay"), *_restart()], True),
+    "averaged": Guard(lambda ewc_options: [Averaged()]),
 }
 
 READINGS = {

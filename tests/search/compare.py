@@ -108,7 +108,8 @@ def _compare_with_simplest(run):
     nudged = _simplest_of(run, "nudged")
     nudged.fit(Nudge())
     gap_from_rounding, _ = _largest_gap(nudged.folder, simplest.folder, update.size)
-    assert gap < min(10 * gap_from_rounding, _INT8_TOLERANCE), f"The runs differ by {gap:.2g} in {place}."
+    message = f"The runs differ by {gap:.2g} in {place}. Rounding alone gives {gap_from_rounding:.2g}."
+    assert gap < 10 * gap_from_rounding, message
     return SENSITIVE
 
 

@@ -78,7 +78,10 @@ class Run:
         )
 
     def callbacks(self):
-        return [*self.guard.callbacks(self.material.general), Checkpoints(every_steps=1)]
+        # Under int8's rounding, a label that the Fisher samples may fall either way, and it has few of them.
+        labels = "empirical" if self.combination.quantization == "int8" else "sampled"
+        ewc_options = {"reference": self.material.general, "examples": 3, "labels": labels}
+        return [*self.guard.callbacks(ewc_options), Checkpoints(every_steps=1)]
 
     def trainer(self, callbacks, steps=STEPS):
         return tiny.trainer(
