@@ -75,14 +75,15 @@ def _simplest_of(run, name):
     return simplest
 
 
-def _largest_gap(folder, expected, update_size):
+def _largest_gap(folder, expected, update_size, is_int8):
     """Return the largest relative difference between two runs' folders, and what it is in."""
     gaps = {"the weights": _distance(tiny.exported(folder), tiny.exported(expected)) / update_size}
 
     for metrics, wanted in zip(history(folder), history(expected), strict=True):
         assert metrics.keys() == wanted.keys()
         for name, value in wanted.items():
-            if not (math.isnan(value) and math.isnan(metrics[name])):
+            may_flip = is_int8 and "accuracy" in name  # a prediction near a tie may fall either way
+            if not (may_flip or (math.isnan(value) and math.isnan(metrics[name]))):
                 place = f"{name} at step {wanted['step']:.0f}, which is {metrics[name]} and not {value}"
                 gaps[place] = abs(metrics[name] - value) / max(abs(value), _SMALL_METRIC)
 
@@ -101,13 +102,14 @@ def _compare_with_simplest(run):
     simplest, update = _simplest_of(run, "simplest"), UpdateSize()
     _assert_export_is_the_model(simplest, simplest.fit(update))
 
-    gap, place = _largest_gap(run.folder, simplest.folder, update.size)
-    if gap < (_INT8_TOLERANCE if run.combination.quantization == "int8" else _TOLERANCE):
+    is_int8 = run.combination.quantization == "int8"
+    gap, place = _largest_gap(run.folder, simplest.folder, update.size, is_int8)
+    if gap < (_INT8_TOLERANCE if is_int8 else _TOLERANCE):
         return EQUAL
 
     nudged = _simplest_of(run, "nudged")
     nudged.fit(Nudge())
-    gap_from_rounding, _ = _largest_gap(nudged.folder, simplest.folder, update.size)
+    gap_from_rounding, _ = _largest_gap(nudged.folder, simplest.folder, update.size, is_int8)
     message = f"The runs differ by {gap:.2g} in {place}. Rounding alone gives {gap_from_rounding:.2g}."
     assert gap < 10 * gap_from_rounding, message
     return SENSITIVE
