@@ -23,7 +23,13 @@ from lit_ft.models.embeddings import select_untrained_tokens, stored_vocabulary_
 from lit_ft.models.freezing import freeze_globs, freeze_layers, freeze_other_towers
 from lit_ft.models.loaded import LoadedModel, size_of
 from lit_ft.models.loading import Placement
-from lit_ft.models.lora import add_adapter, describe_adapter, linear_layers, resume_adapter
+from lit_ft.models.lora import (
+    add_adapter,
+    describe_adapter,
+    linear_layers,
+    resume_adapter,
+    turn_off_coefficient_clipping,
+)
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.models.vocabulary import resize_vocabulary
 from lit_ft.parallel import Backend
@@ -109,6 +115,7 @@ class ModelBuilder:
 
         if adapter is not None:
             model = adapter.get_base_model()
+            turn_off_coefficient_clipping(model)
         self._freeze(model)
         quantize.keep_differentiable(model)
         quantize.flatten_int8_inputs(model)

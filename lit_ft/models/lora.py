@@ -4,6 +4,7 @@ A mixture-of-experts (MoE) model keeps each projection of a block's experts as o
 peft adapts those through `target_parameters`, and ordinary layers through `target_modules`.
 """
 
+import copy
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
@@ -279,6 +280,19 @@ def is_adaptable(name: str, modules: dict[str, nn.Module]) -> bool:
     is_linear = isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
     is_read_by_mixer = hasattr(parent, "A_log") and short_name in ("out_proj", "dt_proj")
     return is_linear and not is_read_by_mixer and not isinstance(parent, nn.MultiheadAttention)
+
+
+def turn_off_coefficient_clipping(model: nn.Module) -> None:
+    """Have Gemma 3n's AltUp modules call their linear layers in training, as they do in inference.
+
+    To clip those layers' weights, they read them directly. That bypasses an adapter and fails on quantized weights, and
+    frozen weights need no clipping. The model's own config, which is exported, stays as it is.
+    """
+    for module in model.modules():
+        if hasattr(module, "correction_coefs"):
+            config = copy.copy(module.config)
+            vars(config)["altup_coef_clip"] = None  # the module takes None, but the config's own check doesn't
+            vars(module)["config"] = config
 
 
 def _short_name(name: str) -> str:

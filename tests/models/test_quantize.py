@@ -77,6 +77,15 @@ def test_dora_on_quantized_weights_trains_as_plain_peft_does_on_the_rounded_ones
     assert tiny.update_error(start, tiny.weights(module), reference.trained(plain)) < tolerance
 
 
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.slow
+def test_the_adapters_of_gemma_3ns_coefficients_are_trained(tmp_path, quantize):
+    module = fit(architectures.save("gemma3n_text", tmp_path / "model"), quantize, tiny.trainer())
+    of_altup = [weight for name, weight in tiny.weights(module).items() if "_coefs.lora_B." in name]
+    assert len(of_altup) == 8 and all(weight.any() for weight in of_altup)
+    assert module.model.config.altup_coef_clip is not None
+
+
 def test_int8_takes_the_four_dimensions_of_latent_attention(tmp_path):
     folder = architectures.save("deepseek_v3", tmp_path / "model", first_k_dense_replace=4)
     expected = reference.logits(reference.load(folder))
@@ -175,3 +184,10 @@ def test_a_checkpoint_in_fp8_or_mxfp4_trains_as_its_unpacked_weights_do(method, 
     for module in runs:
         tiny.trainer().fit(module, FineTuneData(tiny.rows(4)))
     assert tiny.update_error(start, *map(tiny.weights, runs)) < 1e-4
+
+
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_a_model_that_reads_a_quantized_weight_itself_is_refused(saved, quantize):
+    module = CausalLM(saved("mamba"), quantize=quantize, lora={"r": 2})
+    with pytest.raises(UsageError, match=r"fails on quantized weights .* Remove model\.quantize"):
+        tiny.trainer().fit(module, FineTuneData(tiny.rows(2)))

@@ -83,6 +83,7 @@ def test_a_step_of_default_lora_equals_plain_peft(family):
             torch.nn.init.normal_(parameter, std=0.02, generator=torch.Generator().manual_seed(0))
     adapter.save_pretrained("adapter")
     plain = PeftModel.from_pretrained(reference.load(folder), "adapter", is_trainable=True)
+    vars(plain.config)["altup_coef_clip"] = None  # Gemma 3n's clipping would bypass an adapter
     start = reference.trained(plain)
     assert tiny.update_error(start, trained(step("adapter")), plain_step(plain)) < 1e-4
 
