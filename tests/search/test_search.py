@@ -24,7 +24,7 @@ def test_every_pair_is_drawn_and_only_a_refused_pair_is_in_a_refused_run():
 @pytest.fixture(scope="module")
 def verdict_of(tmp_path_factory, request):
     """Return a function that runs all the selected combinations at its first call, so that they share one launch."""
-    tests = [test for test in request.session.items if "verdict_of" in test.fixturenames]
+    tests = [test for test in request.session.items if "verdict_of" in getattr(test, "fixturenames", ())]
     selected = [test.callspec.params["combination"] for test in tests]
     verdicts = {}
 
