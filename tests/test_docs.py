@@ -95,7 +95,7 @@ def test_a_notebook_runs_with_each_cell_twice(path, shrink):
 
 
 def test_the_reference_is_up_to_date():
-    generate_text = runpy.run_path(ROOT / "docs/make_reference.py")["text"]
+    generate_text = runpy.run_path(str(ROOT / "docs/make_reference.py"))["text"]
     assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == generate_text()
 
 
