@@ -5,7 +5,7 @@ and after that layer, and puts back what must stay.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jsonargparse import Namespace
@@ -55,7 +55,7 @@ class LayeredCallbacks(argparse.Action):
             self._recipe_classes = set()
             if config.get(_KEY) is None:  # unlike an empty list, this is what a printed config has by default
                 for earlier in self._earlier:
-                    self._warn_of_loss(_class_of(earlier))
+                    self._warn_of_loss(callback_class(earlier))
 
     def _merge(self, config: Namespace, entries: list[Namespace], from_recipe: bool) -> None:
         """Put the earlier callbacks that must stay in front of `entries`, which are what a layer has left."""
@@ -63,8 +63,8 @@ class LayeredCallbacks(argparse.Action):
         for earlier in self._earlier:
             if earlier in entries:
                 continue
-            cls = _class_of(earlier)
-            if any(issubclass(_class_of(entry), cls) or issubclass(cls, _class_of(entry)) for entry in entries):
+            cls = callback_class(earlier)
+            if is_replaced_by(cls, entries):
                 if from_recipe:
                     self.warnings.append(f"A recipe's {cls.__name__} takes the place of the one that was set before.")
             elif from_recipe or cls in self._recipe_classes:
@@ -73,7 +73,7 @@ class LayeredCallbacks(argparse.Action):
                 self._warn_of_loss(cls)
 
         if from_recipe:
-            self._recipe_classes |= {_class_of(entry) for entry in entries if entry not in self._earlier}
+            self._recipe_classes |= {callback_class(entry) for entry in entries if entry not in self._earlier}
         if kept:
             config[_KEY] = [*kept, *entries]
 
@@ -103,5 +103,11 @@ def _with_flags(arguments: list[str]) -> Iterator[str]:
         yield f"{FLAG}={'recipe' if flag in CONFIG_FLAGS and is_recipe(value) else 'other'}"
 
 
-def _class_of(entry: Namespace) -> type[Callback]:
+def is_replaced_by(cls: type[Callback], entries: Sequence[Namespace]) -> bool:
+    """Return whether one of the entries takes the place of a callback of `cls`, as its class, a subclass or a base."""
+    return any(issubclass(new, cls) or issubclass(cls, new) for new in map(callback_class, entries))
+
+
+def callback_class(entry: Namespace | Mapping[str, str]) -> type[Callback]:
+    """Import the class that an entry of `trainer.callbacks` names."""
     return import_class(_KEY, entry["class_path"], Callback)
