@@ -19,6 +19,7 @@ from lit_ft._compat.torch import flash_forward
 from lit_ft.common.batch import upload
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.attention import Mask, MaskFunction, Scoring, first_visible
+from lit_ft.compute.cuda.attention import HEAD_DIM_MULTIPLE, MAX_FLASH_HEAD_DIM, has_attention_kernels
 from lit_ft.compute.cuda.flash import sliding_window
 from lit_ft.compute.cuda.trial import passes_trial
 from lit_ft.compute.hybrid.mixers import tree_overrides
@@ -28,10 +29,6 @@ from lit_ft.generation.cache import KERNEL_PAGE, KVCache
 
 PAGED_FLASH = "FlashAttention over the paged KV cache"
 
-_MIN_CAPABILITY = 8, 0
-_HEAD_DIM_MULTIPLE = 8
-_MAX_HEAD_DIM = 256
-
 # The cache on which the kernel is tried: pages out of order, of which the first is a shared prefix.
 _TRIAL_PAGE_TABLE = (0, 3, 1), (0, 2, 2), (0, 0, 0)
 _TRIAL_LENGTHS = 2 * KERNEL_PAGE + 9, KERNEL_PAGE + 1, 5
@@ -40,9 +37,8 @@ _TRIAL_WINDOW = 20
 
 def may_use_flash(network: Network) -> bool:
     """Return whether the network's device and dtype allow the kernel. Its layers may still rule it out."""
-    device = network.device
     is_16_bit = network.compute_dtype in (torch.float16, torch.bfloat16)
-    return device.type == "cuda" and is_16_bit and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
+    return is_16_bit and has_attention_kernels(network.device)
 
 
 def flash_windows(network: Network, context_length: int | None) -> list[int] | None:
@@ -142,7 +138,7 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> bool:
     """Return whether the kernel supports a layer with these inputs of `Mask.attend`, and passes its trial for it."""
     head_dim = key.shape[-1]
     has_plain_scores = scoring.softcap is None and scoring.sinks is None and not scoring.dropout
-    has_known_heads = value.shape[-1] == head_dim <= _MAX_HEAD_DIM and head_dim % _HEAD_DIM_MULTIPLE == 0
+    has_known_heads = value.shape[-1] == head_dim <= MAX_FLASH_HEAD_DIM and head_dim % HEAD_DIM_MULTIPLE == 0
     if not (has_plain_scores and has_known_heads) or value.dtype == torch.float32 or query.stride(-1) != 1:
         return False
 

@@ -28,8 +28,8 @@ FLEX = "FlexAttention"
 # Before Ampere, as on a T4, FlashAttention doesn't run and FlexAttention doesn't use the tensor cores. The portable
 # code does, through torch's memory-efficient attention.
 _MIN_CAPABILITY = 8, 0
-_HEAD_DIM_MULTIPLE = 8
-_MAX_FLASH_HEAD_DIM = 256
+HEAD_DIM_MULTIPLE = 8
+MAX_FLASH_HEAD_DIM = 256
 _MIN_FLEX_HEAD_DIM = 16
 
 # The tree on which a kernel is tried: three sequences with a shared prefix, under a sliding window.
@@ -38,13 +38,17 @@ _TRIAL_PREFIX = 90
 _TRIAL_WINDOW = 70
 
 
+def has_attention_kernels(device: torch.device) -> bool:
+    """Return whether the device is a GPU that FlashAttention and FlexAttention suit."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
+
+
 def mask_for(tree: Tree, rule: MaskFunction, device: torch.device) -> Mask:
     """Return the mask that computes attention over the tree in the fastest way that the device has.
 
     `rule` is the layer's mask function from transformers, which says whether a query may see a key, as in a window.
     """
-    has_kernels = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
-    return KernelMask(tree, rule, device) if has_kernels else TreeMask(tree, rule, device)
+    return KernelMask(tree, rule, device) if has_attention_kernels(device) else TreeMask(tree, rule, device)
 
 
 class KernelMask(Mask):
@@ -79,11 +83,11 @@ class KernelMask(Mask):
     def _candidates(self, key: Tensor, value: Tensor, scoring: Scoring) -> list[str]:
         """Return the names of the kernels that support this layer's dtype, head size and scoring, the best first."""
         head_dim = key.shape[-1]
-        if value.dtype == torch.float32 or head_dim % _HEAD_DIM_MULTIPLE:
+        if value.dtype == torch.float32 or head_dim % HEAD_DIM_MULTIPLE:
             return []
 
         names = []
-        if scoring.softcap is None and self._window is not None and value.shape[-1] <= head_dim <= _MAX_FLASH_HEAD_DIM:
+        if scoring.softcap is None and self._window is not None and value.shape[-1] <= head_dim <= MAX_FLASH_HEAD_DIM:
             names.append(FLASH)
         if scoring.sinks is None and not scoring.dropout and head_dim >= _MIN_FLEX_HEAD_DIM:
             names.append(FLEX)
