@@ -20,7 +20,8 @@ from tests.training.helpers import history
 
 EQUAL = "equal"
 SENSITIVE = "sensitive"
-"""The run is no further from the simplest one than rounding alone takes that, which for a few tiny models is far."""
+"""The run misses its tolerance, but is within `_ROUNDING_MARGIN` times what one rounding error does to the simplest."""
+_ROUNDING_MARGIN = 10
 _TOLERANCE = 1e-3
 """How far a run may be from the simplest one. For weights it is a share of how far that run moved them."""
 _SMALL_METRIC = 0.1
@@ -70,7 +71,7 @@ def _assert_export_is_the_model(run, module):
 
 
 def _simplest_of(run, name):
-    simplest = Run(run.material.root.parent, run.combination.simplest(), run.folder.with_name(name))
+    simplest = Run(run.root, run.combination.simplest(), run.folder.with_name(name))
     shutil.rmtree(simplest.folder, ignore_errors=True)
     return simplest
 
@@ -111,7 +112,7 @@ def _compare_with_simplest(run):
     nudged.fit(Nudge())
     gap_from_rounding, _ = _largest_gap(nudged.folder, simplest.folder, update.size, is_int8)
     message = f"The runs differ by {gap:.2g} in {place}. Rounding alone gives {gap_from_rounding:.2g}."
-    assert gap < 10 * gap_from_rounding, message
+    assert gap < _ROUNDING_MARGIN * gap_from_rounding, message
     return SENSITIVE
 
 

@@ -44,6 +44,7 @@ class Run:
     """Builds the module, data and trainer of a combination, anew at each call."""
 
     def __init__(self, root, combination, folder=None):
+        self.root = root
         self.combination = combination
         self.material = Material(root, combination)
         self.folder = folder or Path(root, "runs", "-".join(combination))
@@ -136,7 +137,7 @@ def notebook(run):
     module, data, callbacks = run.module(), run.data(), run.callbacks()
     with pytest.raises(Killed):
         run.trainer([*callbacks, KillAt(run.stop_step)]).fit(module, data)
-    scoring = Run(run.material.root.parent, run.combination, run.folder.with_name(f"{run.folder.name}-scored"))
+    scoring = Run(run.root, run.combination, run.folder.with_name(f"{run.folder.name}-scored"))
     scoring.trainer([]).validate(module, data, ckpt_path=max(run.folder.glob("checkpoints/*")), verbose=False)
     run.trainer(callbacks).fit(module, data, ckpt_path="last")
 
@@ -169,7 +170,7 @@ def command_line(run):
 def begin_elsewhere(run):
     """Take the first steps of a `moved` run as one padded batch in one process, and save them as a large run does."""
     with as_if_large():
-        Run(run.material.root.parent, run.combination._replace(division="padded"), run.folder).fit_until_killed()
+        Run(run.root, run.combination._replace(division="padded"), run.folder).fit_until_killed()
 
 
 def moved(run):
@@ -203,6 +204,7 @@ def outcome_of(action, run):
 
 
 def finish(run):
+    """Bring a run to its end, with the function above that is named after its way of resuming."""
     globals()[run.combination.resume](run)
 
 
