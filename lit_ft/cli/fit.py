@@ -10,6 +10,7 @@ from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.cli.parser import Command
 from lit_ft.cli.stored_config import read_stored_config
+from lit_ft.common.errors import UsageError
 from lit_ft.modules import reloading
 from lit_ft.modules.causal import CausalLM
 from lit_ft.reporting import summary
@@ -57,6 +58,17 @@ class TrainerCommand(Command):
     def _checkpoint_path(self) -> Path | None:
         """The checkpoint that `--ckpt_path` stands for, or None if that is `last` and there is none yet."""
         return checkpoint_file.locate(self.config.ckpt_path, Path(self.config.trainer.default_root_dir or "."))
+
+    def suits_fp16(self) -> bool:
+        """Return whether the run can use `16-mixed`. From a checkpoint, it does only if the checkpoint's run did."""
+        try:
+            if self.config.ckpt_path and self._checkpoint_path is not None:
+                facts = Checkpoint.open(self._checkpoint_path).metadata.get("facts", {})
+                if facts.get("precision") != "16-mixed":
+                    return False
+        except UsageError:  # a plugin may be able to read it, and otherwise the run says what is wrong
+            return False
+        return super().suits_fp16()
 
     def _stored_objective(self) -> dict[str, object] | None:
         """Return the config of the checkpoint's preference loss, if it has one and the options name no objective.
@@ -108,24 +120,27 @@ class TrainerCommand(Command):
         model = {"class_path": f"lit_ft.{checkpoint.model_class}", "init_args": checkpoint.model_options()}
         return [f"--model={json.dumps(model)}"]
 
+    def run(self) -> None:
+        """Call the `Trainer` method that has the command's name."""
+        command, trainer = self.command, self.trainer
+        ckpt_path = self.config.pop("ckpt_path")  # left out of the run's config.yaml
+
+        callbacks = callbacks_of(trainer)
+        callbacks.extend(self.default_callbacks(callbacks))
+        callbacks.extend(missing_prediction_writer(callbacks))
+        callbacks.append(ParsedConfig(self.config_text()))
+
+        # A checkpoint's weights are loaded into the fp32 master weights, so those are dropped only if there is none.
+        if command != "fit" and ckpt_path is None and isinstance(self.model, CausalLM):
+            self.model.never_train(restore_quantization=not self.turns_quantization_off())
+
+        trainer_method = getattr(trainer, command)
+        trainer_method(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])
+
+        if command in ("validate", "test") and trainer.is_global_zero:
+            print(summary.format_score_table(run_of(trainer).scores))
+
 
 def main(command: str, options: list[str]) -> None:
     """Build the model, the data and the trainer from the command line, and run the `Trainer` method `command`."""
-    cli = TrainerCommand(command, options)
-    trainer = cli.trainer
-    ckpt_path = cli.config.pop("ckpt_path")  # left out of the run's config.yaml
-
-    callbacks = callbacks_of(trainer)
-    callbacks.extend(cli.default_callbacks(callbacks))
-    callbacks.extend(missing_prediction_writer(callbacks))
-    callbacks.append(ParsedConfig(cli.config_text()))
-
-    # A checkpoint's weights are loaded into the fp32 master weights, so those are dropped only if there is none.
-    if command != "fit" and ckpt_path is None and isinstance(cli.model, CausalLM):
-        cli.model.never_train(restore_quantization=not cli.turns_quantization_off())
-
-    trainer_method = getattr(trainer, command)
-    trainer_method(cli.model, datamodule=cli.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])
-
-    if command in ("validate", "test") and trainer.is_global_zero:
-        print(summary.format_score_table(run_of(trainer).scores))
+    TrainerCommand.parse_and_run(command, options)

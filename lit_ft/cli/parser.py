@@ -1,5 +1,6 @@
 """The parser and the options that `fit`, `preview`, `plan` and the like share, built on `LightningCLI`."""
 
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, cast
@@ -14,7 +15,7 @@ from lit_ft.cli import layered_callbacks
 from lit_ft.cli.config_files import resolve_configs
 from lit_ft.cli.parser_errors import describe_failed_build, refuse_unknown_flags, shorten_parser_error
 from lit_ft.common.console import log
-from lit_ft.common.errors import UsageError
+from lit_ft.common.errors import Fp16Overflow, UsageError
 from lit_ft.common.hardware import gpu_needs_fp16, has_native_bf16
 from lit_ft.parallel import require_installed
 from lit_ft.runs.defaults import default_epochs
@@ -26,8 +27,10 @@ for _public_name in lit_ft.__all__:
 _DEFAULT_CLASSES = {"model": "CausalLM", "data": "FineTuneData"}
 
 # The beginnings of the model types whose published weights give activations too large for fp16. Nothing in a model's
-# structure shows that, and the precision is chosen before the weights load.
+# structure shows that, and the few random tokens of a trial batch need not show what real text does.
 _OVERFLOW_IN_FP16 = ("gemma2", "gemma3", "glm4", "plamo2")
+# DeepSpeed takes no loss scale from us. The others train in child processes, from which a run can't start again.
+_STRATEGIES_WITHOUT_FP16 = ("deepspeed", "spawn", "fork", "notebook")
 
 
 class Parser(LightningArgumentParser):
@@ -74,6 +77,7 @@ class Command(LightningCLI):
 
     def __init__(self, command: str, options: list[str]) -> None:
         self.command = command
+        self._has_chosen_fp16 = False
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", module="jsonargparse")
@@ -97,6 +101,36 @@ class Command(LightningCLI):
                 load_from_checkpoint_support=False,
             )
 
+    @classmethod
+    def parse_and_run(cls, command: str, options: list[str]) -> None:
+        """Run a command. If its model overflows in fp16, which the user didn't ask for, start it again in fp32.
+
+        The overflow shows on a trial batch as the model is prepared, before any step is trained or any row is scored.
+        """
+        cli = cls(command, options)
+        if not cli._has_chosen_fp16:
+            cli.run()
+            return
+
+        try:
+            with warnings.catch_warnings(action="error", category=Fp16Overflow):
+                cli.run()
+            return
+        except Fp16Overflow:
+            log.warning("A model overflows in fp16, which is this GPU's default. The run starts again in 32-true.")
+        options = [*options, *cli.options_to_start_again(), "--trainer.precision=32-true"]
+        del cli
+        gc.collect()  # a trainer and its model refer to each other, and the fp16 weights must go before the others load
+        cls(command, options).run()
+
+    def run(self) -> None:
+        """Do the command's work with what has been built."""
+        raise NotImplementedError
+
+    def options_to_start_again(self) -> list[str]:
+        """Return the options with which a new command takes up what an unfinished `run` has left."""
+        return []
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Add Lightning's `--model`, `--data` and `--trainer`, with our classes as their defaults, and `--drift`."""
         super().add_core_arguments_to_parser(parser)
@@ -117,6 +151,7 @@ class Command(LightningCLI):
             if "expected one argument" in str(error):
                 refuse_unknown_flags(args)
             raise
+        self._strategy = str(self.config.trainer.strategy).lower()  # `plan` replaces it in the config
 
     def before_instantiate_classes(self) -> None:
         """Check that the strategy is installed, and fill in the default number of epochs."""
@@ -148,14 +183,14 @@ class Command(LightningCLI):
         if options.precision is not None or "Precision" in str(options.plugins):
             return
         accelerator = str(options.accelerator)
-        uses_fp16 = accelerator != "cpu" and gpu_needs_fp16() and self.suits_fp16()
-        options.precision = "16-mixed" if uses_fp16 else default_precision(accelerator)
+        self._has_chosen_fp16 = accelerator != "cpu" and gpu_needs_fp16() and self.suits_fp16()
+        options.precision = "16-mixed" if self._has_chosen_fp16 else default_precision(accelerator)
         self.config_init["trainer"].precision = options.precision
 
     def suits_fp16(self) -> bool:
         """Return whether the run can use `16-mixed`: its model doesn't overflow, and nothing rules a loss scale out."""
         model = self.model
-        if not isinstance(model, lit_ft.CausalLM) or "deepspeed" in str(self.config.trainer.strategy).lower():
+        if not isinstance(model, lit_ft.CausalLM) or any(name in self._strategy for name in _STRATEGIES_WITHOUT_FP16):
             return False
         model_type = getattr(model.spec.source.config, "model_type", "")
         return not (model.optim.steps_in_backward or model_type.startswith(_OVERFLOW_IN_FP16))

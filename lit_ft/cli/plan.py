@@ -65,10 +65,6 @@ class PlanCommand(Command):
             overrides = trainer_overrides(PlannedStrategy(self._sharding, self._ranks, precision))
             return super().instantiate_trainer(**kwargs, **overrides)
 
-    def suits_fp16(self) -> bool:
-        """Return whether the planned run can use `16-mixed`. Its strategy is no longer in the config."""
-        return not self._sharding.flat_masters and super().suits_fp16()
-
     def hardware(self) -> Hardware:
         """Return the devices that the options describe."""
         device = "cuda" if self._on_gpu else "cpu"

@@ -55,19 +55,26 @@ class SequenceCommand(Command):
                 return False
         return super().suits_fp16()
 
+    def run(self) -> None:
+        """Train on the tasks, one after another."""
+        config, options = self.config, self.trainer_options
+        tasks = find_tasks(config.tasks, config.score_on)
+
+        user_callbacks = as_list(options.get("callbacks"))
+        options["callbacks"] = [*user_callbacks, *self.default_callbacks(user_callbacks)]
+
+        self._sequence = TaskSequence(self.model, self.datamodule, tasks, config.metric, config.score_on, options)
+        self._sequence.config = self.config_text()
+        self._sequence.run(config.ckpt_path)
+
+    def options_to_start_again(self) -> list[str]:
+        """Return the options that keep the sequence's folder, and any tasks that it has finished."""
+        return [f"--trainer.default_root_dir={self._sequence.folder}", "--ckpt_path=last"]
+
 
 def main(command: str, options: list[str]) -> None:
     """Train on the tasks that the command line names, one after another.
 
     `command` is the subcommand's name, and `options` are the arguments that follow it.
     """
-    cli = SequenceCommand(command, options)
-    config = cli.config
-    tasks = find_tasks(config.tasks, config.score_on)
-
-    user_callbacks = as_list(cli.trainer_options.get("callbacks"))
-    cli.trainer_options["callbacks"] = [*user_callbacks, *cli.default_callbacks(user_callbacks)]
-
-    sequence = TaskSequence(cli.model, cli.datamodule, tasks, config.metric, config.score_on, cli.trainer_options)
-    sequence.config = cli.config_text()
-    sequence.run(config.ckpt_path)
+    SequenceCommand.parse_and_run(command, options)

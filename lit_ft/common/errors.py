@@ -22,6 +22,10 @@ class UsageError(ValueError):
     """An error that the user can fix. Its message says what and how, so the CLI prints it without a traceback."""
 
 
+class Fp16Overflow(UsageError, UserWarning):
+    """A model's activations are too large for fp16. It is only a warning if some of a trial's logits are usable."""
+
+
 def require_extra(package: str, wanted_for: str) -> None:
     """Raise a `UsageError` that says how to install an optional package, if it is absent.
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lit_ft._compat.torch import persistent_buffers
 from lit_ft.common.batch import Batch
 from lit_ft.common.console import log
-from lit_ft.common.errors import UsageError, check_shapes, first_line
+from lit_ft.common.errors import Fp16Overflow, UsageError, check_shapes, first_line
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.memory import MemoryConfig
@@ -27,7 +27,7 @@ from lit_ft.compute.routes import RouteChoice, choose_route, gradient_fault
 from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.models.factory import load_model
 from lit_ft.models.loaded import LoadedModel
-from lit_ft.models.quantize import prepare_for_sharding
+from lit_ft.models.quantize import failed_weight_reader, prepare_for_sharding
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Backend, Shard
 
@@ -183,17 +183,22 @@ class Engine:
 
         Rank 0's trials decide, so that all ranks take the same route.
         """
+        choice: RouteChoice | Fp16Overflow
         try:
             # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
             [choice] = self.infer(lambda: [choose_route(self.network, try_packing)])
+        except Fp16Overflow as overflow:
+            choice = overflow
         except RuntimeError as error:
-            if self.spec.quantize is None or isinstance(error, torch.OutOfMemoryError):
+            if (reader := failed_weight_reader(error)) is None:
                 raise
             raise UsageError(
-                f"The model's code fails on quantized weights ({first_line(error)}). That happens if it reads a "
-                "layer's weight without calling the layer, as Mamba does. Remove model.quantize."
+                f"The model's code fails on quantized weights ({first_line(error)}), because {type(reader).__name__} "
+                "reads a layer's weight without calling the layer. Remove model.quantize."
             ) from error
         choice = self.backend.broadcast(choice)
+        if isinstance(choice, Fp16Overflow):  # on all ranks at once, so that they can go on together in fp32
+            raise choice
         while training and choice.route is not Route.WHOLE:
             fault = gradient_fault(self.network, choice.route, self._local_gradient, self.backend.broadcast)
             if fault is None:

@@ -9,6 +9,7 @@ small batch, and compared with the model's own forward pass. Every function here
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from transformers import PreTrainedModel
 
 from lit_ft._compat.transformers import can_replace_attention
 from lit_ft.common.batch import IGNORE, Batch
-from lit_ft.common.errors import UsageError, as_usage_error, first_line
+from lit_ft.common.errors import Fp16Overflow, UsageError, as_usage_error, first_line
 from lit_ft.common.hardware import precisions_without_fp16
 from lit_ft.compute.attention import NotPackable
 from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
@@ -133,11 +134,8 @@ def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
     else:
         trial = _trial_batch(network.config.vocab_size)
     expected = _logits(network, trial, Route.WHOLE)
-    if network.compute_dtype == torch.float16 and not expected.isfinite().any():
-        raise UsageError(
-            f"{type(model).__name__} overflows in fp16: on a trial batch, none of its logits was finite. "
-            f"Use trainer.precision {precisions_without_fp16()}."
-        )
+    if network.compute_dtype == torch.float16:
+        _check_fp16_range(model, expected)
 
     why_not_packed = _structural_obstacle(network) if try_packing else "model.packing is false"
     if why_not_packed is None:
@@ -148,6 +146,20 @@ def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
     if why_not_padded := _logit_fault(network, Route.PADDED, trial, expected):
         return RouteChoice(Route.WHOLE, why_not_padded)
     return RouteChoice(Route.PADDED, why_not_packed)
+
+
+def _check_fp16_range(model: nn.Module, logits: Tensor) -> None:
+    """Refuse a model that has overflowed at all of a trial's positions, and warn of one that has at some of them."""
+    has_overflowed = ~logits.amax(-1).isfinite()  # a model may rule a token out with a logit of -inf
+    if not has_overflowed.any():
+        return
+    overflow = Fp16Overflow(
+        f"{type(model).__name__} overflows in fp16, at {int(has_overflowed.sum())} of a trial batch's {len(logits)} "
+        f"positions. Use trainer.precision {precisions_without_fp16()}."
+    )
+    if has_overflowed.all():
+        raise overflow
+    warnings.warn(overflow, stacklevel=1)
 
 
 def _structural_obstacle(network: Network) -> str | None:

@@ -1,5 +1,6 @@
 """Hold a model's frozen linear layers in 4 or 8 bits through bitsandbytes, for the option `model.quantize`."""
 
+import traceback
 from collections.abc import Mapping
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -80,6 +81,21 @@ def _is_bitsandbytes(layer: object, class_name: str) -> bool:
     """Return whether the layer is of one of bitsandbytes' classes, without importing bitsandbytes."""
     layer_class = type(layer)
     return layer_class.__module__ == "bitsandbytes.nn.modules" and layer_class.__name__ == class_name
+
+
+def failed_weight_reader(error: RuntimeError) -> nn.Module | None:
+    """Return the module in which an error arose, if its own code reads a `weight` and it has a quantized layer.
+
+    Such a weight holds packed integers, which only that layer can multiply by.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_modules = [frame for frame in frames if isinstance(frame.f_locals.get("self"), nn.Module)]
+    if not in_modules or isinstance(error, torch.OutOfMemoryError):
+        return None
+    module = in_modules[-1].f_locals["self"]
+    layers = [layer for child in module.children() for layer in child.modules()]
+    has_quantized_layer = any(is_4bit(layer) or _is_bitsandbytes(layer, "Linear8bitLt") for layer in layers)
+    return module if has_quantized_layer and "weight" in in_modules[-1].f_code.co_names else None
 
 
 def shardable(packed: Tensor, dtype: torch.dtype) -> Tensor:

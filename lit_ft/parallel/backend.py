@@ -150,6 +150,11 @@ class Backend:
         scaler = self._grad_scaler
         return None if scaler is None else scaler.get_scale()
 
+    def set_loss_scale(self, scale: float) -> None:
+        """Change the factor by which fp16 training multiplies the loss, before the optimizer steps."""
+        assert self._grad_scaler is not None
+        self._grad_scaler.update(scale)
+
     @property
     def _grad_scaler(self) -> torch.amp.GradScaler | None:
         return getattr(self.strategy.precision_plugin, "scaler", None)
@@ -294,11 +299,15 @@ class Backend:
         """Measure the step's gradient norm and, if it is not finite, drop the gradients, on all ranks alike."""
         self._add_gradient_term(parameters)
 
-        gradients = [parameter.grad for parameter in parameters.values() if parameter.grad is not None]
-        self._norm = self._global_norm(torch.nn.utils.get_total_norm(gradients))
+        self._norm = self.measure_gradients(parameters)
         if not self._norm.isfinite():
             for parameter in parameters.values():
                 parameter.grad = None  # optimizers skip such a parameter, its state and weight decay included
+
+    def measure_gradients(self, parameters: NamedParameters) -> Tensor:
+        """Return the norm of the parameters' gradients as they are now. All ranks call this together."""
+        gradients = [parameter.grad for parameter in parameters.values() if parameter.grad is not None]
+        return self._global_norm(torch.nn.utils.get_total_norm(gradients))
 
     def _add_gradient_term(self, parameters: NamedParameters) -> None:
         """Add the term that `add_to_gradients` has left, if there is one, and forget it."""

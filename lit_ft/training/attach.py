@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_ft import parallel
 from lit_ft._compat.lightning import trainer as lightning
-from lit_ft._compat.lightning.closures import closure_override
+from lit_ft._compat.lightning.closures import MicroBatchRun, closure_override
 from lit_ft._compat.lightning.loop import step_loop
 from lit_ft.common.console import without_unactionable_warnings
 from lit_ft.common.overrides import Override, overriding
@@ -76,7 +76,7 @@ def attach(module: TrainableModule) -> list[Callback]:
     cleanup.enter_context(overriding(resume.overrides()))
     cleanup.enter_context(without_unactionable_warnings())
     run.loop = cleanup.enter_context(step_loop(trainer, step_control.after_step))
-    cleanup.enter_context(overriding(_out_of_memory_retries(run)))
+    cleanup.enter_context(overriding(_step_retries(run)))
     _set_up_process(run.backend, cleanup)
     return [step_control, _Detach(cleanup)]
 
@@ -109,14 +109,20 @@ def _trainer_settings(trainer: Trainer) -> Iterator[Override]:
         yield loop, "inference_mode", False  # shards that are gathered in that mode can't be trained afterwards
 
 
-def _out_of_memory_retries(run: Run) -> Iterator[Override]:
-    """Yield the override by which a step that runs out of memory starts again, with fewer tokens at a time.
+def _step_retries(run: Run) -> Iterator[Override]:
+    """Yield the override by which a step starts again, with fewer tokens at a time or with a lower loss scale.
 
-    There is none if a micro-batch can't be split, or with several ranks, where the others would wait in a collective.
+    Running out of memory stays an error if a micro-batch can't be split, and with several ranks, where the others
+    would wait in a collective.
     """
     module = run.module
-    if not (run.backend.is_parallel or obstacle_to_passes(module.optim, run.backend)):
-        yield closure_override(run.trainer, lambda run_micro_batch: module.step.run_with_retries(run_micro_batch))
+    may_shrink_passes = not (run.backend.is_parallel or obstacle_to_passes(module.optim, run.backend))
+
+    def run_with_retries(run_micro_batch: MicroBatchRun) -> object:
+        return module.step.run_with_retries(run_micro_batch, run.loop.is_last_micro_batch, may_shrink_passes)
+
+    if may_shrink_passes or run.trainer.precision == "16-mixed":
+        yield closure_override(run.trainer, run_with_retries)
 
 
 def _set_up_process(backend: Backend, cleanup: ExitStack) -> None:

@@ -41,6 +41,9 @@ from lit_ft.optim.schedule import Schedule, build_lr_factor
 from lit_ft.parallel import Backend
 from lit_ft.training.step_preparation import StepPreparation
 
+_LOSS_SCALE_BACKOFF = 4  # what fp16's loss scale is divided by when a step starts again
+_MIN_LOSS_SCALE = 1.0
+
 
 class _DeferredLoss(NamedTuple):
     """A micro-batch's loss that a subclass has been given without its graph, and what it takes to compute it again."""
@@ -206,31 +209,60 @@ class TrainingStep:
         self._before_last_backward(loss)
         return loss
 
-    def run_with_retries(self, run_micro_batch: MicroBatchRun) -> object:
-        """Run a micro-batch and, if memory runs out, the whole step so far again with smaller passes.
+    def run_with_retries(self, run_micro_batch: MicroBatchRun, is_last: bool, may_shrink_passes: bool) -> object:
+        """Run a micro-batch, and the whole step so far again if memory runs out or fp16's loss scale is too high.
 
-        The gradients are incomplete after such a failure, so the step's earlier micro-batches are run again too, each
-        with a subclass's `training_step` and the hooks around backward.
+        The gradients are unusable after either, so the step's earlier micro-batches are run again too, each with a
+        subclass's `training_step` and the hooks around backward.
+
+        Args:
+            run_micro_batch: Runs the micro-batch forward and backward.
+            is_last: Whether the step's gradient is complete after it.
+            may_shrink_passes: Whether running out of memory is answered with smaller passes.
         """
         self._micro_batch_runs.append(run_micro_batch)
-        earlier_runs: list[MicroBatchRun] = []
+        outcome = self._run_within_memory([run_micro_batch], may_shrink_passes)
+        if not is_last or self._loss_scale is None:
+            return outcome
+
+        first_scale = scale = self._loss_scale
+        while not self.backend.measure_gradients(self.trainable).isfinite():
+            scale /= _LOSS_SCALE_BACKOFF
+            if scale < _MIN_LOSS_SCALE:  # the scale is not the cause, so it is put back and the step is skipped
+                self.backend.set_loss_scale(first_scale)
+                break
+            self._loss_scale = scale
+            self.backend.set_loss_scale(scale)
+            self._discard_gradients()
+            outcome = self._run_within_memory(self._micro_batch_runs, may_shrink_passes)
+        return outcome
+
+    def _run_within_memory(self, runs: list[MicroBatchRun], may_shrink_passes: bool) -> object:
+        """Run the step's latest micro-batches, and return the last one's outcome.
+
+        If memory runs out, all of the step's micro-batches so far are run again with smaller passes.
+        """
         while True:
             try:
-                for run_earlier in earlier_runs:
+                for run_earlier in runs[:-1]:
                     run_earlier()
-                return run_micro_batch()
+                return runs[-1]()
             except torch.OutOfMemoryError:
-                pass_tokens = self._smaller_pass_tokens()
+                pass_tokens = self._smaller_pass_tokens() if may_shrink_passes else None
                 if pass_tokens is None:
                     raise
 
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
             self.engine.lower_pass_tokens(pass_tokens)
             log.warning(f"Out of memory. The step starts again, with passes of up to {pass_tokens:,} tokens.")
-            self._metrics.clear()
-            self.optimizer.zero_grad()
+            self._discard_gradients()
             gc.collect()
-            earlier_runs = self._micro_batch_runs[:-1]
+            runs = self._micro_batch_runs
+
+    def _discard_gradients(self) -> None:
+        """Drop the gradients and the metrics of the step so far, before it starts again."""
+        self._metrics.clear()
+        self.optimizer.zero_grad()
 
     def _smaller_pass_tokens(self) -> int | None:
         """Return about half the tokens of the latest micro-batch's passes, or None if it can't be split further."""

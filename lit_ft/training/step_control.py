@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
+from lit_ft.common.hardware import precisions_without_fp16
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.extension import ActsBetweenSteps
 from lit_ft.training.run import Run, RunCallback, callbacks_of
@@ -91,10 +92,12 @@ class StepControl(RunCallback):
             if isinstance(callback, ActsBetweenSteps):
                 callback.between_steps(trainer)
         if run.is_stuck and not trainer.should_stop:
+            fp16_advice = f" If fp16 overflows, use trainer.precision {precisions_without_fp16()}."
             raise UsageError(
                 f"The loss or gradient was not finite in {run.skipped_in_a_row} steps in a row, up to step "
                 f"{trainer.global_step}. None of them reached the weights. Lower model.optim.lr, or add the "
                 "EarlyStopWithRestart callback, which rolls back and lowers it."
+                + (fp16_advice if trainer.precision == "16-mixed" else "")
             )
 
     def _agree_on_interruption(self) -> _Interruption:

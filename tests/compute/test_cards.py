@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from lightning.pytorch.plugins import MixedPrecision
 from transformers.masking_utils import causal_mask_function
 
 from lit_ft import DPO, ORPO, CausalLM, FineTuneData, SimPO
@@ -14,6 +15,7 @@ from lit_ft.cli.plan import PlanCommand
 from lit_ft.compute.cuda import attention, trial
 from lit_ft.compute.cuda.elementwise import CompiledOnGpu, gate
 from lit_ft.compute.fused.elementwise import GATE_BACKWARD
+from lit_ft.training.run import run_of
 from tests import tiny
 from tests.compute.test_kernels import PLAIN, case, dense
 from tests.objectives.ranking import pairs
@@ -56,12 +58,14 @@ def test_a_t4_trains_in_fp16_and_follows_the_fp32_run(cli, options, llama, on_a_
     assert tiny.update_error(start, tiny.exported("default"), tiny.exported("fp32")) < 0.02
 
 
-def test_a_checkpoint_from_fp32_resumes_under_the_default_of_a_t4(cli, options, on_a_t4):
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_run_on_a_t4_resumes_in_the_precision_that_it_began_in(cli, options, on_a_t4, precision):
     options += ["--trainer.default_root_dir=run", "--ckpt_path=last"]
-    assert cli("fit", *options, "--trainer.precision=32-true")[0] == 0
+    assert cli("fit", *options, f"--trainer.precision={precision}")[0] == 0
     before = {name: weight.clone() for name, weight in tiny.exported("run").items()}
     assert cli("fit", *options, "--trainer.max_epochs=2")[0] == 0
     assert 0 < tiny.largest_difference(before, tiny.exported("run")) < 1e-3
+    assert precision_of("run") == precision
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,7 @@ def test_a_checkpoint_from_fp32_resumes_under_the_default_of_a_t4(cli, options, 
         ("T4", ["--trainer.accelerator=cpu"], "32-true"),
         ("T4", ["--model.optim.name=lomo"], "32-true"),
         ("T4", ["--trainer.strategy=deepspeed_stage_2"], "32-true"),
+        ("T4", ["--trainer.strategy=ddp_spawn"], "32-true"),
         ("T4", ["--model.pretrained=gemma"], "32-true"),
         ("A100", [], "bf16-mixed"),
     ],
@@ -112,15 +117,69 @@ def test_a_t4_is_not_advised_to_use_bf16(cli, options, on_a_t4, command, more):
     assert status == 2 and "32-true" in messages and "bf16" not in messages
 
 
-def test_a_model_that_overflows_in_fp16_is_refused_before_it_answers(cli, options, on_a_t4):
+def save_overflowing(folder, token=None):
+    """Save a Llama that overflows in fp16: everywhere, or else from each place where `token` is."""
     model = tiny.model()
-    model.model.layers[0].mlp.down_proj.weight.data *= 1e6
-    model.save_pretrained("large")
-    tiny.tokenizer().save_pretrained("large")
-    options += ["--model.pretrained=large", "--data.predict=train.jsonl"]
-    status, _, messages = cli("predict", *options)
+    if token is None:
+        model.model.layers[0].mlp.down_proj.weight.data *= 1e6
+    else:
+        model.model.embed_tokens.weight.data[token] = 1e5
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return f"--model.pretrained={folder}"
+
+
+def test_a_model_that_overflows_is_refused_if_the_user_chose_fp16(cli, options, on_a_t4):
+    options += [save_overflowing("large"), "--data.predict=train.jsonl"]
+    status, _, messages = cli("predict", *options, "--trainer.precision=16-mixed")
     assert status == 2 and "overflows in fp16" in messages and "Use trainer.precision 32-true." in messages
-    assert cli("predict", *options, "--trainer.precision=32-true")[0] == 0
+    status, _, messages = cli("predict", *options)
+    assert status == 0 and "starts again in 32-true" in messages
+
+
+@pytest.mark.parametrize("token", [None, 5], ids=["everywhere", "at some positions"])
+def test_a_model_that_overflows_trains_in_fp32_by_default(cli, options, on_a_t4, token):
+    options += [save_overflowing("large", token), "--model.lora.r=2"]
+    status, _, messages = cli("fit", *options)
+    [folder] = Path("runs").iterdir()
+    assert status == 0 and "starts again in 32-true" in messages and precision_of(folder) == "32-true"
+
+    assert cli("fit", *options, "--trainer.default_root_dir=fp32", "--trainer.precision=32-true")[0] == 0
+    assert tiny.largest_difference(tiny.exported(folder), tiny.exported("fp32")) == 0
+
+
+def test_a_sequence_whose_model_overflows_runs_in_fp32_by_default(cli, on_a_t4):
+    options = [save_overflowing("large"), "--model.generation.max_new_tokens=1", "--drift=false"]
+    assert cli("sequence", *options, f"--tasks=[{tiny.write_task('a', 0, count=4)}]")[0] == 0
+    [folder] = Path("runs").iterdir()
+    assert json.loads((folder / "sequence.json").read_bytes())["settings"]["trainer.precision"] == "32-true"
+
+
+def test_no_step_is_lost_to_a_loss_scale_that_is_too_high(llama, on_a_t4):
+    def fit(**options):
+        module = CausalLM(llama, optim={"name": "sgd", "lr": 0.1}, pass_tokens=20)
+        trainer = tiny.trainer(accelerator="cuda", devices=1, accumulate_grad_batches=2, **options)
+        trainer.fit(module, FineTuneData(tiny.rows(8), batch_size=2))
+        return tiny.weights(module), run_of(trainer).history.fit_records[-1]["train/loss"]
+
+    scaler = torch.amp.GradScaler("cuda", init_scale=2**24)
+    weights, loss = fit(plugins=MixedPrecision("16-mixed", "cuda", scaler))
+    expected_weights, expected_loss = fit(precision="32-true")
+    assert scaler.get_scale() < 2**22
+    assert tiny.update_error(tiny.weights(CausalLM(llama)), weights, expected_weights) < 0.02
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+
+
+def test_a_gradient_that_is_nan_at_any_scale_skips_its_step_and_only_halves_the_scale(llama, on_a_t4):
+    class Broken(CausalLM):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index) * (torch.nan if index else 1)
+
+    scaler = torch.amp.GradScaler("cuda", init_scale=64)
+    trainer = tiny.trainer(accelerator="cuda", devices=1, plugins=MixedPrecision("16-mixed", "cuda", scaler))
+    trainer.fit(Broken(llama), FineTuneData(tiny.rows(4), batch_size=2))
+    assert [row["train/skipped"] for row in run_of(trainer).history.records[1:]] == [0, 1]
+    assert scaler.get_scale() == 32
 
 
 def test_a_t4_attends_with_torchs_fused_kernel_and_tries_no_other(on_a_t4):
