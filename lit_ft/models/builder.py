@@ -28,6 +28,7 @@ from lit_ft.models.lora import (
     describe_adapter,
     linear_layers,
     resume_adapter,
+    turn_off_all_in_one_kernels,
     turn_off_coefficient_clipping,
 )
 from lit_ft.models.spec import ModelSpec, Purpose
@@ -116,6 +117,7 @@ class ModelBuilder:
         if adapter is not None:
             model = adapter.get_base_model()
             turn_off_coefficient_clipping(model)
+            turn_off_all_in_one_kernels(model)
         self._freeze(model)
         quantize.keep_differentiable(model)
         quantize.flatten_int8_inputs(model)

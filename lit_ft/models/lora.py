@@ -295,6 +295,22 @@ def turn_off_coefficient_clipping(model: nn.Module) -> None:
             vars(module)["config"] = config
 
 
+def turn_off_all_in_one_kernels(model: nn.Module) -> None:
+    """Have Mamba's mixers call their linear layers in training, as they do in inference, if one is more than a weight.
+
+    In training mode, a mixer hands those layers' weights to one kernel of `mamba-ssm`, if that is installed. That
+    bypasses an adapter and fails on quantized weights. A mixer's mode decides nothing else, and its layers keep theirs.
+    """
+    for module in model.modules():
+        layers = [getattr(module, name) for name in ("x_proj", "out_proj") if hasattr(module, name)]
+        if hasattr(module, "A_log") and any(type(layer) is not nn.Linear for layer in layers):
+            module.register_forward_pre_hook(_leave_training_mode)
+
+
+def _leave_training_mode(module: nn.Module, _: object) -> None:
+    module.training = False
+
+
 def _short_name(name: str) -> str:
     """Return the last segment of a module's dotted name, such as `q_proj`."""
     return name.rpartition(".")[2]

@@ -189,5 +189,33 @@ def test_a_checkpoint_in_fp8_or_mxfp4_trains_as_its_unpacked_weights_do(method, 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_a_model_that_reads_a_quantized_weight_itself_is_refused(saved, quantize):
     module = CausalLM(saved("mamba"), quantize=quantize, lora={"r": 2})
-    with pytest.raises(UsageError, match=r"fails on quantized weights .* Remove model\.quantize"):
+    with pytest.raises(UsageError, match=r"fails on quantized weights .* MambaMixer reads .* Remove model\.quantize"):
         tiny.trainer().fit(module, FineTuneData(tiny.rows(2)))
+
+
+def test_another_error_of_a_quantized_model_is_not_blamed_on_quantization(wide, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("a fault of the device")
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", fail)
+    with pytest.raises(RuntimeError, match="a fault of the device"):
+        tiny.trainer().fit(CausalLM(wide, quantize="nf4", lora={"r": 2}), FineTuneData(tiny.rows(2)))
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "options", "is_used"),
+    [
+        ("mamba", "mamba_inner_fn", {"lora": {}}, False),
+        ("granitemoehybrid", "mamba2_split_conv1d_scan_combined", {"lora": {"target_modules": ["out_proj"]}}, False),
+        ("granitemoehybrid", "mamba2_split_conv1d_scan_combined", {"lora": {}, "quantize": "nf4"}, False),
+        ("granitemoehybrid", "mamba2_split_conv1d_scan_combined", {"lora": {}}, True),
+    ],
+    ids=["adapted x_proj", "adapted out_proj", "quantized out_proj", "plain out_proj"],
+)
+def test_only_plain_weights_reach_mambas_all_in_one_kernel(family, kernel, options, is_used, monkeypatch):
+    calls = []
+    monkeypatch.setattr(f"transformers.models.{family}.modeling_{family}.{kernel}", lambda *_, **__: calls.append(1))
+    (tiny if family in tiny.FAMILIES else architectures).model(family).save_pretrained("model")
+    model = CausalLM("model", tokenizer=tiny.tokenizer(), **options).model.train()
+    model(input_ids=torch.arange(5, 11)[None], use_cache=False)
+    assert bool(calls) == is_used
