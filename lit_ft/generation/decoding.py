@@ -4,6 +4,7 @@ A prefill packs its prompts into one sequence without padding, in which each sha
 also has mixers: recurrent or convolutional layers, which keep a state for each sequence in place of keys and values.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
@@ -19,8 +20,10 @@ from lit_ft.compute.fused.decoding import decoding_overrides
 from lit_ft.compute.head import Head
 from lit_ft.compute.hybrid.mixers import can_run_packed
 from lit_ft.compute.network import Network, Route
-from lit_ft.generation.cache import DecodeMask, KVCache, PrefillMask
+from lit_ft.compute.tree import token_keys
+from lit_ft.generation.cache import KVCache
 from lit_ft.generation.capturing import can_capture, padded_size
+from lit_ft.generation.paged_attention import DecodeMask, PrefillMask
 from lit_ft.generation.paged_flash import Layout, PagedFlashMask, flash_windows, layout_of
 from lit_ft.generation.recurrent import RecurrentCache
 from lit_ft.generation.sequence import move_padding_right
@@ -70,20 +73,44 @@ class PagedDecoder:
         self._graphs = StepGraphs() if uses_graphs and not StepGraphs.has_failed else None
         # A recurrent layer must see a whole prompt, so a hybrid can't skip a cached prefix.
         prefix_length = 0 if network.mixers else prefix_length
-        self.cache = KVCache(network.device, prefix_length, max_bytes, for_kernel=self._flash_windows is not None)
+        self._new_cache = partial(KVCache, network.device, for_kernel=self._flash_windows is not None)
+        self.cache = self._new_cache(prefix_length, max_bytes)
+        self._page_bytes = 0
         self._recurrent = RecurrentCache(network.mixers, network.device)
         self._last_position = (context_length or _UNLIMITED_CONTEXT) - 1
         self._positions: list[Tensor] = []
         """The position of each sequence's newest token, in one tensor for each group that was admitted together."""
 
-    def bytes_for(self, lengths: np.ndarray) -> int:
-        """Return the memory that sequences of these lengths would take. It is zero before the first prefill."""
+    def measure(self, token: int) -> None:
+        """Find out for `bytes_for` what a page and a sequence take, by a pass over this token. It must be the first."""
+        ids = torch.tensor([[token]])
+        with overriding([(self, "cache", self._new_cache(prefix_length=0, max_bytes=0))]):
+            self.prefill({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+            self._page_bytes = self.cache.page_bytes
+            self.keep([])
+
+    def bytes_for(self, lengths: np.ndarray, page_hashes: Sequence[Sequence[bytes]]) -> int:
+        """Return the memory that sequences of these lengths would take, given the `page_hashes` of their prompts."""
         pages = self.cache.prefix_pages + int(self.cache.pages_for(lengths - self.cache.prefix_length).sum())
-        return pages * self.cache.page_bytes + len(lengths) * self._recurrent.bytes_per_sequence
+        pages -= sum(map(len, page_hashes)) - len(set().union(*page_hashes))
+        return pages * self._page_bytes + len(lengths) * self._recurrent.bytes_per_sequence
+
+    def cached_length(self, lengths: Sequence[int], page_hashes: Sequence[Sequence[bytes]]) -> int:
+        """Return how many first tokens a prefill of these prompts skips, since all have them and they are cached.
+
+        A prompt's last token is never among them, because that gives the next token's logits.
+        """
+        kv_cache = self.cache
+        if self._network.mixers or not kv_cache.pools:
+            return 0
+        held_pages = kv_cache.count_held(page_hashes)
+        pages_before_last = (min(lengths) - 1 - kv_cache.prefix_length) // kv_cache.page_size
+        return kv_cache.prefix_length + min(held_pages, pages_before_last) * kv_cache.page_size
 
     def prefill(self, prompts: Tensors) -> Tensor:
         """Add left-padded prompts after the present sequences, and return their logits: (prompts, vocabulary)."""
-        inputs = self._network.with_positions(move_padding_right(prompts))
+        prompts = move_padding_right(prompts)
+        inputs = self._network.with_positions(prompts)
         is_real = inputs["attention_mask"].bool()
         lengths = is_real.sum(1)
         columns = torch.arange(is_real.shape[1], device=is_real.device)
@@ -93,12 +120,15 @@ class PagedDecoder:
         inputs = {"position_ids": columns.clamp(max=self._last_position).expand_as(is_real), **inputs}
         self._positions.append(upload(inputs["position_ids"][is_last], self.device))
 
-        # The first prefill computes the shared prefix, and the later ones skip it.
-        cached = self.cache.prefix_length if self.cache.pools else 0
+        host_lengths = lengths.cpu().numpy()
+        prompt_tokens = zip(token_keys(prompts), host_lengths, strict=True)
+        page_hashes = [self.cache.page_hashes(tokens[:length]) for tokens, length in prompt_tokens]
+        cached = self.cached_length(host_lengths.tolist(), page_hashes)
         inputs |= {name: inputs[name][:, cached:] for name in [*per_token_inputs(inputs), "attention_mask"]}
         is_last = is_last[:, cached:]
 
-        self.cache.begin_pass(np.concatenate([self.cache.lengths, lengths.cpu().numpy() - self.cache.prefix_length]))
+        all_lengths = np.concatenate([self.cache.lengths, host_lengths - self.cache.prefix_length])
+        self.cache.begin_pass(all_lengths, page_hashes)
         make_mask = partial(PrefillMask, self.cache, cached)
         # `packed_index` (prompts, width) says where each token lies in the packed sequence.
         output, packed_index = self._network.run_packed(inputs, is_last, make_mask, self._recurrent.for_prefill)

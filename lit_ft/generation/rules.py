@@ -78,11 +78,11 @@ class Rules(NamedTuple):
         history = torch.cat([history, tokens[:, None]], 1)
         criteria_met = sum((criterion(history, None) for criterion in self.criteria), torch.zeros_like(tokens))
 
-        log_probs: Sequence[float | None] = [None] * len(sequences)
+        outcomes = [tokens, criteria_met]
         if sequences[0].request.params.log_probs:
-            log_probs = log_probs_of(tokens, scores).tolist()
+            outcomes.append(log_probs_of(tokens, scores))  # the stack is then in fp32, which holds any token id exactly
 
-        outcomes = torch.stack([tokens, criteria_met], 1).tolist()  # one wait for the device
-        for sequence, (token, met), log_prob in zip(sequences, outcomes, log_probs, strict=True):
-            sequence.append(token, log_prob, ends_here=bool(met))
+        rows = torch.stack(outcomes, 1).tolist()  # one wait for the device
+        for sequence, (token, met, *log_prob) in zip(sequences, rows, strict=True):
+            sequence.append(int(token), log_prob[0] if log_prob else None, ends_here=bool(met))
         return history

@@ -122,36 +122,56 @@ class ContinuousScheduler(Scheduler):
         self._rules = rules.for_any_batch()
         self._pick = pick
         self._limits = limits
+        self._page_hashes: dict[SequenceState, list[bytes]] = {}
+        """For each sequence that runs or is about to, the hashes of the pages that it may share with others."""
+        if len(waiting) > 1:
+            self._paged.measure(waiting[0].ids[0])
 
     def _fits(self, sequences: list[SequenceState], headroom: int = 0) -> bool:
         """Return whether the KV cache has room for the sequences and `headroom` more tokens of each.
 
         A single sequence always counts as fitting, since nothing could be preempted in its favour.
         """
+        if len(sequences) == 1:
+            return True
         lengths = [min(len(state.ids) + headroom, state.max_length) + state.idle_steps for state in sequences]
-        return len(sequences) == 1 or self._paged.bytes_for(np.array(lengths, dtype=int)) <= self._limits.cache_bytes
+        page_hashes = [self._page_hashes[state] for state in sequences]
+        return self._paged.bytes_for(np.array(lengths, dtype=int), page_hashes) <= self._limits.cache_bytes
 
     def _admit(self) -> list[SequenceState]:
-        cache = self._paged.cache
-        # The very first prompt is prefilled alone, which shows how much of the cache a token takes.
-        is_first = not (cache.pools or self._running)
         token_budget = min(self._limits.pass_tokens, _MAX_PREFILL_TOKENS)
-
         admitted: list[SequenceState] = []
         while self._waiting and len(self._running) + len(admitted) < self._limits.max_running:
             candidate = self._waiting[0]
-            token_budget -= len(candidate.ids) - cache.prefix_length
-            if admitted and (is_first or token_budget < 0):
-                break
+            self._page_hashes[candidate] = self._paged.cache.page_hashes(np.array(candidate.ids, dtype=np.int64))
+
+            if admitted:
+                new_tokens = len(candidate.ids) - _common_length([admitted[-1].ids, candidate.ids])
+                if new_tokens > max(token_budget, 0) or not self._skip_the_same(admitted[0], candidate):
+                    break
+            else:
+                new_tokens = len(candidate.ids) - self._cached_length(candidate)
+
             if not self._fits([*self._running, *admitted, candidate], _HEADROOM_TOKENS):
                 break
+            token_budget -= new_tokens
             admitted.append(self._waiting.popleft())
         return admitted
+
+    def _skip_the_same(self, first: SequenceState, second: SequenceState) -> bool:
+        """Return whether one prefill of both skips all that is cached of each. If not, they are prefilled apart."""
+        return self._cached_length(first) == self._cached_length(second) == self._cached_length(first, second)
+
+    def _cached_length(self, *sequences: SequenceState) -> int:
+        """Return how many first tokens a prefill of these sequences would skip."""
+        lengths = [len(state.ids) for state in sequences]
+        return self._paged.cached_length(lengths, [self._page_hashes[state] for state in sequences])
 
     def _prompts_of(self, admitted: list[SequenceState]) -> Tensors:
         return pad_with_first_token(admitted)
 
     def _on_regrouped(self) -> None:
+        self._page_hashes = {state: self._page_hashes[state] for state in self._running}
         self._history = upload(pad_with_first_token(self._running)["input_ids"], self._device)
 
     def _newest_tokens(self) -> Tensor:
@@ -168,7 +188,12 @@ def _shared_prefix_length(sequences: list[SequenceState]) -> int:
     """
     if len(sequences) < 2:
         return 0
-    return len(os.path.commonprefix([sequence.ids[:-1] for sequence in sequences]))  # noqa: RUF071
+    return _common_length([sequence.ids[:-1] for sequence in sequences])
+
+
+def _common_length(prompts: list[list[int]]) -> int:
+    """Return how many tokens all of these begin with."""
+    return len(os.path.commonprefix(prompts))  # noqa: RUF071
 
 
 class StaticScheduler(Scheduler):

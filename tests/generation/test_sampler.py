@@ -195,7 +195,7 @@ def test_sampling_without_a_seed_is_batched_continuously_and_follows_torchs_seed
     monkeypatch.setattr(PagedDecoder, "prefill", watched)
     torch.manual_seed(0)
     first = sample(batch_size=4)
-    assert prefills == [1, 3]  # the first prompt alone shows what a token takes of the cache
+    assert prefills == [1, 4]  # a pass over one token shows what a page takes of the cache
     assert len({*first, *sample(batch_size=4)}) == 8
     torch.manual_seed(0)
     assert sample(batch_size=1) == first
