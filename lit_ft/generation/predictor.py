@@ -4,22 +4,17 @@ A query is a row that generation is to answer: its prompt as text, its target, a
 A prompt may have blanks, which are unknown tokens inside it. Its answer then fills those in, and doesn't follow it.
 """
 
-import json
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from lit_ft.common.batch import BLANK, IGNORE, EvalBatch, Prediction, Query, Tensors
-from lit_ft.common.console import log
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.local import LocalSampler
+from lit_ft.generation.replies import ReplyParser
 from lit_ft.generation.sampler import Blanks, Request, SamplingParams, Settings
-from lit_ft.processing.chat import Chat
-from lit_ft.processing.reasoning import Reasoning
-from lit_ft.processing.tool_calls import split_calls
 
 CONTINUATION_BATCH_SIZE = 64  # another size would change self-generated data, whose hash is in checkpoints
 
@@ -49,9 +44,7 @@ class Predictor:
 
         self._context_length = engine.spec.source.context_length or math.inf
         self._tokenizer = engine.spec.tokenizer
-        self._chat = Chat(self._tokenizer)
-        self._reasoning = Reasoning(self._chat)
-        self._has_warned_of_calls = False
+        self._parser = ReplyParser(self._tokenizer)
 
         self._looks_ahead = True
         self._early_answers: dict[Hashable, list[int]] = {}
@@ -129,56 +122,16 @@ class Predictor:
     def _prediction(self, set_name: str, query: Query, request: Request, token_ids: list[int]) -> Prediction:
         """Decode an answer's tokens, and find its reasoning and its tool calls."""
         if request.blanks is None:
-            text = self._reply_text(query, token_ids)
+            text = self._parser.text(query, token_ids)
             room = min(self._params.max_new_tokens, self._context_length - len(request.prompt_ids))
             is_cut = len(token_ids) >= room
         else:
             text = self._filled_text(query, token_ids)
             is_cut = False
 
-        reply = self._reasoning.split(text, query.prompt)
-        prediction = Prediction(
-            set=set_name,
-            number=query.number,
-            id=query.id,
-            prompt=query.prompt,
-            prediction=text,
-            target=query.target,
-            token_ids=token_ids,
-            images=tuple(image.source for image in request.images if isinstance(image.source, str)),
-            reasoning=reply.reasoning,
-            answer=reply.answer,
-            target_answer=query.target and self._reasoning.split(query.target).answer,
-            finish_reason="length" if is_cut else "stop",
-            request=json.loads(query.request or "{}"),
-            answer_with_calls=reply.answer,
-        )
-        if prediction.request.get("tools") or prediction.request.get("target_calls"):
-            self._extract_tool_calls(prediction)
+        prediction = self._parser.prediction(set_name, query, text, token_ids, is_cut)
+        prediction.images = tuple(image.source for image in request.images if isinstance(image.source, str))
         return prediction
-
-    def _extract_tool_calls(self, prediction: Prediction) -> None:
-        """Move the tool calls out of the prediction's answer, and into its `tool_calls`.
-
-        If even the target's calls can't be parsed, it sets `has_unread_calls`, so that they are compared as text only.
-        """
-        split = partial(split_calls, self._chat, prompt=prediction.prompt, tools=prediction.request.get("tools", []))
-        prediction.answer, prediction.tool_calls = split(prediction.answer, prediction.prediction)
-        if not prediction.request.get("target_calls"):
-            return
-
-        _, target_calls = split(prediction.target_answer or "", prediction.target or "")
-        if not target_calls:
-            if not self._has_warned_of_calls:
-                log.warning("This template's tool calls can't be parsed, so they are compared as text only.")
-            self._has_warned_of_calls = True
-            prediction.has_unread_calls = True
-
-    def _reply_text(self, query: Query, token_ids: list[int]) -> str:
-        """Return the text of a reply, without what the chat template has the model write before and after it."""
-        decoded = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
-        text = self._chat.strip_reply_opening(query.prompt, decoded)
-        return text if self._chat.end_of_turn else text.removesuffix(self._chat.reply_suffix)
 
     def _filled_text(self, query: Query, token_ids: list[int]) -> str:
         """Return the query's text with one of the tokens in place of each blank."""
