@@ -6,14 +6,35 @@ label. The head is the LM head, which computes their logits a chunk at a time.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_ft.common.batch import Batch, upload
-from lit_ft.compute.head import ClosedForm, LogitSum, TokenLoss, cross_entropy, sum_over_logits, token_log_probs
+from lit_ft.compute.head import (
+    ClosedForm,
+    Head,
+    LogitSum,
+    NoHead,
+    TokenLoss,
+    cross_entropy,
+    sum_over_logits,
+    token_log_probs,
+)
 from lit_ft.compute.network import States
+
+
+class _LogProbs(NamedTuple):
+    """The trained tokens' log-probabilities at one temperature, and what carries their gradient on to the model."""
+
+    values: Tensor
+    """A leaf of the autograd graph, (trained tokens,)."""
+    distinct_index: Tensor
+    """For each trained position, its index among the distinct predictions."""
+    distinct_gradients: Tensor | None
+    """The gradient of each distinct log-probability with respect to its hidden state, if it was taken early."""
 
 
 class ModelOutput:
@@ -33,12 +54,7 @@ class ModelOutput:
         self._forward = forward
         self._batch = batch
         self._differentiable = torch.is_grad_enabled() and not frozen
-
-        # `log_probs` sets these two.
-        self._distinct_index: Tensor
-        """For each trained position, its index among the distinct predictions."""
-        self._distinct_gradients: Tensor | None = None
-        """The gradient of each distinct log-probability with respect to its hidden state, if it was taken early."""
+        self._log_probs_by_temperature: dict[float, _LogProbs] = {}
 
     @cached_property
     def states(self) -> States:
@@ -60,23 +76,31 @@ class ModelOutput:
         """Each sequence's number of trained tokens, (sequences,)."""
         return upload(self._batch.trained.sum(1), self.device)
 
-    @cached_property
+    @property
     def log_probs(self) -> Tensor:
         """Each trained token's log-probability, (trained tokens,), with a gradient.
 
         It is a leaf of the autograd graph. `reduce` carries its gradient on through the head.
         """
+        return self.log_probs_at(1.0)
+
+    def log_probs_at(self, temperature: float) -> Tensor:
+        """Return `log_probs` as they are once the logits have been divided by a temperature."""
+        if temperature not in self._log_probs_by_temperature:
+            self._log_probs_by_temperature[temperature] = self._compute_log_probs(temperature)
+        return self._log_probs_by_temperature[temperature].values
+
+    def _compute_log_probs(self, temperature: float) -> _LogProbs:
         hidden, head = self.states.hidden, self.states.head
-        distinct, self._distinct_index = self._distinct_predictions()
+        distinct, distinct_index = self._distinct_predictions()
 
         # Taking the hidden states' gradients here saves a second run of the head. That run is still needed if the head
         # is trained, if fp16 scales the loss, or if ranks divide the positions (sequence parallelism).
         _, ranks = head.share
         with_gradients = self._differentiable and not (head.parameters or head.loss_scale or ranks > 1)
-        values, self._distinct_gradients = token_log_probs(
-            head, hidden[distinct], self.labels[distinct], with_gradients
-        )
-        return values[self._distinct_index].requires_grad_(self._differentiable)
+        tempered = head if temperature == 1 else cast(Head, _TemperedHead(head, temperature))
+        values, gradients = token_log_probs(tempered, hidden[distinct], self.labels[distinct], with_gradients)
+        return _LogProbs(values[distinct_index].requires_grad_(self._differentiable), distinct_index, gradients)
 
     def _distinct_predictions(self) -> tuple[Tensor, Tensor]:
         """Find the trained positions that predict the same target from the same hidden state, to score them once.
@@ -142,16 +166,15 @@ class ModelOutput:
 
         # The tensors' graph ends at `log_probs`. A term whose value is zero carries their gradient on to the model.
         gradient_carrier: Tensor | float = 0.0
-        if tensor_total.requires_grad:
-            [grad_log_probs] = torch.autograd.grad(tensor_total, self.log_probs)
-            if self._distinct_gradients is None:
+        for temperature, log_probs, grad_log_probs in self._gradients_of_log_probs(tensor_total):
+            if log_probs.distinct_gradients is None:
                 # The cross-entropy is minus the log-probability, hence the sign.
                 labels_and_weights = torch.stack([self.labels.float(), -grad_log_probs], 1)
-                logit_terms.append(LogitSum(_WeightedCrossEntropyGradient(), labels_and_weights.__getitem__))
+                logit_terms.append(LogitSum(_WeightedCrossEntropyGradient(temperature), labels_and_weights.__getitem__))
             else:
-                grad_hidden = self._distinct_gradients[self._distinct_index] * grad_log_probs[:, None]
+                grad_hidden = log_probs.distinct_gradients[log_probs.distinct_index] * grad_log_probs[:, None]
                 surrogate = (self.states.hidden * grad_hidden).sum()
-                gradient_carrier = surrogate - surrogate.detach()
+                gradient_carrier = gradient_carrier + (surrogate - surrogate.detach())
 
         logit_total, logit_sums = sum_over_logits(self.states.head, self.states.hidden, logit_terms)
 
@@ -166,6 +189,30 @@ class ModelOutput:
                 sums.append(value.detach().float().sum() / ranks)
         return tensor_total.detach() / ranks + logit_total + gradient_carrier, sums
 
+    def _gradients_of_log_probs(self, loss: Tensor) -> list[tuple[float, _LogProbs, Tensor]]:
+        """Return each temperature whose log-probabilities a loss depends on, with those and their gradient."""
+        if not loss.requires_grad:
+            return []
+        computed = self._log_probs_by_temperature
+        gradients = torch.autograd.grad(loss, [log_probs.values for log_probs in computed.values()], allow_unused=True)
+        return [
+            (temperature, log_probs, gradient)
+            for (temperature, log_probs), gradient in zip(computed.items(), gradients, strict=True)
+            if gradient is not None
+        ]
+
+
+class _TemperedHead:
+    """A head whose logits are divided by a temperature, in fp32 as the sampler divides them."""
+
+    def __init__(self, head: Head | NoHead, temperature: float) -> None:
+        self.vocabulary = head.vocabulary
+        self._head = head
+        self._temperature = temperature
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float() / self._temperature
+
 
 class _WeightedCrossEntropyGradient(ClosedForm):
     """A loss whose value is zero, and whose gradient is that of a cross-entropy with a weight for each token.
@@ -173,7 +220,12 @@ class _WeightedCrossEntropyGradient(ClosedForm):
     `ModelOutput.reduce` uses it to carry the gradient of `log_probs` back through the head.
     """
 
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+
     def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return zero and the weighted gradient. `targets` is (tokens, 2): each token's label and its weight."""
+        if self._temperature != 1:
+            logits.div_(self._temperature)
         grad_logits = cross_entropy.with_gradient(logits, targets[:, 0].long())[1]
-        return grad_logits.new_zeros(()), grad_logits.mul_(targets[:, 1:].float())
+        return grad_logits.new_zeros(()), grad_logits.mul_(targets[:, 1:].float() / self._temperature)
