@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lit_ft.modules.causal import CausalLM
     from lit_ft.modules.multimodal import MultimodalLM
     from lit_ft.objectives.distillation import Distill
+    from lit_ft.objectives.grpo.objective import GRPO
     from lit_ft.objectives.objective import Objective
     from lit_ft.objectives.preference import DPO, KTO, ORPO, SimPO
     from lit_ft.runs.sequence import run_sequence
@@ -38,6 +39,7 @@ _DEFINING_MODULES = {
     "EarlyStopWithRestart": "callbacks.early_stop",
     "EWC": "callbacks.ewc.callback",
     "FineTuneData": "data.finetune",
+    "GRPO": "objectives.grpo.objective",
     "LwF": "callbacks.lwf",
     "MultimodalLM": "modules.multimodal",
     "Objective": "objectives.objective",
@@ -49,6 +51,7 @@ _DEFINING_MODULES = {
 __all__ = [
     "DPO",
     "EWC",
+    "GRPO",
     "KTO",
     "ORPO",
     "BoxAccuracy",

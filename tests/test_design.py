@@ -20,6 +20,7 @@ LAYERS = [
     ["training"],
     ["data"],
     ["objectives"],
+    ["rewards"],
     ["generation", "reporting"],
     ["compute", "checkpoints"],
     ["models"],

@@ -31,6 +31,21 @@ Totals = dict[str, int]
 """The counts that a loss may be divided by, under names such as `tokens` or `pairs`."""
 
 
+class Query(NamedTuple):
+    """A row that generation is to answer."""
+
+    number: int
+    """The query's index among the queries of its set."""
+    id: str | int
+    prompt: str
+    target: str | None
+    """The answer that the row gives, if it has one."""
+    request: str | None = None
+    """For a dialogue, the JSON of what was asked."""
+    text: str | None = None
+    """The prompt as the row has it, before any chat template, if it is one text and not a list of messages."""
+
+
 @dataclass
 class Encoded:
     """One sequence of tokens, as a collator receives it."""
@@ -49,6 +64,8 @@ class Encoded:
     """Values that only the loss reads, through `Batch.sequence_field` or `Batch.token_field`. The model gets none."""
     columns: dict[str, object] = field(default_factory=dict)
     """The cells of the row that `Objective.columns` asks for, as JSON values. They are in no hash of the data."""
+    query: Query | None = None
+    """The row's prompt and target as text, if the sequence is only a prompt, for an objective that samples answers."""
 
 
 Group = list[Encoded]
@@ -267,19 +284,6 @@ def select_inputs(inputs: Tensors, sequences: list[int], width: int) -> Tensors:
     return {name: selected(value) for name, value in inputs.items()}
 
 
-class Query(NamedTuple):
-    """A row that generation is to answer."""
-
-    number: int
-    """The query's index among the queries of its set."""
-    id: str | int
-    prompt: str
-    target: str | None
-    """The answer that the row gives, if it has one."""
-    request: str | None = None
-    """For a dialogue, the JSON of what was asked."""
-
-
 @dataclass
 class EvalBatch:
     """One rank's share of a round of evaluation: sequences to score, prompts to answer, or both."""
@@ -292,6 +296,8 @@ class EvalBatch:
     """Whether the set counts in the loss over all sets."""
     scored: Batch | None = None
     """The sequences whose loss is computed, if any are."""
+    to_sample: dict[int, Encoded] | None = None
+    """In place of `scored`, the prompts whose answers the objective samples and scores, by their index in the set."""
     prompts: Tensors | None = None
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""

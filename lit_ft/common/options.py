@@ -66,10 +66,12 @@ def to_serializable(value: object) -> Any:
 
 
 def is_placeholder(value: object) -> bool:
-    """Return whether a value is a placeholder from `to_serializable`, or a dict with one inside it.
+    """Return whether a value is a placeholder from `to_serializable`, or a dict or list with one inside it.
 
     Such an option was an object that could not be stored, so a checkpoint can't rebuild it.
     """
     if isinstance(value, dict):
         return any(map(is_placeholder, value.values()))
+    if isinstance(value, list):
+        return any(map(is_placeholder, value))
     return isinstance(value, str) and value.endswith(_PLACEHOLDER_ENDING)

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol, cast
 
+from transformers import TrainerState
+
 from lit_ft.common.batch import Batch
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet
 from lit_ft.data.staged import HasInputSpec, StagedData
-from lit_ft.objectives.objective import Objective
+from lit_ft.objectives.objective import Objective, PromptContents
 
 _DEFAULT_REPLAY_SHARE = 0.25
 
@@ -60,6 +62,7 @@ class PlannedData(StagedData):
             weights=[self.weights[data.name] for data in sets] if self.weights else None,
             replay_size=sum(map(len, self.sets.get("replay", []))),
             replay_share=self._replay_share,
+            steps_per_batch=self._trained_module.objective.steps_per_batch,
         )
 
     def train_dataloader(self) -> TrainLoader:
@@ -160,6 +163,23 @@ class PlannedData(StagedData):
         loaders = (self.example_loader(data) for data in sets if data.kind == kind)
         return (batch.scored for loader in loaders for batch in loader if batch.scored)
 
+    def prompt_contents(self) -> PromptContents:
+        """Return what the loaded sets of prompts have beside the prompts. Of a stream, only the first rows count."""
+        sets = [data for stage_sets in self.sets.values() for data in stage_sets if data.kind == "prompts"]
+        columns = {name for data in sets for name in data.summary.columns}
+        return PromptContents(columns, any(data.has_targets for data in sets))
+
+    def trainer_state(self) -> TrainerState:
+        """Return how far the run has come, in the form that TRL gives to reward functions."""
+        trainer = self.trainer
+        assert trainer is not None
+        step = trainer.global_step
+        state = TrainerState(global_step=step, max_steps=max(step, 1), is_world_process_zero=trainer.is_global_zero)
+        if trainer.state.fn == "fit":
+            state.max_steps = cast(int, trainer.estimated_stepping_batches)
+            state.epoch = step * trainer.accumulate_grad_batches / trainer.num_training_batches
+        return state
+
     @property
     def pad_id(self) -> int:
         """The id that batches are padded with: the pad token's, or else the end token's."""
@@ -192,6 +212,7 @@ class PlannedData(StagedData):
             "data.shuffle": self.shuffle,
             "data.weights": self.weights and [self.weights[data.name] for data in self.sets["train"]],
             "data.replay_share": self._replay_share,
+            "model.objective.num_iterations": self._trained_module.objective.steps_per_batch,
         }
 
 

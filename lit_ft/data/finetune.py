@@ -152,12 +152,14 @@ class FineTuneData(PlannedData):
         """Return the encoder for the sets of a stage, such as `train` or `predict`."""
         max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
         text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
+        # A callback's data is for that callback's own loss, and is not sampled from.
+        row_kind = "examples" if self.spec.rows == "prompts" and stage not in self.sources else self.spec.rows
         return DatasetEncoder(
             Encoder(self.spec, max_length, text_window, self.long_rows, self.raw_prompts),
             self.columns,
             skip_bad_rows=self.bad_rows == "skip",
             prompts_only=stage == "predict",
-            row_kind=self.spec.rows,
+            row_kind=row_kind,
             is_scored=stage in ("val", "test"),
             kept_columns=self.spec.kept_columns,
         )

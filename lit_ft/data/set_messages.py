@@ -15,7 +15,9 @@ def describe_set(data: SequenceSet, stage: str, is_stream: bool) -> str:
     message += format_count(data.row_count, "row")
     if len(data) != data.row_count:
         message += f" in {format_count(len(data), 'sequence')}"
-    if stage != "predict":
+    if data.kind == "prompts":
+        message += f", {format_count(int(data.lengths.sum()), 'token')} of prompts"
+    elif stage != "predict":
         message += f", {format_count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
     if unused := _unused_columns(data.summary):
         message += f" (columns not used: {', '.join(unused)})"

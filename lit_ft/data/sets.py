@@ -141,6 +141,11 @@ class SequenceSet:
         return self.summary.kinds[0] if self.summary.kinds else "examples"
 
     @property
+    def has_targets(self) -> bool:
+        """Whether any row of the whole set has an answer that a generated one can be compared with."""
+        return bool(self.has_query.any())
+
+    @property
     def row_count(self) -> int:
         """The number of different rows that the groups come from."""
         if not len(self):

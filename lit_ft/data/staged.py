@@ -33,6 +33,7 @@ _ADVICE_FOR_KIND = {
     "pairs": "Set model.objective to DPO, ORPO or SimPO",
     "verdicts": "Set model.objective to KTO, or remove the column label or kto_tag to train every answer",
 }
+_ADVICE_FOR_TEXT = "They are plain text. If that is the prompt, set data.columns='{prompt: text}'"
 
 
 class HasInputSpec(Protocol):
@@ -222,9 +223,9 @@ class StagedData(LightningDataModule):
         """Refuse training sets that don't suit the objective or `weights`, and warn of labels that go unused."""
         for data in [*loaded["train"], *loaded.get("replay", [])]:
             if data.kind != self.spec.rows:
+                advice = _ADVICE_FOR_TEXT if self.spec.rows == "prompts" else _ADVICE_FOR_KIND[data.kind]
                 raise UsageError(
-                    f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}. "
-                    f"{_ADVICE_FOR_KIND[data.kind]}."
+                    f"model.objective takes {self.spec.rows}, and the rows of {data.name} are {data.kind}. {advice}."
                 )
             warn_of_unused_labels(data)
 

@@ -34,8 +34,7 @@ class StructuredScores:
         if row.target is None:
             return
 
-        involves_tools = "tools" in row.request or "target_calls" in row.request
-        scores = _score_tool_calls(row) if involves_tools else _score_json(row)
+        scores = score_structure(row)
         self._has_unparsed_calls |= row.has_unread_calls
         self._hits_by_score.update({name: int(is_hit) for name, is_hit in scores.items()})
         self._rows_by_score.update(scores.keys())
@@ -103,6 +102,12 @@ def label_scores(matrix: Confusion) -> dict[str, float]:
     return {"macro_f1": sum(f1_scores) / len(f1_scores), "no_label": answer_counts[None] / matrix.total()}
 
 
+def score_structure(row: Prediction) -> dict[str, bool]:
+    """Return those scores of tool calls or of JSON that apply to a row which has a target."""
+    involves_tools = "tools" in row.request or "target_calls" in row.request
+    return _score_tool_calls(row) if involves_tools else _score_json(row)
+
+
 def _score_tool_calls(row: Prediction) -> dict[str, bool]:
     """Return whether a row's predicted calls are well formed, call the target's functions and have its arguments.
 
@@ -135,15 +140,15 @@ def _comparable_calls(calls: Iterable[Mapping[str, object]], keys: tuple[str, ..
 
 def _score_json(row: Prediction) -> dict[str, bool]:
     """Return whether a row's answer is JSON and whether it equals the target, or nothing if the target isn't JSON."""
-    target = _parse_json(row.target_answer or "")
+    target = parse_json_answer(row.target_answer or "")
     if target is None:
         return {}
 
-    answer = _parse_json(row.answer)
+    answer = parse_json_answer(row.answer)
     return {"json_valid": answer is not None, "json_match": _canonical_json(answer) == _canonical_json(target)}
 
 
-def _parse_json(text: str) -> dict[str, object] | list[object] | None:
+def parse_json_answer(text: str) -> dict[str, object] | list[object] | None:
     """Return the JSON object or array that a text is, perhaps inside a Markdown code fence, or else None."""
     fenced = _CODE_FENCE.fullmatch(text.strip())
     try:

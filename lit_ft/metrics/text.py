@@ -38,11 +38,16 @@ class TextMetric(Metric):
         """Return the score of one row's prediction."""
         raise NotImplementedError
 
+    def applies_to(self, target: str) -> bool:
+        """Return whether a row with this target counts."""
+        return True
+
     def update(self, predictions: Sequence[str], targets: Sequence[str]) -> None:
         """Add the scores of a batch of rows."""
         pairs = zip(predictions, targets, strict=True)
-        self.total += sum(self.score(prediction, target) for prediction, target in pairs)
-        self.rows += len(targets)
+        scores = [self.score(prediction, target) for prediction, target in pairs if self.applies_to(target)]
+        self.total += sum(scores)
+        self.rows += len(scores)
 
     def compute(self) -> Tensor:
         """Return the mean score of the rows so far."""
@@ -83,10 +88,9 @@ class BoxAccuracy(TextMetric):
         super().__init__()
         self.iou = iou
 
-    def update(self, predictions: Sequence[str], targets: Sequence[str]) -> None:
-        """Add the scores of the rows whose target has a box. The others belong to another task, and don't count."""
-        with_box = [index for index, target in enumerate(targets) if _BOX.search(target)]
-        super().update([predictions[index] for index in with_box], [targets[index] for index in with_box])
+    def applies_to(self, target: str) -> bool:
+        """Return whether the target has a box. Other rows belong to another task, and don't count."""
+        return _BOX.search(target) is not None
 
     def score(self, prediction: str, target: str) -> float:
         """Return 1 if the first boxes of the two texts overlap by more than `iou`, and otherwise 0."""

@@ -141,6 +141,8 @@ def recorded_objective(checkpoint: Checkpoint) -> Objective | None:
 
 def _obstacle_to_objective(name: str | None, settings: Settings) -> str | None:
     """Return why a recorded objective can't be built, or None if it can."""
+    if name == "GRPO":
+        return "whose rewards may be code and so are not recorded"
     if name not in _REBUILT_OBJECTIVES:
         return "which is not lit-ft's own and so is not imported"
     if name != "Distill":

@@ -5,12 +5,13 @@
 - A *total* is a count over the whole step, such as its trained `tokens`, by which a sum is divided.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
+from transformers import TrainerState
 
-from lit_ft.common.batch import Batch, Group
+from lit_ft.common.batch import Batch, Encoded, Group
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import LogitSum
 from lit_ft.compute.output import ModelOutput
@@ -23,11 +24,43 @@ Terms = dict[str, Term | list[Term]]
 """An objective's terms by name. `loss` is minimised, and the others are reported. The terms of a list are added."""
 
 
+class Mean(NamedTuple):
+    """A mean that is not divided yet, so that it can be added up over batches."""
+
+    total: float
+    size: int
+
+
+class Sampling(NamedTuple):
+    """How much an objective samples for each prompt, for the memory estimate."""
+
+    samples: int
+    max_tokens: int
+    """The most tokens that each sample adds to its prompt."""
+
+
+class PromptContents(NamedTuple):
+    """What the prompts of a run come with."""
+
+    columns: set[str]
+    """The names of the columns that any row has, in lower case."""
+    has_targets: bool
+    """Whether any row has an answer of its own."""
+
+
 class RunData(Protocol):
     """What an objective may ask of the data module before a run."""
 
     streaming: bool
     """Whether the training rows are read as the run goes, so that they can't be read ahead."""
+    max_length: int | None
+    """The most tokens that the user allows a sequence."""
+
+    def prompt_contents(self) -> PromptContents:
+        """Return what the loaded sets of prompts have beside the prompts. Of a stream, only the first rows count."""
+
+    def trainer_state(self) -> TrainerState:
+        """Return how far the run has come, in the form that TRL gives to reward functions."""
 
     def all_batches(self, kind: str) -> Iterable[Batch]:
         """Return this rank's share of all the rows of one kind that a run or a later test will score."""
@@ -39,8 +72,8 @@ class Objective:
     It is called once for each pass, however a step is divided. So it returns sums, and never compares two rows.
     """
 
-    rows: Literal["examples", "pairs", "verdicts"] = "examples"
-    """The kind of rows that it takes: single sequences, preference pairs, or unpaired preferences."""
+    rows: Literal["examples", "pairs", "verdicts", "prompts"] = "examples"
+    """The kind of rows that it takes: single sequences, preference pairs, unpaired preferences, or prompts alone."""
     columns: Sequence[str] = ()
     """The columns whose cells are kept in `Encoded.columns`. `*` stands for all that don't become tokens."""
     dropout = True
@@ -54,8 +87,18 @@ class Objective:
         return 0
 
     @property
+    def sampling(self) -> Sampling | None:
+        """How much the objective samples for each row, if it trains on samples."""
+        return None
+
+    @property
+    def steps_per_batch(self) -> int:
+        """For how many optimizer steps in a row the data plans the same rows."""
+        return 1
+
+    @property
     def compares_with_start(self) -> bool:
-        """Whether its scores are relative to the model at the start of the fit, and so are 0 before any training."""
+        """Whether its loss compares the model with its weights at the start of the fit, which a resume then needs."""
         return False
 
     def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
@@ -111,3 +154,25 @@ class Objective:
     def validate(self, output: ModelOutput, batch: Batch) -> Terms:
         """Return the terms that validation and testing report, which by default are those of training."""
         return self(output, batch)
+
+    def validate_prompts(self, prompts: Mapping[int, Encoded]) -> dict[str, Mean]:
+        """Sample and score answers, in place of `validate` for an objective whose `rows` are `prompts`.
+
+        All ranks call this together, each with its own prompts by their index in the set. Each gets the scores of all.
+        """
+        raise NotImplementedError
+
+    def step_metrics(self) -> dict[str, float]:
+        """Return values of the latest step, besides its terms, to log as `train/<name>`. All ranks give the same."""
+        return {}
+
+    def step_state(self) -> dict[str, object]:
+        """Return what the objective carries from step to step, for a checkpoint: plain values, equal on all ranks."""
+        return {}
+
+    def load_step_state(self, state: Mapping[str, object]) -> None:
+        """Go back to what `step_state` returned, on a resume or a rollback."""
+
+    def findings(self) -> dict[str, object]:
+        """Return what the objective adds to a fit's `run.json`, by key."""
+        return {}

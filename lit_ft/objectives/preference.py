@@ -29,7 +29,7 @@ _MAX_MEAN_LOG_PROB = -1e-7
 class Preference(Objective):
     """The base class of preference losses, which train without dropout and at a low learning rate."""
 
-    rows: Literal["examples", "pairs", "verdicts"] = "pairs"
+    rows: Literal["examples", "pairs", "verdicts", "prompts"] = "pairs"
     dropout = False
     default_lrs = (5e-5, 1e-6)
 

@@ -7,9 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lit_ft.common.batch import Batch, Group
+from lit_ft.common.errors import UsageError
 from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.sampler import Sampler
+
+
+class StopBetweenSteps(UsageError):
+    """An error that all ranks raise together while no step is under way, so that a fit can save before it ends."""
 
 
 @dataclass
@@ -36,6 +41,8 @@ class StepContext:
     engine: Engine
     """Runs the model. All ranks must use it together."""
     get_sampler: Callable[[], Sampler]
+    repeat: int = 0
+    """How many steps just before this one had the same groups, under `Objective.steps_per_batch`."""
     extra_totals: Counter[str] = field(default_factory=Counter)
     """Counts that this rank adds to the loss's divisors, for groups that it drops but that still count in the mean."""
 

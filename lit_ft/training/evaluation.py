@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torchmetrics import Metric
 
-from lit_ft.common.batch import MAIN, Batch, EvalBatch, Prediction
+from lit_ft.common.batch import MAIN, Batch, Encoded, EvalBatch, Prediction
 from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
@@ -87,6 +87,8 @@ class Evaluation:
         """Score the batch's sequences, and with `generate` also answer its prompts. Return the answers, if any."""
         if batch.scored is not None:
             self._add_losses(engine, batch, batch.scored)
+        if batch.to_sample is not None:
+            self._add_sampled(batch, batch.to_sample, engine.backend)
         if not generate or batch.prompts is None:
             return []
 
@@ -105,16 +107,27 @@ class Evaluation:
         if batch.kind != objective.rows:
             objective = _OBJECTIVES_BY_ROWS.get(batch.kind, Supervised)()
         losses = {MAIN: StreamLoss(objective.validate)}
-        set_names = [batch.set, _ALL_SETS] if batch.in_overall_loss else [batch.set]
 
         for pass_batch in engine.passes(sequences):
             with engine.backend.inference(engine.network):
                 _, sums = engine.network(partial(forward, engine.network, pass_batch, losses))
             values = [((score, total), float(value)) for score, _, total, value in sums]
             without_fillers = pass_batch.select((pass_batch.streams == MAIN).nonzero()[0])
-            totals = without_fillers.totals
-            for name in set_names:
-                self._sums_by_set[name].add(values, totals)
+            self._add_sums(batch, values, without_fillers.totals)
+
+    def _add_sampled(self, batch: EvalBatch, prompts: Mapping[int, Encoded], backend: Backend) -> None:
+        """Have the objective sample and score answers to the batch's prompts, and add up its scores."""
+        means = self._objective.validate_prompts(prompts)
+        if backend.rank > 0:  # each rank has the scores of all
+            means = {}
+        sums = [((score, score), mean.total) for score, mean in means.items()]
+        self._add_sums(batch, sums, {score: mean.size for score, mean in means.items()})
+
+    def _add_sums(self, batch: EvalBatch, sums: list[tuple[tuple[str, str], float]], totals: Mapping[str, int]) -> None:
+        """Add sums and their totals to those of the batch's set and, if it counts there, of all sets."""
+        self._sums_by_set[batch.set].add(sums, totals)
+        if batch.in_overall_loss:
+            self._sums_by_set[_ALL_SETS].add(sums, totals)
 
     def _add_predictions(self, set_name: str, predictions: list[Prediction], device: torch.device) -> None:
         """Compare the predictions with their targets: as text, and as tool calls, JSON or class labels.

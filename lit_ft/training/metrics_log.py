@@ -41,7 +41,8 @@ class MetricsLog(RunCallback):
         run = self.run
         if not run.loop.is_last_micro_batch:
             return
-        metrics = run.module.step.finish()
+        metrics = {f"train/{name}": value for name, value in run.module.objective.step_metrics().items()}
+        metrics |= run.module.step.finish()
         was_skipped = not math.isfinite(metrics["train/grad_norm"])
         run.skipped_in_a_row = run.skipped_in_a_row + 1 if was_skipped else 0
         metrics |= {"train/skipped": int(was_skipped), "restarts": len(run.restarts)}

@@ -77,7 +77,8 @@ def _set_up_objective(run: Run) -> None:
         module.lineage.note_reference(module.objective)
 
     is_trained = run.is_fit or run.resumed_from or module.last_fit_folder
-    if module.objective.compares_with_start and not is_trained:
+    has_relative_scores = module.objective.compares_with_start and module.objective.sampling is None
+    if has_relative_scores and not is_trained:
         log.warning(
             "The model is its own reference here, so its rewards are 0 and say nothing. To score a run, "
             "give its starting model and ckpt_path."

@@ -65,13 +65,15 @@ class Progress(ProgressBar):
         self._is_training = True
 
     def between_steps(self, trainer: Trainer) -> None:
-        """Move the bar to the present step, and show the mean loss and speed of the last few steps."""
+        """Move the bar to the present step, and show the mean loss or reward and the speed of the last few steps."""
         assert self._bar is not None
         latest = run_of(trainer).history.records[-_AVERAGED_STEPS:]
         if taken_steps := [metrics for metrics in latest if metrics.get("train/skipped") == 0]:
-            loss = sum(metrics["train/loss"] for metrics in taken_steps) / len(taken_steps)
+            # A policy gradient's loss is about 0 however training goes.
+            name = "reward" if all("train/reward" in metrics for metrics in taken_steps) else "loss"
+            value = sum(metrics[f"train/{name}"] for metrics in taken_steps) / len(taken_steps)
             speed = sum(metrics["train/tokens_per_second"] for metrics in taken_steps) / len(taken_steps)
-            self._bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            self._bar.set_postfix_str(f"{name} {value:.3f}, {speed:,.0f} tokens/s", refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -149,6 +149,7 @@ def write_run_json(run: Run, samples: list[Sample] | None = None) -> None:
         "status": run.status,
         "exported_step": run.export_from and run.export_from.step,
         "restarts": run.restarts,
+        **run.module.objective.findings(),
         **run.findings,
         "leaks": run.data.leaked_rows(),
         "data": data_sets,

@@ -31,6 +31,8 @@ from lit_ft.training.signals import requeued_job
 from lit_ft.training.starting_model import check_starting_model, pin_commits, restore_objective
 from lit_ft.training.weight_average import UNAVERAGED_KEY, weight_average_of
 
+_OBJECTIVE_KEY = "objective_state"
+
 
 class Resume(RunCallback):
     """Chooses the run's folder, and restores `ckpt_path` in the same way under every strategy.
@@ -189,6 +191,7 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     run.module.engine.load_weights(checkpoint.contents.get(UNAVERAGED_KEY, checkpoint.weights), checkpoint.path)
     if (average := weight_average_of(run)) is not None:
         average.restore(checkpoint)
+    run.module.objective.load_step_state(checkpoint.contents.get(_OBJECTIVE_KEY, {}))
     [optimizer_state, *_] = checkpoint.contents["optimizer_states"]
     run.backend.load_optimizer_state(training_step.optimizer, training_step.trainable, optimizer_state)
 
@@ -216,6 +219,8 @@ def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> 
         average.add_to(checkpoint)
     if "optimizer_states" in checkpoint and module.trainer.optimizers:
         checkpoint["optimizer_states"] = [backend.optimizer_state(module.step.optimizer, module.step.trainable)]
+    if objective_state := module.objective.step_state():
+        checkpoint[_OBJECTIVE_KEY] = objective_state
     checkpoint["hyper_parameters"] = _options_to_rebuild(module)
     checkpoint[checkpoint_file.METADATA_KEY] = _metadata(run)
     if not run.is_saving_shards:

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple, NoReturn
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.hardware import precisions_without_fp16
+from lit_ft.objectives.step_context import StopBetweenSteps
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.extension import ActsBetweenSteps
 from lit_ft.training.run import Run, RunCallback, callbacks_of
@@ -69,6 +70,17 @@ class StepControl(RunCallback):
     def on_before_optimizer_step(self, *_: object) -> None:
         """Have the gradient measured, once the user's callbacks can no longer change it."""
         self.run.module.step.before_update()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Save a fit that an error has stopped between two steps, so that no step is lost."""
+        run, checkpoints = self.run, checkpoints_of(self.run)
+        has_begun_training = run.is_fit and bool(run.status)
+        if not (isinstance(exception, StopBetweenSteps) and has_begun_training and checkpoints and run.keeps_files):
+            return
+
+        checkpoints.save_last(run)
+        if saved_steps := run.checkpointer.steps():
+            exception.args = (f"{exception} Once that is mended, ckpt_path=last resumes after step {saved_steps[-1]}.",)
 
     def after_step(self) -> None:
         """Save if a checkpoint is due, stop on a signal, and call each callback's `between_steps`.

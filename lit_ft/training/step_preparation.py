@@ -55,6 +55,7 @@ class StepPreparation:
             collate=share.pad,
             engine=self._engine,
             get_sampler=self._get_sampler,
+            repeat=share.repeat,
         )
         groups = self._objective.prepare_step([share.read_group(position) for position in share.positions], context)
         self._check_groups(groups)

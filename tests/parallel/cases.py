@@ -23,6 +23,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelPa
 from lit_ft import (
     DPO,
     EWC,
+    GRPO,
     KTO,
     CausalLM,
     Checkpoints,
@@ -44,6 +45,7 @@ from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.modules.test_lightning import loader
 from tests.objectives.best_of_two import BestOfTwo
+from tests.objectives.grpo.rewards import sparse
 from tests.objectives.ranking import Ranking, pairs, verdicts
 from tests.own_model import Own
 from tests.training.helpers import KillAt, Killed
@@ -227,6 +229,10 @@ def optimizer(name, refused_by, tolerance=1e-5, **arguments):
     )
 
 
+def grpo(**options):
+    return GRPO(sparse, num_generations=3, max_completion_length=3, **options)
+
+
 SHARING = {"sequence_parallel": 2}
 SHARDED = ("fsdp", *ZERO)
 CASES = {
@@ -251,6 +257,10 @@ CASES = {
     "sampled": Case({**FULL, "objective": BestOfTwo(), "pass_tokens": 40}, resume),
     "sampled_shared": Case(
         {**LORA, "objective": BestOfTwo()}, callbacks=lambda ranks: [LwF(reference=OTHERS)], on_ranks=SHARING
+    ),
+    "grpo": Case({**FULL, "objective": grpo(scale_rewards="batch"), "pass_tokens": 40}, resume),
+    "grpo_iterated": Case(
+        {**LORA, "objective": grpo(num_iterations=2, beta=0.1, temperature=0.8)}, resume, trainer={"max_steps": 5}
     ),
     "dpo": Case({**FULL, "objective": DPO(), "pass_tokens": 40}, resume, make=preferences),
     "dpo_precomputed": Case({**LORA, "objective": DPO(precompute=True)}, make=preferences),

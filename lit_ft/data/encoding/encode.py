@@ -91,7 +91,22 @@ class Encoder:
         if prompt_length >= self.max_length:
             size = _describe_length(prompt_length, row)
             raise TooLong(f"the prompt has {size} tokens, and data.max_length is {self.max_length:,}")
-        return dataclasses.replace(row, groups=[])
+
+        row.groups = []
+        if not row.used_template:
+            row.untemplated_prompt = example.messages[0]["content"] if example.messages else row.prompt_text
+        elif example.is_completion:
+            row.untemplated_prompt = example.messages[0]["content"]
+        return row
+
+    def for_sampling(self, example: Example) -> EncodedRow:
+        """Encode an example's prompt as a sequence without labels, for an objective that samples its answers."""
+        row = self.for_generation(example)
+        assert row.prompt is not None
+        if example.role == "rejected" or not row.target:  # a format writes an empty reply where the row has none
+            row.target = None
+        row.groups = [[dataclasses.replace(row.prompt, query=row.as_query(example.id))]]
+        return row
 
     def _skips_template(self, example: Example) -> bool:
         """Return whether an example's text is tokenized as it is, rather than rendered by the chat template."""

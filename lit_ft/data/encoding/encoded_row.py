@@ -1,9 +1,10 @@
 """Defines `EncodedRow`, the result of encoding one row, and builds one from tokenized prompts and replies."""
 
+import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lit_ft.common.batch import IGNORE, Encoded, Group
+from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.processing.images import LazyImage
 
@@ -21,6 +22,8 @@ class EncodedRow:
     prompt: Encoded | None = None
     """What generation is given: everything before the last reply."""
     prompt_text: str = ""
+    untemplated_prompt: str | None = None
+    """The prompt as the row has it, if that is one text. It is only set for rows that are answered."""
     target: str | None = None
     """The text of the last reply, with which a generated answer is compared."""
     request: dict[str, object] = field(default_factory=dict)
@@ -35,6 +38,11 @@ class EncodedRow:
     images: list[LazyImage] = field(default_factory=list)
     columns: dict[str, object] = field(default_factory=dict)
     """The cells that the objective asks for, which each of the row's sequences carries too."""
+
+    def as_query(self, row_id: str | int) -> Query:
+        """Return the row as generation sees it. Its number in a set is not known here, and is 0."""
+        request = json.dumps(self.request, ensure_ascii=False, default=str) if self.request else None
+        return Query(0, row_id, self.prompt_text, self.target, request, self.untemplated_prompt)
 
 
 class Exchange(NamedTuple):

@@ -7,6 +7,7 @@ import datetime
 import decimal
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.values import normalize_name
@@ -27,6 +28,15 @@ def kept_cells(cells: Mapping[str, object], wanted: Collection[str], read: Colle
     for column, value in cells.items():
         name = normalize_name(column)
         if name in wanted_names or (_ALL_UNREAD in wanted_names and name not in read):
+            kept[str(column)] = _through_json(value, column)
+    return kept
+
+
+def all_cells(cells: Mapping[str, object]) -> dict[str, object]:
+    """Return every cell of a row that has a form in JSON, which an image's bytes have not."""
+    kept = {}
+    for column, value in cells.items():
+        with suppress(RowError):
             kept[str(column)] = _through_json(value, column)
     return kept
 

@@ -24,15 +24,16 @@ from lit_ft.common.batch import Group
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic
 from lit_ft.data.encoding import store
+from lit_ft.data.encoding.column_names import ANSWER_COLUMNS
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.encoded_row import EncodedRow, TooLong
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.images import check_image_markers, read_images
-from lit_ft.data.encoding.kept_columns import kept_cells
+from lit_ft.data.encoding.kept_columns import all_cells, kept_cells
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.store import EncodedSet
-from lit_ft.data.encoding.values import Cells, normalize_name
+from lit_ft.data.encoding.values import Cells, VerbatimDict, VerbatimList, normalize_name
 from lit_ft.data.encoding.workers import parallel_map
 from lit_ft.data.io.images import FileStamps, file_stamp
 from lit_ft.data.io.readers import Row
@@ -239,11 +240,10 @@ class DatasetEncoder:
         A row whose answers are all tied gives None too.
         """
         place = _place_of(row)
-        encode = self.encoder.for_generation if self.prompts_only else self.encoder.for_training
         try:
             example, kept = self._read_example(row, summary)
             self._read_images(example, row, image_stamps)
-            encoded = encode(example)
+            encoded = self._encode_example(example)
         except RowError as error:
             if not self._may_skip(error):
                 raise RowRefused(place, str(error), _advice_for(error)) from None
@@ -256,13 +256,26 @@ class DatasetEncoder:
                 sequence.columns = kept
 
         summary.notes += [(action, place, cause) for action, cause in (*example.notes, *encoded.notes)]
-        if example.answers and not example.pairs and not self.prompts_only:
+        if not encoded.groups and not self.prompts_only:
             return None  # a tie, of which a note tells
 
         summary.used_template |= encoded.used_template
         _add_distinct(summary.columns, encoded.unused_fields)
-        _add_distinct(summary.kinds, [example.kind])
+        _add_distinct(summary.kinds, [self._kind_of(example)])
         return encoded
+
+    def _kind_of(self, example: Example) -> str:
+        """Return the kind of row that an example is to the objective. If that takes prompts, any row with one is."""
+        is_sampled = self.row_kind == "prompts" and not self.prompts_only
+        return "prompts" if is_sampled and example.text is None else example.kind
+
+    def _encode_example(self, example: Example) -> EncodedRow:
+        """Encode an example to be answered, to be sampled from, or to be trained on as it is."""
+        if self.prompts_only:
+            return self.encoder.for_generation(example)
+        if self._kind_of(example) == "prompts":
+            return self.encoder.for_sampling(example)
+        return self.encoder.for_training(example)
 
     def _may_skip(self, error: RowError) -> bool:
         """Return whether the options allow a row with this error to be skipped.
@@ -279,8 +292,12 @@ class DatasetEncoder:
         named_cells = _named_cells(row)
         if row.unlabelled and self.prompts_only:
             named_cells = {name: cell for name, cell in named_cells.items() if name not in row.unlabelled}
+        takes_prompts = self.row_kind == "prompts"
         cells = Cells(named_cells, self.columns)
-        example = to_example(cells, self.row_kind, self.is_scored, self.encoder.raw_completions)
+        if takes_prompts:
+            _hide_structured_answers(cells)
+        wanted = "examples" if takes_prompts else self.row_kind
+        example = to_example(cells, wanted, self.is_scored, self.encoder.raw_completions)
         if example is None:
             raise _unknown_format_error(named_cells)
         for column in row.unlabelled:
@@ -292,7 +309,7 @@ class DatasetEncoder:
         _add_distinct(
             summary.columns, [normalize_name(name) for name, value in named_cells.items() if value is not None]
         )
-        kept = kept_cells(named_cells, self.kept_columns, cells.read)
+        kept = all_cells(named_cells) if takes_prompts else kept_cells(named_cells, self.kept_columns, cells.read)
         _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
         _add_distinct(summary.mapped_columns, cells.mapped)
         return example, kept
@@ -321,6 +338,15 @@ def _named_cells(row: Row) -> Mapping[str, object]:
     if not isinstance(row.cells, Mapping):
         raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
     return row.cells
+
+
+def _hide_structured_answers(cells: Cells) -> None:
+    """Keep a list or an object from being read as the row's reply. Beside a prompt, it is data for a reward."""
+    for name in ANSWER_COLUMNS:
+        cell = cells.peek(name)
+        has_text = isinstance(cell, VerbatimDict | VerbatimList)
+        if isinstance(cell, list | Mapping) and not (has_text or is_dialogue(cell)):
+            cells.replace(name, None)
 
 
 def _unknown_format_error(cells: Mapping[str, object]) -> RowError:

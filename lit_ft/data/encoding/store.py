@@ -27,7 +27,7 @@ from lit_ft.data.io.images import FileStamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 8
+VERSION = 9
 """The version of the format, which is in the cache's key. Raise it when the schema or a row's tokens change."""
 
 _TOKEN_IDS = pa.list_(pa.int32())
@@ -58,6 +58,7 @@ _SCHEMA = pa.schema(
         "prompt": pa.large_string(),
         "target": pa.large_string(),
         "request": pa.large_string(),
+        "text": pa.large_string(),  # the prompt before any template, where a reward function may need it
     }
 )
 _DIGESTED_ARRAYS = 4  # see `_digested_arrays`
@@ -75,9 +76,13 @@ def to_records(rows: Iterable[tuple[int, EncodedRow]]) -> pa.RecordBatch:
         records += [_record_of_group(group, row, row_index) for group in groups]
 
         if row.prompt is not None:
-            request = json.dumps(row.request, ensure_ascii=False, default=str) if row.request else None
+            query = row.as_query(row.prompt.id)
             records[-1].update(
-                prompt_ids=row.prompt.input_ids, prompt=row.prompt_text, target=row.target, request=request
+                prompt_ids=row.prompt.input_ids,
+                prompt=query.prompt,
+                target=query.target,
+                request=query.request,
+                text=query.text,
             )
     return pa.RecordBatch.from_pylist(records, schema=_SCHEMA)
 
@@ -179,6 +184,11 @@ class EncodedSet(SequenceSet):
         """Return a hash of each group's token ids and images, as an array of shape (groups,)."""
         return self._whole_column("hash")[self._records]
 
+    @property
+    def has_targets(self) -> bool:
+        """Whether any row of the whole set has an answer that a generated one can be compared with."""
+        return any(batch["target"].null_count < len(batch) for batch in self._batches)
+
     @cached_property
     def roles_digest(self) -> str | None:
         """A hash of the roles and fields of the whole set's sequences, or None if they have none."""
@@ -226,6 +236,8 @@ class EncodedSet(SequenceSet):
 
         for sequence in sequences:
             self._attach_images(sequence, index)
+        if self.kind == "prompts":
+            sequences[0].query = self._query(index, 0)
         return sequences
 
     def query(self, index: int, number: int) -> tuple[Query, Encoded]:
@@ -235,15 +247,16 @@ class EncodedSet(SequenceSet):
             index: A group for which `has_query` is true.
             number: The row's index among the set's queries. It is only copied to `Query.number`.
         """
-        row_id = json.loads(self._value(index, "id"))
+        query = self._query(index, number)
         prompt_ids = self._value(index, "prompt_ids")
-        prompt = Encoded(row_id, prompt_ids, [IGNORE] * len(prompt_ids), columns=self._kept_columns(index))
+        prompt = Encoded(query.id, prompt_ids, [IGNORE] * len(prompt_ids), columns=self._kept_columns(index))
         self._attach_images(prompt, index)
+        return query, prompt
 
-        prompt_text = self._value(index, "prompt")
-        target = self._value(index, "target")
-        request = self._value(index, "request")
-        return Query(number, row_id, prompt_text, target, request), prompt
+    def _query(self, index: int, number: int) -> Query:
+        """Read the texts of a group's prompt and target."""
+        texts = {name: self._value(index, name) for name in ("prompt", "target", "request", "text")}
+        return Query(number, json.loads(self._value(index, "id")), **texts)
 
     def _map_file(self) -> None:
         """Memory-map the record batches of `tokens.arrow`, and note the record at which each begins."""

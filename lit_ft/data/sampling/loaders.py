@@ -125,6 +125,8 @@ class StepShare:
     """Any real sequence, whose kinds of inputs a filler takes."""
     other_streams: Mapping[str, GroupsByMicroBatch] = field(default_factory=dict)
     """This rank's groups of the streams that callbacks have added."""
+    repeat: int = 0
+    """How many steps just before this one had the same groups."""
 
     def read_group(self, position: int) -> Group:
         """Return the group at any position of the step."""
@@ -252,7 +254,7 @@ class TrainLoader:
 
         shares = self._divide_among_ranks(groups_by_stream)
         if self.config.prepare_step is not None:
-            return self.config.prepare_step(shares[self.config.rank])
+            return self.config.prepare_step(replace(shares[self.config.rank], repeat=step % self.plan.steps_per_batch))
 
         batches = shares[self.config.rank].as_planned()
         if self.collator is pad_right:
@@ -337,9 +339,15 @@ class EvalLoader:
     def __getitem__(self, index: int) -> EvalBatch:
         """Return one of this rank's batches, with its prompts and the sequences to score."""
         batch = self._batch_of_prompts(index)
-        if self.collator is not None:
-            groups = [self.data.group(group_index) for group_index in self._group_indices(index)]
-            batch.scored = self.config.collate(self.collator, groups, [MAIN] * len(groups), self.data.group(0)[0])
+        if self.collator is None:
+            return batch
+
+        groups = {group_index: self.data.group(group_index) for group_index in self._group_indices(index)}
+        if self.data.kind == "prompts":
+            batch.to_sample = {group_index: prompt for group_index, [prompt] in groups.items()}
+        else:
+            like = self.data.group(0)[0]
+            batch.scored = self.config.collate(self.collator, list(groups.values()), [MAIN] * len(groups), like)
         return batch
 
     def _group_indices(self, index: int) -> range:

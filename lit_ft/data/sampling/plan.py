@@ -50,11 +50,13 @@ class Plan:
     """The number of examples in the replay memory, which are numbered after those of the sets."""
     replay_share: float = 0.0
     """The fraction of each step's examples that are replayed."""
+    steps_per_batch: int = 1
+    """How many steps in a row have the same examples."""
 
     @property
     def steps(self) -> int:
         """The number of optimizer steps in an epoch."""
-        return math.ceil(len(self._is_replay) / self.step_size)
+        return math.ceil(len(self._is_replay) / self.step_size) * self.steps_per_batch
 
     @cached_property
     def _is_replay(self) -> np.ndarray:
@@ -89,7 +91,8 @@ class Plan:
         for restart, (restart_epoch, restart_step) in enumerate(self.reshuffles):
             if epoch < restart_epoch:
                 continue
-            slots_done = restart_step * self.step_size if epoch == restart_epoch else 0
+            batches_begun = math.ceil(restart_step / self.steps_per_batch)
+            slots_done = batches_begun * self.step_size if epoch == restart_epoch else 0
             examples_done = np.count_nonzero(~self._is_replay[:slots_done])
             self._rng(_RESTART_ORDER, epoch, restart).shuffle(order[examples_done:])
         return order
@@ -100,7 +103,8 @@ class Plan:
 
     def step(self, order: np.ndarray, step: int) -> np.ndarray:
         """Return the examples of one step, out of its epoch's order."""
-        return order[step * self.step_size : (step + 1) * self.step_size]
+        start = step // self.steps_per_batch * self.step_size
+        return order[start : start + self.step_size]
 
     def _mix_by_weight(self, epoch: int, weights: Sequence[float]) -> np.ndarray:
         """Return an epoch's examples, set by set, with as many from each set as its weight gives it."""

@@ -1,0 +1,107 @@
+"""Sampling several answers to each prompt, in the form that an objective trains on and that a reward scores."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedTokenizerBase
+
+from lit_ft.common.batch import IGNORE, Encoded, Prediction
+from lit_ft.generation.replies import ReplyParser
+from lit_ft.generation.sampler import Completion, Request, Sampler, SamplingParams
+from lit_ft.processing.chat import Message
+
+Seeds = Callable[[int, int, int], int | Sequence[int]]
+"""A function from a prompt's key, a sample's number and a turn's number to the seed of that turn."""
+
+
+@dataclass
+class Rollout:
+    """The tokens that followed a prompt in one sample. It has plain values only, which ranks and checkpoints share."""
+
+    token_ids: list[int]
+    """The tokens, with the stop token if one ended them."""
+    is_sampled: list[bool]
+    """Whether the model chose each token itself. Only those are trained."""
+    log_probs: list[float]
+    """The sampler's log-probability of each token that the model chose."""
+    is_truncated: bool
+    """Whether the sample ran out of tokens before the model ended it."""
+
+    def after(self, prompt: Encoded) -> Encoded:
+        """Return the prompt and these tokens as one sequence, with labels on those that the model chose."""
+        pairs = zip(self.token_ids, self.is_sampled, strict=True)
+        labels = [token if is_sampled else IGNORE for token, is_sampled in pairs]
+        extras = {name: values + [0] * len(labels) for name, values in prompt.extras.items()}
+        return Encoded(prompt.id, prompt.input_ids + self.token_ids, prompt.labels + labels, extras, prompt.images)
+
+
+@dataclass
+class Answer:
+    """One sample as a reward sees it."""
+
+    prompt: str | list[Message]
+    """The row's prompt before any chat template: a text, or a list of messages."""
+    completion: str | list[Message]
+    """The model's text without special tokens, as a list of messages if the prompt is one."""
+    token_ids: list[int]
+    columns: Mapping[str, object]
+    """The cells of the row."""
+    prediction: Prediction
+    """The sample and the row's target, parsed as `test` parses them."""
+
+
+class RolloutSampler:
+    """Samples answers to prompts that have a `query`.
+
+    Args:
+        sampler: What generates the tokens.
+        tokenizer: The model's tokenizer.
+        params: How tokens are chosen, and how many a sample may have.
+        max_length: The most tokens of a prompt and a sample together, if that is less than the model's context.
+    """
+
+    def __init__(
+        self, sampler: Sampler, tokenizer: PreTrainedTokenizerBase, params: SamplingParams, max_length: int | None
+    ) -> None:
+        self._sampler = sampler
+        self._tokenizer = tokenizer
+        self._parser = ReplyParser(tokenizer)
+        self._params = replace(params, log_probs=True)
+        self._max_length = max_length
+
+    def sample(self, prompts: Mapping[int, Encoded], count: int, seeds: Seeds) -> list[tuple[Rollout, Answer]]:
+        """Return `count` samples of the first prompt, then of the second, and so on. All ranks call this together."""
+        requests = [
+            Request((key, sample), prompt.input_ids, self._params_for(prompt), seeds(key, sample, 0), prompt.images)
+            for key, prompt in prompts.items()
+            for sample in range(count)
+        ]
+        completions = {completion.key: completion for completion in self._sampler.generate(requests)}
+        return [
+            self._read(prompt, completions[key, sample]) for key, prompt in prompts.items() for sample in range(count)
+        ]
+
+    def _params_for(self, prompt: Encoded) -> SamplingParams:
+        if self._max_length is None:
+            return self._params
+        room = self._max_length - len(prompt.input_ids)
+        return replace(self._params, max_new_tokens=min(self._params.max_new_tokens, room))
+
+    def _read(self, prompt: Encoded, completion: Completion) -> tuple[Rollout, Answer]:
+        """Return a completion in its two forms."""
+        query = prompt.query
+        assert query is not None and completion.log_probs is not None
+        is_truncated = completion.finish_reason == "length"
+        rollout = Rollout(completion.token_ids, [True] * len(completion.token_ids), completion.log_probs, is_truncated)
+
+        reply_text = self._parser.text(query, completion.text_ids)
+        prediction = self._parser.prediction("", query, reply_text, completion.text_ids, is_truncated)
+        text = self._tokenizer.decode(completion.text_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        token_ids = list(completion.token_ids)  # a copy, since a reward function may change its arguments
+        if query.text is not None:
+            return rollout, Answer(query.text, text, token_ids, prompt.columns, prediction)
+
+        messages = json.loads(query.request or "{}")["input"]
+        reply = [{"role": "assistant", "content": text}]
+        return rollout, Answer(messages, reply, token_ids, prompt.columns, prediction)

@@ -1,0 +1,120 @@
+"""What a user is shown of the samples: their statistics, a few whole groups, and a warning if they teach nothing."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
+
+from transformers import PreTrainedTokenizerBase
+
+from lit_ft.common.batch import Encoded
+from lit_ft.common.console import log
+from lit_ft.objectives.grpo.advantages import standard_deviation
+from lit_ft.objectives.grpo.groups import Draw, Sample
+from lit_ft.objectives.objective import Mean
+
+SHOWN_GROUPS = 3
+_SILENT_DRAWS_BEFORE_WARNING = 3
+_MOSTLY_TRUNCATED = 0.9
+
+
+class ShownSample(TypedDict):
+    """A sample as `run.json` holds it for the report."""
+
+    text: str
+    reward: float | None
+    rewards: dict[str, float | None]
+    advantage: float
+    truncated: bool
+    extras: dict[str, str]
+
+
+class ShownGroup(TypedDict):
+    """A prompt and its samples as `run.json` holds them for the report."""
+
+    step: int
+    """The number of steps that the weights which sampled them had had."""
+    id: str | int
+    prompt: str
+    target: str | None
+    samples: list[ShownSample]
+
+
+def has_signal(group: Sequence[Sample]) -> bool:
+    """Return whether the rewards of a prompt's samples differ, without which none has an advantage."""
+    return len({sample.score.total for sample in group} - {None}) > 1
+
+
+def statistics_of(draw: Draw) -> dict[str, Mean]:
+    """Return the metrics of all of a draw's samples, whether or not they are trained on."""
+    groups = list(draw.groups.values())
+    samples = [sample for group in groups for sample in group]
+    reward_names = samples[0].score.by_name if samples else ()
+    # The mean surprise at the sampler's own choices estimates its entropy, and takes no pass over the vocabulary.
+    surprise = -math.fsum(math.fsum(sample.rollout.log_probs) for sample in samples)
+    lengths = [len(sample.rollout.log_probs) for sample in samples]
+    return draw.logged | {
+        "reward": _mean(sample.score.total for sample in samples),
+        **{f"reward_{name}": _mean(sample.score.by_name[name] for sample in samples) for name in reward_names},
+        "group_std": _mean(standard_deviation([sample.score.total for sample in group]) for group in groups),
+        "no_signal": _mean(not has_signal(group) for group in groups),
+        "completion_length": _mean(lengths),
+        "truncated": _mean(sample.rollout.is_truncated for sample in samples),
+        "entropy": Mean(surprise, sum(lengths)),
+    }
+
+
+def _mean(values: Iterable[float | None]) -> Mean:
+    known = [value for value in values if value is not None]
+    return Mean(math.fsum(known), len(known))
+
+
+def show_group(
+    step: int, prompt: Encoded, group: Sequence[Sample], advantages: Sequence[float], tokenizer: PreTrainedTokenizerBase
+) -> ShownGroup:
+    """Return a prompt and its samples as text, with their rewards."""
+    assert prompt.query is not None
+    samples = [
+        ShownSample(
+            text=str(tokenizer.decode(sample.rollout.token_ids, clean_up_tokenization_spaces=False)),
+            reward=sample.score.total,
+            rewards=sample.score.by_name,
+            advantage=advantage,
+            truncated=sample.rollout.is_truncated,
+            extras=sample.score.extras,
+        )
+        for sample, advantage in zip(group, advantages, strict=True)
+    ]
+    return ShownGroup(step=step, id=prompt.id, prompt=prompt.query.prompt, target=prompt.query.target, samples=samples)
+
+
+class SignalWatch:
+    """Warns once if a fit begins with steps that teach nothing, which its loss of 0 would not show."""
+
+    def __init__(self) -> None:
+        self._silent_draws = 0
+        self._is_settled = False
+
+    def observe(self, metrics: Mapping[str, float], teaches: bool) -> None:
+        """Note a draw's metrics, and whether any of its samples that are trained on has an advantage."""
+        self._is_settled |= teaches
+        if self._is_settled:
+            return
+        self._silent_draws += 1
+        if self._silent_draws == _SILENT_DRAWS_BEFORE_WARNING:
+            self._is_settled = True
+            log.warning(
+                f"No sample of the first {self._silent_draws} batches had an advantage over the others of its prompt, "
+                f"so the rewards have taught nothing. {_advice(metrics)} `lit-ft preview` shows a prompt's samples."
+            )
+
+
+def _advice(metrics: Mapping[str, float]) -> str:
+    """Return the likeliest reason why samples have no advantage, and what to try."""
+    if "reward" not in metrics:
+        return "Every reward was None. Check that the rewards suit the rows' targets."
+    if metrics["truncated"] > _MOSTLY_TRUNCATED:
+        return f"{metrics['truncated']:.0%} of the samples were truncated. Raise max_completion_length."
+    return (
+        f"The mean reward is {metrics['reward']:.3g}. If that is a failure, start with some supervised steps, give "
+        "partial credit, add easier prompts or raise num_generations. If it is a success, use harder prompts."
+    )
