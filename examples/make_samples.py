@@ -106,9 +106,20 @@ def write_preferences():
     write_jsonl("pairs.jsonl", pairs * 4)
 
 
+def write_word_questions():
+    """Write questions that ask for the first word of a short list, for training from a reward."""
+    words = [word for classes in TASKS.values() for names in classes.values() for word in names.split()]
+    rows = []
+    for options in rng.sample(list(itertools.permutations(words, 3)), 184):
+        prompt = f"Words: {', '.join(options)}. Which word comes first? Reply with that word only."
+        rows.append({"prompt": prompt, "answer": options[0], "options": options})
+    write_splits("words", rows)
+
+
 # They draw from one generator, so another order would give other samples.
 write_tasks()
 write_general_text()
 write_shapes()
 write_proteins()
 write_preferences()
+write_word_questions()

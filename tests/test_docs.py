@@ -24,6 +24,7 @@ def shrink(tmp_path_factory):
     """Return a function that puts tiny models, and their vocabulary size, in place of the real ones in a text."""
     folder = tmp_path_factory.mktemp("models")
     models = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.save("llama", folder / "chat"),
         "HuggingFaceTB/SmolLM2-135M": tiny.save("llama", folder / "llama"),
         "HuggingFaceTB/SmolVLM-256M-Instruct": tiny_vision.save(
             "idefics3", folder / "vlm", image_size=128, patch_size=32
