@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict
 
 from transformers import PreTrainedTokenizerBase
 
@@ -11,32 +10,10 @@ from lit_ft.common.console import log
 from lit_ft.objectives.grpo.advantages import standard_deviation
 from lit_ft.objectives.grpo.groups import Draw, Sample
 from lit_ft.objectives.objective import Mean
+from lit_ft.reporting.rewards import ShownGroup, ShownSample, advice_without_signal
 
 SHOWN_GROUPS = 3
 _SILENT_DRAWS_BEFORE_WARNING = 3
-_MOSTLY_TRUNCATED = 0.9
-
-
-class ShownSample(TypedDict):
-    """A sample as `run.json` holds it for the report."""
-
-    text: str
-    reward: float | None
-    rewards: dict[str, float | None]
-    advantage: float
-    truncated: bool
-    extras: dict[str, str]
-
-
-class ShownGroup(TypedDict):
-    """A prompt and its samples as `run.json` holds them for the report."""
-
-    step: int
-    """The number of steps that the weights which sampled them had had."""
-    id: str | int
-    prompt: str
-    target: str | None
-    samples: list[ShownSample]
 
 
 def has_signal(group: Sequence[Sample]) -> bool:
@@ -104,17 +81,6 @@ class SignalWatch:
             self._is_settled = True
             log.warning(
                 f"No sample of the first {self._silent_draws} batches had an advantage over the others of its prompt, "
-                f"so the rewards have taught nothing. {_advice(metrics)} `lit-ft preview` shows a prompt's samples."
+                f"so the rewards have taught nothing. {advice_without_signal(metrics)} "
+                "`lit-ft preview` shows a prompt's samples."
             )
-
-
-def _advice(metrics: Mapping[str, float]) -> str:
-    """Return the likeliest reason why samples have no advantage, and what to try."""
-    if "reward" not in metrics:
-        return "Every reward was None. Check that the rewards suit the rows' targets."
-    if metrics["truncated"] > _MOSTLY_TRUNCATED:
-        return f"{metrics['truncated']:.0%} of the samples were truncated. Raise max_completion_length."
-    return (
-        f"The mean reward is {metrics['reward']:.3g}. If that is a failure, start with some supervised steps, give "
-        "partial credit, add easier prompts or raise num_generations. If it is a success, use harder prompts."
-    )

@@ -19,21 +19,15 @@ from lit_ft.compute.frozen import Snapshot
 from lit_ft.compute.output import ModelOutput
 from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.rollouts import RolloutSampler
-from lit_ft.generation.sampler import SamplingParams
+from lit_ft.generation.sampler import Sampler, SamplingParams
 from lit_ft.objectives.grpo.advantages import RewardScaling, compute_advantages
 from lit_ft.objectives.grpo.experience import Experience, TrainedSample
 from lit_ft.objectives.grpo.groups import Draw, GroupSampler
 from lit_ft.objectives.grpo.loss import clipped_loss, kl_estimate
-from lit_ft.objectives.grpo.monitoring import (
-    SHOWN_GROUPS,
-    ShownGroup,
-    SignalWatch,
-    has_signal,
-    show_group,
-    statistics_of,
-)
+from lit_ft.objectives.grpo.monitoring import SHOWN_GROUPS, SignalWatch, has_signal, show_group, statistics_of
 from lit_ft.objectives.objective import Mean, Objective, RunData, Sampling, Term, Terms
 from lit_ft.objectives.step_context import StepContext
+from lit_ft.reporting.rewards import ShownGroup
 from lit_ft.rewards.scoring import Rewards
 
 _VALIDATION_SEED = 2**32 - 1  # where a training sample's seed has its step
@@ -160,9 +154,7 @@ class GRPO(Objective):
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Get ready to sample, and take the present weights as the reference unless an earlier fit goes on."""
-        params = SamplingParams(max_new_tokens=self.max_completion_length, temperature=self.temperature)
-        rollouts = RolloutSampler(LocalSampler(engine), engine.spec.tokenizer, params, data.max_length)
-        self._sampler = GroupSampler(rollouts, self._load_rewards(data), self.num_generations, engine.backend)
+        self._sampler = self._group_sampler(LocalSampler(engine), engine, data)
         self._trainer_state = data.trainer_state
         self._signal_watch = SignalWatch()
 
@@ -171,6 +163,19 @@ class GRPO(Objective):
         has_reference = self._reference is not None and self._reference.network is engine.network
         if self.beta > 0 and (is_new_fit or not has_reference):
             self._reference = Snapshot(engine)
+
+    def _group_sampler(self, sampler: Sampler, engine: Engine, data: RunData) -> GroupSampler:
+        """Return what draws groups from `sampler` and scores them."""
+        params = SamplingParams(max_new_tokens=self.max_completion_length, temperature=self.temperature)
+        rollouts = RolloutSampler(sampler, engine.spec.tokenizer, params, data.max_length)
+        return GroupSampler(rollouts, self._load_rewards(data), self.num_generations, engine.backend)
+
+    def sample_group(self, engine: Engine, data: RunData, prompt: Encoded) -> ShownGroup:
+        """Sample and score one prompt in this process, for a preview. It needs no `setup`, and changes no state."""
+        sampler = self._group_sampler(LocalSampler(engine), engine, data)
+        [group] = sampler.draw({0: prompt}, _validation_seed, data.trainer_state()).groups.values()
+        [advantages] = compute_advantages([[sample.score.total for sample in group]], self.scale_rewards)
+        return show_group(0, prompt, group, advantages, engine.spec.tokenizer)
 
     def release(self) -> None:
         """Drop the sampler and the reference, and with them the model."""
@@ -271,9 +276,7 @@ class GRPO(Objective):
 
         The seeds are the same in every validation, so a change of the score comes from the weights alone.
         """
-        draw = self._sampler.draw(
-            prompts, lambda *sample: (run_seed(), _VALIDATION_SEED, *sample), self._trainer_state()
-        )
+        draw = self._sampler.draw(prompts, _validation_seed, self._trainer_state())
         scores = statistics_of(draw)
         return {**scores, "loss": Mean(-scores["reward"].total, scores["reward"].size)}
 
@@ -297,6 +300,11 @@ class GRPO(Objective):
     def findings(self) -> dict[str, object]:
         """Return a few groups of the first step and of the last, for the report."""
         return {"groups": [*self._first_groups, *self._latest_groups]}
+
+
+def _validation_seed(prompt: int, sample: int, turn: int) -> tuple[int, ...]:
+    """Return the seed of a sample that is not trained on."""
+    return run_seed(), _VALIDATION_SEED, prompt, sample, turn
 
 
 def _for_each_token(values: Tensor, batch: Batch, device: torch.device) -> Tensor:
