@@ -302,6 +302,8 @@ class EvalBatch:
     """Left-padded prompts: one for each query, or one filler if there is none. Prompts with blanks to fill are
     right-padded instead, with `labels` that mark the blanks and the `choices` for them."""
     queries: list[Query] = field(default_factory=list)
+    columns: list[dict[str, object]] = field(default_factory=list)
+    """For each query, the cells of its row that are kept for rewards."""
     max_running: int | None = None
     """How many queries may be answered at once, if the user has said."""
     upcoming_batches: Callable[[], Iterable["EvalBatch"]] = tuple
@@ -341,6 +343,10 @@ class Prediction:
     """The text that is compared with `target_answer`."""
     has_unread_calls: bool = False
     """Whether even the target's tool calls can't be parsed, so that calls are compared as text only."""
+    sample: int = 0
+    """Which of its row's `num_return_sequences` answers this is, from 0."""
+    stop_token_id: int | None = None
+    """The token that ended the prediction, if one did. It is not in `token_ids`."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.generation.checks import check_can_generate
 from lit_ft.generation.generate import generation_settings
-from lit_ft.generation.sampler import Settings
+from lit_ft.generation.sampler import Settings, for_one_answer
 
 # What `generate` samples with by default. They are written out, because `pipeline` and servers have other defaults.
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -37,7 +37,7 @@ def exported_generation_config(
     else:
         config = GenerationConfig(**{name: getattr(model_config, name) for name in _KEPT_WHEN_GREEDY})
 
-    for name, value in settings.items():
+    for name, value in for_one_answer(settings).items():
         setattr(config, name, value)
     if settings.get("eos_token_id") is None:
         config.eos_token_id = stop_ids

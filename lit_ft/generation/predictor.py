@@ -6,6 +6,7 @@ A prompt may have blanks, which are unknown tokens inside it. Its answer then fi
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from lit_ft.common.batch import BLANK, IGNORE, EvalBatch, Prediction, Query, Ten
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.replies import ReplyParser
-from lit_ft.generation.sampler import Blanks, Request, SamplingParams, Settings
+from lit_ft.generation.sampler import Blanks, Completion, Request, SamplingParams, Settings
 
 CONTINUATION_BATCH_SIZE = 64  # another size would change self-generated data, whose hash is in checkpoints
 
@@ -29,10 +30,16 @@ class Predictor:
         settings: Arguments of transformers' `GenerationConfig`, as in the option `model.generation`.
         seed: A sampled answer depends on this and its row's number alone. The default is drawn from torch's generator.
         on_token: Called with each new token as it is chosen.
+        samples: The number of answers to each query. The first is the same whatever this is.
     """
 
     def __init__(
-        self, engine: Engine, settings: Settings, seed: int | None = None, on_token: Callable[[int], None] | None = None
+        self,
+        engine: Engine,
+        settings: Settings,
+        seed: int | None = None,
+        on_token: Callable[[int], None] | None = None,
+        samples: int = 1,
     ) -> None:
         self._backend = engine.backend
         self._sampler = LocalSampler(engine)
@@ -41,33 +48,44 @@ class Predictor:
             seed = int(torch.randint(2**62, ()))
         self._seed = seed or 0
         self._on_token = on_token
+        self._samples = samples
 
         self._context_length = engine.spec.source.context_length or math.inf
         self._tokenizer = engine.spec.tokenizer
         self._parser = ReplyParser(self._tokenizer)
 
         self._looks_ahead = True
-        self._early_answers: dict[Hashable, list[int]] = {}
-        """The tokens of later batches' answers that were generated early, by the key of their request."""
+        self._early_answers: dict[Hashable, Completion] = {}
+        """The answers of later batches that were generated early, by the key of their request."""
 
     def __call__(self, batch: EvalBatch) -> list[Prediction]:
-        """Return a prediction for each query of the batch. All ranks call this together."""
+        """Return the predictions for the batch's queries, one query after another. All ranks call this together."""
         if batch.prompts is None:
             return []
 
         requests = self._requests(batch)
         answers = self._answers(batch, requests)
-        return [
-            self._prediction(batch.set, query, request, token_ids)
-            for query, request, token_ids in zip(batch.queries, requests, answers, strict=False)
-        ]
+        predictions = []
+        for index, (request, completion) in enumerate(zip(requests, answers, strict=True)):
+            slot, sample = divmod(index, self._samples)
+            prediction = self._prediction(batch.set, batch.queries[slot], request, completion.text_ids)
+            prediction.sample = sample
+            prediction.stop_token_id = completion.token_ids[-1] if completion.has_stop_token else None
+            predictions.append(prediction)
+        return predictions
 
     def _requests(self, batch: EvalBatch) -> list[Request]:
-        """Return a request for each query, and none for the dummy prompt that a rank without queries is given."""
+        """Return the requests of each query, and none for the dummy prompt that a rank without queries is given."""
         if batch.prompts is None:
             return []
         queries = batch.queries[: len(batch.prompts["input_ids"])]
-        return [self._request(batch.prompts, slot, query.number) for slot, query in enumerate(queries)]
+        requests = []
+        for slot, query in enumerate(queries):
+            first = self._request(batch.prompts, slot, query.number)
+            requests.append(first)
+            for sample in range(1, self._samples):
+                requests.append(replace(first, key=(first.key, sample), seed=(self._seed, query.number, sample)))
+        return requests
 
     def _request(self, prompts: Tensors, slot: int, row_number: int) -> Request:
         """Return the request for the prompt at index `slot` of a padded batch. `row_number` goes into its seed."""
@@ -84,8 +102,8 @@ class Predictor:
         key = (row_number, prompt_ids, tuple(inputs))
         return Request(key, prompt_ids, self._params, (self._seed, row_number), images, inputs, blanks, self._on_token)
 
-    def _answers(self, batch: EvalBatch, requests: list[Request]) -> list[list[int]]:
-        """Return the new tokens for each of the batch's requests, without a stop token."""
+    def _answers(self, batch: EvalBatch, requests: list[Request]) -> list[Completion]:
+        """Return the completion of each of the batch's requests."""
         is_answered = all(request.key in self._early_answers for request in requests)
         # With sharded weights, a rank that has its answers must still serve one that lacks them.
         are_answered = self._backend.all_gather_object(is_answered) if self._backend.shards_weights else [is_answered]
@@ -102,7 +120,7 @@ class Predictor:
         self._sampler.max_running = batch.max_running
         with self._sampler.gathered_weights():
             completions = self._sampler.generate([*requests, *self._later_requests(batch, requests)])
-        self._early_answers |= {completion.key: completion.text_ids for completion in completions}
+        self._early_answers |= {completion.key: completion for completion in completions}
 
     def _later_requests(self, batch: EvalBatch, requests: list[Request]) -> list[Request]:
         """Return the requests of as many of the following batches as are worth answering along with these."""

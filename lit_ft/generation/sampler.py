@@ -18,6 +18,16 @@ FinishReason = Literal["stop", "length"]
 _WARPER_SETTINGS = ("temperature", "top_k", "top_p")
 
 
+def answers_per_prompt(settings: Settings) -> int:
+    """Return how many answers to each prompt the settings ask for."""
+    return int(settings.get("num_return_sequences", 1))
+
+
+def for_one_answer(settings: Settings) -> dict[str, Any]:
+    """Return the settings without a wish for several answers, each of which is a request of its own."""
+    return {name: value for name, value in settings.items() if name != "num_return_sequences" or value == 1}
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How the tokens of a completion are chosen. The defaults sample from the model's unchanged distribution.
@@ -47,7 +57,7 @@ class SamplingParams:
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         """Convert the option `model.generation` to parameters. Decoding is greedy unless it sets `do_sample`."""
-        other_settings = dict(settings)
+        other_settings = for_one_answer(settings)
 
         # An explicit None stays among the other settings, where it switches the model's own value off.
         warpers = dict.fromkeys(_WARPER_SETTINGS)

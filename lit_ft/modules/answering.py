@@ -8,7 +8,7 @@ from lit_ft.data.encoding.in_memory import encode_prompts
 from lit_ft.data.sampling.collate import pad_left
 from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig
 from lit_ft.generation.predictor import Predictor
-from lit_ft.generation.sampler import Settings
+from lit_ft.generation.sampler import Settings, answers_per_prompt
 from lit_ft.training.module import TrainableModule
 
 Prompt = str | Sequence[Mapping[str, object]] | Mapping[str, object]
@@ -25,7 +25,7 @@ def answer(
     raw_prompts: bool = False,
     on_token: Callable[[int], None] | None = None,
 ) -> list[Prediction]:
-    """Return a prediction for each prompt.
+    """Return a prediction for each prompt, or several adjacent ones under `num_return_sequences`.
 
     The prompts are encoded by the code that encodes training rows, so they have the format that the model learnt.
 
@@ -53,7 +53,7 @@ def answer(
 
     engine.prepare(module.packing, training=False)
     try:
-        predictor = Predictor(engine, settings, on_token=on_token)
+        predictor = Predictor(engine, settings, on_token=on_token, samples=answers_per_prompt(settings))
         return [prediction for batch in loader for prediction in predictor(batch)]
     finally:
         engine.release()

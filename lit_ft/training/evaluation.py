@@ -16,7 +16,7 @@ from lit_ft.common.batch import MAIN, Batch, Encoded, EvalBatch, Prediction
 from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
-from lit_ft.generation.sampler import Settings
+from lit_ft.generation.sampler import Settings, answers_per_prompt
 from lit_ft.metrics.structured import StructuredScores
 from lit_ft.metrics.text import ExactMatch, RougeL
 from lit_ft.objectives.choices import MultipleChoice
@@ -83,8 +83,11 @@ class Evaluation:
         self._structured_by_set: dict[str, StructuredScores] = defaultdict(StructuredScores)
         self._predictor: Predictor | None = None
 
-    def add(self, engine: Engine, batch: EvalBatch, generate: bool) -> list[Prediction]:
-        """Score the batch's sequences, and with `generate` also answer its prompts. Return the answers, if any."""
+    def add(self, engine: Engine, batch: EvalBatch, generate: bool, all_samples: bool = False) -> list[Prediction]:
+        """Score the batch's sequences, and with `generate` also answer its prompts. Return the answers, if any.
+
+        Only with `all_samples` does a prompt get more than the first of its `num_return_sequences` answers.
+        """
         if batch.scored is not None:
             self._add_losses(engine, batch, batch.scored)
         if batch.to_sample is not None:
@@ -93,7 +96,8 @@ class Evaluation:
             return []
 
         if self._predictor is None:
-            self._predictor = Predictor(engine, self._generation, run_seed())
+            samples = answers_per_prompt(self._generation) if all_samples else 1
+            self._predictor = Predictor(engine, self._generation, run_seed(), samples=samples)
         predictions = self._predictor(batch)
         self._add_predictions(batch.set, predictions, engine.network.device)
         return predictions

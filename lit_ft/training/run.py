@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict, runtime_checkable
 
 from lightning.pytorch import Callback, Trainer
 
@@ -30,6 +30,15 @@ class Restart(TypedDict):
     cause: str
     checkpoint: str
     lr_factor: float
+
+
+@runtime_checkable
+class HasRewards(Protocol):
+    """A callback that may score the answers of `predict` with rewards, which are given the rows' columns."""
+
+    @property
+    def rewards_predictions(self) -> bool:
+        """Whether it does."""
 
 
 class Run:
@@ -92,6 +101,12 @@ class Run:
     def is_fit(self) -> bool:
         """Whether the run trains, and does not only validate, test or predict."""
         return self.trainer.state.fn == "fit"
+
+    @property
+    def rewards_predictions(self) -> bool:
+        """Whether the run predicts and a callback has rewards for that, so that rows are read as prompts for those."""
+        scorers = [callback for callback in callbacks_of(self.trainer) if isinstance(callback, HasRewards)]
+        return self.trainer.state.fn == "predict" and any(scorer.rewards_predictions for scorer in scorers)
 
     @property
     def is_stuck(self) -> bool:

@@ -368,6 +368,7 @@ class EvalLoader:
             if data.has_query[group_index]:
                 query, prompt = data.query(group_index, int(self._query_numbers[group_index]))
                 batch.queries.append(query)
+                batch.columns.append(prompt.columns)
                 prompts.append(prompt)
         if not prompts:
             _, first_prompt = data.query(int(data.has_query.argmax()), 0)
