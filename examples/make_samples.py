@@ -111,7 +111,7 @@ def write_word_questions():
     words = [word for classes in TASKS.values() for names in classes.values() for word in names.split()]
     rows = []
     for options in rng.sample(list(itertools.permutations(words, 3)), 184):
-        prompt = f"Words: {', '.join(options)}. Which word comes first? Reply with that word only."
+        prompt = f"List: {', '.join(options)}\nWhat is the first item of the list?"
         rows.append({"prompt": prompt, "answer": options[0], "options": options})
     write_splits("words", rows)
 
