@@ -7,6 +7,7 @@ tasks. `backend.master(parameter)` is this rank's shard of the weights that the 
 import weakref
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from lit_ft.callbacks.early_stop import EarlyStopWithRestart
 from lit_ft.callbacks.ewc import state_file
+from lit_ft.callbacks.ewc.examples import answered_batches, scored_batches
 from lit_ft.callbacks.ewc.fisher import estimate_fisher
 from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice, check_shapes
@@ -183,9 +185,14 @@ class EWC(Extension, Callback):
         samples = sample_across_sets(sets, self.examples, data.seed)
         log.info(f"Estimating the Fisher from {format_count(sum(map(len, samples)), 'example')}.")
 
-        loaded = (batch for sample in samples for batch in data.example_loader(sample))
-        batches = (batch.scored for batch in loaded if batch.scored)
-        return estimate_fisher(self._engine, batches, sample_labels=self.labels == "sampled")
+        sampling = self._module.objective.sampling
+        batches_by_set = [
+            answered_batches(data, sample, self._engine, sampling)
+            if sampling and sample.kind == "prompts"
+            else scored_batches(data, sample)
+            for sample in samples
+        ]
+        return estimate_fisher(self._engine, chain(*batches_by_set), sample_labels=self.labels == "sampled")
 
     def on_before_backward(self, trainer: Trainer, pl_module: CausalLM, loss: Tensor) -> None:
         """Have the penalty's gradient added once in each optimizer step, with its last micro-batch."""
