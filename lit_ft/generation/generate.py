@@ -28,6 +28,7 @@ from lit_ft.common.batch import Tensors
 from lit_ft.common.errors import UsageError, check_choice, first_line
 from lit_ft.common.overrides import overriding
 from lit_ft.compute.network import Network
+from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.generation.checks import check_can_generate, warn_of_ignored
 from lit_ft.generation.picking import Picker, draw_globally, log_probs_of, pick_likeliest
 from lit_ft.generation.rules import Rules, UnpaddedProcessors
@@ -88,6 +89,11 @@ class ModelGenerate:
         check_can_generate(self._settings)
         if getattr(network.model.config, "output_router_logits", False):
             self._settings["output_router_logits"] = False  # the router's loss can't be computed over a cache
+
+        # An objective trains on what it samples, and the model refuses a sequence with a placeholder that has no image.
+        if isinstance(network, VisionNetwork) and not params.use_model_defaults:
+            suppressed = self._settings.get("suppress_tokens") or network.model.generation_config.suppress_tokens or []
+            self._settings["suppress_tokens"] = [*suppressed, network.vision.placeholder]
 
         # Like its stop tokens, a model's own stop strings always hold. `generate` gets them as a criterion alone.
         stop_strings = self._settings.get("stop_strings", network.model.generation_config.stop_strings)

@@ -3,11 +3,13 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple, SupportsFloat
 
 from lit_ft.common.errors import UsageError, check_choice, require_extra
 from lit_ft.common.user_code import load_callable, name_of
 from lit_ft.generation.rollouts import Answer
+from lit_ft.processing.images import LazyImage
 from lit_ft.rewards.built_in import BUILT_IN_REWARDS, BuiltInReward
 
 RewardSpec = str | Callable[..., object]
@@ -114,7 +116,8 @@ class _UserFunction(Reward):
 
     def __call__(self, answers: Sequence[Answer], context: CallContext) -> object:
         names = dict.fromkeys([*context.columns, *self._required_columns])
-        arguments: dict[str, object] = {name: [_cell(answer, name) for answer in answers] for name in names}
+        wanted = [name for name in names if self._takes_any_keyword or name in self._parameters]
+        arguments: dict[str, object] = {name: _decoded([_cell(answer, name) for answer in answers]) for name in wanted}
         arguments |= {
             "prompts": [answer.prompt for answer in answers],
             "completions": [answer.completion for answer in answers],
@@ -151,6 +154,18 @@ def _cell(answer: Answer, name: str) -> object:
     if name in answer.columns:
         return answer.columns[name]
     return next((cell for column, cell in answer.columns.items() if column.strip().lower() == name.lower()), None)
+
+
+def _decoded(cells: list[object]) -> list[object]:
+    """Return the samples' cells of one column with PIL images, as TRL gives them. A row's are decoded once."""
+    decode = cache(LazyImage.decode)
+
+    def decoded(cell: object) -> object:
+        if isinstance(cell, list) and cell and isinstance(cell[0], LazyImage):
+            return [decode(image) for image in cell]
+        return decode(cell) if isinstance(cell, LazyImage) else cell
+
+    return [decoded(cell) for cell in cells]
 
 
 def _quote(value: object) -> str:

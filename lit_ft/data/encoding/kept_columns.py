@@ -6,13 +6,17 @@ The objective is the loss, which names them in `Objective.columns` and finds the
 import datetime
 import decimal
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from lit_ft.data.encoding.example import RowError
 from lit_ft.data.encoding.values import normalize_name
+from lit_ft.processing.images import LazyImage
 
 _ALL_UNREAD = "*"
+# These stand for a cell that holds images, whose bytes the cache has once already.
+_ONE_IMAGE = {"lit_ft": "image"}
+_ALL_IMAGES = {"lit_ft": "images"}
 
 
 def kept_cells(cells: Mapping[str, object], wanted: Collection[str], read: Collection[str]) -> dict[str, object]:
@@ -32,13 +36,31 @@ def kept_cells(cells: Mapping[str, object], wanted: Collection[str], read: Colle
     return kept
 
 
-def all_cells(cells: Mapping[str, object]) -> dict[str, object]:
-    """Return every cell of a row that has a form in JSON, which an image's bytes have not."""
-    kept = {}
+def all_cells(cells: Mapping[str, object], image_cell: object) -> dict[str, object]:
+    """Return every cell of a row that has a form in JSON.
+
+    `image_cell` is the one that has the row's images. Unless those are paths, a mark takes its place for `with_images`.
+    """
+    kept: dict[str, object] = {}
     for column, value in cells.items():
-        with suppress(RowError):
-            kept[str(column)] = _through_json(value, column)
+        entries = value if isinstance(value, list | tuple) else [value]
+        if value is image_cell and not all(isinstance(entry, str | None) for entry in entries):
+            kept[str(column)] = _ALL_IMAGES if entries is value else _ONE_IMAGE
+        else:
+            with suppress(RowError):
+                kept[str(column)] = _through_json(value, column)
     return kept
+
+
+def with_images(cells: Mapping[str, object], images: Sequence[LazyImage]) -> dict[str, object]:
+    """Return a row's kept cells with its images, which are not decoded yet, in the place of their mark."""
+    restored = dict(cells)
+    for column, cell in cells.items():
+        if cell == _ALL_IMAGES:
+            restored[column] = list(images)
+        elif cell == _ONE_IMAGE:
+            restored[column] = images[0] if images else None
+    return restored
 
 
 def _through_json(value: object, column: str) -> object:

@@ -309,7 +309,10 @@ class DatasetEncoder:
         _add_distinct(
             summary.columns, [normalize_name(name) for name, value in named_cells.items() if value is not None]
         )
-        kept = all_cells(named_cells) if takes_prompts else kept_cells(named_cells, self.kept_columns, cells.read)
+        if takes_prompts:
+            kept = all_cells(named_cells, image_cell=cells.get("images", "image"))
+        else:
+            kept = kept_cells(named_cells, self.kept_columns, cells.read)
         _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
         _add_distinct(summary.mapped_columns, cells.mapped)
         return example, kept

@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
 from lit_ft.data.encoding.encoded_row import EncodedRow
+from lit_ft.data.encoding.kept_columns import with_images
 from lit_ft.data.io.images import FileStamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
@@ -302,3 +303,4 @@ class EncodedSet(SequenceSet):
             image_keys[unfilled_positions[:token_count]] = record["key"]
             unfilled_positions = unfilled_positions[token_count:]
         sequence.extras["image_keys"] = image_keys.tolist()
+        sequence.columns = with_images(sequence.columns, sequence.images)
