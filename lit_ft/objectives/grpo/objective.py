@@ -22,6 +22,7 @@ from lit_ft.generation.rollouts import RolloutSampler
 from lit_ft.generation.sampler import Sampler, SamplingParams
 from lit_ft.objectives.grpo.advantages import RewardScaling, compute_advantages
 from lit_ft.objectives.grpo.experience import Experience, TrainedSample
+from lit_ft.objectives.grpo.failures import CollapseWatch, UnrewardedWatch, non_finite_samples
 from lit_ft.objectives.grpo.groups import Draw, GroupSampler
 from lit_ft.objectives.grpo.loss import clipped_loss, kl_estimate
 from lit_ft.objectives.grpo.monitoring import SHOWN_GROUPS, SignalWatch, has_signal, show_group, statistics_of
@@ -157,6 +158,8 @@ class GRPO(Objective):
         self._sampler = self._group_sampler(LocalSampler(engine), engine, data)
         self._trainer_state = data.trainer_state
         self._signal_watch = SignalWatch()
+        self._collapse_watch = CollapseWatch()
+        self._unrewarded_watch = UnrewardedWatch()
 
         if is_new_fit:
             self.load_step_state({})
@@ -209,7 +212,7 @@ class GRPO(Objective):
             if not (self.mask_truncated_completions and sample.rollout.is_truncated)
         ]
         experience = Experience(
-            samples=[sample for sample in unmasked if sample.advantage or self.beta],
+            samples=[sample for sample in unmasked if sample.advantage or self.beta] + non_finite_samples(draw),
             totals={
                 "samples": len(draw.groups) * self.num_generations,
                 "sampled_tokens": sum(len(sample.rollout.log_probs) for sample in unmasked),
@@ -220,6 +223,9 @@ class GRPO(Objective):
             experience.record_old_log_probs(prompts, context, self.temperature)
 
         self._signal_watch.observe(experience.metrics, teaches=any(sample.advantage for sample in unmasked))
+        self._collapse_watch.observe(draw)
+        if not self.beta:  # otherwise the KL term still trains on such rows
+            self._unrewarded_watch.observe(draw, context)
         self._keep_for_report(draw, advantages, context)
         return experience
 
@@ -278,7 +284,9 @@ class GRPO(Objective):
         """
         draw = self._sampler.draw(prompts, _validation_seed, self._trainer_state())
         scores = statistics_of(draw)
-        return {**scores, "loss": Mean(-scores["reward"].total, scores["reward"].size)}
+        are_logits_finite = math.isfinite(scores["entropy"].total)
+        loss = -scores["reward"].total if are_logits_finite else math.nan
+        return {**scores, "loss": Mean(loss, scores["reward"].size)}
 
     def step_metrics(self) -> dict[str, float]:
         """Return the statistics of all the step's samples, including those that took no pass."""
