@@ -29,7 +29,7 @@ class SequenceCommand(Command):
             "--metric",
             type=str,
             default="exact_match",
-            help="exact_match, rouge_l, token_accuracy, or a name in model.metrics.",
+            help="exact_match, rouge_l, token_accuracy, reward under GRPO, or a name in model.metrics.",
         )
         parser.add_argument(
             "--score_on", type=Literal["test", "val"], default="test", help="Which of each task's files is scored."

@@ -62,6 +62,11 @@ class _PromptFormat(NamedTuple):
 
 def check(task: SequenceSet, model: CausalLM) -> None:
     """Refuse a task whose rows can't be generated, before any training. They must be text prompts with one answer."""
+    if task.kind == "prompts":
+        raise UsageError(
+            f"Rows that are generated like those of {task.name} have no targets or columns for a reward. "
+            "Set data.replay_source=examples, or guard with EWC or LwF, which store no rows."
+        )
     if model.spec.vision is not None or task.kind != "examples" or not task.has_query.any():
         raise UsageError(f"data.replay_source=generated needs text prompts with one answer each, unlike {task.name}.")
 

@@ -69,6 +69,7 @@ def run_sequence(
         tasks: Folders with `train.*`, `test.*` and perhaps `val.*`, or a map from name to folder.
         metric: `exact_match`, `rouge_l`, `token_accuracy`, or a name in the model's `metrics`. On preference rows,
             also `chosen_log_prob`, and `reward_accuracy` or `reward_margin` if the objective has no reference.
+            Under `GRPO`, also `reward`, or `reward_<name>` for one of its rewards.
         score_on: Which of each task's files is scored. Use `val` while you tune.
         ckpt_path: With `last`, the sequence goes on even if the options have changed.
         trainer: The arguments of each task's `Trainer`. `default_root_dir` is the sequence's folder.
@@ -143,12 +144,13 @@ class TaskSequence:
         if ckpt_path not in (None, "last") or (ckpt_path and not options.get("default_root_dir")):
             raise UsageError("A sequence resumes with ckpt_path=last and its trainer.default_root_dir.")
 
-        if self.metric in _REWARD_METRICS and self.model.objective.compares_with_start:
+        objective = self.model.objective
+        if self.metric in _REWARD_METRICS and objective.compares_with_start and not self._is_reward(self.metric):
             raise UsageError(
                 f"A sequence scores each model by itself, without the reference that {self.metric} needs. "
                 "Use the metric chosen_log_prob, or one of generated answers, such as exact_match."
             )
-        if not self._is_user_score(self.metric):
+        if not (self._is_user_score(self.metric) or self._is_reward(self.metric)):
             check_choice("metric", self.metric, self._known_metrics)
 
         if not isinstance(self.model.spec.source.pretrained, str | None):
@@ -176,7 +178,12 @@ class TaskSequence:
     @property
     def _known_metrics(self) -> list[str]:
         """The scores that the score matrix can hold, as far as their names are known before any is computed."""
-        return [*self.model.evaluation.text_metrics, "token_accuracy", *self._preference_metrics]
+        objective_metrics = ["reward"] if self.model.objective.rows == "prompts" else self._preference_metrics
+        return [*self.model.evaluation.text_metrics, "token_accuracy", *objective_metrics]
+
+    def _is_reward(self, name: str) -> bool:
+        """Return whether a name may be that of the objective's summed reward, or of one of the rewards in the sum."""
+        return self.model.objective.rows == "prompts" and name.partition("_")[0] == "reward"
 
     def _is_user_score(self, name: str) -> bool:
         """Return whether a name may be one of several scores of a user's metric, which start with the metric's name."""
@@ -198,6 +205,10 @@ class TaskSequence:
                     generated_replay.check(sets["train"], self.model)
 
             scored_set = sets[self.score_on]
+            if scored_set.kind == "prompts" and not scored_set.has_targets and not self._is_reward(self.metric):
+                raise UsageError(
+                    f"The task {task.name} has no targets, which {self.metric} needs. Use the metric reward."
+                )
             is_of_objective = scored_set.kind == self.model.objective.rows
             loss_metrics = (is_of_objective and self._preference_metrics) or ["token_accuracy"]
             if self.metric not in loss_metrics and not scored_set.has_query.any():
@@ -382,7 +393,11 @@ class TaskSequence:
         task_scores = summary.by_set(scores)
         for task in tasks:
             names = task_scores.get(task.name, {})
-            choices = [name for name in names if name in self._known_metrics or self._is_user_score(name)]
+            choices = [
+                name
+                for name in names
+                if name in self._known_metrics or self._is_user_score(name) or self._is_reward(name)
+            ]
             check_choice(f"metric, for the task {task.name}", self.metric, choices)
         self.measured[num_trained].update(task_scores)
         log.info(summary.format_score_table(scores))
