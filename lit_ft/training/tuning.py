@@ -29,6 +29,12 @@ class Tuning:
             return
         if not self.run.backend.is_replicated:
             raise UsageError(f"The Tuner can't search under {self.run.backend.name}. Use one device or ddp for it.")
+        finds_lr = any(isinstance(callback, LearningRateFinder) for callback in callbacks)
+        if finds_lr and self.run.module.objective.sampling is not None:
+            raise UsageError(
+                f"The Tuner finds a learning rate by how the loss falls, and {type(self.run.module.objective).__name__}"
+                "'s stays near 0 however well it learns. Compare the reward of a few short runs instead."
+            )
         yield from tuner.replaced_searches(self._find_lr, self._find_batch_size)
 
     def _find_lr(
@@ -79,7 +85,10 @@ class Tuning:
 
         engine = run.module.engine
         assert engine.memory_plan is not None
-        batch_size = min(upper_bound, max(1, engine.pass_tokens // engine.memory_plan.estimator.config.longest_tokens))
+        row_tokens = engine.memory_plan.estimator.config.longest_tokens
+        if (sampling := run.module.objective.sampling) is not None:
+            row_tokens += sampling.samples * sampling.max_tokens
+        batch_size = min(upper_bound, max(1, engine.pass_tokens // row_tokens))
         if mode == "power":
             batch_size = 2 ** (batch_size.bit_length() - 1)
         data.set_batch_size(batch_size)
