@@ -23,9 +23,16 @@ def read_stored_config(path: Path, command_line: Namespace) -> dict[str, Any]:
         stored_callbacks = as_list(config["trainer"].get("callbacks"))
         config["trainer"]["callbacks"] = [entry for entry in stored_callbacks if not _is_left_out(entry, new_entries)]
 
+    objective = config["model"].get("init_args", {}).get("objective")
+    is_grpo = isinstance(objective, dict) and objective.get("class_path") == "lit_ft.GRPO"
+    if is_grpo:
+        _check_grpo_arguments(objective.get("init_args") or {}, path, command_line)
+
     for section in ("model", "data"):
         options = config[section].get("init_args", {})
         for name in [name for name, value in options.items() if is_placeholder(value)]:
+            if name == "objective" and is_grpo:
+                continue  # the command line replaces the functions, and the other arguments still hold
             if not command_line.get(f"{section}.init_args.{name}"):
                 raise UsageError(
                     f"{path} can't supply {section}.{name}, which was {options[name]}. "
@@ -33,6 +40,16 @@ def read_stored_config(path: Path, command_line: Namespace) -> dict[str, Any]:
                 )
             del options[name]
     return config
+
+
+def _check_grpo_arguments(arguments: dict[str, object], path: Path, command_line: Namespace) -> None:
+    """Refuse stored arguments that were Python objects, such as rewards, unless the command line gives others."""
+    for name, value in arguments.items():
+        if is_placeholder(value) and not command_line.get(f"model.init_args.objective.init_args.{name}"):
+            raise UsageError(
+                f"{path} can't supply model.objective.{name}, which was {value}. "
+                f"Give --model.objective GRPO --model.objective.{name} file.py:name, or resume from Python."
+            )
 
 
 def _is_left_out(stored_entry: dict[str, str], new_entries: list[Namespace]) -> bool:

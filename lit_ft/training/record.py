@@ -63,7 +63,13 @@ def _settings_of(instance: object) -> Settings:
     """Return the constructor arguments that an objective or a callback keeps, as far as they are plain values."""
     names = [name for name in inspect.signature(type(instance)).parameters if name not in _LOCATION_ARGUMENTS]
     values = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
-    return {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
+    return {name: to_serializable(value) for name, value in values.items() if _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
+    """Return whether a value is a number, a truth value or a text, or a list of those, such as of rewards' names."""
+    entries = value if type(value) is list else [value]
+    return all(type(entry) in (bool, int, float, str) for entry in entries)
 
 
 def log_changes(then: RunRecord, now: RunRecord, origin: Path) -> None:
