@@ -229,8 +229,23 @@ def optimizer(name, refused_by, tolerance=1e-5, **arguments):
     )
 
 
-def grpo(**options):
-    return GRPO(sparse, num_generations=3, max_completion_length=3, **options)
+def grpo(reward=sparse, **options):
+    return GRPO(reward, num_generations=3, max_completion_length=3, **options)
+
+
+def few_rows_teach(id, trainer_state, **kwargs):
+    """Leave one rank or both without a signal in every step, and while `FAILING` is set, fail on one rank."""
+    if "FAILING" in os.environ and trainer_state.global_step == 1 and not trainer_state.is_world_process_zero:
+        raise OSError("the judge is away")
+    return [reward * (row_id in ("r3", "r4")) for row_id, reward in zip(id, sparse(**kwargs), strict=True)]
+
+
+def resume_after_a_failed_reward(case, setting):
+    if setting.strategy is not None:
+        with patch.dict(os.environ, FAILING="1"), pytest.raises(UsageError, match=r"is away.* resumes after step 1"):
+            fit(case, setting)
+    trainer, module, data = setting.parts(case)
+    trainer.fit(module, data, ckpt_path="last")
 
 
 SHARING = {"sequence_parallel": 2}
@@ -261,6 +276,18 @@ CASES = {
     "grpo": Case({**FULL, "objective": grpo(scale_rewards="batch"), "pass_tokens": 40}, resume),
     "grpo_iterated": Case(
         {**LORA, "objective": grpo(num_iterations=2, beta=0.1, temperature=0.8)}, resume, trainer={"max_steps": 5}
+    ),
+    "grpo_guarded": Case(
+        {**LORA, "objective": grpo(few_rows_teach)},
+        resume_after_a_failed_reward,
+        trainer={"max_epochs": 1},
+        callbacks=lambda ranks: [*ewc(ranks), LwF(reference=OTHERS, examples_per_step=1)],
+    ),
+    "grpo_shared": Case(
+        {**FULL, "objective": grpo(num_iterations=2, beta=0.1)},
+        trainer={"max_steps": 3},
+        not_under=ZERO[:2],
+        on_ranks=SHARING,
     ),
     "dpo": Case({**FULL, "objective": DPO(), "pass_tokens": 40}, resume, make=preferences),
     "dpo_precomputed": Case({**LORA, "objective": DPO(precompute=True)}, make=preferences),
