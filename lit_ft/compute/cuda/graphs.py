@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import first_line
+from lit_ft.compute.cuda.trial import is_close
 
 Step = Callable[..., Tensor]
 
@@ -101,11 +102,10 @@ class StepGraphs:
         """Compare a replay with the eager step. That comes second, so that the state is left as it wrote it."""
         replayed = graph.replay(inputs)
         eager_output = step(*inputs)
-        error_norm = torch.linalg.vector_norm(replayed - eager_output, dtype=torch.float32)
-        eager_norm = torch.linalg.vector_norm(eager_output, dtype=torch.float32)
-        if eager_norm.isfinite():  # otherwise the next call checks again
-            graph.is_checked = bool(error_norm <= _MAX_RELATIVE_ERROR * eager_norm)
-            if not graph.is_checked:
+        matches = is_close(replayed, eager_output, _MAX_RELATIVE_ERROR)
+        if matches is not None:  # otherwise the next call checks again
+            graph.is_checked = matches
+            if not matches:
                 self._give_up("a replay gave other values")
         return eager_output
 

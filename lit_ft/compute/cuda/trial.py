@@ -47,9 +47,15 @@ def _failure_reason(run_kernel: Computation, run_portable: Computation) -> str |
     except Exception as error:  # compilers and drivers each have their own types of error
         return first_line(error)
 
-    for actual, expected in pairs:
-        error_norm = torch.linalg.vector_norm(actual.detach() - expected.detach(), dtype=torch.float32)
-        expected_norm = torch.linalg.vector_norm(expected.detach(), dtype=torch.float32)
-        if expected_norm.isfinite() and not error_norm <= _MAX_RELATIVE_ERROR * expected_norm:  # NaN fails too
-            return "it gave other values"
+    if any(is_close(actual, expected, _MAX_RELATIVE_ERROR) is False for actual, expected in pairs):
+        return "it gave other values"
     return None
+
+
+def is_close(actual: Tensor, expected: Tensor, max_relative_error: float) -> bool | None:
+    """Return whether `actual` is this near to `expected` in norm, or None if `expected` is not finite."""
+    error_norm = torch.linalg.vector_norm(actual.detach() - expected.detach(), dtype=torch.float32)
+    expected_norm = torch.linalg.vector_norm(expected.detach(), dtype=torch.float32)
+    if not expected_norm.isfinite():
+        return None
+    return bool(error_norm <= max_relative_error * expected_norm)  # false for NaN
