@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
+from transformers.models.llama.modeling_llama import rotate_half
 
 from lit_ft import CausalLM
 from lit_ft.common.batch import Batch
@@ -144,13 +145,14 @@ def elementwise_cases(tokens, width):
     other = torch.randn(tokens, width)
     weight = torch.randn(width)
     factor = torch.rand(tokens, 1)
-    angles = [torch.randn(tokens, 1, width // 4) for _ in range(2)]
+    heads = inputs.view(tokens, 4, -1).split([2, 1, 1], 1)
+    cos, sin = (torch.randn(tokens, 1, width // 4) for _ in range(2))
     return [
         (elementwise.NORM, inputs, weight, 1e-5),
         (elementwise.NORM_BACKWARD, inputs, other, factor, weight),
         (elementwise.GATE, inputs),
         (elementwise.GATE_BACKWARD, torch.randn(tokens, width // 2), inputs),
-        (elementwise.ROTARY, inputs.view(tokens, 4, -1), *angles),
+        *((elementwise.ROTARY, *heads, cos, *sin.chunk(2, -1), sign) for sign in (1.0, -1.0)),
     ]
 
 
@@ -161,6 +163,17 @@ def test_the_gpus_elementwise_steps_equal_the_portable_ones():
     losses = F.cross_entropy(logits, targets, reduction="none")
     expected = losses[:, None], *torch.autograd.grad(losses.sum(), logits)
     torch.testing.assert_close(on_gpu.cross_entropy(logits, targets[:, None]), expected)
+
+
+def test_the_rotation_and_its_gradient_are_llamas():
+    heads = torch.randn(5, 7, 8, requires_grad=True)
+    cos, sin = torch.randn(2, 5, 1, 8)  # with halves that differ, so that a mix-up shows
+    query, key, value = heads.split([3, 2, 2], 1)
+    expected = *(states * cos + rotate_half(states) * sin for states in (query, key)), value
+    actual = elementwise.Rotary.apply(heads, [3, 2, 2], cos, sin)
+    torch.testing.assert_close(actual, expected)
+    grads = [torch.randn_like(states) for states in expected]
+    torch.testing.assert_close(*(torch.autograd.grad(outputs, heads, grads) for outputs in (actual, expected)))
 
 
 @pytest.mark.parametrize("lora", [None, {}])

@@ -73,7 +73,7 @@ def test_elementwise_steps_compile_once_for_all_lengths():
         for fused, *arguments in elementwise_cases(tokens, 2048):
             arguments = [argument.cuda() if torch.is_tensor(argument) else argument for argument in arguments]
             assert_near(fused.compiled(*arguments), fused.portable(*arguments))
-    assert counters["stats"]["unique_graphs"] - before == 5
+    assert counters["stats"]["unique_graphs"] - before == len(elementwise_cases(1, 16))
 
 
 @pytest.mark.stand_in

@@ -42,12 +42,13 @@ def compile_elementwise(dtype: torch.dtype) -> None:
         return torch.empty(TOKENS, *shape, dtype=dtype, device="cuda")
 
     weight = torch.empty(4096, dtype=dtype, device="cuda")
+    heads = per_token(48, 128).split([32, 8, 8], 1)
     for function, *arguments in [
         (elementwise.NORM, per_token(4096), weight, 1e-5),
         (elementwise.NORM_BACKWARD, per_token(4096), per_token(4096), per_token(1, dtype=torch.float32), weight),
         (elementwise.GATE, per_token(2 * 14336)),
         (elementwise.GATE_BACKWARD, per_token(14336), per_token(2 * 14336)),
-        (elementwise.ROTARY, per_token(48, 128)[:, :40], per_token(1, 128), per_token(1, 128)),
+        (elementwise.ROTARY, *heads, per_token(1, 128), *per_token(1, 128).chunk(2, -1), 1.0),
         (_GPU_CROSS_ENTROPY, per_token(128256), per_token(1, dtype=torch.long)),
     ]:
         with reporting(function.on_gpu.__name__):

@@ -108,10 +108,20 @@ def gate_backward(grad_output: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]
     return (activated * up).to(dtype), torch.cat([grad_gate.to(dtype), grad_up.to(dtype)], -1)
 
 
-def rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
-    """Apply the rotary embedding to (tokens, heads, head_dim). `signed_sin` carries the sign of `rotate_half`."""
-    swapped_halves = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-    return ((heads * cos + swapped_halves * signed_sin).to(heads.dtype),)
+def rotary(
+    query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin_first: Tensor, sin_second: Tensor, sign: float
+) -> tuple[Tensor]:
+    """Return the rotated queries, the rotated keys and the values side by side, as (tokens, all heads, head_dim).
+
+    With a `sign` of 1, that is Llama's rotary embedding, whose sines come as two halves.
+    """
+    signed_sin = sign * torch.cat([-sin_first, sin_second], -1)
+
+    def rotate(heads: Tensor) -> Tensor:
+        swapped_halves = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return (heads * cos + swapped_halves * signed_sin).to(heads.dtype)
+
+    return (torch.cat([rotate(query), rotate(key), value], 1),)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_ft._compat.foreach import copy_each
 from lit_ft._compat.torch import flash_backward, flash_forward
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Scoring
@@ -179,8 +180,7 @@ class _Attend(torch.autograd.Function):
         grad_output = grad_output.contiguous()
 
         query_grads = []
-        grad_key = key.new_zeros(key.shape, dtype=torch.float32)
-        grad_value = value.new_zeros(value.shape, dtype=torch.float32)
+        grad_key_value = key.new_zeros(2, *key.shape, dtype=torch.float32)
         for call, *dropout_state in zip(flash.calls, dropout_states[::2], dropout_states[1::2], strict=True):
             tensors = (
                 grad_output[call.queries],
@@ -188,15 +188,17 @@ class _Attend(torch.autograd.Function):
                 output[call.queries],
                 logsumexp[:, call.queries].contiguous(),
             )
-            grad_query, grad_gathered_key, grad_gathered_value = flash_backward(
+            grad_query, *gathered_grads = flash_backward(
                 tensors, call.layout, scoring.dropout, dropout_state, **options
             )
             query_grads.append(grad_query)
-            grad_key.index_add_(0, call.keys, grad_gathered_key.float())
-            grad_value.index_add_(0, call.keys, grad_gathered_value.float())
+            gathered_fp32 = grad_key_value.new_empty(2, *gathered_grads[0].shape)
+            copy_each(gathered_fp32.unbind(), gathered_grads)
+            grad_key_value.index_add_(1, call.keys, gathered_fp32)
+        grad_key, grad_value = grad_key_value.to(key.dtype)
 
         grad_sinks = None
         if sinks is not None and ctx.needs_input_grad[3]:
             grad_dot_output = (grad_output * output).sum(-1, dtype=torch.float32).T  # (heads, tokens)
             grad_sinks = -((sinks.float()[:, None] - logsumexp).exp() * grad_dot_output).sum(1)
-        return _cat(query_grads), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks, None, None
+        return _cat(query_grads), grad_key, grad_value, grad_sinks, None, None

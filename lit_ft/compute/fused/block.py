@@ -128,15 +128,13 @@ class FusedBlock(FusedModule):
         """
         attention = self.module.self_attn
         tokens = len(qkv)
-        query_heads, key_heads, value_heads = (width // attention.head_dim for width in widths)
-        query_key, value = qkv.view(tokens, -1, attention.head_dim).split([query_heads + key_heads, value_heads], 1)
-
+        head_counts = [width // attention.head_dim for width in widths]
+        heads = qkv.view(tokens, -1, attention.head_dim)
         if self._has_qk_norm:
-            query, key = query_key.split([query_heads, key_heads], 1)
-            query_key = torch.cat([attention.q_norm(query), attention.k_norm(key)], 1)
-        query, key = Rotary.apply(query_key, cos[0, :, None], sin[0, :, None]).split([query_heads, key_heads], 1)
-        value = value.contiguous()  # a view would keep the unrotated queries and keys until backward
+            query, key, value = heads.split_with_sizes(head_counts, 1)
+            heads = torch.cat([attention.q_norm(query).to(qkv.dtype), attention.k_norm(key).to(qkv.dtype), value], 1)
 
-        query, key, value = (heads.transpose(0, 1)[None] for heads in (query, key, value))
+        rotated = Rotary.apply(heads, head_counts, cos[0, :, None], sin[0, :, None])
+        query, key, value = (states.transpose(0, 1)[None] for states in rotated)
         output, _ = tree_attention(attention, query, key, value, mask, scaling=attention.scaling)
         return output.reshape(tokens, -1)

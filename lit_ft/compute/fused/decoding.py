@@ -16,11 +16,11 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from lit_ft.common.overrides import Override, active_overrides, new_forward
 from lit_ft.compute.attention import Mask, Scoring
+from lit_ft.compute.fused.adapters import Adapter, placements_of
 from lit_ft.compute.fused.block import FusedBlock
 from lit_ft.compute.fused.layers import has_same_code
 from lit_ft.compute.fused.mlp import FusedMLP
 from lit_ft.compute.fused.module import FusedModule, LinearGroup
-from lit_ft.compute.fused.projection import join_adapters
 from lit_ft.compute.fused.stored import StoredWeight, compute_dtype
 from lit_ft.models.quantize import is_4bit
 
@@ -50,6 +50,18 @@ def _has_known_qk_norm(attention: Qwen3Attention) -> bool:
     return are_known and attention.q_norm.variance_epsilon == attention.k_norm.variance_epsilon
 
 
+def _join_adapters(adapters: list[Adapter], out_features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return a new A, (total rank, in_features), and a new B, (out_features, total rank), that act as all the adapters.
+
+    The adapters' A's are stacked, and their B's lie along a diagonal.
+    """
+    lora_a = torch.cat([adapter.lora_a for adapter in adapters]).to(dtype)
+    lora_b = lora_a.new_zeros(out_features, lora_a.shape[0])
+    for adapter, (ranks, outputs) in zip(adapters, placements_of(adapters), strict=True):
+        lora_b[outputs, ranks] = adapter.lora_b
+    return lora_a, lora_b
+
+
 class _Projection:
     """Linear layers that read the same input, with their LoRA adapters joined once for all steps.
 
@@ -72,8 +84,8 @@ class _Projection:
         self._adapter: tuple[Tensor, Tensor, float] | None = None
         """The transposes of the joined A and B, and their scale."""
         if group.adapters:
-            lora_a, lora_b = join_adapters(group.adapters, sum(self.widths), dtype)
-            self._adapter = lora_a.clone().T, lora_b.clone().T, group.adapters[0].scale
+            lora_a, lora_b = _join_adapters(group.adapters, sum(self.widths), dtype)
+            self._adapter = lora_a.T, lora_b.T, group.adapters[0].scale
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Apply the layers and their adapters, from (tokens, in_features) to (tokens, sum of `widths`)."""

@@ -87,23 +87,35 @@ class Gate(Elementwise):
 
 
 class Rotary(torch.autograd.Function):
-    """Llama's rotary position embedding: `heads * cos + rotate_half(heads) * sin`.
+    """Llama's rotary position embedding, `heads * cos + rotate_half(heads) * sin`, for the queries and the keys.
 
-    `rotate_half` swaps the halves of each head and negates the first. Here the sign is moved onto `sin`, which is
-    smaller, so that the forward and backward passes are the same kernel with different signed sines.
+    The values pass through it too. So one kernel writes all that attention reads, which frees the unrotated heads, and
+    in the backward pass the same kernel joins the three gradients.
     """
 
     @staticmethod
-    def forward(ctx: AutogradContext, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotate `heads`, (tokens, heads, head_dim), by `cos` and `sin`, (tokens, 1, head_dim)."""
+    def forward(
+        ctx: AutogradContext, heads: Tensor, head_counts: list[int], cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Return the rotated queries, the rotated keys and the values.
+
+        Args:
+            ctx: Autograd's context.
+            heads: The queries, keys and values side by side, (tokens, sum of `head_counts`, head_dim).
+            head_counts: The number of heads of each of the three.
+            cos: The cosines, (tokens, 1, head_dim).
+            sin: The sines, of the same shape.
+        """
         sin_first, sin_second = sin.chunk(2, -1)
-        ctx.save_for_backward(cos, torch.cat([sin_second, -sin_first], -1))
-        return ROTARY(heads, cos, torch.cat([-sin_first, sin_second], -1))[0]
+        ctx.save_for_backward(cos, sin_first, sin_second)
+        [rotated] = ROTARY(*heads.split_with_sizes(head_counts, 1), cos, sin_first, sin_second, 1.0)
+        return tuple(rotated.split_with_sizes(head_counts, 1))
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        """Rotate the output's gradient the opposite way."""
-        return ROTARY(grad_output, *ctx.saved_tensors)[0], None, None
+    def backward(ctx: AutogradContext, *grad_outputs: Tensor) -> tuple[Tensor, None, None, None]:
+        """Rotate the gradients of the queries and keys the opposite way, and join them with that of the values."""
+        cos, sin_first, sin_second = ctx.saved_tensors
+        return ROTARY(*grad_outputs, cos, sin_second, sin_first, -1.0)[0], None, None, None
 
 
 class Normalize(torch.autograd.Function):
@@ -171,13 +183,23 @@ def _gate_backward(grad_output: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor
     return activated.mul_(up), grad_input
 
 
-def _rotary(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor]:
-    """Compute `heads * cos + swapped * signed_sin`, where `swapped` has the halves of each head exchanged.
+def _rotary(
+    query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin_first: Tensor, sin_second: Tensor, sign: float
+) -> tuple[Tensor]:
+    """Return the rotated queries, the rotated keys and the values side by side, as (tokens, all heads, head_dim).
 
-    This is the kernel of `Rotary`, which gives the shapes and puts the sign of `rotate_half` into `signed_sin`.
+    The halves of a rotated head are `first * cos - sign * second * sin_first` and
+    `second * cos + sign * first * sin_second`. The sines are (tokens, 1, head_dim / 2).
     """
-    half = heads.shape[-1] // 2
-    return (torch.addcmul(heads * cos, heads.roll(half, -1), signed_sin).to(heads.dtype),)
+    heads = torch.cat([query, key, value], 1)
+    query_key = heads[:, : -value.shape[1]]
+    first, second = query_key.chunk(2, -1)
+    rotated = query_key * cos
+    rotated_first, rotated_second = rotated.chunk(2, -1)
+    rotated_first.addcmul_(second, sin_first, value=-sign)
+    rotated_second.addcmul_(first, sin_second, value=sign)
+    query_key.copy_(rotated)
+    return (heads,)
 
 
 NORM = CompiledOnGpu(on_gpu.norm, _norm)

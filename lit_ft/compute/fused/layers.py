@@ -16,8 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
+from lit_ft.compute.fused.adapters import Adapter, cast_adapter
 from lit_ft.compute.fused.elementwise import Normalize
-from lit_ft.compute.fused.projection import Adapter, Weight, project
+from lit_ft.compute.fused.projection import Weight, project
 from lit_ft.compute.fused.stored import StoredWeight, compute_dtype
 from lit_ft.models import experts
 from lit_ft.models.quantize import is_4bit
@@ -117,7 +118,7 @@ def _lora_linear(layer: lora.Linear, x: Tensor, *args: object, **kwargs: object)
     base_forward = getattr(base.forward, "__func__", None)
     if isinstance(base_forward, PrepackedLinear) and base_forward.accepts(x):
         weight = base_forward.weight
-    return project(x.reshape(-1, x.shape[-1]), weight, [adapter]).unflatten(0, x.shape[:-1])
+    return project(x.reshape(-1, x.shape[-1]), weight, cast_adapter(adapter, weight.dtype)).unflatten(0, x.shape[:-1])
 
 
 class PrepackedLinear:

@@ -5,7 +5,7 @@ weight is a copy of a group's constant weights in the layout of the CPU's matmul
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from lit_ft._compat.torch import has_hooks
 from lit_ft.compute.cpu.prepacked import PrepackedWeight
+from lit_ft.compute.fused.adapters import Adapter, StackedAdapters, stack_adapters
 from lit_ft.compute.fused.layers import is_lora_linear, plain_adapter, uses_4bit_kernel
-from lit_ft.compute.fused.projection import Adapter, Weight
+from lit_ft.compute.fused.projection import Weight
 from lit_ft.compute.fused.stored import StoredWeight, compute_dtype, is_linear
 from lit_ft.models.quantize import is_4bit
 
@@ -23,7 +24,7 @@ class Projection(NamedTuple):
     """Linear layers that read the same input, as the arguments of `project`."""
 
     weight: Weight
-    adapters: list[Adapter]
+    adapters: StackedAdapters
 
 
 class LinearGroup(NamedTuple):
@@ -97,15 +98,15 @@ class FusedModule:
         dtype = compute_dtype(hidden)
         # Without a gradient, the weights are left for autocast to cast: its copies serve many passes in generation.
         cast_to = dtype if torch.is_grad_enabled() else None
-        weights: Iterable[Weight] = self._prepacked or (StoredWeight(layers, cast_to) for layers in self._base_groups)
+        weights: Sequence[Weight] = self._prepacked or [StoredWeight(layers, cast_to) for layers in self._base_groups]
 
-        projections = []
-        for group, weight in zip(self._groups, weights, strict=True):
-            adapters = _joinable_adapters(group, weight.widths)
-            if adapters is None or weight.dtype != dtype or uses_4bit_kernel(_base_layer(group[0])):
+        adapters_by_group = []
+        for layers, base_layers, weight in zip(self._groups, self._base_groups, weights, strict=True):
+            adapters = _joinable_adapters(layers, weight.widths)
+            if adapters is None or weight.dtype != dtype or uses_4bit_kernel(base_layers[0]):
                 return None
-            projections.append(Projection(weight, adapters))
-        return projections
+            adapters_by_group.append(adapters)
+        return list(map(Projection, weights, stack_adapters(adapters_by_group, dtype)))
 
 
 def _joinable_adapters(layers: Sequence[nn.Module], widths: list[int]) -> list[Adapter] | None:
