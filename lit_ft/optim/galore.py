@@ -78,7 +78,10 @@ class GaLore(Optimizer):
         state = self.state[parameter]
         projector = state.pop("projector", None)
         steps = state.pop("projected_steps", 0)
-        if steps % self.update_gap == 0:  # the moments are kept, although their subspace changes
+        is_due = steps % self.update_gap == 0
+        # A gradient of zero, as in a step whose rewards are all equal, has no subspace. The next step's is taken.
+        is_postponed = is_due and not gradient.any()
+        if projector is None or (is_due and not is_postponed):  # the moments are kept, although their subspace changes
             projector = self._compute_projector(gradient, is_tall)
 
         # Stepping a tensor of zeros without weight decay leaves the update itself in it.
@@ -86,7 +89,7 @@ class GaLore(Optimizer):
         update = torch.zeros_like(projected)
         update.grad = projected
         self._step_inner(update, state, {**group, "weight_decay": 0.0, "special": False})
-        state.update(projector=projector, projected_steps=steps + 1)
+        state.update(projector=projector, projected_steps=steps if is_postponed else steps + 1)
 
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(shard_like(parameter, update @ projector if is_tall else projector @ update), alpha=self.scale)
