@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lightning import Callback
 from lightning.pytorch.callbacks import EMAWeightAveraging
 
-from lit_ft import DPO, EWC, KTO, ORPO, Distill, Drift, EarlyStopWithRestart, LwF, SimPO
+from lit_ft import DPO, EWC, GRPO, KTO, ORPO, Distill, Drift, EarlyStopWithRestart, LwF, SimPO
 from lit_ft.training.run import run_of
 from tests import architectures, tiny, tiny_vision
 from tests.objectives.best_of_two import BestOfTwo
@@ -69,6 +69,11 @@ class Division:
     """With a strategy, the run has two ranks."""
 
 
+def _grpo(**options):
+    """The reward is named, so that a run's `config.yaml` can hold it."""
+    return GRPO("tests.objectives.grpo.rewards.graded", num_generations=3, max_completion_length=3, **options)
+
+
 OBJECTIVES = {
     "sft": Loss(lambda material: None),
     "dpo": Loss(lambda material: DPO(sft_weight=0.1), "pairs"),
@@ -78,6 +83,8 @@ OBJECTIVES = {
     "sampled": Loss(lambda material: BestOfTwo()),
     "dpo_precomputed": Loss(lambda material: DPO(precompute=True), "pairs"),
     "simpo": Loss(lambda material: SimPO(), "pairs"),
+    "sampled_grpo": Loss(lambda material: _grpo()),
+    "sampled_grpo_iterated": Loss(lambda material: _grpo(num_iterations=3, beta=0.1, temperature=0.8)),
 }
 
 _LORA = {"r": 3}
@@ -172,7 +179,7 @@ RESUMES = ["unbroken", "killed", "notebook", "loaded", "moved", "command_line", 
 EVERY_CHOICE = Combination(OBJECTIVES, ADAPTERS, QUANTIZATIONS, GUARDS, READINGS, FAMILIES, DIVISIONS, RESUMES)
 
 IN_CI = Combination(
-    objective=["sft", "dpo", "orpo", "kto", "distill", "sampled"],
+    objective=["sft", "dpo", "orpo", "kto", "distill", "sampled_grpo"],
     adapter=["full", "lora", "dora", "saved_lora", "lora_added_tokens"],
     quantization=list(QUANTIZATIONS),
     guard=["unguarded", "ewc", "lwf", "keep", "replay", "restart"],
@@ -195,6 +202,7 @@ _REFUSALS = [
     (["distill"], _VISION, "images"),
     (["distill"], [name for name in ADAPTERS if name.endswith("added_tokens")], "tokenizer"),
     (["dpo_precomputed"], _STREAMS, "read ahead"),
+    (["sampled_grpo_iterated"], _STREAMS, "num_iterations"),
     (["keep"], _VISION, "text model"),
 ]
 REFUSED = {pair: reason for first, second, reason in _REFUSALS for pair in product(first, second)}

@@ -143,10 +143,10 @@ def notebook(run):
 
 
 def loaded(run):
-    """The checkpoint supplies the module, with any objective but a user's own."""
+    """The checkpoint supplies the module, with any objective but those that run a user's code."""
     run.fit_until_killed()
     checkpoint = max(run.folder.glob("checkpoints/*"))
-    own_objective = {"objective": run.objective()} if run.combination.objective == "sampled" else {}
+    own_objective = {"objective": run.objective()} if run.combination.objective.startswith("sampled") else {}
     module = run.material.module_class.load_from_checkpoint(checkpoint, **own_objective)
     run.trainer(run.callbacks()).fit(module, run.data(), ckpt_path=checkpoint)
 
