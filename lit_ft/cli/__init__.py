@@ -28,7 +28,7 @@ _SUBCOMMANDS = {
     "test": _Subcommand("fit", "Score test sets, generate their answers and score those"),
     "predict": _Subcommand("fit", "Generate answers"),
     "sequence": _Subcommand("sequence", "Train on tasks in turn, and score all of them after each"),
-    "preview": _Subcommand("preview", "Show what would be trained, without loading weights"),
+    "preview": _Subcommand("preview", "Show what would be trained, without training"),
     "plan": _Subcommand("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
     "chat": _Subcommand("chat", "Talk to a model, an export or a run"),
     "export": _Subcommand("export", "Turn a checkpoint into a Hugging Face folder or GGUF; merge, blend or push it"),

@@ -1,4 +1,4 @@
-"""`lit-ft preview` shows which tokens would be trained. It needs only the tokenizer, and loads no weights."""
+"""`lit-ft preview` shows which tokens would be trained. It loads no weights, except to sample a group under GRPO."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_ft.cli.parser import Command
 from lit_ft.data.finetune import FineTuneData
-from lit_ft.data.preview import Preview
+from lit_ft.data.preview import Preview, group_text
 
 
 class PreviewCommand(Command):
@@ -19,7 +19,9 @@ class PreviewCommand(Command):
         """Add `--examples` and `--json`."""
         parser.add_argument("--examples", type=int, default=3, help="How many sequences of each set to show.")
         parser.add_argument(
-            "--json", action="store_true", help="Print one line for each training sequence: id, input_ids, labels."
+            "--json",
+            action="store_true",
+            help="Print one line for each training sequence: id, input_ids, labels. This samples nothing.",
         )
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
@@ -33,13 +35,15 @@ def main(command: str, options: list[str]) -> None:
     `command` is the subcommand's name, and `options` are the arguments that follow it.
     """
     cli = PreviewCommand(command, options)
-    preview: Preview = cli.datamodule.preview(cli.model, cli.config.examples)  # this also loads the data sets
-
+    preview: Preview = cli.datamodule.preview_rows(cli.model, cli.config.examples)  # this also loads the data sets
     if cli.config.json:
         _print_training_sequences(cli.datamodule)
-    else:
-        use_color = sys.stdout.isatty() and "NO_COLOR" not in os.environ
-        print(preview.text(color=use_color))
+        return
+
+    use_color = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+    print(preview.text(color=use_color), flush=True)  # before the weights, which may take minutes to load
+    if group := cli.datamodule.preview_group(may_use_gpu=cli.config.trainer.accelerator != "cpu"):
+        print(f"\n{group_text(group, use_color)}")
 
 
 def _print_training_sequences(datamodule: FineTuneData) -> None:

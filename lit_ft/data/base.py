@@ -172,7 +172,9 @@ class PlannedData(StagedData):
     def trainer_state(self) -> TrainerState:
         """Return how far the run has come, in the form that TRL gives to reward functions."""
         trainer = self.trainer
-        assert trainer is not None
+        if trainer is None:  # a preview
+            return TrainerState(global_step=0, max_steps=1, epoch=0)
+
         step = trainer.global_step
         state = TrainerState(global_step=step, max_steps=max(step, 1), is_world_process_zero=trainer.is_global_zero)
         if trainer.state.fn == "fit":

@@ -1,10 +1,11 @@
-"""Sequences with their trained tokens marked, for a terminal or a notebook."""
+"""Sequences with their trained tokens marked, and a prompt's scored samples, for a terminal or a notebook."""
 
 import html
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from lit_ft.common.batch import IGNORE, Encoded
 from lit_ft.common.console import escape_control_characters, format_count
 from lit_ft.data.sets import SequenceSet
 from lit_ft.processing.images import LazyImage
+from lit_ft.reporting.rewards import ShownGroup, advice_without_signal, format_reward, rank_samples, rewards_differ
 
 _SHOWN_CHARACTERS = 600
 _MIN_HIDDEN_CHARACTERS = 100
@@ -48,6 +50,12 @@ _COLORED = _Style("\x1b[32m⟦{}⟧\x1b[0m")
 _HTML = _Style('<span style="background: #2a52; color: #292">⟦{}⟧</span>', html.escape, shows_thumbnails=True)
 
 
+class NoSamples(NamedTuple):
+    """Stands in a preview for the samples of a model that this machine can't run."""
+
+    reason: str
+
+
 @dataclass(repr=False)
 class Preview:
     """The first sequences of each set with their trained tokens marked, and the rows that were cut or skipped."""
@@ -57,6 +65,8 @@ class Preview:
     tokenizer: PreTrainedTokenizerBase
     examples: int
     """How many examples are shown of each training set. A preference pair counts as one. Other sets show one."""
+    group: ShownGroup | NoSamples | None = None
+    """The scored samples of one prompt, if the objective trains on rewards."""
 
     def text(self, color: bool = False) -> str:
         """Return the preview as text, with a terminal's colour codes if `color` is set."""
@@ -73,9 +83,13 @@ class Preview:
     def _render(self, style: _Style) -> str:
         """Return the whole preview in one style."""
         paragraphs = [f"Trained tokens are {style.trained('marked like this')}."]
+        if any(data.kind == "prompts" for data in self.sets["train"]):
+            paragraphs[0] += " A prompt has none, since the model is trained on its own samples."
         for stage, sets in self.sets.items():
             for data in sets:
                 paragraphs += self._render_set(stage, data, style)
+        if self.group is not None:
+            paragraphs.append(_render_group(self.group, style))
         return "\n\n".join(paragraphs)
 
     def _render_set(self, stage: str, data: SequenceSet, style: _Style) -> Iterator[str]:
@@ -112,6 +126,49 @@ class Preview:
             if sequence.images:
                 text = _count_repeated_tokens(text)
             yield is_trained, _without_long_middle(text)
+
+
+def group_text(group: ShownGroup | NoSamples, color: bool) -> str:
+    """Return the end of a preview's text, with a terminal's colour codes if `color` is set."""
+    return _render_group(group, _COLORED if color else _PLAIN)
+
+
+def _render_group(group: ShownGroup | NoSamples, style: _Style) -> str:
+    """Return a prompt's samples from the best to the worst, each with its rewards, and what they would teach."""
+    if isinstance(group, NoSamples):
+        return style.plain(f"══ no samples\n{group.reason}")
+
+    heading = f"══ {format_count(len(group['samples']), 'sample')} of {group['id']}"
+    if group["target"] is not None:
+        heading += f"\ntarget: {_without_long_middle(group['target'])}"
+    paragraphs = [style.plain(heading)]
+
+    for sample, times in rank_samples(group):
+        by_function = ", ".join(f"{name} {format_reward(value)}" for name, value in sample["rewards"].items())
+        facts = [f"reward {format_reward(sample['reward'])} ({by_function})", f"advantage {sample['advantage']:+.2f}"]
+        if sample["truncated"]:
+            facts.append("truncated")
+        if times > 1:
+            facts.append(f"sampled {times} times")
+        extras = "".join(f"\n{name}: {_without_long_middle(value)}" for name, value in sample["extras"].items())
+        text = style.trained(_without_long_middle(sample["text"]))
+        paragraphs.append(style.plain(f"── {', '.join(facts)}\n") + text + style.plain(extras))
+    return "\n\n".join([*paragraphs, style.plain(_describe_signal(group))])
+
+
+def _describe_signal(group: ShownGroup) -> str:
+    """Return what training would learn from a group, and what to try if that is nothing."""
+    if rewards_differ(group):
+        return "The rewards differ, so training makes the samples with an advantage above 0 more likely."
+
+    samples = group["samples"]
+    metrics = {"truncated": sum(sample["truncated"] for sample in samples) / len(samples)}
+    if known := [sample["reward"] for sample in samples if sample["reward"] is not None]:
+        metrics["reward"] = known[0]  # they are all the same
+    return (
+        "This group has no signal: no sample has a higher reward than another, so it teaches nothing. "
+        f"That matters only if most prompts are like it. {advice_without_signal(metrics)}"
+    )
 
 
 def _title(sequence: Encoded) -> str:

@@ -10,17 +10,20 @@ from typing import Any, Protocol, Self, cast
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lit_ft.common.batch import Encoded
 from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import run_seed, to_serializable
-from lit_ft.data.preview import Preview
+from lit_ft.data.preview import NoSamples, Preview
 from lit_ft.data.sampling.collate import Collator
 from lit_ft.data.sampling.loaders import Stream
 from lit_ft.data.set_messages import describe_set, warn_of_unused_labels
 from lit_ft.data.sets import SequenceSet, Summary
 from lit_ft.generation.self_generated import SelfGenerator
+from lit_ft.objectives.objective import RunData
 from lit_ft.processing.chat import Chat
 from lit_ft.processing.inputs import InputSpec
+from lit_ft.reporting.rewards import ShownGroup
 
 SetsByStage = dict[str, list[SequenceSet]]
 """Sets under the name of the option that gives them: `train`, `val`, `test`, `predict` or `replay`."""
@@ -48,6 +51,9 @@ class HasInputSpec(Protocol):
     @property
     def self_generator(self) -> SelfGenerator:
         """The object that has the starting model write self-generated data."""
+
+    def sample_for_preview(self, data: RunData, prompt: Encoded, may_use_gpu: bool) -> ShownGroup | NoSamples | None:
+        """Return the scored samples of a prompt, or why there are none, or None if the objective has no rewards."""
 
 
 class StagedData(LightningDataModule):
@@ -212,12 +218,30 @@ class StagedData(LightningDataModule):
                     data.in_overall_loss = False
 
     def preview(self, model: HasInputSpec, examples: int = 3) -> Preview:
-        """Return sequences with their trained tokens marked, lengths, and every row that is cut or skipped."""
+        """Return sequences with their trained tokens marked, lengths, and every row that is cut or skipped.
+
+        Under GRPO it also has the samples of one prompt with their rewards, if the model fits this machine's memory.
+        """
+        preview = self.preview_rows(model, examples)
+        preview.group = self.preview_group()
+        return preview
+
+    def preview_rows(self, model: HasInputSpec, examples: int) -> Preview:
+        """Load all the sets, and return the part of the preview that needs no weights."""
         stages = [stage for stage, sources in self.sources.items() if sources is not None]
         if not stages:
             raise UsageError("There is nothing to preview: set data.train.")
         self.load(model, ("train", *(stage for stage in stages if stage != "train")))
         return Preview(self.sets, self.spec.tokenizer, examples)
+
+    def preview_group(self, may_use_gpu: bool = True) -> ShownGroup | NoSamples | None:
+        """Have the model sample the first prompt of the loaded sets, if its objective trains on rewards."""
+        for sets in self.sets.values():
+            for data in sets:
+                if data.kind == "prompts" and len(data):
+                    [prompt] = data.group(0)
+                    return self.model.sample_for_preview(cast(RunData, self), prompt, may_use_gpu)
+        return None
 
     def check(self, loaded: SetsByStage) -> None:
         """Refuse training sets that don't suit the objective or `weights`, and warn of labels that go unused."""

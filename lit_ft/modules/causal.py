@@ -21,12 +21,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_ft._compat.lightning.trainer import trainer_of
 from lit_ft.checkpoints.model_check import check_loaded_model
-from lit_ft.common.batch import Batch, EvalBatch, Prediction
+from lit_ft.common.batch import Batch, Encoded, EvalBatch, Prediction
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.options import as_list, from_dict, to_serializable
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
+from lit_ft.data.preview import NoSamples
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.self_generated import SelfGenerator
 from lit_ft.models.builder import find_untrained_tokens
@@ -34,14 +35,15 @@ from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource, ScratchSource, resolve_path
 from lit_ft.models.spec import ModelSpec, Preprocessor, Purpose
 from lit_ft.models.vocabulary import TokenizerOptions
-from lit_ft.modules import refusals, reloading
+from lit_ft.modules import previewing, refusals, reloading
 from lit_ft.modules.answering import Prompt, answer
-from lit_ft.objectives.objective import Objective
+from lit_ft.objectives.objective import Objective, RunData
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
 from lit_ft.parallel import Backend, backend_for
 from lit_ft.processing.inputs import InputSpec
+from lit_ft.reporting.rewards import ShownGroup
 from lit_ft.training.attach import attach
 from lit_ft.training.evaluation import Evaluation
 from lit_ft.training.lineage import Lineage
@@ -281,6 +283,10 @@ class CausalLM(TrainableModule):
         starts_from_present_weights = run is not None and run.is_fit and run.resumed_from is None
         changed_model = self.engine if self.lineage.stages and starts_from_present_weights else None
         return SelfGenerator(self.spec, self._compute_dtype, backend_for(trainer), run_folder, changed_model)
+
+    def sample_for_preview(self, data: RunData, prompt: Encoded, may_use_gpu: bool) -> ShownGroup | NoSamples | None:
+        """Return the scored samples of a prompt, or why there are none, or None if the objective has no rewards."""
+        return previewing.sample_group(self, data, prompt, may_use_gpu)
 
     @property
     def _compute_dtype(self) -> torch.dtype:

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData
 
 from lit_ft.models.spec import ModelSpec
 from lit_ft.processing.chat import Chat
-from lit_ft.reporting import summary
+from lit_ft.reporting import rewards, summary
 from lit_ft.reporting.history import History
 
 _LISTED_OPTIONS = ("lora", "quantize", "config", "optim", "generation", "chat_template_kwargs")
@@ -47,7 +47,8 @@ def model_card(
     elif options.get("chat_template") or options.get("chat_template_kwargs"):
         paragraphs.append("Its chat template is not the base model's. Use the one that its tokenizer carries.")
     paragraphs += _scores(history, step)
-    paragraphs += ["## Training", "The data's figures are rows.", _settings_listing(facts, options)]
+    paragraphs += ["## Training", *rewards.describe_training(history, step, advises=False)]
+    paragraphs += ["The data's figures are rows.", _settings_listing(facts, options)]
     return "\n\n".join(paragraphs) + "\n"
 
 

@@ -12,6 +12,7 @@ from lit_ft.checkpoints import checkpoint_file, plugin
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import write_lock, write_text
 from lit_ft.reporting.history import History
+from lit_ft.reporting.rewards import ShownGroup
 
 RUN_VERSION = 1
 
@@ -39,6 +40,8 @@ class RunInfo(TypedDict, total=False):
     """Each set's stage, name and number of rows, with notes on the rows that were cut or skipped."""
     samples: list[JsonObject]
     """The model's answers to a few rows, before and after training."""
+    groups: list[ShownGroup]
+    """If the run trains on rewards, a few prompts of its first step and of its latest, with their scored samples."""
 
 
 def choose_folder_and_checkpoint(

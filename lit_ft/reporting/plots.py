@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from lit_ft.metrics.structured import Confusion
+from lit_ft.reporting import rewards
 from lit_ft.reporting.history import Record
 
 STYLE = {
@@ -32,6 +34,7 @@ _CURVE_COLORS = ("C0", "C1", "C2", "C4", "C5", "C6", "C8", "C9")  # without the 
 _RESTART_COLOR = "C3"
 _DARK_CELL = 0.55  # above this value, a heat map's cell is dark enough for white text
 _MAX_POINTS = 1500
+_MAX_NOISY_POINTS = 200  # a mean over one step's few prompts jumps so much that more points would be a band
 _MAX_LABELS = 20
 _MAX_LABEL_CHARACTERS = 32
 _LOG_SCALE_RATIO = 15  # the largest value over the median, above which an axis is logarithmic
@@ -45,43 +48,93 @@ _PANEL_TITLE_BY_SUFFIX = {
     "_length": "Tokens of an answer",
 }
 
+Scale = Literal["positive", "signed", "share"]
+"""What a plot's values are. Only positive ones may get a log scale, which would hide a reward of 0 or less."""
+
+_SAMPLING_PANELS: dict[str, tuple[str, Scale]] = {
+    "no_signal": ("Share of groups with no signal", "share"),
+    "group_std": ("Standard deviation of a group's rewards", "signed"),
+    "completion_length": ("Tokens of a sample", "signed"),
+    "truncated": ("Share of samples truncated", "share"),
+    "entropy": ("Entropy, in nats a token", "signed"),
+    "kl": ("KL divergence from the starting model", "positive"),
+    "sampler_gap": ("Gap between sampler and trainer", "positive"),
+    "clipped": ("Share of tokens clipped", "signed"),  # which is too small for an axis up to 1
+}
+
+
+class Panel(NamedTuple):
+    """A plot of some metrics against the step."""
+
+    title: str
+    labels: dict[str, str]
+    """The legend's label of each metric, or an empty one."""
+    scale: Scale = "positive"
+
 
 def _styled() -> AbstractContextManager[None]:
     """Return a context in which matplotlib uses `STYLE`."""
     return matplotlib.rc_context(STYLE)  # type: ignore[arg-type]
 
 
-def loss_figure(records: Sequence[Record]) -> Figure:
-    """Draw the training loss and each validation set's loss against the step."""
-    labels = {"train/loss": "training"}
-    for name in _metric_names(records, "val/"):
-        if name.endswith("/loss") and name != "val/loss":
-            set_name = name.removeprefix("val/").removesuffix("/loss")
-            labels[name] = f"validation: {set_name}"
-
-    with _styled():
-        figure = Figure(figsize=(9, 4), layout="constrained")
-        plot_curves(figure.subplots(), records, labels, "Loss", explain_marks=True)
-    return figure
+def main_panel(records: Sequence[Record]) -> Panel:
+    """Return the panel that shows how a run goes, in training and on each validation set: its loss, or its reward."""
+    if rewards.trains_on_rewards(records):
+        return Panel("Reward", _labels_of_stages(records, "reward"), "signed")
+    return Panel("Loss", _labels_of_stages(records, "loss"))
 
 
-def detail_figure(records: Sequence[Record]) -> Figure:
-    """Draw a grid of panels with the learning rates, gradient norm, speed and any other training metrics."""
-    panels = {  # for each panel's title, the legend's label of each of its metrics
-        "Learning rate": {name: name.removeprefix("lr/") for name in _metric_names(records, "lr/")},
-        "Gradient norm, before clipping": {"train/grad_norm": ""},
-        "Tokens a second": {"train/tokens_per_second": ""},
+def detail_panels(records: Sequence[Record]) -> list[Panel]:
+    """Return the panels of the learning rates, gradient norm, speed and any other training metrics."""
+    optimizer_panels = [
+        Panel("Learning rate", {name: name.removeprefix("lr/") for name in _metric_names(records, "lr/")}),
+        Panel("Gradient norm, before clipping", {"train/grad_norm": ""}),
+        Panel("Tokens a second", {"train/tokens_per_second": ""}),
+    ]
+    other_metrics = [name for name in _metric_names(records, "train/") if name not in _STANDARD_TRAIN_METRICS]
+    if rewards.trains_on_rewards(records):
+        panels = _reward_panels(records, [name.removeprefix("train/") for name in other_metrics]) + optimizer_panels
+    else:
+        labels_by_title: dict[str, dict[str, str]] = {}
+        for name in other_metrics:
+            labels_by_title.setdefault(_panel_title(name), {})[name] = name.removeprefix("train/")
+        panels = optimizer_panels + [Panel(title, labels) for title, labels in labels_by_title.items()]
+    return [panel for panel in panels if panel.labels]
+
+
+def _reward_panels(records: Sequence[Record], scores: Sequence[str]) -> list[Panel]:
+    """Return a panel for each of the `scores` that a run on rewards logs in training, without its main panel's."""
+    functions = [score for score in scores if score.startswith("reward_")]
+    titles: dict[str, tuple[str, Scale]] = {}
+    if len(functions) > 1:
+        titles = {score: (f"Reward: {score.removeprefix('reward_')}", "signed") for score in functions}
+    titles |= {score: title for score, title in _SAMPLING_PANELS.items() if score in scores}
+    titles |= {score: (score, "signed") for score in scores if score not in ("reward", *functions, *_SAMPLING_PANELS)}
+    panels = [Panel(title, _labels_of_stages(records, score), scale) for score, (title, scale) in titles.items()]
+
+    real_losses = {
+        name: label
+        for name, label in _labels_of_stages(records, "loss").items()
+        if not any(rewards.is_negated_reward(name, record) for record in records)
     }
-    for name in _metric_names(records, "train/"):
-        if name not in _STANDARD_TRAIN_METRICS:
-            panels.setdefault(_panel_title(name), {})[name] = name.removeprefix("train/")
-    panels = {title: labels for title, labels in panels.items() if labels}
+    return [*panels, Panel("Loss on sets that are not sampled", real_losses)]
 
-    grid_height = math.ceil(len(panels) / 2)
+
+def _labels_of_stages(records: Sequence[Record], score: str) -> dict[str, str]:
+    """Return the metrics that hold a score in training and for each validation set, with their labels."""
+    labels = {f"train/{score}": "training"} if any(f"train/{score}" in record for record in records) else {}
+    for name in _metric_names(records, "val/"):
+        set_name, _, last_part = name.removeprefix("val/").rpartition("/")
+        if set_name and last_part == score:
+            labels[name] = f"validation: {set_name}"
+    return labels
+
+
+def panel_figure(records: Sequence[Record], panel: Panel, is_main: bool = False) -> Figure:
+    """Draw a panel as a figure of its own, so that a page can arrange the panels for the width of its window."""
     with _styled():
-        figure = Figure(figsize=(9, 2.8 * grid_height), layout="constrained")
-        for number, (title, labels) in enumerate(panels.items(), 1):
-            plot_curves(figure.add_subplot(grid_height, 2, number), records, labels, title)
+        figure = Figure(figsize=(9, 4) if is_main else (4.5, 2.8), layout="constrained")
+        plot_curves(figure.subplots(), records, panel.labels, panel.title, explain_marks=is_main, scale=panel.scale)
     return figure
 
 
@@ -184,7 +237,12 @@ def _set_slanted_xticks(axes: Axes, labels: Sequence[str], degrees: int) -> None
 
 
 def plot_curves(
-    axes: Axes, records: Sequence[Record], labels: dict[str, str], title: str, explain_marks: bool = False
+    axes: Axes,
+    records: Sequence[Record],
+    labels: dict[str, str],
+    title: str,
+    explain_marks: bool = False,
+    scale: Scale = "positive",
 ) -> None:
     """Plot logged metrics against the step, with marks for restarts and skipped steps.
 
@@ -196,14 +254,16 @@ def plot_curves(
         labels: The metrics to plot, each with its label in the legend, or an empty one.
         title: The plot's title.
         explain_marks: Whether the legend explains the marks too.
+        scale: What the values are.
     """
+    max_points = _MAX_POINTS if scale == "positive" else _MAX_NOISY_POINTS
     kept, abandoned_courses, restart_steps = _split_at_restarts(records)
     for color, (name, label) in zip(itertools.cycle(_CURVE_COLORS), labels.items()):
         marker = "o" if name.startswith("val/") else ""
         style = {"color": color, "linewidth": 1.2, "marker": marker, "markersize": 3.5}
-        axes.plot(*_points(kept, name), label=label or None, **style)  # type: ignore[arg-type]
+        axes.plot(*_points(kept, name, max_points), label=label or None, **style)  # type: ignore[arg-type]
         for course in abandoned_courses:
-            axes.plot(*_points(course, name), alpha=0.3, **style)  # type: ignore[arg-type]
+            axes.plot(*_points(course, name, max_points), alpha=0.3, **style)  # type: ignore[arg-type]
 
     for index, step in enumerate(restart_steps):
         label = "restart (the course it left is faint)" if explain_marks and index == 0 else ""
@@ -213,7 +273,7 @@ def plot_curves(
         just_above_axis = [0.02] * len(skipped_steps)  # as a share of the plot's height
         axes.plot(skipped_steps, just_above_axis, "kx", transform=axes.get_xaxis_transform(), label=label)
 
-    _set_y_scale(axes, [record[name] for record in records for name in labels if name in record])
+    _set_y_scale(axes, [record[name] for record in records for name in labels if name in record], scale)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(title=title, xlabel="step")
     legend_entries, _ = axes.get_legend_handles_labels()
@@ -242,10 +302,12 @@ def _split_at_restarts(records: Sequence[Record]) -> tuple[list[Record], list[li
     return kept, abandoned_courses, restart_steps
 
 
-def _set_y_scale(axes: Axes, values: list[float]) -> None:
+def _set_y_scale(axes: Axes, values: list[float], scale: Scale) -> None:
     """Give the y axis plain tick labels, and a log scale if a spike among `values` would flatten the rest."""
     positive = [value for value in values if 0 < value < math.inf]
-    if positive and max(positive) > _LOG_SCALE_RATIO * np.median(positive):
+    if scale == "share":
+        axes.set_ylim(-0.03, 1.03)
+    elif scale == "positive" and positive and max(positive) > _LOG_SCALE_RATIO * np.median(positive):
         axes.set_yscale("log")
         has_fine_ticks = max(positive) < _FINE_TICKS_RATIO * min(positive)
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if has_fine_ticks else (1,)))
@@ -253,11 +315,11 @@ def _set_y_scale(axes: Axes, values: list[float]) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
-def _points(records: Sequence[Record], name: str) -> tuple[np.ndarray, np.ndarray]:
+def _points(records: Sequence[Record], name: str, max_points: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the steps and the values of the metric `name`, averaged over neighbours if there are too many to draw."""
     points = np.array([(record["step"], record[name]) for record in records if name in record]).reshape(-1, 2)
-    if len(points) > _MAX_POINTS:
-        points = np.array([neighbours.mean(0) for neighbours in np.array_split(points, _MAX_POINTS)])
+    if len(points) > max_points:
+        points = np.array([neighbours.mean(0) for neighbours in np.array_split(points, max_points)])
     return points[:, 0], points[:, 1]
 
 

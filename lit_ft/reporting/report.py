@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
+from lit_ft.common.console import escape_control_characters
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic, write_text
 from lit_ft.metrics.structured import Confusion, confusion
 from lit_ft.processing.images import LazyImage
-from lit_ft.reporting import sequence_file, summary
+from lit_ft.reporting import rewards, sequence_file, summary
 from lit_ft.reporting.folder import JsonObject, read_run
 from lit_ft.reporting.history import History
 
@@ -25,7 +26,13 @@ _MAX_CONFUSION_ROWS = 100_000
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.filters["number"] = summary.number
+_TEMPLATES.filters.update(
+    number=summary.number,
+    printable=escape_control_characters,
+    reward=rewards.format_reward,
+    ranked=rewards.rank_samples,
+)
+_TEMPLATES.tests["signalling"] = rewards.rewards_differ
 
 
 def write_report(folder: Path) -> Path:
@@ -44,9 +51,10 @@ def _write_run_report(folder: Path) -> Path:
     run = read_run(folder)
     history = History.from_run_folder(folder)
     steps = history.fit_records
-    loss_figure = plots.loss_figure(steps)
+    main_panel = plots.main_panel(steps)
+    main_figure = plots.panel_figure(steps, main_panel, is_main=True)
     with atomic(folder / "loss.png") as draft:
-        draft.write_bytes(plots.render(loss_figure, "png"))
+        draft.write_bytes(plots.render(main_figure, "png"))
 
     samples = [*run.get("samples", []), *_sample_predictions(folder)]
     return _write_page(
@@ -58,8 +66,9 @@ def _write_run_report(folder: Path) -> Path:
         val_scores=summary.before_and_after(history, run.get("exported_step")),
         test_scores=_test_scores(history),
         findings=summary.findings(run, history),
-        loss_image=_to_data_uri(loss_figure),
-        detail_image=_to_data_uri(plots.detail_figure(steps)),
+        main_title=main_panel.title,
+        main_image=_to_data_uri(main_figure),
+        details=[(panel.title, _to_data_uri(plots.panel_figure(steps, panel))) for panel in plots.detail_panels(steps)],
         confusion_images=[_to_data_uri(plots.confusion_figure(name, counts)) for name, counts in _confusions(folder)],
         samples=[{**sample, "prompt": _readable_prompt(sample)} for sample in samples],
     )

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lit_ft.common.console import format_count, format_table
+from lit_ft.reporting import rewards
 from lit_ft.reporting.folder import RunInfo, read_run
-from lit_ft.reporting.history import History
+from lit_ft.reporting.history import History, Record
 
 LARGE_DRIFT = 0.1
 """The KL divergence from the starting model, in nats a token, above which answers to general prompts visibly change."""
@@ -38,7 +39,8 @@ def before_and_after(history: History, exported_step: int | None) -> list[ScoreC
     """Return each validation set's scores for the starting model and for the exported one.
 
     `exported_step` is the step of the exported weights, or None if they are the run's last. If no validation was run
-    at that step, the last validation is used.
+    at that step, the last validation is used. A set that rewards score has no loss here, since that only repeats its
+    reward.
     """
     validations = [record for record in history.fit_records if "val/loss" in record]
     if not validations:
@@ -48,7 +50,8 @@ def before_and_after(history: History, exported_step: int | None) -> list[ScoreC
 
     changes = []
     for name, value in final.items():
-        if name.startswith("val/") and name.count("/") > 1:  # `val/<set>/<score>`, and not one over all sets
+        is_of_one_set = name.startswith("val/") and name.count("/") > 1  # `val/<set>/<score>`
+        if is_of_one_set and not rewards.is_negated_reward(name, final):
             set_name, _, score = name.removeprefix("val/").rpartition("/")
             changes.append(ScoreChange(set_name, score, start.get(name), value))
     return changes
@@ -66,7 +69,7 @@ def format_fit_summary(folder: Path) -> str:
     if changes := before_and_after(history, run["exported_step"]):
         cells = [[f"{set_name} {score}", number(start), number(final)] for set_name, score, start, final in changes]
         lines.append(format_table(["validation", "start", "final"], cells))
-    elif losses := [record["train/loss"] for record in history.records if "train/loss" in record]:
+    elif losses := [record["train/loss"] for record in _steps_with_a_loss(history)]:
         lines.append(f"Training loss went from {number(losses[0])} to {number(losses[-1])}.")
 
     lines += findings(run, history)
@@ -77,8 +80,8 @@ def format_fit_summary(folder: Path) -> str:
 
 
 def findings(run: RunInfo, history: History) -> list[str]:
-    """Return sentences on what a user should know of the result: its drift, divergence, and leaked validation rows."""
-    sentences = []
+    """Return sentences on what a user should know of the result: its reward, drift, divergence and leaked rows."""
+    sentences = rewards.describe_training(history, run.get("exported_step"))
     if drift := run.get("drift"):
         sentences.append(_describe_drift(drift["value"]))
     if diverged_loss := _diverged_loss(run, history):
@@ -114,9 +117,7 @@ def _diverged_loss(run: RunInfo, history: History) -> tuple[float, float] | None
     changes = before_and_after(history, run.get("exported_step"))
     losses = [(start, final) for _, score, start, final in changes if score == "loss" and start is not None]
 
-    train_losses = [
-        record["train/loss"] for record in history.records if "train/loss" in record and not record.get("train/skipped")
-    ]
+    train_losses = [record["train/loss"] for record in _steps_with_a_loss(history) if not record.get("train/skipped")]
     if train_losses and run.get("exported_step") is None:
         first_loss = max(train_losses[:_FIRST_STEPS]) if len(train_losses) > _SHORT_RUN_STEPS else train_losses[0]
         last_losses = train_losses[-_LAST_STEPS:]
@@ -127,6 +128,11 @@ def _diverged_loss(run: RunInfo, history: History) -> tuple[float, float] | None
         if not final <= limit:  # true for NaN too
             return start, final
     return None
+
+
+def _steps_with_a_loss(history: History) -> list[Record]:
+    """Return the records of the steps whose loss shows how training goes, which a policy gradient's does not."""
+    return [record for record in history.records if "train/loss" in record and "train/no_signal" not in record]
 
 
 def _describe_cost(cost: dict[str, float]) -> str:

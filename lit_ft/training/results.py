@@ -1,5 +1,6 @@
 """The callback that writes the files that describe a run, and at its end the model and the report."""
 
+import time
 from contextlib import suppress
 from typing import NotRequired, TypedDict
 
@@ -24,6 +25,7 @@ from lit_ft.training.run import Run, RunCallback
 _SAMPLED_SETS = 3
 _SAMPLES_PER_SET = 4
 _SAMPLE_TOKENS = 48
+_SECONDS_BETWEEN_UPDATES = 30  # of `run.json`, during a fit
 
 
 class Sample(TypedDict):
@@ -45,6 +47,10 @@ class Sample(TypedDict):
 
 class Results(RunCallback):
     """Writes a fit's `config.yaml`, `run.json`, `metrics.csv`, exported model and report to the run's folder."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._next_update = 0.0
 
     def setup(self, *_: object, stage: str) -> None:
         """Refuse generation settings that can't work, if a fit will generate, before any weights load."""
@@ -71,6 +77,17 @@ class Results(RunCallback):
         for path in run.data.self_generated_files:
             write_text(run.folder / path.name, path.read_text(encoding="utf-8"))
         write_run_json(run)
+
+    def between_steps(self, trainer: Trainer) -> None:
+        """Now and then, put the objective's findings into `run.json`, for the report of a live or killed run."""
+        run = self.run
+        if not (run.writes and run.status) or time.monotonic() < self._next_update:
+            return
+        findings = run.module.objective.findings()
+        if any(findings.values()):
+            self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            with suppress(OSError):  # training goes on, and `metrics.csv` has its own warning
+                write_run_json(run)
 
     def on_train_end(self, trainer: Trainer, *_: object) -> None:
         """Save the last checkpoint, export the model, and generate its samples."""

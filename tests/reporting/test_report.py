@@ -40,7 +40,7 @@ def test_users_text_stays_text_and_the_report_needs_no_other_file(llama):
         text in page.text for text in (f"P{SCRIPT}", f"C{SCRIPT}", f"{SCRIPT} row 2: skipped: the text is empty")
     )
     sources = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
-    assert len(sources) == 2 and all(source.startswith("data:image/svg+xml;base64,") for source in sources)
+    assert len(sources) == 4 and all(source.startswith("data:image/svg+xml;base64,") for source in sources)
     svgs = [ElementTree.fromstring(base64.b64decode(source.partition(",")[2])) for source in sources]
     drawn = "".join(text for svg in svgs for text in svg.itertext())
     assert all(text in drawn for text in (f"validation: {SCRIPT}", "Learning rate", "Gradient norm", "Tokens a second"))
