@@ -6,9 +6,11 @@ sequence of its own, so a group may be split over passes. Within a pass, the pre
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import torch
+from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from lit_ft.common.batch import Batch, Encoded, Group, upload
@@ -20,11 +22,13 @@ from lit_ft.compute.output import ModelOutput
 from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.rollouts import RolloutSampler
 from lit_ft.generation.sampler import Sampler, SamplingParams
+from lit_ft.generation.vllm import adapters, client, trial
+from lit_ft.models.spec import ModelSpec
 from lit_ft.objectives.grpo.advantages import RewardScaling, compute_advantages
 from lit_ft.objectives.grpo.experience import Experience, TrainedSample
 from lit_ft.objectives.grpo.failures import CollapseWatch, UnrewardedWatch, non_finite_samples
 from lit_ft.objectives.grpo.groups import Draw, GroupSampler
-from lit_ft.objectives.grpo.loss import clipped_loss, kl_estimate
+from lit_ft.objectives.grpo.loss import clipped_loss, importance_weights, kl_estimate
 from lit_ft.objectives.grpo.monitoring import SHOWN_GROUPS, SignalWatch, has_signal, show_group, statistics_of
 from lit_ft.objectives.objective import Mean, Objective, RunData, Sampling, Term, Terms
 from lit_ft.objectives.step_context import StepContext
@@ -56,6 +60,8 @@ class GRPO(Objective):
         num_iterations: The number of optimizer steps that are taken on each batch of samples.
         epsilon: How far below 1 a token's probability ratio may fall before it is clipped, in the later of those steps.
         epsilon_high: How far above 1 it may rise. The default is `epsilon`.
+        server: The URL of a `vllm serve` with the same base model, which samples in place of this process. It needs
+            LoRA, and must see the run's folder.
     """
 
     rows = "prompts"
@@ -77,6 +83,7 @@ class GRPO(Objective):
         num_iterations: int = 1,
         epsilon: float = 0.2,
         epsilon_high: float | None = None,
+        server: str | None = None,
     ) -> None:
         if isinstance(scale_rewards, bool):
             scale_rewards = "group" if scale_rewards else "none"
@@ -92,6 +99,7 @@ class GRPO(Objective):
         self.num_iterations = num_iterations
         self.epsilon = epsilon
         self.epsilon_high = epsilon_high
+        self.server = server
         self._check_options()
 
         self._reference: Snapshot | None = None
@@ -118,6 +126,8 @@ class GRPO(Objective):
                 raise UsageError(f"GRPO.{name} must be at least {minimum}, not {value}.")
         if not self.temperature > 0:
             raise UsageError("GRPO.temperature must be above 0, or a prompt's samples would all be the same.")
+        if self.server is not None:
+            client.check_url("GRPO.server", self.server)
 
     @property
     def weight_copies(self) -> int:
@@ -139,11 +149,19 @@ class GRPO(Objective):
         """A batch of prompts lasts for as many steps as its samples are trained on."""
         return self.num_iterations
 
+    def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
+        """Refuse a model that the server can't sample for. No other model runs in this process."""
+        if self.server is not None:
+            adapters.check_spec(spec)
+        return []
+
     def check_data(self, data: RunData) -> None:
         """Refuse rewards that can't be loaded or can't score the rows."""
         if self.num_iterations > 1 and data.streaming:
             raise UsageError("A stream's rows come once. Set GRPO.num_iterations=1, or data.streaming=false.")
         self._load_rewards(data)
+        if self.server is not None:
+            client.VllmClient(self.server).models()  # a wrong URL or key shows before the weights load
 
     def _load_rewards(self, data: RunData) -> Rewards:
         """Load and check the rewards. That waits for a run, so that a config can be opened without running its code."""
@@ -155,7 +173,11 @@ class GRPO(Objective):
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
         """Get ready to sample, and take the present weights as the reference unless an earlier fit goes on."""
-        self._sampler = self._group_sampler(LocalSampler(engine), engine, data)
+        sampler: Sampler = LocalSampler(engine)
+        if self.server is not None:
+            lengths = (self.max_completion_length, data.max_length)
+            sampler = trial.connect(self.server, engine, _run_folder(data), self.temperature, *lengths)
+        self._sampler = self._group_sampler(sampler, engine, data)
         self._trainer_state = data.trainer_state
         self._signal_watch = SignalWatch()
         self._collapse_watch = CollapseWatch()
@@ -263,6 +285,10 @@ class GRPO(Objective):
         reported: Terms = {"sampler_gap": ((old_log_probs - sampler_log_probs).abs(), "tokens")}
         if self.num_iterations > 1:
             reported["clipped"] = (is_clipped, "tokens")
+        if self.server is not None:
+            weights = importance_weights(old_log_probs, sampler_log_probs)
+            losses = losses * weights
+            reported["zero_weight"] = (weights == 0, "tokens")
         if reference_log_probs is not None:
             divergences = kl_estimate(log_probs, reference_log_probs) * ratios  # the ratio makes its gradient unbiased
             losses = losses + self.beta * divergences
@@ -308,6 +334,13 @@ class GRPO(Objective):
     def findings(self) -> dict[str, object]:
         """Return a few groups of the first step and of the last, for the report."""
         return {"groups": [*self._first_groups, *self._latest_groups]}
+
+
+def _run_folder(data: RunData) -> Path:
+    """Return the absolute path of the folder of the run that a data module serves."""
+    trainer = cast(LightningDataModule, data).trainer
+    assert trainer is not None
+    return Path(trainer.default_root_dir).resolve()
 
 
 def _validation_seed(prompt: int, sample: int, turn: int) -> tuple[int, ...]:

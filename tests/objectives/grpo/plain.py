@@ -20,12 +20,15 @@ def log_probs_of(model, prompt_ids, completion_ids, temperature):
     return (logits / temperature).log_softmax(-1)[range(len(completion_ids)), completion_ids]
 
 
-def train(model, tokenizer, calls, options, lr):
-    """Take SGD steps on the samples that a `Recorded` reward has seen, with the settings of the objective `options`."""
+def train(model, tokenizer, calls, options, lr, sampler_log_probs=None):
+    """Take SGD steps on the samples that a `Recorded` reward has seen, with the settings of the objective `options`.
+
+    `sampler_log_probs(draw, prompt_ids, ids)` gives what a remote sampler said of its tokens.
+    """
     model.eval()
     start = copy.deepcopy(model)
     optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr)
-    for call in calls:
+    for draw, call in enumerate(calls):
         advantages = advantages_of(call["rewards"], options.num_generations, options.scale_rewards)
         samples = list(zip(map(tokenizer.encode, call["prompts"]), call["completion_ids"], advantages, strict=True))
         if options.mask_truncated_completions:
@@ -40,9 +43,11 @@ def train(model, tokenizer, calls, options, lr):
                 ratio = (new - old.detach()).exp()
                 clipped = ratio.clamp(1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon))
                 gap = reference.detach() - new
-                losses = (
-                    -torch.min(ratio * advantage, clipped * advantage) + options.beta * (gap.exp() - gap - 1) * ratio
-                )
+                losses = -torch.min(ratio * advantage, clipped * advantage)
+                if sampler_log_probs:
+                    weights = old.detach().exp() / torch.tensor(sampler_log_probs(draw, prompt_ids, ids)).exp()
+                    losses = losses * torch.tensor([weight if 0.5 <= weight <= 5 else 0 for weight in weights.tolist()])
+                losses = losses + options.beta * (gap.exp() - gap - 1) * ratio
                 divisor = {
                     "dapo": sum(len(sample[1]) for sample in samples),
                     "grpo": len(ids) * len(advantages),
