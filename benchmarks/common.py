@@ -12,7 +12,7 @@ from pathlib import Path
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("LIT_FT_DATA", ROOT.parent / "shared" / "data"))
-_RESULT_PREFIX = "RESULT "
+RESULT_PREFIX = "RESULT "
 
 
 def rows(path, count):
@@ -52,14 +52,14 @@ def peak_gib():
 def report(**figures):
     """Print a child process's figures and its peak memory, for `run_in_child_process` to read in the parent."""
     line = json.dumps({"peak_gib": peak_gib(), **figures})
-    print(f"{_RESULT_PREFIX}{line}\n", end="", flush=True)  # one write, so that two ranks' lines can't mix
+    print(f"{RESULT_PREFIX}{line}\n", end="", flush=True)  # one write, so that two ranks' lines can't mix
 
 
 def run_in_child_process(script, *arguments):
     """Run a script in a child process, and return the figures of each call that it or its ranks make to `report`."""
     child = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True)
-    result_lines = [line for line in child.stdout.splitlines() if line.startswith(_RESULT_PREFIX)]
-    results = [json.loads(line.removeprefix(_RESULT_PREFIX)) for line in result_lines]
+    result_lines = [line for line in child.stdout.splitlines() if line.startswith(RESULT_PREFIX)]
+    results = [json.loads(line.removeprefix(RESULT_PREFIX)) for line in result_lines]
     if child.returncode or not results:
         sys.exit(f"{arguments} failed:\n{child.stderr[-3000:]}")
 

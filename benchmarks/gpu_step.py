@@ -26,14 +26,23 @@ MODELS = {
         "tie_word_embeddings": True,
     },
     "8B": {**LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "tiny": {**LLAMA, "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2},
+    "tiny": {
+        **LLAMA,
+        "vocab_size": 1024,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
 }
 # The length of the prefix that all examples share, then the range of lengths of the rest of a prompt and of an answer.
 WORKLOADS = {"maths": (1, (40, 100), (60, 220)), "tools": (1000, (10, 30), (20, 40))}
 TOKEN_IDS = 1000  # the data uses only the ids below this
 END_TOKEN = 0
 WARM_UP_STEPS = 3
-PEER_PASS_TOKENS = 8192  # the peer splits a step into forward passes of about this size
+# The peer splits a step into forward passes of up to about this size, which fit in 80 GB.
+PEER_PASS_TOKENS = {"1B": 8192, "8B": 4608, "tiny": 8192}
 
 
 def random_steps(workload, args):
@@ -79,8 +88,8 @@ class Stopwatch:
         self.workloads = iter(WORKLOADS)
         self.step_ends = []
 
-    def step_ended(self):
-        """Note the time, and after a workload's last step report it and start on the next workload."""
+    def step_ended(self, **facts):
+        """Note the time, and after a workload's last step report it with these facts and start on the next one."""
         import torch
 
         on_gpu = self.args.device == "cuda"
@@ -92,12 +101,13 @@ class Stopwatch:
             torch.cuda.reset_peak_memory_stats()
         if len(self.step_ends) == WARM_UP_STEPS + self.args.steps:
             step_seconds = np.diff(self.step_ends[WARM_UP_STEPS - 1 :]).tolist()
-            report(model=self.model_name, workload=next(self.workloads), seconds=statistics.median(step_seconds))
+            case = {"model": self.model_name, "workload": next(self.workloads), "contender": self.args.contender}
+            report(**case, seconds=statistics.median(step_seconds), **facts)
             self.step_ends = []
 
 
 def number_tokenizer():
-    """Return a tokenizer that reads the word "17" as token 17, so that token ids can be args to lit-ft as text."""
+    """Return a tokenizer that reads the word "17" as token 17, so that token ids can be given to lit-ft as text."""
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -116,8 +126,8 @@ def run_lit_ft(name, steps, args):
     stopwatch = Stopwatch(name, args)
 
     class Clock(Callback):
-        def on_train_batch_end(self, *_):
-            stopwatch.step_ended()
+        def on_train_batch_end(self, trainer, module, *_):
+            stopwatch.step_ended(route=module.network.route.name)
 
     tokenizer = number_tokenizer()
     rows = [
@@ -188,7 +198,7 @@ def run_peer(name, steps, args):
     for step in steps:
         examples = [peer_example(prompt, answer) for prompt, answer in step]
         trained_tokens = sum(len(answer) + 1 for _, answer in step)
-        passes = math.ceil(count_tokens(step) / PEER_PASS_TOKENS)
+        passes = math.ceil(count_tokens(step) / PEER_PASS_TOKENS[name])
         for start in range(passes):
             batch = transformers.BatchEncoding(flatten(examples[start::passes])).to(args.device)
             with torch.autocast(args.device, torch.bfloat16), disable_input_dtype_casting(model):

@@ -6,6 +6,7 @@ import torch
 from lit_ft.compute.cuda import graphs
 from lit_ft.generation.cache import KERNEL_PAGE, PAGE
 from tests.generation.test_decoding import ALL_LINEAR, decoding_error, error_of, perturbed, with_4_bit_weights
+from tests.gpu import copied_pages
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stand_in]
 
@@ -47,8 +48,17 @@ def test_a_step_gives_the_models_own_logits(family, lora, suits_flash, suits_gra
 
 
 def test_a_step_on_4_bit_weights_gives_the_logits_of_the_layers_own_code(device, replays):
+    pytest.importorskip("bitsandbytes")
     has_flash, options = options_for(device)
     module = with_4_bit_weights()
     error, _ = decoding_error(module, None, devices=1, **options)
+    assert error < 0.01
+    assert len(replays) == (5 if has_flash else 0)
+
+
+def test_copied_pages_can_take_the_place_of_the_paged_kernel(device, replays):
+    has_flash, options = options_for(device)
+    with copied_pages.copying_pages(True):
+        error, _ = error_of(perturbed("mistral", {"max_position_embeddings": 1024}), devices=1, **options)
     assert error < 0.01
     assert len(replays) == (5 if has_flash else 0)

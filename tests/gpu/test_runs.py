@@ -10,7 +10,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
 
 from lit_ft import EWC, CausalLM, Checkpoints, FineTuneData, LwF, MultimodalLM
+from lit_ft.compute.network import Route
 from tests import reference, tiny, tiny_vision
+from tests.compute.test_routes import FAULTS, with_packed_gradient
 from tests.training.helpers import KillAt, Killed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_plots")]
@@ -103,6 +105,13 @@ def test_fp32_gives_the_plain_loops_update(runs, family):
 def test_bf16_follows_the_plain_loops_update(runs, family, lora):
     has_experts = "num_local_experts" in tiny.FAMILIES[family]  # rounding sends a few tokens to other experts
     assert runs.update_error(family, "bf16-mixed", lora) < (0.2 if has_experts else 0.06)
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_the_16_bit_trial_catches_a_gradient_that_is_a_tenth_off(runs, fault):
+    module = CausalLM(with_packed_gradient(FAULTS.get(fault, torch.clone)), tokenizer=tiny.tokenizer())
+    runs.trainer("bf16-mixed").fit(module, FineTuneData(tiny.rows(2)))
+    assert module.network.route is (Route.PADDED if fault else Route.PACKED)
 
 
 @pytest.mark.stand_in

@@ -90,10 +90,21 @@ def _out_of_pages(key: Tensor, value: Tensor, block_table: Tensor, lengths: Tens
     return [*(pool[block_table].flatten(1, 2)[is_used] for pool in (key, value)), bounds]
 
 
+def _used_keys(key: Tensor, value: Tensor, bounds: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Return the first `lengths` keys and values of each sequence's range, laid end to end, and their bounds."""
+    _require(bounds.dtype == lengths.dtype == torch.int32, "needs bounds and seqused_k in int32.")
+    used = torch.cat(
+        [start + torch.arange(length) for start, length in zip(bounds.tolist(), lengths.tolist(), strict=False)]
+    )
+    return [key[used], value[used], torch.cat([lengths.new_zeros(1), lengths.cumsum(0).int()])]
+
+
 def forward(query, key, value, *arguments, scale=None, window_size_left=None, window_size_right=None, **paging):
     """Return the output, its log-sum-exp as (heads, tokens), two tensors of dropout state and an empty debug mask."""
     *layout, dropout, is_causal, _ = arguments
-    if paging:
+    if paging.keys() == {"seqused_k"}:
+        key, value, layout[1] = _used_keys(key, value, layout[1], paging["seqused_k"])
+    elif paging:
         _require(paging.keys() == {"block_table", "seqused_k"}, f"has no {sorted(paging)} on the stand-in.")
         key, value, layout[1] = _out_of_pages(key, value, paging["block_table"], paging["seqused_k"])
     _check(query, key, value, layout, dropout)
