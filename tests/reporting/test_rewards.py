@@ -101,6 +101,6 @@ def test_the_report_shows_groups_whole_and_as_text():
     assert "script" not in {tag for tag, _ in page.tags}
     assert all(f"{letter}{SCRIPT}" in page.text for letter in "PTE")
     early, _, late = page.text.partition("Groups after 1,200 steps")
-    assert early.index("best\\x00") < early.index("sampled 2 times") < early.index("start <") < early.index("unscored")
+    assert early.index("sampled 2 times") < early.index("best\\x00") < early.index("start <") < early.index("unscored")
     assert long_text in early.replace(f"{len(long_text) - 700:,} more characters", "")
     assert "no signal" in late and "no signal" not in early
