@@ -51,6 +51,13 @@ class PlannedData(StagedData):
             return 0
         return _DEFAULT_REPLAY_SHARE if self.replay_share is None else self.replay_share
 
+    def connect(self, model: HasInputSpec, default_tokenizer: str | None = None) -> None:
+        """Learn what encoding needs to know of a model, and which tools its objective offers in prompts."""
+        super().connect(model, default_tokenizer)
+        if self.spec.rows == "prompts":
+            offered_tools = self._trained_module.objective.offered_tools(self.spec.tokenizer)
+            self.spec = replace(self.spec, offered_tools=offered_tools)
+
     def plan(self, step_size: int) -> Plan:
         """Return the order of the training and replay examples, for steps of this many over all ranks."""
         sets = self.sets["train"]

@@ -27,13 +27,19 @@ class Rollout:
     """The sampler's log-probability of each token that the model chose."""
     is_truncated: bool
     """Whether the sample ran out of tokens before the model ended it."""
+    replaced_prompt_tokens: int = 0
+    """How many of the prompt's last tokens these replace, because an environment's observation goes before those."""
+    failed_calls: list[bool] | None = None
+    """Whether each tool call that was run has failed, or None if the sample had no tools or environment."""
 
     def after(self, prompt: Encoded) -> Encoded:
         """Return the prompt and these tokens as one sequence, with labels on those that the model chose."""
         pairs = zip(self.token_ids, self.is_sampled, strict=True)
         labels = [token if is_sampled else IGNORE for token, is_sampled in pairs]
-        extras = {name: values + [0] * len(labels) for name, values in prompt.extras.items()}
-        return Encoded(prompt.id, prompt.input_ids + self.token_ids, prompt.labels + labels, extras, prompt.images)
+        kept = len(prompt.input_ids) - self.replaced_prompt_tokens
+        extras = {name: values[:kept] + [0] * len(labels) for name, values in prompt.extras.items()}
+        input_ids = prompt.input_ids[:kept] + self.token_ids
+        return Encoded(prompt.id, input_ids, prompt.labels[:kept] + labels, extras, prompt.images)
 
 
 @dataclass
@@ -49,6 +55,8 @@ class Answer:
     """The cells of the row."""
     prediction: Prediction
     """The sample and the row's target, parsed as `test` parses them."""
+    environment: object = None
+    """The environment in which the sample has acted, if it had one."""
 
 
 class RolloutSampler:

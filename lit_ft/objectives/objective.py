@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
-from transformers import TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 from lit_ft.common.batch import Batch, Encoded, Group
 from lit_ft.compute.engine import Engine
@@ -17,6 +17,7 @@ from lit_ft.compute.head import LogitSum
 from lit_ft.compute.output import ModelOutput
 from lit_ft.models.spec import ModelSpec
 from lit_ft.objectives.step_context import StepContext
+from lit_ft.processing.tool_turns import OfferedTools
 
 Term = tuple[Tensor | LogitSum, str]
 """Values to sum, and the name of the step's total that divides the sum, such as `tokens` or `pairs`."""
@@ -107,6 +108,13 @@ class Objective:
         This is called before any weights load, and may refuse the trained model.
         """
         return []
+
+    def offered_tools(self, tokenizer: PreTrainedTokenizerBase) -> OfferedTools | None:
+        """Return the tools that rows of `prompts` must show, if the objective runs the model's calls.
+
+        This is called before the rows are encoded, and may refuse the tokenizer's chat template.
+        """
+        return None
 
     def check_data(self, data: RunData) -> None:
         """Refuse training data that the objective can't use. A fit calls this before any weights load."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.processing.images import Vision
+from lit_ft.processing.tool_turns import OfferedTools
 
 
 @dataclass
@@ -24,3 +25,5 @@ class InputSpec:
     """The degree of sequence parallelism: how many ranks split the same examples' tokens between them."""
     kept_columns: Sequence[str] = ()
     """The columns whose cells the objective wants in `Encoded.columns`. See `Objective.columns`."""
+    offered_tools: OfferedTools | None = None
+    """The tools that a data module's prompts show in place of their rows' own, if the objective runs the calls."""

@@ -86,12 +86,12 @@ class Rewards:
             return [], {}
 
         log = _Log()
-        context = _call_context(columns, state, log)
+        context = _call_context(answers, columns, state, log)
         futures = [_start(reward, answers, context) for reward in self._rewards]
         values_by_name = {}
         for reward, future in zip(self._rewards, futures, strict=True):
             if (error := future.exception()) is not None:
-                rows = _find_failing_row(reward, answers, _call_context(columns, state, _Log()))
+                rows = _find_failing_row(reward, answers, columns, state)
                 raise UsageError(f"The reward {reward.name} failed on {rows}: {describe_failure(error)}.") from error
             values_by_name[reward.name] = reward.read(future.result(), answers)
 
@@ -107,8 +107,11 @@ class Rewards:
         return math.fsum(terms) if terms else None
 
 
-def _call_context(columns: Collection[str], state: TrainerState, log: _Log) -> CallContext:
-    return CallContext(columns, {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric})
+def _call_context(answers: Sequence[Answer], columns: Collection[str], state: TrainerState, log: _Log) -> CallContext:
+    arguments: dict[str, object] = {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
+    if answers[0].environment is not None:
+        arguments["environments"] = [answer.environment for answer in answers]
+    return CallContext(columns, arguments)
 
 
 def _start(reward: Reward, answers: Sequence[Answer], context: CallContext) -> Future[object]:
@@ -124,10 +127,11 @@ def _start(reward: Reward, answers: Sequence[Answer], context: CallContext) -> F
     return future
 
 
-def _find_failing_row(reward: Reward, answers: Sequence[Answer], context: CallContext) -> str:
+def _find_failing_row(reward: Reward, answers: Sequence[Answer], columns: Collection[str], state: TrainerState) -> str:
     """Call a reward that has failed again for one row after another, and return words for the first that fails."""
     for _, of_row in itertools.groupby(answers, lambda answer: answer.prediction.id):
         row_answers = list(of_row)
+        context = _call_context(row_answers, columns, state, _Log())
         if _start(reward, row_answers, context).exception() is not None:
             return describe_rows(row_answers)
     return describe_rows(answers)

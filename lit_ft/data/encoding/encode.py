@@ -8,6 +8,7 @@ loss compares, such as the two of a preference pair. Most groups are a single se
 import dataclasses
 
 from lit_ft.common.batch import IGNORE
+from lit_ft.common.errors import UsageError
 from lit_ft.data.encoding.encoded_row import EncodedRow, TooLong
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.prefill import join_prefill
@@ -29,9 +30,12 @@ class Encoder:
     """
 
     def __init__(self, spec: InputSpec, max_length: int, window: int, long_rows: str, raw_prompts: bool) -> None:
+        if raw_prompts and spec.offered_tools is not None:
+            raise UsageError("Tools and environments need the chat template. Remove data.raw_prompts.")
         self.tokenizer = spec.tokenizer
         self.vision = spec.vision
         self.stop_ids = spec.stop_ids
+        self.offered_tools = spec.offered_tools
         self.max_length = max_length
         self.window = window
         self.long_rows = long_rows

@@ -32,6 +32,7 @@ from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.images import check_image_markers, read_images
 from lit_ft.data.encoding.kept_columns import all_cells, kept_cells
 from lit_ft.data.encoding.messages import is_dialogue
+from lit_ft.data.encoding.offered_tools import offer_tools
 from lit_ft.data.encoding.store import EncodedSet
 from lit_ft.data.encoding.values import Cells, VerbatimDict, VerbatimList, normalize_name
 from lit_ft.data.encoding.workers import parallel_map
@@ -171,6 +172,7 @@ class DatasetEncoder:
             image_inputs,
             [self.columns, self.skip_bad_rows, self.prompts_only, self.row_kind, self.is_scored],
             list(self.kept_columns),
+            repr(encoder.offered_tools),  # as text, since the order of a schema's keys counts
         ]
         key_text = json.dumps(key_inputs, sort_keys=True, default=str)
         return hashlib.sha256(key_text.encode()).hexdigest()[:_CACHE_KEY_LENGTH]
@@ -315,6 +317,8 @@ class DatasetEncoder:
             kept = kept_cells(named_cells, self.kept_columns, cells.read)
         _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
         _add_distinct(summary.mapped_columns, cells.mapped)
+        if takes_prompts and self.encoder.offered_tools is not None and example.text is None:
+            offer_tools(example, self.encoder.offered_tools, kept)
         return example, kept
 
     def _read_images(self, example: Example, row: Row, image_stamps: FileStamps) -> None:

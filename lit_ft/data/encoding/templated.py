@@ -17,8 +17,9 @@ from lit_ft.data.encoding.encoded_row import EncodedRow, Exchange, append_exchan
 from lit_ft.data.encoding.example import Example
 from lit_ft.data.encoding.images import expand_image_markers
 from lit_ft.data.encoding.prefill import move_prefill_to_prompt
-from lit_ft.data.encoding.tokens import BoundaryTokens, ControlTokens, IncrementalTokenizer
+from lit_ft.data.encoding.tokens import BoundaryTokens, IncrementalTokenizer
 from lit_ft.processing.chat import QUESTION, REPLY, Chat
+from lit_ft.processing.control_tokens import ControlTokens
 from lit_ft.processing.images import IMAGE_MARKER
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.processing.reasoning import Reasoning

@@ -2,23 +2,21 @@
 
 import bisect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from lit_ft.data.encoding.example import RowError
-from lit_ft.processing.chat import any_of, start_ids
+from lit_ft.processing.chat import start_ids
+from lit_ft.processing.control_tokens import ControlTokens, UnencodableText, has_stand_in
 
 # A tokenizer takes over a hundred bytes of memory for each character, so a longer text is tokenized in pieces.
 _MAX_CHARACTERS_AT_ONCE = 2**20
 _MIN_PIECE_CHARACTERS = _MAX_CHARACTERS_AT_ONCE // 8
 # Where tokenizers split a text anyway, the best first: before a space between words, and before a line.
 _PIECE_BOUNDARIES = (re.compile(r"\b \b"), re.compile(r"(?<=\n)\w"))
-# The plain word that stands in for a control token inside a message. It holds the token's id.
-_STAND_IN = re.compile(r"Zq7token(\d+)qZ")
 
 
 class BoundaryTokens:
@@ -40,63 +38,6 @@ class BoundaryTokens:
         if ids[-1:] == [eos_id]:
             return ids
         return [*ids, eos_id]
-
-
-class ControlTokens:
-    """The tokens that structure a dialogue, such as `<|im_end|>`, and the means to keep them out of messages.
-
-    A message that quotes one must not be encoded as that token. So the quote is replaced by a stand-in word while the
-    template renders the dialogue, and each stand-in is then encoded as the ordinary characters of its token.
-    """
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, ids: Mapping[str, int]) -> None:
-        self.tokenizer = tokenizer
-        self.ids = ids
-        """The id of each control token, by its text."""
-        self.pattern = any_of(ids)
-        """A regular expression that matches the text of any control token."""
-        self._token_of_id = {token_id: token for token, token_id in ids.items()}
-
-    def escape(self, value: object, escaped_tokens: set[str], allowed: Sequence[str] = ()) -> Any:
-        """Return a copy of a text, list or mapping in which stand-ins replace the control tokens that aren't `allowed`.
-
-        Each token that was replaced is added to `escaped_tokens`.
-        """
-
-        def stand_in_for(match: re.Match[str]) -> str:
-            token = match[0]
-            if token in allowed:
-                return token
-            escaped_tokens.add(token)
-            return f"Zq7token{self.ids[token]}qZ"
-
-        def escape_nested(nested: object) -> object:
-            if isinstance(nested, str):
-                return self.pattern.sub(stand_in_for, nested)
-            if isinstance(nested, Mapping):
-                return {escape_nested(key): escape_nested(child) for key, child in nested.items()}
-            if isinstance(nested, list | tuple):
-                return [escape_nested(child) for child in nested]
-            return nested
-
-        return escape_nested(value)
-
-    def unescape(self, text: str) -> str:
-        """Return a text with each stand-in replaced by the text of its control token."""
-        return _STAND_IN.sub(lambda match: self._token_of_id.get(int(match[1]), match[0]), text)
-
-    def encode_with_stand_ins(self, text: str) -> list[int]:
-        """Tokenize a text, writing each stand-in as the ordinary characters of its control token."""
-        # transformers marks the tokens to spell out with two private-use characters. Marking no token at all changes
-        # the text only if it has those characters itself.
-        if mark_control_tokens(text, any_of(())) != text:
-            raise RowError("has both a control token and the character U+F0000 or U+F0001, which can't be encoded")
-
-        marked_text = _STAND_IN.sub(lambda match: mark_control_tokens(self.unescape(match[0]), self.pattern), text)
-        try:
-            return encode_marked_chat(self.tokenizer, marked_text)
-        except ValueError:
-            raise RowError("has a control token in a message, and the tokenizer can't write that as text") from None
 
 
 class _Anchor(NamedTuple):
@@ -209,9 +150,11 @@ class IncrementalTokenizer:
         if len(text) > _MAX_CHARACTERS_AT_ONCE:
             return self._encode_in_pieces(text)
         try:
-            if self._has_stand_ins and _STAND_IN.search(text):
+            if self._has_stand_ins and has_stand_in(text):
                 return self._control_tokens.encode_with_stand_ins(text)
             return self._control_tokens.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        except UnencodableText as error:
+            raise RowError(str(error)) from None
         except TypeError:
             raise RowError("the text has half of a Unicode character (a lone surrogate)") from None
 

@@ -6,8 +6,9 @@ from lit_ft.common.batch import IGNORE, Encoded, FieldValue
 from lit_ft.data.encoding.encoded_row import EncodedRow, Exchange, TooLong, append_exchange, build_row, prompt_sequence
 from lit_ft.data.encoding.example import Example, RowError
 from lit_ft.data.encoding.images import expand_image_markers
-from lit_ft.data.encoding.tokens import BoundaryTokens, ControlTokens, IncrementalTokenizer
+from lit_ft.data.encoding.tokens import BoundaryTokens, IncrementalTokenizer
 from lit_ft.processing.chat import Chat
+from lit_ft.processing.control_tokens import ControlTokens
 from lit_ft.processing.images import IMAGE_MARKER
 from lit_ft.processing.inputs import InputSpec
 

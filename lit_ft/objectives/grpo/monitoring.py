@@ -37,7 +37,18 @@ def statistics_of(draw: Draw) -> dict[str, Mean]:
         "completion_length": _mean(lengths),
         "truncated": _mean(sample.rollout.is_truncated for sample in samples),
         "entropy": Mean(surprise, sum(lengths)),
+        **_tool_statistics(samples),
     }
+
+
+def _tool_statistics(samples: Sequence[Sample]) -> dict[str, Mean]:
+    """Return the calls for each sample if the samples had tools, and the share of failed calls if there were any."""
+    by_sample = [sample.rollout.failed_calls for sample in samples if sample.rollout.failed_calls is not None]
+    means = {
+        "tool_calls": _mean(map(len, by_sample)),
+        "tool_failures": _mean(has_failed for calls in by_sample for has_failed in calls),
+    }
+    return {name: mean for name, mean in means.items() if mean.size}
 
 
 def _mean(values: Iterable[float | None]) -> Mean:

@@ -6,12 +6,15 @@ sequence of its own, so a group may be split over passes. Within a pass, the pre
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.batch import Batch, Encoded, Group, upload
 from lit_ft.common.errors import UsageError, check_choice
@@ -19,9 +22,11 @@ from lit_ft.common.options import as_list, run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import Snapshot
 from lit_ft.compute.output import ModelOutput
+from lit_ft.generation.episodes import EpisodeSampler, TurnLimits
 from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.rollouts import RolloutSampler
 from lit_ft.generation.sampler import Sampler, SamplingParams
+from lit_ft.generation.toolbox import Toolbox
 from lit_ft.generation.vllm import adapters, client, trial
 from lit_ft.models.spec import ModelSpec
 from lit_ft.objectives.grpo.advantages import RewardScaling, compute_advantages
@@ -32,7 +37,10 @@ from lit_ft.objectives.grpo.loss import clipped_loss, importance_weights, kl_est
 from lit_ft.objectives.grpo.monitoring import SHOWN_GROUPS, SignalWatch, has_signal, show_group, statistics_of
 from lit_ft.objectives.objective import Mean, Objective, RunData, Sampling, Term, Terms
 from lit_ft.objectives.step_context import StepContext
+from lit_ft.processing.chat import Chat
+from lit_ft.processing.tool_turns import OfferedTools, ToolTurns
 from lit_ft.reporting.rewards import ShownGroup
+from lit_ft.rewards.environments import EnvironmentReward
 from lit_ft.rewards.scoring import Rewards
 
 _VALIDATION_SEED = 2**32 - 1  # where a training sample's seed has its step
@@ -46,10 +54,10 @@ class GRPO(Objective):
 
     Args:
         reward_funcs: One reward or several. Each is a function in TRL's form, its import path, `file.py:name`, or the
-            name of a built-in score, such as `exact_match` or `math`.
+            name of a built-in score, such as `exact_match` or `math`. An environment's `get_reward` is one more.
         reward_weights: The weight of each reward in their sum. By default all are 1.
         num_generations: The number of samples of each prompt.
-        max_completion_length: The most tokens of a sample.
+        max_completion_length: The most tokens of a sample, with all its turns and tools' results.
         temperature: What the logits are divided by, in sampling and in the loss.
         beta: The weight of the KL divergence from the model as the fit found it. At 0 there is no reference model.
         scale_rewards: Divide advantages by the standard deviation of the `group`'s rewards, of the whole `batch`'s, or
@@ -60,6 +68,13 @@ class GRPO(Objective):
         num_iterations: The number of optimizer steps that are taken on each batch of samples.
         epsilon: How far below 1 a token's probability ratio may fall before it is clipped, in the later of those steps.
         epsilon_high: How far above 1 it may rise. The default is `epsilon`.
+        tools: The functions that the model may call, each with type hints and a docstring, or named as `file.py:name`.
+        environment_factory: A class, or a function, that makes an environment for a sample. That has `reset(**row)` and
+            perhaps `get_reward()`, and its other public methods are tools. With a map of several, each row names its
+            own in the column `environment`.
+        max_tool_calling_iterations: The most turns whose calls are run. By default only the tokens are limited.
+        tool_timeout: The seconds after which a call gives the model an error. At 0 there is no limit, and tools
+            that aren't `async` run one after another in the main thread.
         server: The URL of a `vllm serve` with the same base model, which samples in place of this process. It needs
             LoRA, and must see the run's folder.
     """
@@ -70,7 +85,7 @@ class GRPO(Objective):
 
     def __init__(
         self,
-        reward_funcs: list[str | Callable[..., object]] | str | Callable[..., object],
+        reward_funcs: list[str | Callable[..., object]] | str | Callable[..., object] | None = None,
         reward_weights: list[float] | None = None,
         *,
         num_generations: int = 8,
@@ -83,6 +98,10 @@ class GRPO(Objective):
         num_iterations: int = 1,
         epsilon: float = 0.2,
         epsilon_high: float | None = None,
+        tools: list[str | Callable[..., object]] | str | Callable[..., object] | None = None,
+        environment_factory: dict[str, str | Callable[..., object]] | str | Callable[..., object] | None = None,
+        max_tool_calling_iterations: int | None = None,
+        tool_timeout: float = 60.0,
         server: str | None = None,
     ) -> None:
         if isinstance(scale_rewards, bool):
@@ -99,6 +118,10 @@ class GRPO(Objective):
         self.num_iterations = num_iterations
         self.epsilon = epsilon
         self.epsilon_high = epsilon_high
+        self.tools: list[str | Callable[..., object]] = as_list(tools)
+        self.environment_factory = environment_factory or None
+        self.max_tool_calling_iterations = max_tool_calling_iterations
+        self.tool_timeout = tool_timeout
         self.server = server
         self._check_options()
 
@@ -111,7 +134,8 @@ class GRPO(Objective):
         """Refuse options that are out of range or don't fit together."""
         check_choice("GRPO.scale_rewards", self.scale_rewards, ("group", "batch", "none"))
         check_choice("GRPO.loss_type", self.loss_type, ("dapo", "grpo", "dr_grpo"))
-        if not self.reward_funcs or not all(isinstance(spec, str) or callable(spec) for spec in self.reward_funcs):
+        may_have_reward = self.reward_funcs or self.environment_factory
+        if not may_have_reward or not all(isinstance(spec, str) or callable(spec) for spec in self.reward_funcs):
             raise UsageError("GRPO.reward_funcs needs a reward or a list of them, such as exact_match or file.py:name.")
         weights = self.reward_weights
         if weights is not None and (len(weights) != len(self.reward_funcs) or not all(map(math.isfinite, weights))):
@@ -120,12 +144,16 @@ class GRPO(Objective):
         minimums = {"num_generations": 2, "max_completion_length": 1, "num_iterations": 1, "beta": 0, "epsilon": 0}
         if self.epsilon_high is not None:
             minimums["epsilon_high"] = 0
+        if self.max_tool_calling_iterations is not None:
+            minimums["max_tool_calling_iterations"] = 0
         for name, minimum in minimums.items():
             value = getattr(self, name)
             if value is None or not value >= minimum:
                 raise UsageError(f"GRPO.{name} must be at least {minimum}, not {value}.")
         if not self.temperature > 0:
             raise UsageError("GRPO.temperature must be above 0, or a prompt's samples would all be the same.")
+        if self.tool_timeout is None or not 0 <= self.tool_timeout < math.inf:
+            raise UsageError(f"GRPO.tool_timeout must be seconds, or 0 for no limit, not {self.tool_timeout}.")
         if self.server is not None:
             client.check_url("GRPO.server", self.server)
 
@@ -155,6 +183,19 @@ class GRPO(Objective):
             adapters.check_spec(spec)
         return []
 
+    @cached_property
+    def _toolbox(self) -> Toolbox | None:
+        """The tools and environments, if there are any. Like the rewards, they are loaded only for a run."""
+        return Toolbox(self.tools, self.environment_factory) if self.tools or self.environment_factory else None
+
+    def offered_tools(self, tokenizer: PreTrainedTokenizerBase) -> OfferedTools | None:
+        """Return the schemas of the tools, and refuse a chat template with which they can't be called."""
+        if self._toolbox is None:
+            return None
+        if any(self._toolbox.offered.values()):
+            ToolTurns(tokenizer).check()
+        return self._toolbox.offered
+
     def check_data(self, data: RunData) -> None:
         """Refuse rewards that can't be loaded or can't score the rows."""
         if self.num_iterations > 1 and data.streaming:
@@ -165,10 +206,16 @@ class GRPO(Objective):
 
     def _load_rewards(self, data: RunData) -> Rewards:
         """Load and check the rewards. That waits for a run, so that a config can be opened without running its code."""
-        rewards = Rewards(self.reward_funcs, self.reward_weights, "GRPO.reward_funcs")
+        environment_types = [] if self._toolbox is None else self._toolbox.environment_types
+        own_rewards = [EnvironmentReward(kind) for kind in environment_types if hasattr(kind, "get_reward")]
+        if not (self.reward_funcs or own_rewards):
+            raise UsageError("GRPO has no reward. Set GRPO.reward_funcs, or give the environment a get_reward method.")
+        weights = self.reward_weights and self.reward_weights + [1.0] * len(own_rewards)
+        rewards = Rewards([*self.reward_funcs, *own_rewards], weights or None, "GRPO.reward_funcs")
+
         contents = data.prompt_contents()
         if contents.columns:
-            rewards.check(contents.columns, contents.has_targets)
+            rewards.check(contents.columns | ({"environments"} if environment_types else set()), contents.has_targets)
         return rewards
 
     def setup(self, engine: Engine, data: RunData, is_new_fit: bool) -> None:
@@ -192,7 +239,14 @@ class GRPO(Objective):
     def _group_sampler(self, sampler: Sampler, engine: Engine, data: RunData) -> GroupSampler:
         """Return what draws groups from `sampler` and scores them."""
         params = SamplingParams(max_new_tokens=self.max_completion_length, temperature=self.temperature)
-        rollouts = RolloutSampler(sampler, engine.spec.tokenizer, params, data.max_length)
+        tokenizer = engine.spec.tokenizer
+        if self._toolbox is None:
+            rollouts = RolloutSampler(sampler, tokenizer, params, data.max_length)
+        else:
+            params = replace(params, stop_token_ids=tuple(Chat(tokenizer).stop_ids(engine.network.model)))
+            max_length = data.max_length or engine.spec.source.context_length
+            limits = TurnLimits(self.max_tool_calling_iterations, self.tool_timeout or None)
+            rollouts = EpisodeSampler(sampler, tokenizer, params, max_length, self._toolbox, limits, engine.backend)
         return GroupSampler(rollouts, self._load_rewards(data), self.num_generations, engine.backend)
 
     def sample_group(self, engine: Engine, data: RunData, prompt: Encoded) -> ShownGroup:
