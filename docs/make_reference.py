@@ -24,6 +24,7 @@ SECTIONS = {
     "`SimPO`": lit_ft.SimPO,
     "`KTO`": lit_ft.KTO,
     "`Distill`": lit_ft.Distill,
+    "`GRPO`": lit_ft.GRPO,
     "`EWC`": lit_ft.EWC,
     "`LwF`": lit_ft.LwF,
     "`EarlyStopWithRestart`": lit_ft.EarlyStopWithRestart,

@@ -6,6 +6,7 @@ The *plan* says which examples make up each optimizer step. `StagedData` has the
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol, cast
 
 from transformers import TrainerState
@@ -188,6 +189,11 @@ class PlannedData(StagedData):
             state.max_steps = cast(int, trainer.estimated_stepping_batches)
             state.epoch = step * trainer.accumulate_grad_batches / trainer.num_training_batches
         return state
+
+    def run_folder(self) -> Path:
+        """Return the run's folder, as an absolute path."""
+        assert self.trainer is not None
+        return Path(self.trainer.default_root_dir).resolve()
 
     @property
     def pad_id(self) -> int:

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -62,6 +63,9 @@ class RunData(Protocol):
 
     def trainer_state(self) -> TrainerState:
         """Return how far the run has come, in the form that TRL gives to reward functions."""
+
+    def run_folder(self) -> Path:
+        """Return the run's folder, as an absolute path."""
 
     def all_batches(self, kind: str) -> Iterable[Batch]:
         """Return this rank's share of all the rows of one kind that a run or a later test will score."""

@@ -8,11 +8,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -223,7 +221,7 @@ class GRPO(Objective):
         sampler: Sampler = LocalSampler(engine)
         if self.server is not None:
             lengths = (self.max_completion_length, data.max_length)
-            sampler = trial.connect(self.server, engine, _run_folder(data), self.temperature, *lengths)
+            sampler = trial.connect(self.server, engine, data.run_folder(), self.temperature, *lengths)
         self._sampler = self._group_sampler(sampler, engine, data)
         self._trainer_state = data.trainer_state
         self._signal_watch = SignalWatch()
@@ -388,13 +386,6 @@ class GRPO(Objective):
     def findings(self) -> dict[str, object]:
         """Return a few groups of the first step and of the last, for the report."""
         return {"groups": [*self._first_groups, *self._latest_groups]}
-
-
-def _run_folder(data: RunData) -> Path:
-    """Return the absolute path of the folder of the run that a data module serves."""
-    trainer = cast(LightningDataModule, data).trainer
-    assert trainer is not None
-    return Path(trainer.default_root_dir).resolve()
 
 
 def _validation_seed(prompt: int, sample: int, turn: int) -> tuple[int, ...]:

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback
 from peft import PeftModel
 
-from lit_ft import CausalLM, Checkpoints, FineTuneData, UsageError
+from lit_ft import GRPO, CausalLM, Checkpoints, FineTuneData, UsageError
 from lit_ft.generation.vllm import client
 from lit_ft.reporting.history import History
 from tests import processes, reference, tiny
-from tests.objectives.grpo import plain
+from tests.objectives.grpo import caller, plain
 from tests.objectives.grpo.fake_vllm import FakeVllm, error, serving
 from tests.objectives.grpo.helpers import LR, PROMPTS, SGD, fit, objective
 from tests.objectives.grpo.rewards import Recorded, graded
@@ -94,6 +94,19 @@ def test_the_present_weights_sample_after_a_kill_and_as_an_average(talker, monke
     assert tiny.largest_difference(validation, last_step) > 1e-2
     assert list(server.loaded) == ["anothers"] and not Path("run/.vllm").exists()
     assert not any(b"secret" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
+@slow
+def test_all_turns_of_a_step_are_sampled_by_one_version(tmp_path):
+    base = caller.save(tmp_path / "caller")
+    with serving(base, max_model_len=512) as server:
+        options = {"num_generations": 3, "max_completion_length": 40, "server": server.url}
+        grpo = GRPO(graded, tools=caller.echo, **options)
+        fit(base, grpo, PROMPTS[:2], "run", model=LORA, data={"batch_size": 1})
+
+    trial_versions = 2
+    assert len(server.engines) == trial_versions + 2
+    assert sum(logged("run", "train/tool_calls")) > 0 and max(logged("run", "train/sampler_gap")) < 1e-4
 
 
 @slow
