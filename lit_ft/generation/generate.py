@@ -32,7 +32,7 @@ from lit_ft.compute.vision.network import VisionNetwork
 from lit_ft.generation.checks import check_can_generate, warn_of_ignored
 from lit_ft.generation.picking import Picker, draw_globally, log_probs_of, pick_likeliest
 from lit_ft.generation.rules import Rules, UnpaddedProcessors
-from lit_ft.generation.sampler import SamplingParams, Settings
+from lit_ft.generation.sampler import SamplingParams, Settings, for_one_answer
 from lit_ft.generation.sequence import SequenceState
 
 _DEFAULTS = {"max_new_tokens": 256, "do_sample": False}
@@ -47,10 +47,13 @@ def generation_settings(options: Settings | None) -> dict[str, Any]:
     for name in settings:
         check_choice("model.generation", name, known)
 
-    if settings.get("num_return_sequences", 1) != 1 or settings.get("return_dict_in_generate"):
-        raise UsageError(
-            "model.generation: each row gets one prediction, as text. Remove the option that asks for more."
-        )
+    if settings.get("return_dict_in_generate"):
+        raise UsageError("model.generation.return_dict_in_generate is not supported: answers are text. Remove it.")
+    samples = settings.get("num_return_sequences", 1)
+    if samples != 1 and not (isinstance(samples, int) and samples > 1):
+        raise UsageError(f"model.generation.num_return_sequences must be a whole number from 1 on, not {samples!r}.")
+    if samples > 1 and not settings["do_sample"]:
+        raise UsageError("model.generation.num_return_sequences draws samples. Set do_sample: true.")
     if "max_length" in settings:
         raise UsageError("model.generation.max_length would count a batch's padding. Use max_new_tokens.")
     sampling = [name for name in _SAMPLING_SETTINGS if settings.get(name)]
@@ -64,7 +67,7 @@ def generation_settings(options: Settings | None) -> dict[str, Any]:
             settings[name] = float(settings[name])  # transformers refuses an int
 
     try:
-        GenerationConfig(**settings).validate()
+        GenerationConfig(**for_one_answer(settings)).validate()
     except (TypeError, ValueError) as error:
         raise UsageError(f"model.generation: {first_line(error)}.") from None
     return settings

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_ft.common.batch import IGNORE, Encoded, Prediction
+from lit_ft.common.batch import IGNORE, Encoded, Prediction, Query
+from lit_ft.common.options import as_list
 from lit_ft.generation.replies import ReplyParser
 from lit_ft.generation.sampler import Completion, Request, Sampler, SamplingParams
 from lit_ft.processing.chat import Message
@@ -105,11 +106,18 @@ class RolloutSampler:
 
         reply_text = self._parser.text(query, completion.text_ids)
         prediction = self._parser.prediction("", query, reply_text, completion.text_ids, is_truncated)
-        text = self._tokenizer.decode(completion.text_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        token_ids = list(completion.token_ids)  # a copy, since a reward function may change its arguments
-        if query.text is not None:
-            return rollout, Answer(query.text, text, token_ids, prompt.columns, prediction)
+        prediction.stop_token_id = completion.token_ids[-1] if completion.has_stop_token else None
+        return rollout, as_answer(query, prompt.columns, prediction, self._tokenizer)
 
-        messages = json.loads(query.request or "{}")["input"]
-        reply = [{"role": "assistant", "content": text}]
-        return rollout, Answer(messages, reply, token_ids, prompt.columns, prediction)
+
+def as_answer(
+    query: Query, columns: Mapping[str, object], prediction: Prediction, tokenizer: PreTrainedTokenizerBase
+) -> Answer:
+    """Return a prediction of one turn in the form that a reward gets. `columns` are the cells of its row."""
+    text = tokenizer.decode(prediction.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    token_ids = prediction.token_ids + as_list(prediction.stop_token_id)  # a copy, which a reward may change
+    if query.text is not None or query.request is None:
+        return Answer(query.text or query.prompt, text, token_ids, columns, prediction)
+
+    reply = [{"role": "assistant", "content": text}]
+    return Answer(json.loads(query.request)["input"], reply, token_ids, columns, prediction)

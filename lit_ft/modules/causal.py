@@ -29,6 +29,7 @@ from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
 from lit_ft.data.preview import NoSamples
 from lit_ft.generation.generate import generation_settings
+from lit_ft.generation.sampler import answers_per_prompt
 from lit_ft.generation.self_generated import SelfGenerator
 from lit_ft.models.builder import find_untrained_tokens
 from lit_ft.models.lora import LoRA
@@ -202,8 +203,10 @@ class CausalLM(TrainableModule):
 
     def generate(
         self, prompts: Sequence[Prompt], batch_size: int = 16, raw_prompts: bool = False, **generation: Any
-    ) -> list[str]:
+    ) -> list[Any]:
         """Return the model's answer to each prompt, which is encoded as `predict` would encode it.
+
+        An answer is a string. With a `num_return_sequences` above 1, each prompt gets a list of them.
 
         Args:
             prompts: Strings, lists of messages, or rows in any format.
@@ -212,7 +215,9 @@ class CausalLM(TrainableModule):
             **generation: Settings such as `max_new_tokens`, which override the module's `generation`.
         """
         settings = generation_settings({**self.generation, **generation})
-        return [answered.prediction for answered in answer(self, prompts, settings, batch_size, raw_prompts)]
+        texts = [answered.prediction for answered in answer(self, prompts, settings, batch_size, raw_prompts)]
+        samples = answers_per_prompt(settings)
+        return texts if samples == 1 else [texts[start : start + samples] for start in range(0, len(texts), samples)]
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -264,11 +269,12 @@ class CausalLM(TrainableModule):
         `default_tokenizer` is the data module's suggestion, which a model without a tokenizer takes and keeps.
         """
         self.spec = self.spec.with_default_tokenizer(default_tokenizer)
+        run = active_run(trainer_of(self))
         return InputSpec(
             self.spec.tokenizer,
             self.spec.source.context_length,
             self.spec.vision,
-            self.objective.rows,
+            "prompts" if run is not None and run.rewards_predictions else self.objective.rows,
             self.spec.source.stop_ids,
             self.sequence_parallel,
             self.objective.columns,
@@ -375,7 +381,7 @@ class CausalLM(TrainableModule):
 
     def predict_step(self, batch: EvalBatch, batch_idx: int, dataloader_idx: int = 0) -> list[Prediction]:
         """Return the answers to a batch's prompts."""
-        return self.evaluation.add(self.engine, batch, generate=True)
+        return self.evaluation.add(self.engine, batch, generate=True, all_samples=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Put the checkpoint into lit-ft's form, which opens under any strategy."""

@@ -273,6 +273,8 @@ class DatasetEncoder:
 
     def _encode_example(self, example: Example) -> EncodedRow:
         """Encode an example to be answered, to be sampled from, or to be trained on as it is."""
+        if self.prompts_only and self.row_kind == "prompts":  # rewards get the target that they get in training
+            return replace(self.encoder.for_sampling(example), groups=[])
         if self.prompts_only:
             return self.encoder.for_generation(example)
         if self._kind_of(example) == "prompts":
