@@ -56,6 +56,7 @@ def attach(module: TrainableModule) -> list[Callback]:
     if active_run(trainer) is not None:  # a subclass's `configure_callbacks` has called ours already
         return []
     parallel.adopt_strategy(trainer)
+    lightning.set_rank_early(trainer)
     run = Run(module)
     tuner_overrides = list(Tuning(run).overrides())
 

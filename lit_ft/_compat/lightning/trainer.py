@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
 from torch import Tensor
@@ -177,3 +178,9 @@ def data_sources(trainer: Trainer) -> dict[str, _DataLoaderSource]:
         "predict": {"predict": trainer.predict_loop._data_source},
     }
     return sources_by_call[trainer.state.fn or "fit"]
+
+
+def set_rank_early(trainer: Trainer) -> None:
+    """Have a spawned or forked process learn its rank, which Lightning leaves until after `configure_callbacks`."""
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy.set_world_ranks()
