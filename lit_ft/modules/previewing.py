@@ -39,12 +39,13 @@ def sample_group(
     """Return the scored samples of a prompt, or why there are none, or None if the objective has no rewards.
 
     A module that is loaded samples with its present weights. Otherwise a frozen copy is loaded and freed again, so that
-    a later fit loads the model as it would have. A fault of a reward is an error, as it is in a fit.
+    a later fit loads the model as it would have. A fault of a reward is an error, as it is in a fit. No
+    `GRPO.server` is asked, since it need not run yet.
     """
     objective = module.objective
     if not isinstance(objective, GRPO):
         return None
-    objective.check_data(data)
+    objective.load_rewards(data)  # to refuse them before any weights load
 
     try:
         if module.is_loaded:

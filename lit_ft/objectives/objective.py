@@ -39,6 +39,8 @@ class Sampling(NamedTuple):
     samples: int
     max_tokens: int
     """The most tokens that each sample adds to its prompt."""
+    is_local: bool = True
+    """Whether the samples are drawn on the training devices, which then need room for a KV cache."""
 
 
 class PromptContents(NamedTuple):

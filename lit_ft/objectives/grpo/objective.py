@@ -168,7 +168,7 @@ class GRPO(Objective):
     @property
     def sampling(self) -> Sampling:
         """How much is sampled for each prompt."""
-        return Sampling(self.num_generations, self.max_completion_length)
+        return Sampling(self.num_generations, self.max_completion_length, is_local=self.server is None)
 
     @property
     def steps_per_batch(self) -> int:
@@ -198,11 +198,11 @@ class GRPO(Objective):
         """Refuse rewards that can't be loaded or can't score the rows."""
         if self.num_iterations > 1 and data.streaming:
             raise UsageError("A stream's rows come once. Set GRPO.num_iterations=1, or data.streaming=false.")
-        self._load_rewards(data)
+        self.load_rewards(data)
         if self.server is not None:
             client.VllmClient(self.server).models()  # a wrong URL or key shows before the weights load
 
-    def _load_rewards(self, data: RunData) -> Rewards:
+    def load_rewards(self, data: RunData) -> Rewards:
         """Load and check the rewards. That waits for a run, so that a config can be opened without running its code."""
         environment_types = [] if self._toolbox is None else self._toolbox.environment_types
         own_rewards = [EnvironmentReward(kind) for kind in environment_types if hasattr(kind, "get_reward")]
@@ -245,7 +245,7 @@ class GRPO(Objective):
             max_length = data.max_length or engine.spec.source.context_length
             limits = TurnLimits(self.max_tool_calling_iterations, self.tool_timeout or None)
             rollouts = EpisodeSampler(sampler, tokenizer, params, max_length, self._toolbox, limits, engine.backend)
-        return GroupSampler(rollouts, self._load_rewards(data), self.num_generations, engine.backend)
+        return GroupSampler(rollouts, self.load_rewards(data), self.num_generations, engine.backend)
 
     def sample_group(self, engine: Engine, data: RunData, prompt: Encoded) -> ShownGroup:
         """Sample and score one prompt in this process, for a preview. It needs no `setup`, and changes no state."""

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 
 from lit_ft import CausalLM, FineTuneData, UsageError
 from lit_ft.common.console import escape_control_characters
+from lit_ft.generation.vllm import client
 from lit_ft.models.source import ModelSource
 from lit_ft.modules import previewing
 from tests import tiny
@@ -75,6 +76,12 @@ def test_a_preview_samples_from_a_loaded_models_present_weights(talker):
         module.model.lm_head.weight[module.tokenizer.eos_token_id] *= 100
     FineTuneData(PROMPTS).preview(module)
     assert reward.calls[0]["completion_ids"] == [[module.tokenizer.eos_token_id]] * 4
+
+
+def test_a_preview_needs_no_server(talker):
+    module = CausalLM(talker, lora={}, objective=objective(sparse, server="http://localhost:8000"))
+    with patch.object(client, "VllmClient", side_effect=AssertionError):
+        assert "4 samples of r0" in FineTuneData(PROMPTS).preview(module).text()
 
 
 def test_a_preview_of_a_model_too_large_for_this_machine_reads_no_weights(talker, no_weights):
