@@ -1,7 +1,8 @@
 """Measure what GRPO teaches SmolLM2-135M under LoRA, on generated tasks, by the reward on held-out prompts.
 
 `words` asks the chat model for the first word of a list, and `shuffled` is the same run with each step's rewards dealt
-out at random. `orders` starts with a few supervised steps, and then uses the same rows as prompts.
+out at random. `orders` and `stock` start with a few supervised steps, and then use the same rows as prompts. An answer
+in `stock` is a number that only a tool knows.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from common import MODEL, ROOT, machine, print_table
 from lightning import Trainer, seed_everything
+from transformers.utils import get_json_schema
 
 from lit_ft import GRPO, CausalLM, FineTuneData
 from lit_ft.common.console import quieten_dependencies
@@ -85,7 +87,41 @@ def orders(args):
     return reward_before_and_after(model, train_rows, held_out, args.steps)
 
 
-TASKS = {"words": words, "shuffled": shuffled, "orders": orders}
+def count_stock(item: str) -> int:
+    """Count an item.
+
+    Args:
+        item: Its name.
+    """
+    return random.Random(item).randint(10, 99)
+
+
+def stock_dialogue(item):
+    """Return a question about an item, a call of the tool, its result and the answer."""
+    call = {"type": "function", "function": {"name": "count_stock", "arguments": {"item": item}}}
+    messages = [
+        {"role": "user", "content": f"How much {item} is left?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "count_stock", "content": str(count_stock(item))},
+        {"role": "assistant", "content": str(count_stock(item))},
+    ]
+    return {"messages": messages, "tools": [get_json_schema(count_stock)]}
+
+
+def stock(args):
+    colours = ["red", "green", "blue", "white", "black", "grey", "brown", "pink", "yellow", "purple"]
+    goods = ["paint", "paper", "wool", "silk", "glass", "ink", "rope", "wax", "chalk", "felt", "tape", "clay"]
+    rows = [stock_dialogue(f"{colour} {good}") for colour in colours for good in goods]
+    random.Random(0).shuffle(rows)
+    held_out, train_rows = rows[:16], rows[16:]
+
+    adapter = supervised_start(MODEL, train_rows, args.supervised_steps, chat_template="builtin")
+    objective = GRPO("exact_match", max_completion_length=64, tools=[count_stock], max_tool_calling_iterations=1)
+    model = CausalLM(adapter, objective=objective, optim={"lr": args.lr})
+    return reward_before_and_after(model, train_rows, held_out, args.steps)
+
+
+TASKS = {"words": words, "shuffled": shuffled, "orders": orders, "stock": stock}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
