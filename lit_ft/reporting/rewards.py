@@ -4,6 +4,7 @@ A *group* is the samples of one prompt. It has no signal if they all got the sam
 another. Such a run's loss says nothing: it is about 0 in training, and minus the reward in validation.
 """
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
@@ -72,6 +73,14 @@ def trains_on_rewards(records: Sequence[Record]) -> bool:
 def is_negated_reward(name: str, record: Record) -> bool:
     """Return whether a metric of the record, such as `val/sums/loss`, is the loss of a set that rewards score."""
     return name.endswith("/loss") and f"{name.removesuffix('/loss')}/no_signal" in record
+
+
+def repeats_reward(name: str, record: Record) -> bool:
+    """Return whether a validation metric only repeats its set's reward. A loss of NaN beside a reward says more."""
+    if not is_negated_reward(name, record):
+        return False
+    reward = record.get(f"{name.removesuffix('/loss')}/reward", math.nan)
+    return math.isnan(reward) or not math.isnan(record[name])
 
 
 def describe_training(history: History, last_step: int | None, advises: bool = True) -> list[str]:

@@ -51,7 +51,7 @@ def before_and_after(history: History, exported_step: int | None) -> list[ScoreC
     changes = []
     for name, value in final.items():
         is_of_one_set = name.startswith("val/") and name.count("/") > 1  # `val/<set>/<score>`
-        if is_of_one_set and not rewards.is_negated_reward(name, final):
+        if is_of_one_set and not rewards.repeats_reward(name, final):
             set_name, _, score = name.removeprefix("val/").rpartition("/")
             changes.append(ScoreChange(set_name, score, start.get(name), value))
     return changes

@@ -1,6 +1,7 @@
 """What the summary, the model card and the report say of a run that trains on rewards."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,12 @@ def test_the_summary_speaks_of_the_reward_and_not_of_the_loss():
 def test_a_large_reward_that_dips_is_no_divergence():
     text = summary_of(history_of([100, 96], [0, 0], val=(100, 96)))
     assert "held reward" in text and "diverged" not in text and "loss" not in text
+
+
+def test_logits_that_are_not_finite_are_a_divergence():
+    history = history_of([1, 0], [0, 0], val=(1, 0))
+    history.records[-1]["val/held/loss"] = math.nan
+    assert "diverged" in summary_of(history)
 
 
 def test_steps_that_a_restart_undid_dont_count():
