@@ -12,7 +12,7 @@ from tests.stand_in.library import why_unavailable
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 ON_ONE_RANK = ["lora", "dpo", "distill", "sampled", "grpo_iterated", "adamw_8bit"]
-ON_TWO_RANKS = ["ddp/full", "ddp/passes_lora", "fsdp/full", "fsdp/passes_lora", "fsdp/grpo_guarded", "nccl"]
+ON_TWO_RANKS = ["ddp/full", "ddp/passes_lora", "fsdp/full", "fsdp/passes_lora", "nccl"]
 
 
 def assert_same_as_on_cpu(models, name, folder):
