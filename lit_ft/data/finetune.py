@@ -181,6 +181,11 @@ class FineTuneData(PlannedData):
     def _with_self_generated_data(self, sources: object, stage: str) -> object:
         """Return an option's value with each `self` in it replaced by a file of text that the starting model writes."""
         if isinstance(sources, str) and sources == "self":
+            if self.spec.rows == "prompts" and stage in ("train", "replay", "val", "test"):
+                raise UsageError(
+                    f"data.{stage}=self is general text, which the objective's rewards can't score. Remove it. "
+                    "`-c keep` guards against forgetting with such text, and the Drift callback measures it."
+                )
             is_held_out = stage in ("val", "test", "predict")
             return self._note_generated(self.model.self_generator.general_text_file(self, held_out=is_held_out))
         if type(sources) is dict:  # a `DatasetDict` is a subclass, and names no sources
