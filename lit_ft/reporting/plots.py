@@ -149,19 +149,23 @@ def _panel_title(metric: str) -> str:
 def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], metric: str) -> Figure:
     """Draw a task sequence's scores as a heat map, and beside it each task's score over time.
 
-    `scores[n][t]` is the score on task `t` of the model after `n` tasks, from 0 to 1.
+    `scores[n][t]` is the score on task `t` of the model after `n` tasks. The scale is from 0 to 1, or wider if the
+    scores are, as rewards and log-probabilities may be.
     """
     matrix = np.array(scores, dtype=float).reshape(-1, len(tasks))  # (models, tasks)
     model_labels = ["start", *tasks][: len(matrix)]
+    finite_scores = matrix[np.isfinite(matrix)]
+    lowest, highest = finite_scores.min(initial=0), finite_scores.max(initial=1)
+    span = highest - lowest
     with _styled():
         figure = Figure(figsize=(max(9, 1.1 * len(tasks)), max(3.6, 0.45 * len(tasks))), layout="constrained")
         heat_map, over_time = figure.subplots(1, 2)
 
-        heat_map.imshow(matrix, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        heat_map.imshow(matrix, cmap="Blues", vmin=lowest, vmax=highest, aspect="auto")
         for (num_trained, task_index), score in np.ndenumerate(matrix):
             is_just_trained = num_trained == task_index + 1
             weight = "bold" if is_just_trained else "normal"
-            color = _text_color(score)
+            color = _text_color((score - lowest) / span)
             heat_map.text(task_index, num_trained, f"{score:.2f}", weight=weight, color=color, ha="center", va="center")
         _set_slanted_xticks(heat_map, tasks, degrees=25)
         heat_map.set_yticks(range(len(model_labels)), model_labels)
@@ -170,7 +174,8 @@ def sequence_figure(tasks: Sequence[str], scores: Sequence[Sequence[float]], met
 
         lines = [over_time.plot(task_scores, marker="o", markersize=4)[0] for task_scores in matrix.T]
         _set_slanted_xticks(over_time, model_labels, degrees=25)
-        over_time.set(title="Each task over time", xlabel="after training on", ylim=(-0.03, 1.03))
+        over_time.set(title="Each task over time", xlabel="after training on")
+        over_time.set_ylim(lowest - 0.03 * span, highest + 0.03 * span)
         over_time.legend(lines, tasks, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 

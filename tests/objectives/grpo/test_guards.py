@@ -22,6 +22,7 @@ from lit_ft import (
     run_sequence,
 )
 from lit_ft.generation.rollouts import RolloutSampler
+from lit_ft.reporting import plots
 from tests import reference, tiny
 from tests.callbacks.test_early_stop import Scripted
 from tests.objectives.grpo.helpers import PROMPTS, fit, objective
@@ -103,9 +104,10 @@ def test_replayed_rows_that_no_reward_suits_are_reported(talker, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"data": {"replay": "self"}}, "data.replay=self is general text.* `-c keep`"),
         ({"callbacks": [LearningRateFinder()]}, "Compare the reward of a few short runs"),
     ],
-    ids=["lr_finder"],
+    ids=["replay_of_self", "lr_finder"],
 )
 def test_what_rewards_make_meaningless_is_refused(talker, options, message):
     with pytest.raises(UsageError, match=message):
@@ -179,3 +181,10 @@ def test_a_sequence_refuses_what_prompts_alone_cannot_give(talker, metric, data,
             tiny.write_jsonl(f"{name}/{stage}.jsonl", PROMPTS)
     with pytest.raises(UsageError, match=message):
         run_sequence(CausalLM(talker, objective=objective(sparse)), FineTuneData(**data), ["a", "b"], metric=metric)
+
+
+@slow
+def test_a_sequences_figure_shows_rewards_outside_0_to_1():
+    _, over_time = plots.sequence_figure(["a"], [[-4.0], [7.0]], "reward").axes
+    bottom, top = over_time.get_ylim()
+    assert bottom < -4 and top > 7
