@@ -21,6 +21,7 @@ from lit_ft.common.errors import UsageError, first_line
 from lit_ft.common.user_code import describe_failure, load_callable, name_of
 from lit_ft.generation.tool_running import Tools, content_as_text
 from lit_ft.processing.chat import Tool
+from lit_ft.processing.images import LazyImage
 from lit_ft.processing.tool_turns import ENVIRONMENT_COLUMN, OfferedTools
 
 CallableSpec = str | Callable[..., object]
@@ -86,7 +87,7 @@ class Toolbox:
         source = f"{type(environment).__name__}.reset"
         try:
             with _seeded_generators(seed):
-                returned = environment.reset(**_accepted_by(environment.reset, copy.deepcopy(row)))
+                returned = environment.reset(**_arguments_for(environment.reset, row))
                 if inspect.isawaitable(returned):
                     returned = event_loop.start(returned).result()
         except Exception as error:  # the user's code may raise anything
@@ -154,12 +155,18 @@ def _schema_of(tool: Callable[..., object]) -> Tool:
         ) from None
 
 
-def _accepted_by(function: Callable[..., object], row: dict[str, object]) -> dict[str, object]:
-    """Return the cells that a function takes as keywords."""
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return row
-    return {column: cell for column, cell in row.items() if column in parameters}
+def _arguments_for(reset: Callable[..., object], row: Mapping[str, object]) -> dict[str, object]:
+    """Return the cells that a `reset` method takes as keywords."""
+    parameters = inspect.signature(reset).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {column: _copy_of(cell) for column, cell in row.items() if takes_any or column in parameters}
+
+
+def _copy_of(cell: object) -> object:
+    """Return a copy of a cell, which an environment may change, with PIL images as TRL gives them."""
+    if isinstance(cell, list):
+        return [_copy_of(entry) for entry in cell]
+    return cell.decode() if isinstance(cell, LazyImage) else copy.deepcopy(cell)
 
 
 @contextmanager

@@ -26,9 +26,10 @@ def offer_tools(example: Example, offered: OfferedTools, columns: Mapping[str, o
 def _without_worked_calls(messages: list[Message]) -> list[Message]:
     """Return a supervised dialogue without the calls and results that lead to its last reply, which is the target.
 
-    The model is to make those calls itself. Any that the row marks as part of its prompt are kept.
+    The model is to make those calls itself. They stay if the row marks them as part of its prompt, or if the target is
+    a further call.
     """
-    if not messages or messages[-1]["role"] != "assistant":
+    if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return messages
     start = len(messages) - 1
     for index in reversed(range(start)):

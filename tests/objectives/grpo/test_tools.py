@@ -2,14 +2,15 @@
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForCausalLM
 
-from lit_ft import GRPO, CausalLM, FineTuneData, UsageError
+from lit_ft import GRPO, CausalLM, FineTuneData, MultimodalLM, UsageError
 from lit_ft.reporting.history import History
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.objectives.grpo import caller, plain
 from tests.objectives.grpo.caller import Walk, echo
-from tests.objectives.grpo.helpers import LR, PROMPTS, fit
+from tests.objectives.grpo.helpers import LR, PROMPTS, SGD, fit
 from tests.objectives.grpo.rewards import Recorded
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -119,8 +120,32 @@ def test_a_supervised_dialogue_leaves_its_calls_to_the_model(base):
     calls = {"role": "assistant", "tool_calls": [{"name": "echo", "arguments": {"text": "a"}}]}
     messages = [request, calls, {"role": "tool", "content": "a"}, {"role": "assistant", "content": "sat"}]
     reward = Recorded()
-    fit(base, GRPO([reward, "exact_match"], tools=echo, max_completion_length=2), [{"messages": messages}])
-    assert reward.calls[0]["prompts"][0] == [request]
+    rows = [{"messages": messages}, {"messages": [*messages[:3], calls]}]
+    fit(base, GRPO([reward, "exact_match"], tools=echo, max_completion_length=2), rows, data={"shuffle": False})
+    assert {len(prompt) for prompt in reward.calls[0]["prompts"]} == {1, 3}
+    assert [request] in reward.calls[0]["prompts"]
+
+
+@pytest.mark.slow
+def test_an_environment_sees_its_rows_image_and_adds_to_that_prompt(tmp_path):
+    seen_rows = []
+
+    class Look(Walk):
+        step = None
+
+        def reset(self, **row):
+            seen_rows.append(row)
+            return super().reset()
+
+    tiny_vision.save("llava", tmp_path / "base")
+    grpo = GRPO(environment_factory=Look, num_generations=4, max_completion_length=3)
+    rows = [{"prompt": "the cat", "image": Image.new("RGB", (40, 30), "red")}]
+    module = MultimodalLM(tmp_path / "base", objective=grpo, optim=SGD)
+    tiny.trainer(tmp_path / "run").fit(module, FineTuneData(rows, batch_size=1))
+
+    assert [row["image"].size for row in seen_rows] == [(40, 30)] * 4
+    logged = History.from_run_folder(tmp_path / "run").records[1]
+    assert logged["train/grad_norm"] > 0 and logged["train/sampler_gap"] < 1e-4
 
 
 def undescribed(text):
