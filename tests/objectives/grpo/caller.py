@@ -61,7 +61,7 @@ class Walk:
     """A walk towards a random goal."""
 
     def reset(self, **row):
-        self.position = 0
+        self.position = self.refusals = 0
         self.goal = random.randint(1, 3)
         return " sun" * self.goal
 
@@ -72,6 +72,7 @@ class Walk:
             size: How far.
         """
         if self.position > self.goal:
+            self.refusals += 1
             raise ValueError("no")
         self.position += size
         return self.position

@@ -38,10 +38,11 @@ def test_only_the_models_own_tokens_are_trained_as_in_a_plain_loop(base, tmp_pat
     def walked(environments, **kwargs):
         return [environment.position for environment in environments]
 
-    rewards = []
+    rewards, refusals = [], []
 
     def total(environments, **kwargs):
         rewards.append([2 * walk.position + walk.get_reward() for walk in environments])
+        refusals.append(sum(walk.refusals for walk in environments))
         return [0] * len(environments)
 
     recorded = Recorded(total)
@@ -72,11 +73,13 @@ def test_only_the_models_own_tokens_are_trained_as_in_a_plain_loop(base, tmp_pat
     turns = [sum(message["role"] == "assistant" for message in messages) for messages in first["completions"]]
     assert {1, 2, 3} <= set(turns)
 
-    results = [message for messages in first["completions"] for message in messages if message["role"] == "tool"]
+    calls_run = 0
+    for messages, ids in zip(first["completions"], first["completion_ids"], strict=True):
+        is_cut_off = tokenizer.decode(ids[-1]) not in ("<|call|>", "</s>")
+        calls_run += sum(len(message.get("tool_calls", ())) for message in messages[: -1 if is_cut_off else None])
     logged = History.from_run_folder(tmp_path).records[1]
-    assert logged["train/tool_calls"] == pytest.approx(len(results) / 12)
-    failures = [message["content"] == "{'error': 'no'}" for message in results]
-    assert 0 < logged["train/tool_failures"] == pytest.approx(sum(failures) / len(results))
+    assert logged["train/tool_calls"] == pytest.approx(calls_run / 12)
+    assert 0 < logged["train/tool_failures"] == pytest.approx(refusals[0] / calls_run)
     assert logged["train/sampler_gap"] < 1e-4
 
 
@@ -145,7 +148,8 @@ def test_an_environment_sees_its_rows_image_and_adds_to_that_prompt(tmp_path):
 
     assert [row["image"].size for row in seen_rows] == [(40, 30)] * 4
     logged = History.from_run_folder(tmp_path / "run").records[1]
-    assert logged["train/grad_norm"] > 0 and logged["train/sampler_gap"] < 1e-4
+    assert logged["train/grad_norm"] > 0
+    assert logged["train/sampler_gap"] < 0.01  # the sampler leaves out the image token, which is one of some 300
 
 
 def undescribed(text):
