@@ -45,6 +45,7 @@ from tests import tiny, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.modules.test_lightning import loader
 from tests.objectives.best_of_two import BestOfTwo
+from tests.objectives.grpo.caller import Walk, echo
 from tests.objectives.grpo.rewards import sparse
 from tests.objectives.ranking import Ranking, pairs, verdicts
 from tests.own_model import Own
@@ -276,6 +277,12 @@ CASES = {
     "grpo": Case({**FULL, "objective": grpo(scale_rewards="batch"), "pass_tokens": 40}, resume),
     "grpo_iterated": Case(
         {**LORA, "objective": grpo(num_iterations=2, beta=0.1, temperature=0.8)}, resume, trainer={"max_steps": 5}
+    ),
+    "grpo_tools": Case(  # the ranks' samples take different numbers of turns
+        {**LORA, "objective": GRPO(tools=echo, environment_factory=Walk, num_generations=2, max_completion_length=25)},
+        family="caller",
+        not_under=ZERO[:2],
+        trainer={"max_epochs": 1},
     ),
     "grpo_guarded": Case(
         {**LORA, "objective": grpo(few_rows_teach)},

@@ -14,6 +14,7 @@ from lit_ft.checkpoints import checkpoint_file, parts
 from lit_ft.parallel import StoredTensor
 from tests import tiny, tiny_vision
 from tests.data.test_protein import write_families
+from tests.objectives.grpo import caller
 from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, Setting
 from tests.processes import together
 from tests.training.helpers import history
@@ -27,9 +28,10 @@ EXACT = 1e-5
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
-    for family in {case.family for case in ALL_CASES.values()} - {"wide"}:
+    for family in {case.family for case in ALL_CASES.values()} - {"wide", "caller"}:
         (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
     tiny.save("llama", root / "wide", intermediate_size=512)  # large enough for fused blocks
+    caller.save(root / "caller")
     tiny_vision.save_encoder(root / "encoder")
     write_families(root / "proteins")
     (root / "ask.fa").write_text(">a\nMKLV\n>b\nM??V\n>c\nMKL?\n>d\n?K??\n")
