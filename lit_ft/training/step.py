@@ -156,7 +156,8 @@ class TrainingStep:
     def _forward(self, batch: Batch, reports: bool = True) -> Tensor:
         """Run one pass forward, add to the step's metrics if it `reports`, and return its share of the step's loss."""
         network = self.engine.network
-        mode = nullcontext() if self._objective.dropout else in_eval_mode(network)
+        # The network itself stays in training mode, in which it adds a router's loss.
+        mode = nullcontext() if self._objective.dropout else in_eval_mode(network.model)
         with mode:
             loss, sums = network(partial(forward, network, batch, self.losses), self._sequence_group, self._loss_scale)
 

@@ -111,6 +111,16 @@ def test_a_collator_gets_the_samples(talker):
     assert_updates_as_the_plain_loop(talker, data={"train_collator": padded_further})
 
 
+def test_a_router_loss_is_over_the_trained_samples_however_they_are_divided(saved):
+    whole = fit(saved("mixtral"), objective(graded))
+    divided = fit(saved("mixtral"), objective(graded), data={"batch_size": 1}, accumulate_grad_batches=3)
+    without = fit(saved("mixtral"), objective(graded), model={"config": {"output_router_logits": False}})
+
+    start = tiny.weights(CausalLM(saved("mixtral")))
+    assert tiny.update_error(start, tiny.weights(divided), tiny.weights(whole)) < 1e-4
+    assert tiny.update_error(start, tiny.weights(without), tiny.weights(whole)) > 1e-3
+
+
 @pytest.mark.parametrize("name", ["muon", "galore", "adafactor"])
 def test_an_optimizer_learns_after_a_first_step_without_signal(talker, name):
     def late(trainer_state, **kwargs):
