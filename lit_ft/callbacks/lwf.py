@@ -13,7 +13,10 @@ from torch import Tensor
 from lit_ft.common.batch import MAIN
 from lit_ft.common.errors import UsageError, check_shapes
 from lit_ft.compute.frozen import Snapshot
+from lit_ft.data.base import PlannedData
+from lit_ft.data.finetune import FineTuneData
 from lit_ft.data.sampling.loaders import Stream
+from lit_ft.data.sets import SequenceSet
 from lit_ft.modules.causal import CausalLM
 from lit_ft.objectives.distillation import MatchTeacher
 from lit_ft.objectives.forward import StreamLoss
@@ -79,7 +82,7 @@ class LwF(Extension, Callback):
             return
 
         data = run_of(trainer).data
-        sets = data.sets["replay"] if self.wants_replay else data.read_reference(self.reference, "LwF.reference")
+        sets = _replay_examples(data) if self.wants_replay else data.read_reference(self.reference, "LwF.reference")
         if not sets:
             raise UsageError("LwF.reference has no data. Set data.replay, or name a file.")
         if self.strength:
@@ -118,3 +121,11 @@ class LwF(Extension, Callback):
         self._teacher = None
 
     on_exception = teardown
+
+
+def _replay_examples(data: PlannedData) -> list[SequenceSet]:
+    """Return the replay memory. If it holds prompts, which have no token to distil on, the teacher answers them."""
+    sets = data.sets["replay"]
+    if not (isinstance(data, FineTuneData) and data.spec.rows == "prompts"):
+        return sets
+    return [answered for prompts in sets for answered in data.with_answers(prompts, "LwF.reference")]

@@ -178,6 +178,11 @@ class FineTuneData(PlannedData):
             sets += super().read_reference({source.name: rows}, option)
         return sets
 
+    def with_answers(self, prompts: SequenceSet, option: str) -> list[SequenceSet]:
+        """Return a set of prompts as reference data for a callback's `option`, with the starting model's answers."""
+        rows = self._note_generated(self.model.self_generator.answers_file(prompts, self))
+        return super().read_reference({prompts.name: rows}, option)
+
     def _with_self_generated_data(self, sources: object, stage: str) -> object:
         """Return an option's value with each `self` in it replaced by a file of text that the starting model writes."""
         if isinstance(sources, str) and sources == "self":

@@ -25,7 +25,7 @@ from lit_ft.generation.rollouts import RolloutSampler
 from lit_ft.reporting import plots
 from tests import reference, tiny
 from tests.callbacks.test_early_stop import Scripted
-from tests.objectives.grpo.helpers import PROMPTS, fit, objective
+from tests.objectives.grpo.helpers import PROMPTS, SGD, fit, objective
 from tests.objectives.grpo.rewards import Recorded, graded, sparse
 from tests.training.helpers import history
 
@@ -64,9 +64,10 @@ def test_ewcs_fisher_is_that_of_the_models_answers_to_the_prompts(talker, monkey
     ("guard", "data"),
     [
         (lambda: LwF(3, 1, reference="self", examples_per_step=1), {}),
+        (lambda: LwF(reference="replay"), {"replay": EARLIER, "replay_share": 0.0}),
         (lambda: EWC(1, reference=tiny.rows(3)), {}),
     ],
-    ids=["keep", "ewc"],
+    ids=["keep", "lwf_on_replay", "ewc"],
 )
 def test_a_guard_goes_on_pulling_back_in_steps_without_signal(talker, guard, data):
     callback = guard()
@@ -164,6 +165,28 @@ def test_a_collapse_is_reported_once(talker, caplog, token, symptom):
     model.lm_head.bias = torch.nn.Parameter(100.0 * (torch.arange(model.lm_head.out_features) == token))
     run(model)
     assert caplog.text.count("collapsed") == 1 and symptom in caplog.text
+
+
+@slow
+def test_a_sequence_scores_rewards_and_guards_earlier_tasks():
+    tasks = [tiny.write_task(name, seed, count=4) for seed, name in enumerate("ab")]
+    reward = Recorded(graded)
+    model = CausalLM(
+        tiny.save("llama", "base"), objective=objective(reward), optim=SGD, generation={"max_new_tokens": 1}
+    )
+    options = {"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": "run", "max_epochs": 1}
+    callbacks = [EWC(1), LwF(reference="replay")]
+    data = FineTuneData(batch_size=4, replay_share=0.25)
+    results = run_sequence(model, data, tasks, metric="reward", callbacks=callbacks, **options)
+
+    def mean_of(call):
+        rewards = [value for value in call["rewards"] if value is not None]
+        return sum(rewards) / len(rewards)
+
+    assert results["scores"][0] == pytest.approx([mean_of(call) for call in reward.calls[:2]], abs=1e-6)
+    assert results["scores"][2] == pytest.approx([mean_of(call) for call in reward.calls[-2:]], abs=1e-6)
+    last_step = history("run/tasks/2-b")[2]
+    assert last_step["train/ewc"] > 0 and last_step["train/lwf"] > 0
 
 
 @pytest.mark.parametrize(
