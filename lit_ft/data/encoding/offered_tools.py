@@ -12,11 +12,12 @@ def offer_tools(example: Example, offered: OfferedTools, columns: Mapping[str, o
     if example.tokens is not None or example.is_templated:
         raise RowError("is rendered or tokenized already, so it can't be shown the tools of model.objective")
 
-    name = None
+    name: str | None = None
     if None not in offered:
-        name = columns.get(ENVIRONMENT_COLUMN)
-        if not isinstance(name, str) or name not in offered:
-            raise RowError(f"its {ENVIRONMENT_COLUMN} is {name!r}, and must be one of {', '.join(map(str, offered))}")
+        cell = columns.get(ENVIRONMENT_COLUMN)
+        if not isinstance(cell, str) or cell not in offered:
+            raise RowError(f"its {ENVIRONMENT_COLUMN} is {cell!r}, and must be one of {', '.join(map(str, offered))}")
+        name = cell
 
     example.tools = offered[name] or None
     example.is_completion = False
