@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lit_ft._compat.patching import Override
@@ -206,3 +207,30 @@ def newton_schulz_override(function: Callable[..., Tensor]) -> Override:
 def recompile_limit(limit: int) -> AbstractContextManager[None]:
     """Return a context in which `torch.compile` compiles a function up to `limit` times before it gives up."""
     return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+def rebuild_buckets(
+    ddp: DistributedDataParallel, parameters: Sequence[nn.Parameter]
+) -> tuple[dict[nn.Parameter, Tensor], bool]:
+    """Have DDP make new buckets, and return each parameter's view of them and whether they are the final ones.
+
+    They are final if a backward pass has shown DDP the order of the gradients. All ranks call this together, while the
+    parameters have no gradients. DDP needs `gradient_as_bucket_view`, and gives its views only in place of gradients,
+    so each parameter has one for the moment that takes no memory.
+    """
+    for parameter in parameters:
+        parameter.grad = parameter.new_zeros(()).expand_as(parameter)
+    placeholders = [parameter.grad for parameter in parameters]
+
+    is_final = ddp.reducer._rebuild_buckets()
+    if not is_final:
+        ddp.reducer._push_all_rebuilt_params()
+        ddp.reducer._rebuild_buckets()
+        ddp.reducer._reset_state()  # so that it rebuilds them once more
+
+    views = {}
+    for parameter, placeholder in zip(parameters, placeholders, strict=True):
+        if parameter.grad is not None and parameter.grad is not placeholder:  # a sparse gradient has no view
+            views[parameter] = parameter.grad
+        parameter.grad = None
+    return views, is_final

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import (
 from lit_ft._compat.lightning import strategies as lightning
 from lit_ft.common.errors import UsageError, require_extra
 from lit_ft.parallel.backend import Backend, Shard, StoredTensor
+from lit_ft.parallel.ddp import DDPBackend
 from lit_ft.parallel.fsdp import FSDP2Strategy, FSDPBackend, full_tensor, shard_like
 from lit_ft.parallel.planned import PlannedBackend, PlannedStrategy
 from lit_ft.parallel.sequence import SequenceGroup
@@ -141,6 +142,8 @@ def backend_for(trainer: Trainer | None) -> Backend:
         return ZeROBackend(trainer.strategy)
     if isinstance(trainer.strategy, FSDP2Strategy):
         return FSDPBackend(trainer.strategy)
+    if isinstance(trainer.strategy, DDPStrategy):
+        return DDPBackend(trainer.strategy)
     if isinstance(trainer.strategy, PlannedStrategy):
         return PlannedBackend(trainer.strategy)
     return Backend(trainer.strategy)

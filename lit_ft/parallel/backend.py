@@ -1,4 +1,4 @@
-"""What the other packages may ask of a strategy, and the answers for one device and for DDP.
+"""What the other packages may ask of a strategy, and the answers where every rank has everything.
 
 A rank holds a *shard* of each parameter: all of it here, some matrix rows under FSDP, and a flat range under ZeRO.
 Checkpoints, exports and EWC are written once, in terms of `master`, `shard_of` and `all_gather`.
@@ -61,7 +61,7 @@ class StoredTensor:
 class Backend:
     """The operations that depend on the strategy: on shards, gradients, optimizer state and between ranks.
 
-    This class serves one device and DDP, where every rank has everything. The sharding strategies have subclasses.
+    This class serves one device. DDP and the sharding strategies have subclasses.
     """
 
     shards_weights = False
@@ -138,6 +138,9 @@ class Backend:
         Under sharding every pass has collectives, so all ranks make as many as the rank that needs the most.
         """
         return needed if self.is_replicated else max(self.all_gather_object(needed))
+
+    def before_passes(self, count: int) -> None:
+        """Get ready for a micro-batch's passes. Only DDP has something to do."""
 
     def extra_backward(self, loss: Tensor) -> None:
         """Add the gradients of `loss` to those of the step, before the backward pass that Lightning makes."""
@@ -287,6 +290,11 @@ class Backend:
         It always does, except under DeepSpeed, where Lightning calls that hook after every micro-batch.
         """
         return True
+
+    def free_gradients(self, parameters: NamedParameters) -> None:
+        """Drop the gradients, so that a step can start. All ranks call this together."""
+        for parameter in parameters.values():
+            parameter.grad = None
 
     def add_to_gradients(self, parameters: NamedParameters, term: GradientTerm) -> None:
         """Have a term added to each parameter's gradient, once, before the norm is measured.

@@ -1,6 +1,8 @@
 """How a strategy divides a model's state among the ranks, as a value that needs no running strategy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from jsonargparse import Namespace
 from lightning.pytorch.strategies import StrategyRegistry
@@ -30,12 +32,26 @@ class Sharding:
         offload: Whether the sharded state is kept in the host's memory.
         flat_masters: Whether the fp32 master weights are a flat copy beside the optimizer state, as under ZeRO.
             Otherwise the model's own parameters are the master weights.
+        buckets: Whether the flat buffers in which DDP reduces the gradients share their memory, or are a separate copy.
+            It is None under any other strategy.
     """
 
     stage: int = 0
     shards: int = 1
     offload: bool = False
     flat_masters: bool = False
+    buckets: Literal["shared", "separate"] | None = None
+
+    @classmethod
+    def ddp(cls, options: Mapping[str, object] | None = None) -> "Sharding":
+        """Return the sharding of DDP with these arguments for `DistributedDataParallel`, or else with lit-ft's.
+
+        Where a weight may get no gradient, the optimizer must find None. So a step can't start from zeros in a bucket.
+        """
+        if options is None:
+            return cls(buckets="shared")
+        allows_unused = options.get("find_unused_parameters") or options.get("static_graph")
+        return cls(buckets="shared" if options.get("gradient_as_bucket_view") and not allows_unused else "separate")
 
     @classmethod
     def fsdp(cls, shards: int, offload: bool = False) -> "Sharding":
@@ -78,6 +94,10 @@ class Sharding:
         for stage in (_OPTIMIZER_STAGE, _GRADIENTS_STAGE, _WEIGHTS_STAGE):
             if f"stage_{stage}" in name:
                 return cls.zero(stage, ranks, offload)
+        if name.endswith("find_unused_parameters_true"):
+            return cls.ddp({"find_unused_parameters": True})
+        if name.startswith("ddp") or (name == "auto" and ranks > 1):
+            return cls.ddp()
         return cls()
 
     @classmethod
@@ -88,7 +108,9 @@ class Sharding:
                     "`plan` doesn't read a DeepSpeed config. Name its stage, as in deepspeed_stage_3_offload."
                 )
             return cls.zero(strategy.init_args.stage, ranks, strategy.init_args.offload_optimizer)
-        if "DDP" in strategy.class_path or "SingleDevice" in strategy.class_path:
+        if "DDP" in strategy.class_path:
+            return cls.ddp({**(strategy.get("init_args") or {}), **(strategy.get("dict_kwargs") or {})})
+        if "SingleDevice" in strategy.class_path:
             return cls()
         if strategy.class_path.endswith(".FSDPStrategy"):
             raise UsageError(NO_FSDP1)

@@ -90,6 +90,7 @@ class TrainingStep:
         self._step_in_backward = StepInBackward(self.optimizer) if optim.steps_in_backward else None
         setting = f"{optim.name}, in {trainer.precision} on {self.backend.name}"
         log.info(describe_groups(groups, engine.loaded.size, setting))
+        self.backend.free_gradients(self.trainable)
 
         self.losses = {MAIN: StreamLoss(objective)}
         """The losses that are added up, by name. A callback may add its own for this fit."""
@@ -150,6 +151,7 @@ class TrainingStep:
             factor: What each pass's loss is multiplied by.
             reports: Whether the passes add to the step's metrics.
         """
+        self.backend.before_passes(len(passes))
         earlier = sum(self._backward(self._forward(batch, reports) * factor) for batch in passes[:-1])
         return (earlier + self._forward(passes[-1], reports) * factor) * self._micro_batches
 
@@ -263,7 +265,7 @@ class TrainingStep:
     def _discard_gradients(self) -> None:
         """Drop the gradients and the metrics of the step so far, before it starts again."""
         self._metrics.clear()
-        self.optimizer.zero_grad()
+        self.backend.free_gradients(self.trainable)
 
     def _smaller_pass_tokens(self) -> int | None:
         """Return about half the tokens of the latest micro-batch's passes, or None if it can't be split further."""
@@ -317,8 +319,7 @@ class TrainingStep:
     def finish(self) -> dict[str, float]:
         """Free the gradients of the step that has been taken, and return its metrics over all ranks."""
         network = self.engine.network
-        for parameter in self.trainable.values():
-            parameter.grad = None
+        self.backend.free_gradients(self.trainable)
 
         rank_values = torch.stack([upload(value.float(), network.device) for value in self._metrics.values()])
         metrics = dict(zip(self._metrics, self.backend.all_reduce(rank_values).tolist(), strict=True))

@@ -52,6 +52,7 @@ def trainer():
         *names(lambda: DeepSpeedStrategy, "_init_config_if_needed _format_config _set_node_environment_variables"),
         *names(lambda: DeepSpeedStrategy, "_initialize_deepspeed_inference"),
         *names(lambda: torch, "distributed.distributed_c10d._get_default_store"),
+        *names(lambda: torch.distributed.Reducer, "_rebuild_buckets _push_all_rebuilt_params _reset_state"),
         *names(torch.nn.Module, "_backward_hooks"),
     ],
 )

@@ -14,14 +14,16 @@ def config(class_name, **init_args):
 @pytest.mark.parametrize(
     ("strategy", "expected"),
     [
-        ("auto", Sharding(stage=0, shards=1)),
-        ("ddp_spawn", Sharding(stage=0, shards=1)),
+        ("auto", Sharding(stage=0, shards=1, buckets="shared")),
+        ("ddp_spawn", Sharding(stage=0, shards=1, buckets="shared")),
+        ("ddp_find_unused_parameters_true", Sharding(stage=0, shards=1, buckets="separate")),
         ("fsdp", Sharding(stage=3, shards=8)),
         ("fsdp_offload", Sharding(stage=3, shards=8, offload=True)),
         ("hsdp", Sharding(stage=3, shards=4)),
         ("deepspeed", Sharding(stage=2, shards=8, flat_masters=True)),
         ("deepspeed_stage_1_offload", Sharding(stage=1, shards=8, offload=True, flat_masters=True)),
-        (config("DDPStrategy"), Sharding(stage=0, shards=1)),
+        (config("DDPStrategy"), Sharding(stage=0, shards=1, buckets="separate")),
+        (config("DDPStrategy", gradient_as_bucket_view=True), Sharding(stage=0, shards=1, buckets="shared")),
         (config("ModelParallelStrategy"), Sharding(stage=3, shards=8)),
         (config("FSDP2Strategy", offload=True, within_nodes=True), Sharding(stage=3, shards=4, offload=True)),
         (
