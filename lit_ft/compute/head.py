@@ -1,7 +1,7 @@
 """The chunked head: from hidden states to a loss, without a whole matrix of (tokens, vocabulary) ever existing.
 
 The head computes the logits of one chunk of positions at a time. Each chunk's gradient is taken at once, in the forward
-pass, and its logits are dropped. A CPU works through a chunk in still smaller blocks, which fit its cache.
+pass, and its logits are dropped. A loss that takes fp32 copies of them works through a chunk in still smaller blocks.
 
 The backbone is the model without its LM head. The positions are those whose next token is trained.
 """
@@ -21,10 +21,11 @@ from lit_ft.compute.cuda import elementwise as on_gpu
 from lit_ft.compute.cuda.elementwise import CompiledOnGpu
 from lit_ft.models.structure import backbone_of
 
-# How many logits a chunk has, by the type of device, and how many a block has on a CPU.
+# How many logits a chunk and a block have, by the type of device. A CPU's block fits its cache.
 _CHUNK_LOGITS = {"cpu": 2**23}
 _DEFAULT_CHUNK_LOGITS = 2**27
 _CPU_CACHE_LOGITS = 2**20
+_DEFAULT_BLOCK_LOGITS = 2**24
 
 _UNSHARED = (0, 1)  # a `share` of (rank, ranks) in which one rank has all the positions
 
@@ -195,6 +196,11 @@ def logits_per_chunk(device: str) -> int:
     return _CHUNK_LOGITS.get(device, _DEFAULT_CHUNK_LOGITS)
 
 
+def logits_per_block(device: str) -> int:
+    """Return how many of a chunk's logits a loss gets at a time in fp32, on this type of device."""
+    return _CPU_CACHE_LOGITS if device == "cpu" else _DEFAULT_BLOCK_LOGITS
+
+
 def chunk_slices(head: Head | NoHead, hidden: Tensor, share: tuple[int, int] = _UNSHARED) -> list[slice]:
     """Cut the positions of `hidden` into chunks whose logits are small enough to compute at once.
 
@@ -222,17 +228,20 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
     grad_hidden = torch.zeros_like(hidden)
     parameter_grads: dict[Tensor, Tensor] = {}  # each is made when first needed, because a head's gradient is large
 
-    position_chunks = chunk_slices(head, hidden, head.share) if terms else []
-    for chunk in position_chunks:
+    def add_chunk(chunk: slice) -> None:  # a function, so that a chunk's tensors are freed before the next is computed
         states = hidden[chunk].detach().requires_grad_(any(weights))
         logits = head(states)
         grad_logits = _sum_chunk(logits.detach(), terms, weights, chunk, sums)
         if grad_logits is None:
-            continue
+            return
         grad_hidden[chunk], *chunk_grads = torch.autograd.grad(
             logits, [states, *head.parameters], grad_logits, allow_unused=True
         )
         _accumulate(parameter_grads, head.parameters, chunk_grads)
+
+    if terms:
+        for chunk in chunk_slices(head, hidden, head.share):
+            add_chunk(chunk)
 
     weighted_sums = (weight * term_sum for weight, term_sum in zip(weights, sums, strict=True) if weight)
     total = sum(weighted_sums, sums.new_zeros(()))
@@ -283,6 +292,7 @@ def token_log_probs(
         grad_logits = _write_cross_entropies(logits.detach(), targets[chunk], losses[chunk], with_gradients)
         if gradients is not None:
             gradients[chunk] = -torch.autograd.grad(logits, states, grad_logits)[0]
+        del logits, grad_logits  # before the next chunk's are computed
     return -losses, gradients
 
 
@@ -297,7 +307,7 @@ def _write_cross_entropies(logits: Tensor, targets: Tensor, losses: Tensor, with
         losses.copy_(token_losses[:, 0])
         return gpu_grad
 
-    block_size = _cpu_block_size(logits)
+    block_size = _block_size(logits)
     grad_logits = torch.empty_like(logits) if with_gradient else None
     buffer = torch.empty_like(logits[:block_size], dtype=torch.float32)
     for start in range(0, len(logits), block_size):
@@ -311,9 +321,9 @@ def _write_cross_entropies(logits: Tensor, targets: Tensor, losses: Tensor, with
     return grad_logits
 
 
-def _cpu_block_size(logits: Tensor) -> int:
-    """Return how many tokens' logits fit in a CPU's cache."""
-    return max(1, _CPU_CACHE_LOGITS // logits.shape[-1])
+def _block_size(logits: Tensor) -> int:
+    """Return how many tokens' logits a block has."""
+    return max(1, logits_per_block(logits.device.type) // logits.shape[-1])
 
 
 def _sum_chunk(
@@ -334,7 +344,7 @@ def _sum_chunk(
         sums += losses.sum()
         return gpu_grad
 
-    block_size = _cpu_block_size(logits) if logits.device.type == "cpu" else len(logits)
+    block_size = _block_size(logits)
     grad_logits = torch.empty_like(logits) if any(weights) else None
     targets = [term.targets(chunk) for term in terms]
     # The buffers are made once, because glibc seldom reuses a freed block for an aligned one of the same size.
