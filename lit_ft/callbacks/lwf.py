@@ -66,6 +66,11 @@ class LwF(Extension, Callback):
         return 1 if self.strength > 0 else 0
 
     @property
+    def distills_from_snapshot(self) -> bool:
+        """Whether that copy runs as a teacher, for the memory estimate."""
+        return self.strength > 0
+
+    @property
     def wants_replay(self) -> bool:
         """Whether the reference data is the data module's replay memory."""
         return isinstance(self.reference, str) and self.reference == "replay"

@@ -1,7 +1,7 @@
 """The memory that one transformer block takes in a training pass, estimated from its layers' sizes.
 
 A pass is one forward and backward computation. The formulas count the tensors that each kind of block makes in it, and
-`benchmarks/simulated.py` compares them with traced steps. A fused block is a Llama-style block that lit-ft runs with a
+`tests/stand_in/peaks.py` compares them with real steps. A fused block is a Llama-style block that lit-ft runs with a
 hand-written backward pass. Fused expert weights are unrelated: they are transformers' stacks of all experts' matrices.
 """
 
@@ -53,6 +53,7 @@ class BlockEstimator:
         residual_bytes: The bytes of one token's hidden state between two blocks.
         is_quantized: Whether the blocks' matrices are quantized.
         casts_weights: Whether autocast makes a 16-bit copy of each fp32 matrix.
+        packs: Whether batches may be packed, as a fused block needs.
         fuses_trained_blocks: Whether a block whose own matrices are trained can take the fused forward pass.
         on_cpu: Whether attention runs on a CPU, where it saves scores.
         longest: The number of tokens in the largest group, which is the sequences of one row that a loss compares.
@@ -63,6 +64,7 @@ class BlockEstimator:
     residual_bytes: int
     is_quantized: bool
     casts_weights: bool
+    packs: bool
     fuses_trained_blocks: bool
     on_cpu: bool
     longest: int
@@ -73,7 +75,7 @@ class BlockEstimator:
 
     def estimate(self, block: nn.Module) -> BlockMemory:
         """Estimate the memory that `block` takes."""
-        is_fused = self._is_fused(block)
+        is_fused = self.is_fused(block)
         saved, working = self._fused_activations(block) if is_fused else self._unfused_activations(block)
 
         expert_activations = self._expert_activations(block)
@@ -88,15 +90,18 @@ class BlockEstimator:
         dequantized = 0
         if self.is_quantized:  # all the experts at once, or else one matrix at a time
             dequantized = self.value_bytes * (_expert_weight_count(block) or max(matrix_sizes, default=0))
-        cast_copies = self.value_bytes * sum(matrix_sizes) if self.casts_weights else 0
+        cast_count = max(matrix_sizes) if is_fused else sum(matrix_sizes)
+        cast_copies = self.value_bytes * cast_count if self.casts_weights else 0
 
-        if is_fused:  # it casts its weights again in backward
-            return BlockMemory(saved, working, working_weights=dequantized + cast_copies)
+        if is_fused:  # it casts one matrix at a time, again in backward, and keeps only the copies of its adapters
+            rank, adapter_count = _adapter_sizes(block)
+            saved += self.value_bytes * rank
+            return BlockMemory(saved, working, self.value_bytes * adapter_count, dequantized + cast_copies)
         return BlockMemory(saved, working, saved_weights=cast_copies, working_weights=dequantized)
 
-    def _is_fused(self, block: nn.Module) -> bool:
+    def is_fused(self, block: nn.Module) -> bool:
         """Return whether the block runs as lit-ft's fused Llama block, which saves less than autograd does."""
-        if not (is_llama_block(block) and _has_only_plain_adapters(block)):
+        if not (self.packs and is_llama_block(block) and _has_only_plain_adapters(block)):
             return False
         is_trained = any(weight.requires_grad for layer in _linear_layers(block) for weight in layer.parameters())
         return self.fuses_trained_blocks or not is_trained
@@ -111,9 +116,12 @@ class BlockEstimator:
             saved_values += attention.q_proj.out_features + attention.k_proj.out_features
         # Two of the saved tensors are in the residual's dtype, which may be wider than the compute dtype.
         wider_residuals = 2 * (self.residual_bytes - self.value_bytes * self._hidden_size)
-        saved = self.value_bytes * saved_values + wider_residuals
+        # The rest is small: each norm's scale, and each head's log-sum-exp.
+        small_values = 2 + attention.q_proj.out_features // attention.head_dim
+        saved = self.value_bytes * saved_values + wider_residuals + FP32_BYTES * small_values
 
-        working = self.value_bytes * (3 * max(output_widths, default=0) + 6 * self._hidden_size)
+        # The gate's backward has the gradients of its two inputs and of its output, and that output once more.
+        working = self.value_bytes * 4 * max(output_widths, default=0) + 4 * self.residual_bytes
         return saved, working
 
     def _unfused_activations(self, block: nn.Module) -> tuple[float, float]:
@@ -213,6 +221,13 @@ def _linear_shapes(block: nn.Module) -> list[tuple[int, int]]:
         (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
         for layer in _linear_layers(block)
     ]
+
+
+def _adapter_sizes(block: nn.Module) -> tuple[int, int]:
+    """Return the sum of the ranks of a block's LoRA adapters, and the number of their weights."""
+    layers = [module for module in block.modules() if isinstance(module, LoraLayer)]
+    rank = sum(sum(layer.r.values()) for layer in layers)
+    return rank, sum(size_of(weight) for name, weight in block.named_parameters() if "lora_" in name)
 
 
 def _has_only_plain_adapters(block: nn.Module) -> bool:

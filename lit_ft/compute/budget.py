@@ -66,7 +66,7 @@ class MemoryOptions:
             memory: The bytes that the run may take on each device.
         """
         longest = estimator.config.longest_tokens
-        batch_tokens = max(estimator.config.batch_tokens, longest)
+        batch_tokens = estimator.batch_tokens
 
         def estimate(pass_tokens: int, checkpointed: int) -> Estimate:
             tokens = max(longest, min(pass_tokens, batch_tokens))

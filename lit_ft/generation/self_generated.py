@@ -29,6 +29,7 @@ from lit_ft.generation.picking import fork_global_rng
 from lit_ft.generation.sampler import FinishReason
 from lit_ft.models.digest import digest_of_values
 from lit_ft.models.factory import load_skeleton
+from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Backend, PlannedBackend, Shard, backend_for, single_device
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
@@ -136,7 +137,7 @@ class SelfGenerator:
         prompt_ids = [encoded.input_ids for _, encoded in queries]
 
         def sample_answers(engine: Engine) -> list[_Sample]:
-            _, answer_tokens = _sizes_for(engine)
+            _, answer_tokens = _sizes_for(engine.loaded)
             return self._sample(engine, prompt_ids, answer_tokens)
 
         def write_rows() -> Rows:
@@ -237,12 +238,20 @@ class SelfGenerator:
         return backend.on_rank_zero(write_rows)
 
     def _stand_in_file(self, name: str) -> Path:
-        """Return a file of short rows for a run that is only planned, since writing real ones takes the weights."""
+        """Return a file of rows for a run that is only planned, since writing real ones takes the weights.
+
+        They are as long as the model's may be, which the memory depends on.
+        """
         assert self._run_folder is not None
-        log.info(f"The model writes the set {name} when the run starts. Short rows stand in for it here.")
-        row_count, _ = _SIZES["large"]
+        log.info(f"The model writes the set {name} when the run starts. Rows of the same length stand in for it here.")
+        row_count, token_count = _sizes_for(load_skeleton(self._spec.starting_model(), Purpose.ASSIST, self._dtype))
+        if self._spec.is_chat_model:
+            empty_turn = self._chat.render([{"role": "user", "content": PROBE}], to_reply=True)
+            token_count += _question_tokens(token_count) + len(self._encode(empty_turn))
+
+        text = self._spec.tokenizer.decode(self._encode("Some text. " * token_count)[:token_count])
         path = self._run_folder / f"{name}.jsonl"
-        write_text(path, f"{json.dumps({'text': 'Some text.'})}\n" * row_count)
+        write_text(path, f"{json.dumps({'text': text})}\n" * row_count)
         return path
 
     def _cache_key(self, prompts: str) -> str:
@@ -263,7 +272,7 @@ class SelfGenerator:
         """Return documents from a base model, or dialogues of one turn from a chat model."""
 
         def write_rows(engine: Engine) -> Rows:
-            row_count, answer_tokens = _sizes_for(engine)
+            row_count, answer_tokens = _sizes_for(engine.loaded)
             if held_out:
                 row_count = _HELD_OUT_ROWS
 
@@ -287,8 +296,7 @@ class SelfGenerator:
         """Return rows in which the model asks a question and answers it. Those with an empty turn are left out."""
         chat = self._chat
         user_header = chat.render([{"role": "user", "content": PROBE}]).partition(PROBE)[0]
-        question_tokens = max(_QUESTION_TOKENS, answer_tokens // 2)
-        samples = self._sample(engine, [self._encode(user_header)] * row_count, question_tokens)
+        samples = self._sample(engine, [self._encode(user_header)] * row_count, _question_tokens(answer_tokens))
         questions: list[Message] = [{"role": "user", "content": text.strip()} for text, _ in samples if text.strip()]
 
         prompts = [chat.render([question], to_reply=True) for question in questions]
@@ -318,9 +326,14 @@ class SelfGenerator:
         return samples
 
 
-def _sizes_for(engine: Engine) -> tuple[int, int]:
+def _sizes_for(model: LoadedModel) -> tuple[int, int]:
     """Return how many rows this model writes, and the most tokens of an answer."""
-    return _SIZES["large" if engine.loaded.size >= _LARGE_MODEL_PARAMETERS else "small"]
+    return _SIZES["large" if model.size >= _LARGE_MODEL_PARAMETERS else "small"]
+
+
+def _question_tokens(answer_tokens: int) -> int:
+    """Return the most tokens of a question that a chat model asks itself."""
+    return max(_QUESTION_TOKENS, answer_tokens // 2)
 
 
 def _short_hash(text: str) -> str:

@@ -29,7 +29,6 @@ from lit_ft.parallel import PlannedBackend, PlannedStrategy, Sharding, backend_f
 from lit_ft.runs import dry_run
 from lit_ft.training.memory import build_memory_config, with_other_models
 from lit_ft.training.prepare import limited_micro_batches
-from lit_ft.training.run import callbacks_of
 from lit_ft.training.step import parameter_groups
 
 _ASSUMED_LENGTH = 4096  # of an example, when neither the data nor data.max_length says
@@ -125,7 +124,7 @@ class FitPlan:
 
         Without training data, the longest example is taken to have `data.max_length` tokens, or else a default.
         """
-        config = build_memory_config(model, self.data, callbacks_of(self.trainer), trains=True)
+        config = build_memory_config(model, self.data, self.trainer, trains=True)
         if not config.longest_tokens:
             context_length = self.data.spec.context_length or _ASSUMED_LENGTH
             config.longest_tokens = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
@@ -154,7 +153,8 @@ class FitPlan:
                 adafactor = "model.optim.name=adafactor"
                 if sharding.shards_optimizer:
                     adafactor += ", with trainer.strategy=ddp"
-                yield _Change(adafactor, {**automatic, "optim": {"name": "adafactor"}}, Sharding())
+                unsharded = Sharding.ddp() if sharding.shards_optimizer else sharding
+                yield _Change(adafactor, {**automatic, "optim": {"name": "adafactor"}}, unsharded)
                 yield _Change("model.lora.r=16", with_lora, sharding)
 
             can_quantize = not (spec.quantize or spec.source.quantized_by)

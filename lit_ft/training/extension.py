@@ -19,6 +19,11 @@ class Extension:
         """How many fp32 copies of the trainable weights the callback keeps, for the memory estimate."""
         return 0
 
+    @property
+    def distills_from_snapshot(self) -> bool:
+        """Whether one of those copies runs as a teacher in each training pass, for the memory estimate."""
+        return False
+
 
 @runtime_checkable
 class ActsBetweenSteps(Protocol):

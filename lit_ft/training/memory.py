@@ -12,11 +12,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from lit_ft.compute.budget import peak_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
+from lit_ft.data.own_loaders import OwnLoaders
+from lit_ft.data.sets import SequenceSet
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
 from lit_ft.optim.options import Optim
@@ -30,7 +33,7 @@ def memory_config_of(run: Run) -> MemoryConfig:
     """Return the settings of a run under a trainer that its memory estimate needs, besides the model itself."""
     module, backend = run.module, run.backend
     config = replace(
-        build_memory_config(module, run.data, callbacks_of(run.trainer), run.is_fit),
+        build_memory_config(module, run.data, run.trainer, run.is_fit),
         device=backend.device.type,
         dtype=module.engine.network.compute_dtype,
         sharding=backend.sharding,
@@ -46,45 +49,61 @@ def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
     return "a step in backward" if optim.steps_in_backward else None
 
 
-def build_memory_config(
-    module: TrainableModule, data: PlannedData, callbacks: Sequence[object], trains: bool
-) -> MemoryConfig:
+def build_memory_config(module: TrainableModule, data: PlannedData, trainer: Trainer, trains: bool) -> MemoryConfig:
     """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype.
 
-    It needs no trainer, so `lit-ft plan` uses it too. `trains` is False for a run that only evaluates.
+    It asks nothing of the trainer's strategy, so `lit-ft plan` uses it too. `trains` is False for a run that only
+    evaluates.
     """
-    longest = _longest_group(data, trains)
+    longest_main = _longest_main_group(data, trains)
+    streams = [(stream.per_step, _longest_group(stream.sets)) for stream in data.streams.values()]
+    longest = max([longest_main, *(length for _, length in streams)])
     batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
-    groups_per_batch = batch_size + sum(stream.per_step for stream in data.streams.values())
+    batch_tokens = (batch_size + sum(count for count, _ in streams)) * longest
     if not trains:
-        return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=groups_per_batch * longest)
+        return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=batch_tokens)
 
-    callback_copies = sum(callback.weight_copies for callback in callbacks if isinstance(callback, Extension))
+    stream_tokens = sum(count * length for count, length in streams)
+    packed_tokens = batch_size * longest_main + stream_tokens
+    callbacks = callbacks_of(trainer)
+    extensions = [callback for callback in callbacks if isinstance(callback, Extension)]
+    callback_copies = sum(extension.weight_copies for extension in extensions)
     callback_copies += sum(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks)
+    teachers = sum(extension.distills_from_snapshot for extension in extensions)
+    batches_may_grow = module.objective.prepares_steps or isinstance(data, OwnLoaders)
     return MemoryConfig(
         "cpu",
         torch.float32,
         module.optim,
         weight_copies=callback_copies + module.objective.weight_copies,
+        snapshots=teachers + module.objective.weight_copies,
+        distills_from_snapshot=teachers > 0,
         longest_tokens=longest,
-        batch_tokens=groups_per_batch * longest * module.sequence_parallel,  # such ranks pool their batches
+        batch_tokens=batch_tokens * module.sequence_parallel,  # such ranks pool their batches
+        packed_batch_tokens=packed_tokens * module.sequence_parallel,
+        packs=module.packing is not False,
+        stream_tokens=stream_tokens,
+        accumulates=trainer.accumulate_grad_batches > 1 or batches_may_grow,
         sequence_parallel=module.sequence_parallel,
         splits_batches=not module.optim.steps_in_backward,
     )
 
 
-def _longest_group(data: PlannedData, trains: bool) -> int:
-    """Return the number of tokens in the run's largest group of sequences, or 0 if that is not known.
+def _longest_main_group(data: PlannedData, trains: bool) -> int:
+    """Return the number of tokens in the largest group of the run's own data, or 0 if that is not known.
 
     Where rows have not been read yet, as in streaming, `data.max_length` stands in for them.
     """
     stages = ("train", "replay") if trains else ("val", "test")
     datasets = [dataset for stage in stages for dataset in data.sets.get(stage, [])]
-    datasets += [dataset for stream in data.streams.values() for dataset in stream.sets]
-    longest = int(np.concatenate([[0], *(dataset.lengths for dataset in datasets)]).max())
+    longest = _longest_group(datasets)
 
     has_unread_rows = (data.streaming and trains) or not datasets
     return max(longest, data.max_length or 0) if has_unread_rows else longest
+
+
+def _longest_group(datasets: Sequence[SequenceSet]) -> int:
+    return int(np.concatenate([[0], *(dataset.lengths for dataset in datasets)]).max())
 
 
 def with_other_models(config: MemoryConfig, module: TrainableModule) -> MemoryConfig:
@@ -92,7 +111,7 @@ def with_other_models(config: MemoryConfig, module: TrainableModule) -> MemoryCo
 
     Such a model, a teacher for one, is frozen. It is measured on a skeleton, which has its shapes and no weights.
     """
-    forward_only = replace(config, optim=None, weight_copies=0)
+    forward_only = replace(config, optim=None, weight_copies=0, snapshots=0, distills_from_snapshot=False)
     skeletons = [
         load_skeleton(spec, Purpose.ASSIST, config.dtype) for spec in module.objective.other_models(module.spec)
     ]

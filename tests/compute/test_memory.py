@@ -205,6 +205,18 @@ def test_plan_needs_no_weights_and_counts_what_each_recipe_keeps(plan):
 
 
 @pytest.mark.slow
+def test_plan_counts_gradients_twice_where_ddps_buckets_cant_hold_them(plan):
+    def gradient_bytes(strategy):
+        options = ["--device_memory=24GB", "--model.lora.r=16", "--trainer.devices=2", f"--trainer.strategy={strategy}"]
+        return plan("--json", *options)["device_bytes"]["gradients"]
+
+    own = {"class_path": "DDPStrategy", "dict_kwargs": {"gradient_as_bucket_view": True}}
+    adapter_bytes = 4 * 41_943_040
+    assert gradient_bytes(json.dumps(own)) == adapter_bytes
+    assert gradient_bytes("DDPStrategy") == 2 * adapter_bytes
+
+
+@pytest.mark.slow
 def test_plan_gives_the_steps_and_the_cheapest_change(plan):
     rows = tiny.write_jsonl("rows.jsonl", ROWS)
     text = plan("--device_memory=16GB", "--model.lora.r=16", f"--data.train={rows}", "--trainer.max_epochs=3")

@@ -138,6 +138,7 @@ def install(devices: int) -> None:
         vars(module).update(replacements)
 
     torch.accelerator.empty_cache = _do_nothing
+    torch.accelerator.current_stream = lambda device=None: Stream(device)
     torch.cuda.nvtx.range_push = _do_nothing
     torch.cuda.nvtx.range_pop = _do_nothing
     torch._C._cuda_clearCublasWorkspaces = _do_nothing
