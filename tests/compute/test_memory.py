@@ -213,7 +213,7 @@ def test_plan_counts_gradients_twice_where_ddps_buckets_cant_hold_them(plan):
     own = {"class_path": "DDPStrategy", "dict_kwargs": {"gradient_as_bucket_view": True}}
     adapter_bytes = 4 * 41_943_040
     assert gradient_bytes(json.dumps(own)) == adapter_bytes
-    assert gradient_bytes("DDPStrategy") == 2 * adapter_bytes
+    assert gradient_bytes("{class_path: lightning.pytorch.strategies.DDPStrategy}") == 2 * adapter_bytes
 
 
 @pytest.mark.slow
