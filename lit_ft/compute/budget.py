@@ -18,7 +18,7 @@ from lit_ft.compute.block_memory import FP32_BYTES
 from lit_ft.compute.hybrid.mixers import mixers_in
 from lit_ft.compute.memory import Estimate, MemoryEstimator
 
-_USABLE_SHARE = 0.94  # the rest goes to the allocator's gaps
+USABLE_SHARE = 0.94  # the rest goes to the allocator's gaps
 _CUDA_CONTEXT_BYTES = 0.6e9  # what CUDA takes of a device for itself
 _MIN_PASS_TOKENS = 512  # smaller passes would cost more time than recomputing blocks does
 _PASS_TOKENS_STEP = 256
@@ -73,7 +73,7 @@ class MemoryOptions:
             return estimator.estimate(tokens, checkpointed, self.activation_offload)
 
         def fits(pass_tokens: int, checkpointed: int) -> bool:
-            return estimate(pass_tokens, checkpointed).total <= _USABLE_SHARE * memory
+            return estimate(pass_tokens, checkpointed).total <= USABLE_SHARE * memory
 
         if not estimator.config.splits_batches:
             pass_sizes = [batch_tokens]

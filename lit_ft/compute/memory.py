@@ -118,6 +118,7 @@ class MemoryEstimator:
         config: The run's devices and options.
         blocks: The language model's blocks.
         weight_bytes: The bytes of all the model's weights, before any sharding.
+        gathered_bytes: What they take when a rank gathers them all at once, or 0 if they are not sharded.
     """
 
     def __init__(self, loaded: LoadedModel, config: MemoryConfig) -> None:
@@ -150,6 +151,8 @@ class MemoryEstimator:
                 bytes_per_weight = _NF4_EXPERT_SCALE_BYTES if weight in of_experts else _NF4_SCALE_BYTES
                 self._scale_bytes += bytes_per_weight * size_of(weight) + _NF4_TABLE_BYTES
         self.weight_bytes = self._weight_bytes(model.parameters(), quantized) + self._scale_bytes
+
+        self.gathered_bytes = self._unit(list(model.parameters()), quantized).gathered_weights
 
         in_blocks = {parameter for block in self.blocks for parameter in block.parameters()}
         outside_blocks = [parameter for parameter in model.parameters() if parameter not in in_blocks]
@@ -331,11 +334,27 @@ class MemoryEstimator:
     def _starts_with_gradients(self, tokens: int) -> bool:
         """Return whether the gradients may take their memory already when a pass of this many tokens starts."""
         config = self.config
-        sharding = config.sharding
         follows_another_pass = config.accumulates or tokens < self.batch_tokens
+        return follows_another_pass or self._keeps_gradients or bool(config.optim and config.optim.steps_in_backward)
+
+    @property
+    def _keeps_gradients(self) -> bool:
+        """Whether the gradients' memory stays taken between steps."""
+        sharding = self.config.sharding
         # DDP and ZeRO have buffers that last, and the host's heap seldom gives memory back.
-        has_buffers = bool(sharding.buckets) or sharding.flat_masters or sharding.offload or config.device == "cpu"
-        return follows_another_pass or has_buffers or bool(config.optim and config.optim.steps_in_backward)
+        return bool(sharding.buckets) or sharding.flat_masters or sharding.offload or self.config.device == "cpu"
+
+    def bytes_between_steps(self) -> float:
+        """Return the bytes that a device holds while no step is under way, as when the next one's samples are drawn."""
+        idle = self.estimate(0)
+        held: float = idle.weights + idle.optimizer + (idle.gradients if self._keeps_gradients else 0)
+        if self.config.device == "cpu":
+            held += _PROCESS_BYTES + self._prepacked_bytes(checkpointed=0)
+        return held
+
+    def prefill_bytes(self, tokens: int) -> float:
+        """Return the peak bytes of a forward pass over prompts, without its KV cache and its logits."""
+        return self._block_forward_bytes(tokens) + 2 * self._residual_bytes * tokens
 
     def _forward_bytes(self, tokens: int) -> float:
         """Return the peak bytes of a forward pass without gradients."""

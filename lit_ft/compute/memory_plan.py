@@ -28,6 +28,8 @@ class MemoryPlan:
     """The blocks whose activations are recomputed in the backward pass."""
     advice: str
     """The options that would take less memory, as a sentence for an out-of-memory error."""
+    free_bytes: float
+    """The memory that the run was planned for."""
 
     @property
     def splits_batches(self) -> bool:
@@ -50,7 +52,7 @@ def plan_memory(loaded: LoadedModel, options: MemoryOptions, config: MemoryConfi
         _log_budget(budget, estimator, free_bytes)
         if not budget.fits:
             log.warning(f"The run may not fit. {advice}")
-    return MemoryPlan(estimator, budget.pass_tokens, checkpointed_blocks, advice)
+    return MemoryPlan(estimator, budget.pass_tokens, checkpointed_blocks, advice, free_bytes)
 
 
 def options_for_model(options: MemoryOptions, model: nn.Module, has_blocks: bool) -> MemoryOptions:

@@ -21,7 +21,7 @@ PAGE = 32
 """The number of tokens in a page."""
 KERNEL_PAGE = 256
 """The number of tokens in a page that FlashAttention reads. It takes none that is smaller."""
-_GROWTH = 1.25  # a pool that is too small grows to this many times what is needed
+POOL_GROWTH = 1.25  # a pool that is too small grows to this many times what is needed
 _TIER_READERS = 1, 8, 64  # the most readers of a page in each tier but the last
 _NO_PAGE = -1
 
@@ -206,7 +206,7 @@ class KVCache:
         """Replace the pools by larger ones, one at a time, so that only one is ever held twice."""
         filled = self.prefix_pages + filled_pages
         needed = self.prefix_pages + self.page_count
-        capacity = max(needed, int(min(_GROWTH * needed, self._max_bytes / self.page_bytes)))
+        capacity = max(needed, int(min(POOL_GROWTH * needed, self._max_bytes / self.page_bytes)))
         for index, pool in enumerate(self.pools):
             self.pools[index] = pool.new_empty(capacity, *pool.shape[1:])
             self.pools[index][:filled] = pool[:filled]

@@ -25,6 +25,7 @@ from lit_ft.generation.decoding import PagedDecoder, supports_paged_cache
 from lit_ft.generation.generate import ModelGenerate
 from lit_ft.generation.infilling import UncachedDecoder, uncached_rules
 from lit_ft.generation.lengths import changes_regime, split_by_length
+from lit_ft.generation.memory import CACHE_SHARE, GATHERED_WEIGHTS_SHARE, default_max_running
 from lit_ft.generation.paged_flash import may_use_flash
 from lit_ft.generation.picking import (
     Picker,
@@ -41,12 +42,7 @@ from lit_ft.generation.scheduler import ContinuousScheduler, Limits, StaticSched
 from lit_ft.generation.sequence import SequenceState, collate_left
 from lit_ft.processing.chat import Chat
 
-# With more sequences than these, a matmul gets no faster for each.
-_MAX_RUNNING_ON_CPU = 64
-_MAX_RUNNING_ON_ACCELERATOR = 256
 _LOOK_AHEAD_FACTOR = 4  # continuous batching gains from this many times as many requests as run at once
-_CACHE_SHARE = 0.5  # of the spare memory; the rest is for activations and copies
-_GATHERED_WEIGHTS_SHARE = 0.5  # of the spare memory; the KV cache then takes its share of the rest
 _PREFILL_VALUES_PER_FEATURE = 32  # about how many times its hidden state a token takes while a block computes it
 
 
@@ -133,7 +129,7 @@ class LocalSampler:
         backend = self._engine.backend
         value_count = sum(backend.shape(parameter).numel() for parameter in self._network.parameters())
         spare_bytes = spare_memory(self._network.device, backend.local_ranks)
-        return value_count * self._network.compute_dtype.itemsize <= _GATHERED_WEIGHTS_SHARE * spare_bytes
+        return value_count * self._network.compute_dtype.itemsize <= GATHERED_WEIGHTS_SHARE * spare_bytes
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Return a completion for each request, in their order. It is not lazy, and keeps no KV cache afterwards.
@@ -157,8 +153,7 @@ class LocalSampler:
 
     @property
     def _continuous_batch_size(self) -> int:
-        is_cpu = self._network.device.type == "cpu"
-        return self.max_running or (_MAX_RUNNING_ON_CPU if is_cpu else _MAX_RUNNING_ON_ACCELERATOR)
+        return self.max_running or default_max_running(self._network.device.type)
 
     @property
     def _syncs_ranks(self) -> bool:
@@ -168,7 +163,7 @@ class LocalSampler:
 
     def _cache_bytes(self) -> float:
         """Return the memory that a KV cache may take at this moment."""
-        return _CACHE_SHARE * spare_memory(self._network.device, self._engine.backend.local_ranks)
+        return CACHE_SHARE * spare_memory(self._network.device, self._engine.backend.local_ranks)
 
     def _new_sequence(self, request: Request) -> SequenceState:
         """Return the state in which the request starts."""

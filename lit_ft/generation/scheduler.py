@@ -17,11 +17,11 @@ from torch import Tensor
 from lit_ft.common.batch import Tensors, upload
 from lit_ft.compute.network import Network
 from lit_ft.generation.decoding import Decoder, PagedDecoder
+from lit_ft.generation.memory import MAX_PREFILL_TOKENS
 from lit_ft.generation.picking import Picker
 from lit_ft.generation.rules import Rules
 from lit_ft.generation.sequence import SequenceState, pad_with_first_token
 
-_MAX_PREFILL_TOKENS = 4096
 _HEADROOM_TOKENS = 256  # a sequence is admitted only if it and all running ones could grow by this much
 
 
@@ -139,7 +139,7 @@ class ContinuousScheduler(Scheduler):
         return self._paged.bytes_for(np.array(lengths, dtype=int), page_hashes) <= self._limits.cache_bytes
 
     def _admit(self) -> list[SequenceState]:
-        token_budget = min(self._limits.pass_tokens, _MAX_PREFILL_TOKENS)
+        token_budget = min(self._limits.pass_tokens, MAX_PREFILL_TOKENS)
         admitted: list[SequenceState] = []
         while self._waiting and len(self._running) + len(admitted) < self._limits.max_running:
             candidate = self._waiting[0]

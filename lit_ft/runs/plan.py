@@ -19,6 +19,8 @@ from lit_ft.compute.budget import Budget, describe_checkpointing, usable_memory
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.compute.memory_plan import options_for_model
 from lit_ft.data.base import PlannedData
+from lit_ft.data.sets import SequenceSet
+from lit_ft.generation.memory import SamplingEstimate, estimate_sampling
 from lit_ft.generation.self_generated import check_fits_one_device
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
@@ -27,7 +29,7 @@ from lit_ft.modules.refusals import check_under
 from lit_ft.optim.build import build_optimizer
 from lit_ft.parallel import PlannedBackend, PlannedStrategy, Sharding, backend_for
 from lit_ft.runs import dry_run
-from lit_ft.training.memory import build_memory_config, with_other_models
+from lit_ft.training.memory import build_memory_config, room_for_samples, sampling_load, with_other_models
 from lit_ft.training.prepare import limited_micro_batches
 from lit_ft.training.step import parameter_groups
 
@@ -59,6 +61,7 @@ class PlanFigures(TypedDict):
     """What `lit-ft plan --json` prints.
 
     `host_bytes` and `device_bytes` are for each device. `steps` and `tokens` are the whole run's, or None if unknown.
+    `sampling` has the fields of a `SamplingEstimate` if the devices sample. With samples, `tokens` is an upper bound.
     """
 
     fits: bool
@@ -66,6 +69,7 @@ class PlanFigures(TypedDict):
     checkpointed_blocks: int
     host_bytes: int
     device_bytes: dict[str, int]
+    sampling: dict[str, int] | None
     checkpoint_bytes: int
     steps: int | None
     tokens: int | None
@@ -101,15 +105,15 @@ class FitPlan:
         if self.data.self_generated_files:
             check_fits_one_device(model.spec.starting_model(), hardware.device, hardware.dtype, hardware.capacity)
 
-        self._estimator, self._budget = self._estimate(model, hardware.sharding)
+        self._estimator, self._budget, self._sampling = self._estimate(model, hardware.sharding)
 
     def _check(self, model: CausalLM, sharding: Sharding) -> None:
         """Raise the `UsageError` with which `fit` would refuse the model's options under this sharding."""
         ranks = max(self.hardware.ranks, sharding.shards)  # advice may be to use more devices
         check_under(model, self.trainer, PlannedBackend(PlannedStrategy(sharding, ranks)), fitting=True)
 
-    def _estimate(self, model: CausalLM, sharding: Sharding) -> tuple[MemoryEstimator, Budget]:
-        """Return a model's estimator and its budget, and refuse the options that don't suit its skeleton."""
+    def _estimate(self, model: CausalLM, sharding: Sharding) -> tuple[MemoryEstimator, Budget, SamplingEstimate | None]:
+        """Return a model's estimator, its budget and any sampling's memory. Refuse options that don't suit it."""
         config = self._memory_config(model, sharding)
         skeleton = load_skeleton(model.spec, Purpose.TRAIN, config.dtype)
         groups = parameter_groups(skeleton, backend_for(None), model.objective, model.optim)
@@ -117,19 +121,26 @@ class FitPlan:
 
         estimator = MemoryEstimator(skeleton, config)
         options = options_for_model(model.memory, skeleton.model, has_blocks=bool(estimator.blocks))
-        return estimator, options.budget(estimator, usable_memory(self.hardware.device, self.hardware.capacity))
+        memory = usable_memory(self.hardware.device, self.hardware.capacity)
+        budget = options.budget(estimator, memory)
+
+        load = sampling_load(model, self.data, self.trainer, self._assumed_length)
+        if load is None:
+            return estimator, budget, None
+        sampling = estimate_sampling(estimator, model.spec, load, memory, budget.pass_tokens)
+        return estimator, budget._replace(fits=budget.fits and sampling.fits), sampling
+
+    @property
+    def _assumed_length(self) -> int:
+        """The tokens of the longest row, if neither the data nor `data.max_length` says."""
+        return min(_ASSUMED_LENGTH, self.data.spec.context_length or _ASSUMED_LENGTH)
 
     def _memory_config(self, model: CausalLM, sharding: Sharding) -> MemoryConfig:
         """Return what the memory estimate must know of this run, if it had the given model and sharding.
 
         Without training data, the longest example is taken to have `data.max_length` tokens, or else a default.
         """
-        config = build_memory_config(model, self.data, self.trainer, trains=True)
-        if not config.longest_tokens:
-            context_length = self.data.spec.context_length or _ASSUMED_LENGTH
-            config.longest_tokens = self.data.max_length or min(_ASSUMED_LENGTH, context_length)
-            config.batch_tokens = config.longest_tokens * self.data.batch_size
-
+        config = build_memory_config(model, self.data, self.trainer, trains=True, assumed_length=self._assumed_length)
         config = replace(config, device=self.hardware.device, dtype=self.hardware.dtype, sharding=sharding)
         return with_other_models(config, model)
 
@@ -173,7 +184,7 @@ class FitPlan:
             model = self.model.changed(**change.model_options)
             try:
                 self._check(model, change.sharding)
-                _, budget = self._estimate(model, change.sharding)
+                _, budget, _ = self._estimate(model, change.sharding)
             except UsageError:
                 continue  # `fit` would refuse this change
             if budget.fits:
@@ -198,8 +209,15 @@ class FitPlan:
             return None, None
 
         steps = min(limits)
-        tokens_per_epoch = sum(int(dataset.lengths.sum()) for dataset in data.sets["train"])
+        tokens_per_epoch = sum(map(self._tokens_of, data.sets["train"])) * self.model.objective.steps_per_batch
         return steps, round(steps / steps_of_all_rows * tokens_per_epoch)
+
+    def _tokens_of(self, dataset: SequenceSet) -> int:
+        """Return a set's tokens. A prompt that is sampled counts once, with all its samples at full length."""
+        tokens = int(dataset.lengths.sum())
+        if sampling := self.model.objective.sampling:
+            tokens += sampling.samples * int(room_for_samples(dataset.lengths, sampling, self.data).sum())
+        return tokens
 
     def figures(self) -> PlanFigures:
         """Return the plan as data."""
@@ -218,6 +236,7 @@ class FitPlan:
                 "activations": estimate.activations,
                 "total": estimate.total,
             },
+            "sampling": self._sampling._asdict() if self._sampling else None,
             "checkpoint_bytes": self._estimator.checkpoint_bytes,
             "steps": steps,
             "tokens": tokens,
@@ -235,9 +254,12 @@ class FitPlan:
             format_table(["on each device", "GB"], device_sizes),
             f"The host needs {host_gb:.1f} GB for each device. A checkpoint is {checkpoint_gb:.2f} GB.",
         ]
+        if self._sampling:
+            lines.append(self._sampling.describe())
         steps, tokens = figures["steps"], figures["tokens"]
         if steps and tokens:
-            lines.append(f"The run takes {format_count(steps, 'step')} and {format_count(tokens, 'token')}.")
+            bound = "at most " if self.model.objective.sampling else ""
+            lines.append(f"The run takes {format_count(steps, 'step')} and {bound}{format_count(tokens, 'token')}.")
 
         capacity = f"{self.hardware.capacity / _GB:.3g} GB"
         if figures["fits"]:
@@ -255,4 +277,5 @@ class FitPlan:
 
         passes = f"Passes have up to {max(budget.pass_tokens, longest):,}"
         passes += describe_checkpointing(budget, self._estimator)
-        return f"The longest example {verb} {longest:,} tokens. {passes}."
+        example = "prompt with its sample" if self.model.objective.sampling else "example"
+        return f"The longest {example} {verb} {longest:,} tokens. {passes}."

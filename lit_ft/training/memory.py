@@ -20,8 +20,10 @@ from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.data.base import PlannedData
 from lit_ft.data.own_loaders import OwnLoaders
 from lit_ft.data.sets import SequenceSet
+from lit_ft.generation.memory import SamplingLoad
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.spec import Purpose
+from lit_ft.objectives.objective import Sampling
 from lit_ft.optim.options import Optim
 from lit_ft.parallel import Backend
 from lit_ft.training.extension import Extension
@@ -49,22 +51,32 @@ def obstacle_to_passes(optim: Optim, backend: Backend) -> str | None:
     return "a step in backward" if optim.steps_in_backward else None
 
 
-def build_memory_config(module: TrainableModule, data: PlannedData, trainer: Trainer, trains: bool) -> MemoryConfig:
+def build_memory_config(
+    module: TrainableModule, data: PlannedData, trainer: Trainer, trains: bool, assumed_length: int = 0
+) -> MemoryConfig:
     """Return the `MemoryConfig` of a run on one CPU in fp32. The caller fills in the real devices and dtype.
 
     It asks nothing of the trainer's strategy, so `lit-ft plan` uses it too. `trains` is False for a run that only
-    evaluates.
+    evaluates. `assumed_length` is the number of tokens of a row if nothing else tells it.
     """
-    longest_main = _longest_main_group(data, trains)
+    longest_main = _longest_main_group(data, trains) or assumed_length
+    batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
+    main_tokens = batch_size * longest_main
+    if trains and (sampling := module.objective.sampling):
+        longest_main, sample_tokens = _with_sample(longest_main, sampling, data)
+        # Where samples that teach nothing are left out, a micro-batch has those of any of the step's prompts.
+        prompts = batch_size * min(sampling.samples, trainer.accumulate_grad_batches)
+        batch_size *= sampling.samples
+        main_tokens = prompts * (longest_main - sample_tokens) + batch_size * sample_tokens
+
     streams = [(stream.per_step, _longest_group(stream.sets)) for stream in data.streams.values()]
     longest = max([longest_main, *(length for _, length in streams)])
-    batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
     batch_tokens = (batch_size + sum(count for count, _ in streams)) * longest
     if not trains:
         return MemoryConfig("cpu", torch.float32, longest_tokens=longest, batch_tokens=batch_tokens)
 
     stream_tokens = sum(count * length for count, length in streams)
-    packed_tokens = batch_size * longest_main + stream_tokens
+    packed_tokens = main_tokens + stream_tokens
     callbacks = callbacks_of(trainer)
     extensions = [callback for callback in callbacks if isinstance(callback, Extension)]
     callback_copies = sum(extension.weight_copies for extension in extensions)
@@ -87,6 +99,40 @@ def build_memory_config(module: TrainableModule, data: PlannedData, trainer: Tra
         sequence_parallel=module.sequence_parallel,
         splits_batches=not module.optim.steps_in_backward,
     )
+
+
+def sampling_load(
+    module: TrainableModule, data: PlannedData, trainer: Trainer, assumed_length: int = 0
+) -> SamplingLoad | None:
+    """Return the most that a device samples in a step of a fit, or None if it samples nothing.
+
+    Its prompts are taken to be as long as the longest, of validation too, or else to have `assumed_length` tokens.
+    """
+    sampling = module.objective.sampling
+    if sampling is None or not sampling.is_local:
+        return None
+    held_out = [dataset for dataset in data.sets.get("val", []) if dataset.kind == "prompts"]
+    longest_prompt = max(_longest_main_group(data, trains=True) or assumed_length, _longest_group(held_out))
+    longest, sample_tokens = _with_sample(longest_prompt, sampling, data)
+    prompts = data.batch_size * trainer.accumulate_grad_batches * module.sequence_parallel
+    return SamplingLoad(prompts, sampling.samples, longest - sample_tokens, sample_tokens)
+
+
+def room_for_samples(prompt_lengths: np.ndarray, sampling: Sampling, data: PlannedData) -> np.ndarray:
+    """Return the most tokens of a sample of each of these prompts, within `data.max_length` and the context."""
+    limit = data.max_length or data.spec.context_length
+    if limit is None:
+        return np.full_like(prompt_lengths, sampling.max_tokens)
+    return np.clip(limit - prompt_lengths, 0, sampling.max_tokens)
+
+
+def _with_sample(longest_prompt: int, sampling: Sampling, data: PlannedData) -> tuple[int, int]:
+    """Return the most tokens of a prompt with its sample, and of a sample alone, which a shorter prompt may have."""
+    lengths = [dataset.lengths for sets in data.sets.values() for dataset in sets if dataset.kind == "prompts"]
+    shortest_prompt = 1 if data.streaming or not lengths else np.concatenate(lengths).min(initial=longest_prompt)
+    prompt_lengths = np.array([longest_prompt, shortest_prompt])
+    after_longest, after_shortest = room_for_samples(prompt_lengths, sampling, data).tolist()
+    return longest_prompt + after_longest, after_shortest
 
 
 def _longest_main_group(data: PlannedData, trains: bool) -> int:

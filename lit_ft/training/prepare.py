@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
-from lit_ft.training.memory import memory_config_of
+from lit_ft.generation.memory import estimate_sampling
+from lit_ft.training.memory import memory_config_of, sampling_load
 from lit_ft.training.run import Run, RunCallback
 
 
@@ -62,11 +63,26 @@ def prepare_model(run: Run) -> None:
         raise UsageError("model.sequence_parallel can't divide recurrent layers. Use model.activation_offload.")
     packing = True if is_sequence_parallel else module.packing
     engine.prepare(packing, training=run.is_fit, memory=(module.memory, memory_config))
+    if run.is_fit:
+        _log_sampling_memory(run)
 
     if run.trainer.state.fn != "predict":
         _set_up_objective(run)
     if run.is_fit:
         module.last_fit_folder = run.folder.resolve()
+
+
+def _log_sampling_memory(run: Run) -> None:
+    """Say how many samples decode at once, if the objective samples, and warn if there is no room for even one."""
+    load = sampling_load(run.module, run.data, run.trainer)
+    plan = run.module.engine.memory_plan
+    if load is None or plan is None:
+        return
+    estimate = estimate_sampling(plan.estimator, run.module.spec, load, plan.free_bytes, plan.pass_tokens)
+    if estimate.fits:
+        log.info(estimate.describe())
+    else:
+        log.warning(f"The run may run out of memory once its samples have grown. {estimate.describe()}")
 
 
 def _set_up_objective(run: Run) -> None:

@@ -54,7 +54,7 @@ class SampleUnevenly(Callback):
         if batch_index != 1:
             return
         self.samples["gathered"] = self.sample(trainer, module)
-        with patch.object(local, "_GATHERED_WEIGHTS_SHARE", 0.5 * trainer.global_rank):  # no room on rank 0 alone
+        with patch.object(local, "GATHERED_WEIGHTS_SHARE", 0.5 * trainer.global_rank):  # no room on rank 0 alone
             self.samples["sharded"] = self.sample(trainer, module)
 
     def sample(self, trainer, module):

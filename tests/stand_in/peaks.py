@@ -34,6 +34,7 @@ from tests.processes import together
 _SHRINK = 32
 _VOCABULARY = 128256 // _SHRINK
 _TOKENS = 4096 // _SHRINK
+_SAMPLE_TOKENS = _TOKENS // 8
 _MODEL = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8, "num_key_value_heads": 1}
 _TEACHER = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4, "num_key_value_heads": 1}
 _STEPS = 3  # the first has the kernels' trials, and DDP arranges its buckets anew for the second
@@ -56,6 +57,11 @@ OBJECTIVES = {
     "keep": ["-c", "keep", "--data.train=rows.jsonl"],
     "dpo": ["-c", "dpo", "--data.train=pairs.jsonl"],
     "teacher": ["--model.objective=Distill", "--model.objective.teacher=teacher", "--data.train=rows.jsonl"],
+    "grpo": [
+        *["-c", "grpo", "--data.train=prompts.jsonl", "--model.objective.num_generations=2"],
+        f"--model.objective.max_completion_length={_SAMPLE_TOKENS}",
+        "--model.objective.reward_funcs=tests.objectives.grpo.rewards.alternating",
+    ],
 }
 STEP_SHAPES = {
     "whole": ["--model.activation_checkpointing=false"],
@@ -115,6 +121,8 @@ def write_files() -> None:
     answer = _TOKENS // 2 - 2
     rows = [{"prompt": text(1), "completion": text(_TOKENS - 2)} for _ in range(row_count)]
     pairs = [{"prompt": text(1), "chosen": text(answer), "rejected": text(answer)} for _ in range(row_count)]
+    prompts = [{"prompt": text(_TOKENS - _SAMPLE_TOKENS)} for _ in range(row_count)]
+    tiny.write_jsonl("prompts.jsonl", prompts)
     tiny.write_jsonl("rows.jsonl", rows)
     tiny.write_jsonl("pairs.jsonl", pairs)
 
@@ -150,7 +158,9 @@ def plan_and_fit(cell: str) -> Figures:
     with patch.object(trial, "_outcomes", {}):
         cli.main(["fit", *options_of(cell), f"--trainer.callbacks+={__name__}.StepPeaks"])
     peaks = [peak - earlier_bytes for peak in StepPeaks.peaks]
-    return Figures(json.loads(printed.getvalue())["device_bytes"]["total"], peaks)
+    plan = json.loads(printed.getvalue())
+    sampling_bytes = plan["sampling"]["total_bytes"] if plan["sampling"] else 0
+    return Figures(max(plan["device_bytes"]["total"], sampling_bytes), peaks)
 
 
 def run_as_rank(cells: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ CELLS = [
     "alone/lora/dpo/whole",
     "alone/qlora/keep/split",
     "alone/full/teacher/whole",
+    "alone/lora/grpo/split",
     "ddp/full/plain/split",
     "ddp/sgd/plain/accumulated",
     "fsdp/qlora/teacher/split",

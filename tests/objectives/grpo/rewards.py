@@ -11,6 +11,11 @@ def graded(completion_ids, **kwargs):
     return [None if ids[0] % 7 == 0 else sum(ids) % 5 for ids in completion_ids]
 
 
+def alternating(completion_ids, **kwargs):
+    """Reward every other sample, so that all of them are trained on."""
+    return [index % 2 for index in range(len(completion_ids))]
+
+
 class Recorded:
     """A reward that keeps the arguments and the result of each call."""
 
