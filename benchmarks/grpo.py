@@ -40,7 +40,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "short": Workload(has_glossary=False, prompts=4, steps=4, trl_micro_batch=8, trl_continuous_batching=False),
+    "short": Workload(has_glossary=False, prompts=4, steps=3, trl_micro_batch=8, trl_continuous_batching=False),
     "long": Workload(has_glossary=True, prompts=2, steps=2, trl_micro_batch=1, trl_continuous_batching=True),
 }
 
@@ -87,11 +87,12 @@ class Log:
 
 def run_lit_ft(args, workload, log, folder):
     """Train with lit-ft, which chooses its own pass size."""
-    from lightning import Trainer
+    from lightning import Trainer, seed_everything
     from lightning.pytorch.callbacks import LambdaCallback
 
     from lit_ft import GRPO, CausalLM, FineTuneData
 
+    seed_everything(0)
     objective = GRPO(log.picks_the_word, num_generations=SAMPLES, max_completion_length=args.tokens)
     optim = {"lr": LR, "schedule": "constant"}
     model = CausalLM(CHAT_MODEL, lora={"r": 16, "alpha": 32}, objective=objective, optim=optim)
