@@ -18,6 +18,7 @@ from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet
 from lit_ft.data.staged import HasInputSpec, StagedData
 from lit_ft.objectives.objective import Objective, PromptContents
+from lit_ft.parallel import PlannedStrategy
 
 _DEFAULT_REPLAY_SHARE = 0.25
 
@@ -189,6 +190,11 @@ class PlannedData(StagedData):
             state.max_steps = cast(int, trainer.estimated_stepping_batches)
             state.epoch = step * trainer.accumulate_grad_batches / trainer.num_training_batches
         return state
+
+    @property
+    def is_only_planned(self) -> bool:
+        """Whether this is `lit-ft plan`'s dry run, which may be for another machine."""
+        return self.trainer is not None and isinstance(self.trainer.strategy, PlannedStrategy)
 
     def run_folder(self) -> Path:
         """Return the run's folder, as an absolute path."""

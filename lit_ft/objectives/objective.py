@@ -66,6 +66,10 @@ class RunData(Protocol):
     def trainer_state(self) -> TrainerState:
         """Return how far the run has come, in the form that TRL gives to reward functions."""
 
+    @property
+    def is_only_planned(self) -> bool:
+        """Whether this is `lit-ft plan`'s dry run, which may be for another machine."""
+
     def run_folder(self) -> Path:
         """Return the run's folder, as an absolute path."""
 

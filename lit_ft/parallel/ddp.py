@@ -62,5 +62,7 @@ class DDPBackend(Backend):
     def before_passes(self, count: int) -> None:
         """Have the gradients added up in the buckets, if one of these passes won't reduce them."""
         ddp = self.strategy.model
-        if ddp in _bucket_views and (count > 1 or not ddp.require_backward_grad_sync):
+        if not isinstance(ddp, DistributedDataParallel) or ddp not in _bucket_views:
+            return
+        if count > 1 or not ddp.require_backward_grad_sync:
             _bucket_views[ddp].use_as_gradients()

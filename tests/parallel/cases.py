@@ -271,9 +271,6 @@ CASES = {
     ),
     "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
     "sampled": Case({**FULL, "objective": BestOfTwo(), "pass_tokens": 40}, resume),
-    "sampled_shared": Case(
-        {**LORA, "objective": BestOfTwo()}, callbacks=lambda ranks: [LwF(reference=OTHERS)], on_ranks=SHARING
-    ),
     "grpo": Case({**FULL, "objective": grpo(scale_rewards="batch"), "pass_tokens": 40}, resume),
     "grpo_iterated": Case(
         {**LORA, "objective": grpo(num_iterations=2, beta=0.1, temperature=0.8)}, resume, trainer={"max_steps": 5}

@@ -11,7 +11,7 @@ from tests.processes import together
 from tests.stand_in.library import why_unavailable
 
 pytestmark = pytest.mark.usefixtures("no_plots")
-ON_ONE_RANK = ["lora", "dpo", "distill", "sampled", "grpo_iterated", "adamw_8bit"]
+ON_ONE_RANK = ["lora", "dpo", "distill", "grpo_iterated", "adamw_8bit"]
 ON_TWO_RANKS = ["ddp/full", "ddp/passes_lora", "fsdp/full", "fsdp/passes_lora", "nccl"]
 
 

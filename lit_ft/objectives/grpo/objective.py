@@ -199,7 +199,7 @@ class GRPO(Objective):
         if self.num_iterations > 1 and data.streaming:
             raise UsageError("A stream's rows come once. Set GRPO.num_iterations=1, or data.streaming=false.")
         self.load_rewards(data)
-        if self.server is not None:
+        if self.server is not None and not data.is_only_planned:
             client.VllmClient(self.server).models()  # a wrong URL or key shows before the weights load
 
     def load_rewards(self, data: RunData) -> Rewards:

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_ft import CausalLM, FineTuneData
+from lit_ft.generation.vllm.client import VllmClient
 from tests import tiny
 from tests.objectives.grpo.helpers import SGD, objective
 from tests.objectives.grpo.rewards import alternating
@@ -68,6 +69,12 @@ def test_a_plan_says_if_not_even_one_sample_fits(plan):
     assert float(re.search(r"total +([\d.]+)", text)[1]) < 22.5, "the training pass alone would fit"
     assert "Not even one sample fits" in text and f"cache of {20480 * 4 * TOKEN_BYTES / 1e9:.2f} GB" in text
     assert "does not fit" in text and "nf4" in text
+
+
+@pytest.mark.slow
+def test_a_plan_needs_no_running_server(plan, monkeypatch):
+    monkeypatch.setattr(VllmClient, "models", lambda *_: pytest.fail("The server was asked."))
+    assert "It fits" in plan("--model.objective.server=http://localhost:8000", "--device_memory=80GB")
 
 
 class StopsEnding(Callback):
