@@ -247,7 +247,8 @@ def gpu_code_paths():
     """Have the head, the experts, attention and offloading take the memory that they take on a GPU."""
     with (
         patch.dict(head._CHUNK_LOGITS, cpu=head.logits_per_chunk("cuda")),
-        patch.object(head, "_CPU_CACHE_LOGITS", 2**40),
+        patch.object(head, "_CPU_CACHE_LOGITS", head.logits_per_block("cuda")),
+        patch.object(experts, "_routed_experts", lambda *_: None),  # as on a GPU, for a pass of many tokens
         patch.object(experts, "append_filler_tokens", lambda *routing: routing),
         patch.object(network.Network.run_packed, "__defaults__", (FlashMask, None)),
         patch.object(activation_checkpointing, "to_host", lambda tensor: (tensor.shape, tensor.dtype)),
