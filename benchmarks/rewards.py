@@ -126,7 +126,7 @@ TASKS = {"words": words, "shuffled": shuffled, "orders": orders, "stock": stock}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"Any of {', '.join(TASKS)}.")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--supervised-steps", type=int, default=12)
     parser.add_argument("--lr", type=float, help="GRPO's learning rate, if not the default.")
     args = parser.parse_args()
