@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -23,6 +24,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.u
 ALL_CASES = CASES | ON_TWO_NODES
 EXACT = 1e-5
 """The tolerance of a run in fp32, where only the order of sums differs."""
+
+# To fit CI's time, the default leaves out what other cases repeat. ZeRO 1 runs the same code of ours as ZeRO 2.
+UNDER_ZERO_1 = ("full", "lora", "passes", "grpo", "bf16", "offload", "resume_full", "skipped_step", "ewc_full", "muon")
+UNDER_DDP_ALONE = ("resume_lora", "ewc_lora", "sampled", "own_objective")
+NOT_UNDER_ZERO_3 = ("grpo_guarded", "grpo_shared")
+
+
+def is_run(strategy, name):
+    """Return whether a case runs under a strategy. With `WHOLE_MATRIX=1`, all that can do."""
+    if strategy in CASES[name].not_under:
+        return False
+    if os.environ.get("WHOLE_MATRIX") or strategy == "ddp":
+        return True
+    if strategy == "deepspeed_stage_1":
+        return name in UNDER_ZERO_1
+    return name not in UNDER_DDP_ALONE and not (strategy == "deepspeed_stage_3" and name in NOT_UNDER_ZERO_3)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +126,7 @@ def assert_same_run(folder, expected, tolerance=EXACT):
 
 @pytest.mark.parametrize(
     ("strategy", "name"),
-    [(strategy, name) for strategy in STRATEGIES for name, case in CASES.items() if strategy not in case.not_under]
+    [(strategy, name) for strategy in STRATEGIES for name in CASES if is_run(strategy, name)]
     + [("two_nodes", name) for name in ON_TWO_NODES],
 )
 def test_a_strategy_gives_the_one_process_run_or_refuses(root, strategy, name, request):

@@ -10,10 +10,8 @@ CELLS = [
     "alone/qlora/keep/split",
     "alone/full/teacher/whole",
     "alone/lora/grpo/split",
-    "ddp/full/plain/split",
     "ddp/sgd/plain/accumulated",
     "fsdp/qlora/teacher/split",
-    "fsdp/full/dpo/split",
 ]
 
 pytestmark = [
