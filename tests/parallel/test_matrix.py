@@ -25,21 +25,25 @@ ALL_CASES = CASES | ON_TWO_NODES
 EXACT = 1e-5
 """The tolerance of a run in fp32, where only the order of sums differs."""
 
-# To fit CI's time, the default leaves out what other cases repeat. ZeRO 1 runs the same code of ours as ZeRO 2.
-UNDER_ZERO_1 = ("full", "lora", "passes", "grpo", "bf16", "offload", "resume_full", "skipped_step", "ewc_full", "muon")
-UNDER_DDP_ALONE = ("resume_lora", "ewc_lora", "sampled", "own_objective")
-NOT_UNDER_ZERO_3 = ("grpo_guarded", "grpo_shared")
+# The whole matrix doesn't fit CI's time. ZeRO 1 runs the same code of ours as ZeRO 2, and ZeRO 3 is slow on a CPU.
+UNDER_ZERO_1 = {"full", "lora", "passes", "grpo", "bf16", "offload", "resume_full", "skipped_step", "ewc_full"}
+UNDER_ZERO_3 = UNDER_ZERO_1 | {"tied_checkpointed", "experts", "hybrid", "dpo", "distill", "images_lora", "grpo_tools"}
+UNDER_DDP_ALONE = {
+    *("resume_lora", "ewc_lora", "lwf_lora", "lora_checkpointed", "continual_bf16", "images_continual"),
+    *("sampled", "own_objective", "streaming", "validation_by_the_clock", "sgd"),
+}
+"""The cases whose use of shards another case repeats."""
 
 
 def is_run(strategy, name):
     """Return whether a case runs under a strategy. With `WHOLE_MATRIX=1`, all that can do."""
-    if strategy in CASES[name].not_under:
+    case = CASES[name]
+    if strategy in case.not_under:
         return False
-    if os.environ.get("WHOLE_MATRIX") or strategy == "ddp":
+    if os.environ.get("WHOLE_MATRIX") or strategy == "ddp" or strategy in case.refused_by:
         return True
-    if strategy == "deepspeed_stage_1":
-        return name in UNDER_ZERO_1
-    return name not in UNDER_DDP_ALONE and not (strategy == "deepspeed_stage_3" and name in NOT_UNDER_ZERO_3)
+    by_stage = {"deepspeed_stage_1": UNDER_ZERO_1, "deepspeed_stage_3": UNDER_ZERO_3}
+    return name in by_stage.get(strategy, CASES.keys() - UNDER_DDP_ALONE)
 
 
 @pytest.fixture(scope="module")
