@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from lit_ft.common.batch import EvalBatch, Prediction
 from lit_ft.common.console import format_count, log
-from lit_ft.common.errors import UsageError
 from lit_ft.data.encoding.values import normalize_name
 from lit_ft.generation.rollouts import Answer, as_answer
 from lit_ft.rewards.functions import RewardSpec
@@ -59,18 +58,8 @@ class BestSamples:
 
     def choose(self, batch: EvalBatch, predictions: list[Prediction]) -> list[BestSample]:
         """Return the best answer to each row of all ranks' batches. All ranks call this together, and fail together."""
-        failure = None
-        try:
-            outcome: list[BestSample] | str = self._choose_on_rank(batch, predictions)
-        except UsageError as error:
-            failure = error
-            outcome = str(error)
-
-        chosen = []
-        for rank_outcome in self._run.backend.all_gather_object(outcome):
-            if isinstance(rank_outcome, str):
-                raise failure or UsageError(rank_outcome)
-            chosen += rank_outcome
+        chosen_by_rank = self._run.backend.on_all_ranks(lambda: self._choose_on_rank(batch, predictions))
+        chosen = [best for of_rank in chosen_by_rank for best in of_rank]
 
         tally = self._tallies[batch.set]
         rewards = [reward for best in chosen for reward in best.sample_rewards if reward is not None]

@@ -416,6 +416,25 @@ class Backend:
             raise outcome
         return cast(T, outcome)
 
+    def on_all_ranks(self, action: Callable[[], T], error_type: type[UsageError] = UsageError) -> list[T]:
+        """Call `action` on every rank, and return all their results in the order of the ranks.
+
+        If it raises a `UsageError` on any rank, all raise an `error_type` with the first such rank's message. So no
+        rank is left waiting for one that has failed.
+        """
+        result = message = cause = None
+        try:
+            result = action()
+        except UsageError as error:
+            message = str(error)
+            cause = error.__cause__  # it stays on this rank, because a user's exception may not pickle
+
+        outcomes = self.all_gather_object((result, message))
+        for _, rank_message in outcomes:
+            if rank_message is not None:
+                raise error_type(rank_message) from cause
+        return [cast(T, rank_result) for rank_result, _ in outcomes]
+
     def feed_rank_zero(self, action: Callable[[Iterator[T]], object], values: Iterator[T]) -> None:
         """Pass an iterator to `action` on rank 0, while the other ranks run through theirs.
 

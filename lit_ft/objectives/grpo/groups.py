@@ -8,7 +8,6 @@ from typing import NamedTuple
 from transformers import TrainerState
 
 from lit_ft.common.batch import Encoded
-from lit_ft.common.errors import UsageError
 from lit_ft.generation.rollouts import Rollout, RolloutSampler, Seeds
 from lit_ft.objectives.objective import Mean
 from lit_ft.objectives.step_context import StopBetweenSteps
@@ -59,18 +58,7 @@ class GroupSampler:
         rank_columns = [name for prompt in prompts.values() for name in prompt.columns]
         columns = sorted({name for names in self._backend.all_gather_object(set(rank_columns)) for name in names})
 
-        failure = None
-        try:
-            outcome: Draw | str = self._draw_on_rank(prompts, seeds, columns, state)
-        except UsageError as error:
-            failure = error
-            outcome = str(error)
-
-        draws = []
-        for rank_outcome in self._backend.all_gather_object(outcome):
-            if isinstance(rank_outcome, str):
-                raise StopBetweenSteps(rank_outcome) from (failure and failure.__cause__)
-            draws.append(rank_outcome)
+        draws = self._backend.on_all_ranks(lambda: self._draw_on_rank(prompts, seeds, columns, state), StopBetweenSteps)
         return _merge(draws)
 
     def _draw_on_rank(
