@@ -273,11 +273,12 @@ def _accumulate(totals: dict[Tensor, Tensor], parameters: Sequence[Tensor], grad
 
 
 def token_log_probs(
-    head: Head | NoHead, hidden: Tensor, targets: Tensor, with_gradients: bool
+    head: Head | NoHead, hidden: Tensor, targets: Tensor, temperature: float, with_gradients: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Compute each target's log-probability a chunk at a time, without an autograd graph.
 
-    `hidden` is (positions, hidden), and `targets` has the token ids, (positions,).
+    `hidden` is (positions, hidden), and `targets` has the token ids, (positions,). The logits are divided by
+    `temperature`.
 
     Returns:
         The log-probabilities, (positions,). With `with_gradients`, also the gradient of each with respect to its own
@@ -289,6 +290,8 @@ def token_log_probs(
         states = hidden[chunk].detach().requires_grad_(with_gradients)
         with torch.set_grad_enabled(with_gradients):
             logits = head(states)
+            if temperature != 1:
+                logits = logits.float() / temperature  # in fp32, as the sampler divides them
         grad_logits = _write_cross_entropies(logits.detach(), targets[chunk], losses[chunk], with_gradients)
         if gradients is not None:
             gradients[chunk] = -torch.autograd.grad(logits, states, grad_logits)[0]

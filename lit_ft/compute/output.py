@@ -5,25 +5,16 @@ label. The head is the LM head, which computes their logits a chunk at a time.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import NamedTuple, cast
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_ft.common.batch import Batch, upload
-from lit_ft.compute.head import (
-    ClosedForm,
-    Head,
-    LogitSum,
-    NoHead,
-    TokenLoss,
-    cross_entropy,
-    sum_over_logits,
-    token_log_probs,
-)
-from lit_ft.compute.network import States
+from lit_ft.compute.head import ClosedForm, LogitSum, TokenLoss, cross_entropy, sum_over_logits, token_log_probs
+from lit_ft.compute.network import Network, States
 
 
 class _LogProbs(NamedTuple):
@@ -98,8 +89,7 @@ class ModelOutput:
         # is trained, if fp16 scales the loss, or if ranks divide the positions (sequence parallelism).
         _, ranks = head.share
         with_gradients = self._differentiable and not (head.parameters or head.loss_scale or ranks > 1)
-        tempered = head if temperature == 1 else cast(Head, _TemperedHead(head, temperature))
-        values, gradients = token_log_probs(tempered, hidden[distinct], self.labels[distinct], with_gradients)
+        values, gradients = token_log_probs(head, hidden[distinct], self.labels[distinct], temperature, with_gradients)
         return _LogProbs(values[distinct_index].requires_grad_(self._differentiable), distinct_index, gradients)
 
     def _distinct_predictions(self) -> tuple[Tensor, Tensor]:
@@ -202,16 +192,9 @@ class ModelOutput:
         ]
 
 
-class _TemperedHead:
-    """A head whose logits are divided by a temperature, in fp32 as the sampler divides them."""
-
-    def __init__(self, head: Head | NoHead, temperature: float) -> None:
-        self.vocabulary = head.vocabulary
-        self._head = head
-        self._temperature = temperature
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).float() / self._temperature
+def output_of(network: Network, batch: Batch) -> ModelOutput:
+    """Return a network's predictions for a whole batch, under its present weights."""
+    return ModelOutput(partial(network.states, batch.inputs, batch.trained), batch, network.device)
 
 
 class _WeightedCrossEntropyGradient(ClosedForm):

@@ -11,7 +11,7 @@ from lit_ft.common.batch import Batch, per_token_inputs, upload
 from lit_ft.common.errors import UsageError
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.frozen import Snapshot
-from lit_ft.compute.output import ModelOutput
+from lit_ft.compute.output import output_of
 
 _MAX_CACHED_SEQUENCES = 2**21
 _KEY_BYTES = 12
@@ -74,8 +74,7 @@ class Reference:
 
 def log_probs(engine: Engine, batch: Batch) -> Tensor:
     """Return each sequence's log-probability, (sequences,), under the model's present weights."""
-    states = partial(engine.network.states, batch.inputs, batch.trained)
-    return ModelOutput(states, batch, engine.network.device).sequence_log_probs
+    return output_of(engine.network, batch).sequence_log_probs
 
 
 def _cache_keys(batch: Batch) -> list[bytes]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.console import log
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.output import ModelOutput
+from lit_ft.compute.output import output_of
 from lit_ft.generation.sampler import Request, SamplingParams
 from lit_ft.generation.vllm.client import Choice, VllmClient
 from lit_ft.generation.vllm.sampler import VllmSampler
@@ -116,9 +116,7 @@ class _Trial:
         return float(torch.cat(gaps).abs().mean())
 
     def _log_probs(self, batch: Batch) -> Tensor:
-        network = self._engine.network
-        states = partial(network.states, batch.inputs, batch.trained)
-        return ModelOutput(states, batch, network.device).log_probs_at(1.0)
+        return output_of(self._engine.network, batch).log_probs
 
 
 def _with_noise(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_ft.common.batch import IGNORE, MAIN, Batch, Encoded, Totals
 from lit_ft.compute.engine import Engine
-from lit_ft.compute.output import ModelOutput
+from lit_ft.compute.output import output_of
 from lit_ft.generation.rollouts import Rollout
 from lit_ft.objectives.step_context import StepContext
 
@@ -89,8 +89,7 @@ class Experience:
 
 def _log_probs(engine: Engine, batch: Batch, temperature: float) -> Tensor:
     """Return the log-probabilities of a batch's trained tokens, (tokens,), under the model's present weights."""
-    states = partial(engine.network.states, batch.inputs, batch.trained)
-    return ModelOutput(states, batch, engine.network.device).log_probs_at(temperature)
+    return output_of(engine.network, batch).log_probs_at(temperature)
 
 
 def _at_labels(values: Sequence[float], sequence: Encoded) -> list[float]:
