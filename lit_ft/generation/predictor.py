@@ -70,7 +70,7 @@ class Predictor:
             slot, sample = divmod(index, self._samples)
             prediction = self._prediction(batch.set, batch.queries[slot], request, completion.text_ids)
             prediction.sample = sample
-            prediction.stop_token_id = completion.token_ids[-1] if completion.has_stop_token else None
+            prediction.stop_token_id = completion.stop_token_id
             predictions.append(prediction)
         return predictions
 

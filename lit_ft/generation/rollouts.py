@@ -106,7 +106,7 @@ class RolloutSampler:
 
         reply_text = self._parser.text(query, completion.text_ids)
         prediction = self._parser.prediction("", query, reply_text, completion.text_ids, is_truncated)
-        prediction.stop_token_id = completion.token_ids[-1] if completion.has_stop_token else None
+        prediction.stop_token_id = completion.stop_token_id
         return rollout, as_answer(query, prompt.columns, prediction, self._tokenizer)
 
 

@@ -151,6 +151,11 @@ class Completion:
         """The new tokens without the stop token."""
         return self.token_ids[:-1] if self.has_stop_token else self.token_ids
 
+    @property
+    def stop_token_id(self) -> int | None:
+        """The stop token that ended the completion, or None if something else did."""
+        return self.token_ids[-1] if self.has_stop_token else None
+
 
 class Sampler(Protocol):
     """Generates completions. It may be used in the middle of a training step, and leaves training's state as it was."""
