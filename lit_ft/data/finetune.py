@@ -171,11 +171,11 @@ class FineTuneData(PlannedData):
         """
         sets = []
         for source in find_sources(self._with_self_generated_data(sources, option), option, cache=self.cache_dir):
-            rows: Source | Path = source
             if source.has_only_prompts(self.columns):
-                [prompts] = self.read({source.name: rows}, "predict")
-                rows = self._note_generated(self.model.self_generator.answers_file(prompts, self))
-            sets += super().read_reference({source.name: rows}, option)
+                [prompts] = self.read({source.name: source}, "predict")
+                sets += self.with_answers(prompts, option)
+            else:
+                sets += super().read_reference({source.name: source}, option)
         return sets
 
     def with_answers(self, prompts: SequenceSet, option: str) -> list[SequenceSet]:
