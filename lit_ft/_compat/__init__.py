@@ -43,6 +43,6 @@ Patches that are undone:
   where fp32 is several times faster. It also raises dynamo's `recompile_limit` for each call of FlexAttention, since
   all kinds of layer count against one function's limit.
 
-`datasets.py`, `deepspeed.py` and `foreach.py` only use private names, and `lightning/averaging.py` uses those of two
-callbacks. `patching.py` has the context managers that undo a patch.
+`datasets.py` and `deepspeed.py` only use private names, and `lightning/averaging.py` uses those of two callbacks.
+`patching.py` has the context managers that undo a patch.
 """

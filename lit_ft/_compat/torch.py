@@ -106,6 +106,14 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, whose dtype may differ.
+
+    A GPU does that in one launch if all the tensors are contiguous, and each of the two lists has a single dtype.
+    """
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def prepack(weight: Tensor) -> Tensor:
     """Return a linear layer's (out, in) weight in the layout of oneDNN's matmul.
 

@@ -15,8 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_ft._compat.foreach import copy_each
-from lit_ft._compat.torch import flash_backward, flash_forward
+from lit_ft._compat.torch import copy_each, flash_backward, flash_forward
 from lit_ft.common.batch import upload
 from lit_ft.compute.attention import Scoring
 from lit_ft.compute.autograd import AutogradContext

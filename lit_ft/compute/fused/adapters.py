@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lit_ft._compat.foreach import copy_each
+from lit_ft._compat.torch import copy_each
 from lit_ft.compute.autograd import AutogradContext
 
 
