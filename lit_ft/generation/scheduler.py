@@ -147,7 +147,7 @@ class ContinuousScheduler(Scheduler):
 
             if admitted:
                 new_tokens = len(candidate.ids) - _common_length([admitted[-1].ids, candidate.ids])
-                if new_tokens > max(token_budget, 0) or not self._skip_the_same(admitted[0], candidate):
+                if new_tokens > max(token_budget, 0) or not self._same_cached_prefix(admitted[0], candidate):
                     break
             else:
                 new_tokens = len(candidate.ids) - self._cached_length(candidate)
@@ -158,7 +158,7 @@ class ContinuousScheduler(Scheduler):
             admitted.append(self._waiting.popleft())
         return admitted
 
-    def _skip_the_same(self, first: SequenceState, second: SequenceState) -> bool:
+    def _same_cached_prefix(self, first: SequenceState, second: SequenceState) -> bool:
         """Return whether one prefill of both skips all that is cached of each. If not, they are prefilled apart."""
         return self._cached_length(first) == self._cached_length(second) == self._cached_length(first, second)
 

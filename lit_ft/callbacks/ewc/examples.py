@@ -12,7 +12,8 @@ from lit_ft.generation.rollouts import RolloutSampler
 from lit_ft.generation.sampler import SamplingParams
 from lit_ft.objectives.objective import Sampling
 
-_FISHER_SEED = 2**32 - 2  # where a training sample's seed has its step
+# A training sample's seed includes its step. The Fisher's samples put this number there, which no run's steps reach.
+_FISHER_SEED = 2**32 - 2
 
 
 def scored_batches(data: PlannedData, examples: SequenceSet) -> Iterator[Batch]:

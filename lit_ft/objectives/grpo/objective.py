@@ -41,7 +41,8 @@ from lit_ft.reporting.rewards import ShownGroup
 from lit_ft.rewards.environments import EnvironmentReward
 from lit_ft.rewards.scoring import Rewards
 
-_VALIDATION_SEED = 2**32 - 1  # where a training sample's seed has its step
+# A training sample's seed includes its step. Validation puts this number there, which no run's steps reach.
+_VALIDATION_SEED = 2**32 - 1
 
 
 class GRPO(Objective):
