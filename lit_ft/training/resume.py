@@ -185,7 +185,7 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     """Put a fit at a checkpoint's step: its weights, optimizer state, position in the data and learning rate.
 
     A resume and a restart both use this. Each of the run's restarts has reshuffled the data and lowered the learning
-    rate, and those changes are kept.
+    rate, and those changes are kept. All ranks call this together.
     """
     training_step = run.module.step
     run.module.engine.load_weights(checkpoint.contents.get(UNAVERAGED_KEY, checkpoint.weights), checkpoint.path)
@@ -205,6 +205,8 @@ def move_to(run: Run, checkpoint: Checkpoint) -> None:
     training_step.schedule.seek(checkpoint.step, lr_factor)
     if (checkpoints := checkpoints_of(run)) is not None:
         checkpoints.moved_to(checkpoint.step)
+    # The next save may replace this checkpoint, so no rank goes on before all have read their shards of it.
+    run.trainer.strategy.barrier()
 
 
 def complete_checkpoint(module: TrainableModule, checkpoint: dict[str, Any]) -> None:
