@@ -6,7 +6,7 @@ TRITON := $(if $(filter Linux,$(shell uname)),build/triton)
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint gpu-check gpu-rehearsal
+.PHONY: demo test test-newest test-oldest lint gpu-check gpu-rehearsal
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,21 @@ demo: .venv/installed
 test: lint $(TRITON)
 	$(BIN)/pytest -m "" --numprocesses 2 --dist loadgroup
 	PYTEST_ADDOPTS="-k test_images" $(MAKE) gpu-rehearsal OPTIONS="--stages tests peft"
+
+# Each of these has a venv of its own in build/, and runs the quick tests. TESTS='-m ""' runs them all.
+test-newest test-oldest: test-%: build/%.txt
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/pip install --quiet uv
+	build/$*/bin/uv pip install --quiet --python build/$* --upgrade --constraint $< --editable ".[dev]"
+	PATH="$(CURDIR)/build/$*/bin:$$PATH" pytest --numprocesses 2 --dist loadgroup $(TESTS)
+
+build/newest.txt:
+	mkdir -p build && touch $@
+
+# Pins each dependency at its lower bound.
+build/oldest.txt: pyproject.toml
+	mkdir -p build
+	sed -n '/^dependencies/,/^dev/p' $< | grep -o '"[^"]*>=[0-9.]*' | sed 's/"//; s/\[.*\]//; s/>=/==/' > $@
 
 # These two install nothing, so that they run on a machine without a network: in .venv if there is one.
 gpu-check:

@@ -1,7 +1,7 @@
-"""Measure what `-c keep` keeps: SmolLM2-135M and its chat model learn banking77 with and without it.
+"""Measure what `-c keep` keeps and what `-c recover` brings back, as SmolLM2-135M or its chat model learns a task.
 
-The KL divergence is plain transformers', over the whole vocabulary, on the starting model's answers to prompts that
-the guard never saw. Each run has one thread, and a step's time is the median of the processor's time.
+The KL divergences are plain transformers', over the whole vocabulary, on questions that neither the guard nor `Drift`
+has. Each run has one thread, and a step's time is the median of the processor's time.
 """
 
 import argparse
@@ -11,45 +11,73 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import DATA, MODEL, machine, print_table, report, rows, run_in_child_process, wikipedia_articles
 
-RUNS = ["chat, plain", "chat, keep", "base, plain", "base, keep"]
-TASK = DATA / "continual/banking77"
+RUNS = ["chat, plain", "chat, keep", "chat, recover", "base, plain", "base, keep"]
 ARTICLE_TOKENS = 96
+SHORT_QUESTIONS = [
+    "What should I call my bakery?",
+    "Where do penguins live?",
+    "Give me a word that rhymes with light.",
+    "How do I get a coffee stain out of a shirt?",
+    "Hi there, how are you?",
+    "Name a famous composer.",
+    "When did the Second World War end?",
+    "I can't decide between tea and coffee.",
+    "Suggest a gift for my grandmother.",
+    "What does HTML stand for?",
+    "Are whales fish?",
+    "Write a slogan for a bicycle shop.",
+]
+COLUMNS = {
+    "exact_match": "exact match",
+    "lost": "KL, or rise of the loss",
+    "first_token": "first token",
+    "after_task": "after the task",
+    "drift": "val/drift",
+    "step_seconds": "seconds a step",
+}
 
 
-def run(name, folder, fit_options):
-    """Train and test the named run in `folder`, and return its score, its step time and what the model lost."""
+def folder_of(name, args):
+    return args.keep / "_".join([*name.split(", "), args.task, str(args.steps or "epoch")])
+
+
+def run(name, args, fit_options):
+    """Train and test the named run, and return its score, its step time and what the model lost."""
     from lit_ft.cli import main as cli
     from lit_ft.reporting.history import History
     from lit_ft.training.step_control import StepControl
 
     kind, guard = name.split(", ")[:2]
     model = f"{MODEL}-Instruct" if kind == "chat" else MODEL
-    recipes = ["-c", "full" if name.endswith("full") else "lora"]
-    if guard == "keep":
-        recipes += ["-c", "keep"]
+    task, folder = DATA / "continual" / args.task, folder_of(name, args)
+    if guard == "recover":
+        options = ["-c", "recover", f"--model.pretrained={folder_of(name.replace(guard, 'plain'), args)}"]
+    else:
+        options = ["-c", "full" if name.endswith("full") else "lora", f"--model.pretrained={model}"]
+        options += ["-c", "keep"] if guard == "keep" else []
+        options += [f"--trainer.max_steps={args.steps}"] if args.steps else []
 
     step_ends = []
     StepControl.on_train_batch_end = lambda *_: step_ends.append(time.process_time())
     shared = [f"--trainer.default_root_dir={folder}", "--trainer.devices=1", "--model.generation.max_new_tokens=8"]
-    cli(["fit", *recipes, *fit_options, *shared, f"--model.pretrained={model}", f"--data.train={TASK}"])
-    cli(["test", *shared, f"--model.pretrained={folder}", f"--data.test={TASK}", "--data.eval_batch_size=64"])
-
-    scores = History.from_run_folder(folder).records[-1]
-    return {
-        "exact_match": next(value for key, value in scores.items() if key.endswith("exact_match")),
+    cli(["fit", *options, *fit_options, *shared, f"--data.train={task}"])
+    figures = {
         "drift": json.loads((folder / "run.json").read_text(encoding="utf-8"))["drift"]["value"],
         "step_seconds": statistics.median(end - start for start, end in itertools.pairwise(step_ends)),
-        "lost": measure_forgetting(model, folder / "model", kind),
     }
+    if not args.steps:
+        cli(["test", *shared, f"--model.pretrained={folder}", f"--data.test={task}", "--data.eval_batch_size=64"])
+        scores = History.from_run_folder(folder).records[-1]
+        figures["exact_match"] = next(value for key, value in scores.items() if key.endswith("exact_match"))
+    return figures | measure_forgetting(model, folder / "model", kind, args)
 
 
-def measure_forgetting(starting_model, trained_model, kind):
-    """Return the KL divergence for the chat model, and the rise of the loss on Wikipedia for the base model."""
+def measure_forgetting(starting_model, trained_model, kind, args):
+    """Return the KL divergences for the chat model, and the rise of the loss on Wikipedia for the base model."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -58,8 +86,22 @@ def measure_forgetting(starting_model, trained_model, kind):
     after = AutoModelForCausalLM.from_pretrained(trained_model, dtype=torch.float32)
     with torch.no_grad():
         if kind == "base":
-            return rise_of_wikipedia_loss(before, after, tokenizer)
-        return divergence_on_answers(before, after, tokenizer)
+            return {"lost": rise_of_wikipedia_loss(before, after, tokenizer)}
+
+        tasks = rows("instructions/seed_tasks.jsonl", 175)
+        instructions = [task["instruction"] for task in tasks if not task["instances"][0]["input"]]
+        fresh = [[{"role": "user", "content": text}] for text in [*instructions[:12], *SHORT_QUESTIONS]]
+        after_task = [
+            [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}, *question]
+            for row, question in zip(rows(f"continual/{args.task}/test.jsonl", len(fresh)), fresh, strict=True)
+        ]
+        figures = {
+            "first_token": divergence_at_first_token(before, after, tokenizer, fresh),
+            "after_task": divergence_at_first_token(before, after, tokenizer, after_task),
+        }
+        if args.whole_answers:
+            figures["lost"] = divergence_on_answers(before, after, tokenizer, instructions[:24])
+        return figures
 
 
 def rise_of_wikipedia_loss(before, after, tokenizer):
@@ -71,13 +113,27 @@ def rise_of_wikipedia_loss(before, after, tokenizer):
     return float(after(ids, labels=ids).loss - before(ids, labels=ids).loss)
 
 
-def divergence_on_answers(before, after, tokenizer):
-    """Return the mean KL(before || after) over the tokens of the answers that `before` gives to 24 instructions."""
+def last_divergences(before, after, ids, count):
+    """Return KL(before || after) at the last `count` positions of one sequence."""
+    log_before = before(ids, logits_to_keep=count).logits[0].log_softmax(-1)  # (count, vocabulary)
+    log_after = after(ids, logits_to_keep=count).logits[0].log_softmax(-1)
+    return (log_before.exp() * (log_before - log_after)).sum(-1).tolist()
+
+
+def divergence_at_first_token(before, after, tokenizer, dialogues):
+    """Return the mean KL(before || after) at the first token of the replies to some dialogues."""
+    divergences = []
+    for dialogue in dialogues:
+        prompt = tokenizer.apply_chat_template(dialogue, add_generation_prompt=True, return_tensors="pt")
+        divergences += last_divergences(before, after, prompt["input_ids"], 1)
+    return statistics.mean(divergences)
+
+
+def divergence_on_answers(before, after, tokenizer, instructions):
+    """Return the mean KL(before || after) over the tokens of the answers that `before` gives to the instructions."""
     import torch
 
-    tasks = rows("instructions/seed_tasks.jsonl", 175)
-    instructions = [task["instruction"] for task in tasks if not task["instances"][0]["input"]]
-    dialogues = [[{"role": "user", "content": text}] for text in instructions[:24]]
+    dialogues = [[{"role": "user", "content": text}] for text in instructions]
     prompts = tokenizer.apply_chat_template(dialogues, add_generation_prompt=True, padding=True, return_tensors="pt")
     outputs = before.generate(**prompts, max_new_tokens=48, do_sample=False)
 
@@ -87,36 +143,34 @@ def divergence_on_answers(before, after, tokenizer):
         reply = output[len(mask) :].tolist()
         if tokenizer.eos_token_id in reply:
             reply = reply[: reply.index(tokenizer.eos_token_id) + 1]
-
-        ids = torch.tensor([[*prompt, *reply[:-1]]])
-        log_before = before(ids, logits_to_keep=len(reply)).logits[0].log_softmax(-1)  # (reply tokens, vocabulary)
-        log_after = after(ids, logits_to_keep=len(reply)).logits[0].log_softmax(-1)
-        divergences += (log_before.exp() * (log_before - log_after)).sum(-1).tolist()
+        divergences += last_divergences(before, after, torch.tensor([[*prompt, *reply[:-1]]]), len(reply))
     return statistics.mean(divergences)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--runs", nargs="+", default=RUNS, help='Add ", full" to a name for a full fine-tune.')
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--task", default="banking77")
+    parser.add_argument("--steps", type=int, help="In place of an epoch. Such a run is not tested.")
+    parser.add_argument("--whole_answers", action="store_true", help="Also measure the KL over whole answers.")
+    parser.add_argument("--keep", type=Path, help="A folder for the runs. `recover` starts from the plain run there.")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args, fit_options = parser.parse_known_args()
     if args.child:
-        report(**run(args.runs[0], args.child, fit_options))
+        report(**run(args.runs[0], args, fit_options))
         return
 
     os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-
-        def run_in_child(name):
-            return run_in_child_process(__file__, "--child", Path(folder, name), *fit_options, "--runs", name)[0]
-
-        results = dict(zip(args.runs, pool.map(run_in_child, args.runs), strict=True))
+    lines = []
+    with tempfile.TemporaryDirectory() as temporary:
+        options = [f"--task={args.task}", f"--keep={args.keep or temporary}", *fit_options]
+        options += [f"--steps={args.steps}"] * bool(args.steps) + ["--whole_answers"] * args.whole_answers
+        for name in args.runs:
+            [result] = run_in_child_process(__file__, "--child", *options, "--runs", name)
+            lines.append([name, *(f"{result[key]:.3f}" if key in result else "" for key in COLUMNS)])
 
     print(f"{machine()}\n")
-    keys = ("exact_match", "lost", "drift", "step_seconds")
-    lines = [[name, *(f"{result[key]:.3f}" for key in keys)] for name, result in results.items()]
-    print_table(["run", "exact match", "KL, or rise of the loss", "val/drift", "seconds a step"], lines)
+    print_table(["run", *COLUMNS.values()], lines)
 
 
 if __name__ == "__main__":

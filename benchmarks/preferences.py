@@ -2,6 +2,8 @@
 
 TRL gets a bf16 base, no activation checkpointing, no clipping, and the fastest of several micro-batch sizes. The first
 step is not timed. Both work out the reference's log-probabilities in every step, as in a first epoch.
+
+With `--reward_model`, it times a reward model's steps beside TRL's `RewardTrainer` instead.
 """
 
 import argparse
@@ -32,7 +34,7 @@ def run_lit_ft(args):
     """Train with lit-ft, and return the time at which each step ended."""
     from lightning import Callback, Trainer
 
-    from lit_ft import DPO, CausalLM, FineTuneData
+    from lit_ft import DPO, CausalLM, FineTuneData, SequenceClassifier
 
     step_ends = []
 
@@ -40,7 +42,11 @@ def run_lit_ft(args):
         def on_train_batch_end(self, *_):
             step_ends.append(now())
 
-    model = CausalLM(CHAT_MODEL, lora={"r": 16, "alpha": 32}, objective=DPO(), optim={"lr": 1e-5})
+    options = {"lora": {"r": 16, "alpha": 32}, "optim": {"lr": 1e-5}}
+    if args.reward_model:
+        model = SequenceClassifier(CHAT_MODEL, **options)
+    else:
+        model = CausalLM(CHAT_MODEL, objective=DPO(), **options)
     trainer = Trainer(devices=1, max_epochs=1, precision=args.precision, barebones=True, callbacks=[Clock()])
     trainer.fit(model, FineTuneData(preference_pairs(args), batch_size=BATCH_SIZE, shuffle=False))
     return step_ends
@@ -52,7 +58,7 @@ def run_trl(args, folder):
     import transformers
     from datasets import Dataset
     from peft import LoraConfig
-    from trl import DPOConfig, DPOTrainer
+    from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
     step_ends = []
 
@@ -65,12 +71,18 @@ def run_trl(args, folder):
     micro_batch = args.contender
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH_SIZE // micro_batch}
     plain = {"gradient_checkpointing": False, "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
-    config = DPOConfig(**peer_options(args, folder, num_train_epochs=1, max_length=None, **sizes, **plain))
+    options = peer_options(args, folder, num_train_epochs=1, max_length=None, **sizes, **plain)
 
     dtype = torch.bfloat16 if args.bf16 else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=dtype, use_cache=False)
-    examples = Dataset.from_list(preference_pairs(args))
-    DPOTrainer(model, None, config, train_dataset=examples, peft_config=LoraConfig(**LORA), callbacks=[Clock()]).train()
+    shared = {"train_dataset": Dataset.from_list(preference_pairs(args)), "callbacks": [Clock()]}
+    if args.reward_model:
+        classifiers = transformers.AutoModelForSequenceClassification
+        model = classifiers.from_pretrained(CHAT_MODEL, num_labels=1, dtype=dtype, use_cache=False)
+        lora = LoraConfig(**{**LORA, "task_type": "SEQ_CLS"})
+        RewardTrainer(model, RewardConfig(**options), peft_config=lora, **shared).train()
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=dtype, use_cache=False)
+        DPOTrainer(model, None, DPOConfig(**options), peft_config=LoraConfig(**LORA), **shared).train()
     return step_ends
 
 
@@ -101,6 +113,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=list(STEPS))
     parser.add_argument("--micro_batches", nargs="+", type=int, default=[1, 2], help="TRL's sizes to try, in pairs.")
     parser.add_argument("--shuffle", action="store_true", help="In the file's order, a prompt's pairs are adjacent.")
+    parser.add_argument("--reward_model", action="store_true", help="Train a reward model, and not by DPO.")
     parser.add_argument("--precision", default=default_precision("auto"))
     parser.add_argument("--contender", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

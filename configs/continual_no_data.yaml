@@ -1,5 +1,5 @@
 # For `lit-ft sequence`, when no earlier example may be stored. The model generates rows like each task's,
-# and replays those, with a light EWC.
+# and later tasks distil on those, with a light EWC.
 model:
   lora: {r: 16}
   optim: {lr: 5e-4}

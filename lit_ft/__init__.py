@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from lit_ft.data.protein.module import ProteinData
     from lit_ft.metrics.text import BoxAccuracy
     from lit_ft.modules.causal import CausalLM
+    from lit_ft.modules.classifier import SequenceClassifier
     from lit_ft.modules.multimodal import MultimodalLM
     from lit_ft.objectives.distillation import Distill
     from lit_ft.objectives.grpo.objective import GRPO
     from lit_ft.objectives.objective import Objective
     from lit_ft.objectives.preference import DPO, KTO, ORPO, SimPO
+    from lit_ft.objectives.recover import Recover
     from lit_ft.runs.sequence import run_sequence
     from lit_ft.training.checkpoints import Checkpoints
 
@@ -36,15 +38,18 @@ _DEFINING_MODULES = {
     "ORPO": "objectives.preference",
     "SimPO": "objectives.preference",
     "Distill": "objectives.distillation",
+    "Recover": "objectives.recover",
     "EarlyStopWithRestart": "callbacks.early_stop",
     "EWC": "callbacks.ewc.callback",
     "FineTuneData": "data.finetune",
+    "GeneratedReplay": "callbacks.lwf",  # not for users, but the config of a sequence's task names it
     "GRPO": "objectives.grpo.objective",
     "LwF": "callbacks.lwf",
     "MultimodalLM": "modules.multimodal",
     "Objective": "objectives.objective",
     "PredictionWriter": "callbacks.predictions",
     "ProteinData": "data.protein.module",
+    "SequenceClassifier": "modules.classifier",
     "UsageError": "common.errors",
     "run_sequence": "runs.sequence",
 }
@@ -66,6 +71,8 @@ __all__ = [
     "Objective",
     "PredictionWriter",
     "ProteinData",
+    "Recover",
+    "SequenceClassifier",
     "SimPO",
     "UsageError",
     "run_sequence",

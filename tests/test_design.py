@@ -1,6 +1,7 @@
 """The shape of the package: which way its imports point, and what its core may know."""
 
 import ast
+import functools
 import graphlib
 import re
 from pathlib import Path
@@ -35,10 +36,11 @@ VAGUE_NAMES = {"one", "own", "given", "found", "part"}
 MOST_USES_OF_ANY = 200
 
 
+@functools.cache
 def sources():
-    """Yield the path and the syntax tree of each file in a package of lit_ft."""
-    for path in PACKAGE.glob("*/**/*.py"):
-        yield path.relative_to(PACKAGE), ast.parse(path.read_text(encoding="utf-8"))
+    """Return the path and the syntax tree of each file in a package of lit_ft."""
+    paths = PACKAGE.glob("*/**/*.py")
+    return [(path.relative_to(PACKAGE), ast.parse(path.read_text(encoding="utf-8"))) for path in paths]
 
 
 def imported_names(tree):

@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from lightning import Trainer
@@ -41,6 +42,10 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 _RELATIVES = {"qwen2": _LLAMA}  # its biases matter to fused blocks only
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
 NOT_PACKABLE = {"bloom": "ALiBi", "mamba": "recurrent"}
 
 
@@ -76,6 +81,22 @@ def save(family, folder, **changes):
     """Save a tiny model and the tiny tokenizer in `folder`, and return the folder as a string."""
     model(family, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_chat_model(folder):
+    """Save a tiny Llama whose tokenizer has a chat template, and return the folder as a string."""
+    model().save_pretrained(folder)
+    tokenizer(chat_template=CHAT_TEMPLATE).save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter(base, folder, **options):
+    """Save a LoRA adapter that is not zero for the model in `base`, and return its folder as a string."""
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
     return str(folder)
 
 

@@ -48,6 +48,7 @@ class BestSamples:
     def __init__(self, run: Run, reward_funcs: Sequence[RewardSpec], min_reward: float | None) -> None:
         self._run = run
         self._rewards = Rewards(reward_funcs, None, "PredictionWriter.reward_funcs")
+        self._has_loaded_models = False
         self._min_reward = min_reward
         self._tallies: dict[str, _Tally] = defaultdict(_Tally)
 
@@ -58,6 +59,9 @@ class BestSamples:
 
     def choose(self, batch: EvalBatch, predictions: list[Prediction]) -> list[BestSample]:
         """Return the best answer to each row of all ranks' batches. All ranks call this together, and fail together."""
+        if not self._has_loaded_models:  # only now is there a model to load them beside
+            self._rewards.load_models(self._run.module.engine)
+            self._has_loaded_models = True
         chosen_by_rank = self._run.backend.on_all_ranks(lambda: self._choose_on_rank(batch, predictions))
         chosen = [best for of_rank in chosen_by_rank for best in of_rank]
 

@@ -6,22 +6,23 @@ first, and is moved to the real name when it is complete.
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple, TextIO, cast
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ft.callbacks.best_samples import BestSamples
-from lit_ft.common.batch import IGNORE, EvalBatch, Prediction
+from lit_ft.common.batch import IGNORE, EvalBatch, Prediction, ScoredRow
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic, draft_path, publish, remove, reporting_full_disk, safe_file_name, write_lock
 from lit_ft.common.options import as_list
 from lit_ft.generation.sampler import answers_per_prompt
 from lit_ft.modules.causal import CausalLM
+from lit_ft.reporting.mistakes import as_line
 from lit_ft.training.extension import Extension
 from lit_ft.training.run import run_of
 
@@ -32,12 +33,14 @@ _ID_DTYPE = "<i4"
 class _Line(NamedTuple):
     """One line of a file of predictions."""
 
-    prediction: Prediction
-    extra_fields: Mapping[str, object]
+    fields: Mapping[str, object]
+    token_ids: Sequence[int] = ()
 
 
 class PredictionWriter(Extension, Callback):
-    """Writes `predictions/<set>.jsonl` in `test` and `predict`, in input order. A file of them can be trained on.
+    """Writes `predictions/<set>.jsonl` in `test` and `predict`, and for a fit's `data.test`, in input order.
+
+    A file of them can be trained on.
 
     Args:
         folder: Where the files go. The default is `predictions` in the run's folder.
@@ -78,6 +81,8 @@ class PredictionWriter(Extension, Callback):
 
     def setup(self, trainer: Trainer, pl_module: CausalLM, stage: str) -> None:
         """Have the module generate in validation if this writer asks for that, and load the rewards of `predict`."""
+        if not pl_module.spec.generates and (self.token_ids or self.reward_funcs):
+            raise UsageError("A classifier generates nothing. Remove PredictionWriter.token_ids and reward_funcs.")
         pl_module.evaluation.generates_in_validation |= self.on_validation
         self._best_samples = None
         if self.reward_funcs and stage == "predict":
@@ -97,20 +102,32 @@ class PredictionWriter(Extension, Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        """Gather every rank's predictions for a batch, and on rank 0 add them to their set's file."""
+        """Write a batch's predictions. Those of a fit's validation go into a folder for the step."""
         is_validation = trainer.validating or trainer.sanity_checking
-        if batch.prompts is None or (is_validation and not self.on_validation):
+        if self.on_validation or not is_validation:
+            subfolder = f"step-{trainer.global_step:08d}" if trainer.state.fn == "fit" else ""
+            self._write(trainer, batch, outputs, subfolder)
+
+    def add_test_answers(self, trainer: Trainer, batch: EvalBatch, answers: list[Prediction], is_start: bool) -> None:
+        """Write the answers of a test within a fit. The starting model's go into the folder `start`."""
+        self._write(trainer, batch, answers, "start" if is_start else "")
+
+    def finish_test_answers(self, trainer: Trainer) -> None:
+        """Put the files of a test within a fit in their places."""
+        self._publish_files(trainer, trainer.lightning_module)
+
+    def _write(self, trainer: Trainer, batch: EvalBatch, outputs: list[Prediction], subfolder: str) -> None:
+        """Gather every rank's predictions for a batch, and on rank 0 add them to their set's file."""
+        if batch.prompts is None and batch.groups is None:
             return
 
         # Predictions travel to rank 0 batch by batch, so nodes need no shared folder and nobody holds them all.
-        lines_by_row = self._gather_lines(pl_module, batch, outputs)
+        lines_by_row = self._gather_lines(cast(CausalLM, trainer.lightning_module), batch, outputs)
         if not trainer.is_global_zero:
             return
 
         folder = Path(self.folder or Path(trainer.default_root_dir, "predictions"))
-        if trainer.state.fn == "fit":
-            folder /= f"step-{trainer.global_step:08d}"
-        path = folder / f"{safe_file_name(batch.set)}.jsonl"
+        path = folder / subfolder / f"{safe_file_name(batch.set)}.jsonl"
 
         with reporting_full_disk(path):
             if batch.set not in self._open_files:
@@ -130,13 +147,16 @@ class PredictionWriter(Extension, Callback):
                     "sample_rewards": best.sample_rewards,
                 }
                 is_kept = self._best_samples.is_kept(best)
-                lines_by_row[best.prediction.number] = [_Line(best.prediction, fields)] if is_kept else []
+                lines_by_row[best.prediction.number] = [_line_of(best.prediction, fields)] if is_kept else []
             return lines_by_row
 
         has_several = module.trainer.predicting and answers_per_prompt(module.generation) > 1
         for of_rank in module.engine.backend.all_gather_object(predictions):
             for prediction in of_rank:
-                line = _Line(prediction, {"sample": prediction.sample} if has_several else {})
+                if isinstance(prediction, ScoredRow):
+                    line = _Line(as_line(prediction))
+                else:
+                    line = _line_of(prediction, {"sample": prediction.sample} if has_several else {})
                 lines_by_row.setdefault(prediction.number, []).append(line)
         return lines_by_row
 
@@ -189,12 +209,12 @@ class _PredictionFile:
             self._next_row += 1
 
     def _write(self, lines: list[_Line]) -> None:
-        for prediction, extra_fields in lines:
-            print(_json_line(prediction, extra_fields), file=self._jsonl_draft)
+        for fields, token_ids in lines:
+            print(_to_json(fields), file=self._jsonl_draft)
             if self._ids_draft is not None:
-                print(*prediction.token_ids, file=self._ids_draft)
+                print(*token_ids, file=self._ids_draft)
             self._lines_written += 1
-            self._most_tokens = max(self._most_tokens, len(prediction.token_ids))
+            self._most_tokens = max(self._most_tokens, len(token_ids))
 
     def finish(self) -> None:
         """Write what has been held back, and replace the earlier files."""
@@ -230,8 +250,8 @@ class _PredictionFile:
         self._lock.close()
 
 
-def _json_line(prediction: Prediction, extra_fields: Mapping[str, object]) -> str:
-    """Return a prediction as one line of JSON, without the fields that are empty or would repeat another."""
+def _line_of(prediction: Prediction, extra_fields: Mapping[str, object]) -> _Line:
+    """Return a generated answer as a line, without the fields that are empty or would repeat another."""
     fields: dict[str, object] = {"id": prediction.id, "prompt": prediction.prompt, "prediction": prediction.prediction}
     if prediction.answer != prediction.prediction:
         fields |= {"reasoning": prediction.reasoning, "answer": prediction.answer}
@@ -244,7 +264,11 @@ def _json_line(prediction: Prediction, extra_fields: Mapping[str, object]) -> st
     if prediction.target_answer not in (prediction.target, None):
         fields["target_answer"] = prediction.target_answer
     fields |= {"finish_reason": prediction.finish_reason, **extra_fields, **prediction.request}
+    return _Line(fields, prediction.token_ids)
 
+
+def _to_json(fields: Mapping[str, object]) -> str:
+    """Return some fields as one line of JSON."""
     line = json.dumps(fields, ensure_ascii=False)
     for separator in _LINE_SEPARATORS:
         line = line.replace(separator, f"\\u{ord(separator):04x}")

@@ -26,6 +26,7 @@ _SETTING_DESCRIPTIONS = {
     "val_hash": "the hash of the validation data's tokens",
     "replay_hash": "the hash of the replay data's tokens",
     "reference_hash": "the hash of the reference data's tokens",
+    "generated_hash": "the hash of the generated rows' tokens",
     "train_roles_hash": "which training answers are good and which bad, or their weights,",
     "val_roles_hash": "which validation answers are good and which bad, or their weights,",
     "replay_roles_hash": "which replayed answers are good and which bad, or their weights,",
@@ -52,6 +53,10 @@ _STRUCTURE_OPTIONS = (
     "language",
     "processor",
     "chat_template_kwargs",
+    "labels",
+    "problem_type",
+    "margin",
+    "center_rewards_coefficient",
 )
 """The model options that are safe to take from a file as they are."""
 
@@ -117,7 +122,8 @@ class Checkpoint:
 
         It is never a user's subclass, because importing a class that a file names would let the file run code.
         """
-        return "MultimodalLM" if self.metadata["class"] == "MultimodalLM" else "CausalLM"
+        stored = self.metadata["class"]
+        return stored if stored in ("MultimodalLM", "SequenceClassifier") else "CausalLM"
 
     def model_options(self) -> dict[str, Any]:
         """Return the stored options that rebuild the model.

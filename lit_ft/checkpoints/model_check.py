@@ -11,6 +11,7 @@ from lit_ft.checkpoints.record import RunRecord
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.common.options import is_placeholder, to_serializable
+from lit_ft.models.classifier.head import ScoreHead
 from lit_ft.models.source import ModelSource
 from lit_ft.models.spec import ModelSpec
 
@@ -20,7 +21,12 @@ _HARMLESS_CONFIG_KEYS = re.compile("drop|use_cache|implementation|router_|initia
 
 
 def at_recorded_commits(spec: ModelSpec, record: RunRecord) -> ModelSpec:
-    """Return the spec with the model and its teacher at the commits on the Hub that a run has used."""
+    """Return the spec with the model and its teacher at the commits on the Hub that a run has used.
+
+    A classifier also gets the run's head, which came from its data.
+    """
+    if record.score_head is not None and not spec.generates:
+        spec = replace(spec, score_head=ScoreHead.from_stored(record.score_head))
     return replace(spec.at_commits(record.commits), teacher_commits=record.teacher_commits)
 
 

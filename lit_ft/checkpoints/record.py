@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import yaml
 
 from lit_ft.common.errors import UsageError, as_usage_error
+from lit_ft.models.classifier.head import StoredHead
 
 VERSION = 1
 FILE_NAME = "lit_ft.json"
@@ -30,6 +31,34 @@ class Stage(TypedDict):
     data: str | None
     """The hash of the training data's tokens. For weights that a user has loaded, it is a hash of those."""
     steps: int
+
+
+class Training(TypedDict):
+    """A stage as a model card tells it. Of an earlier release's, only the objective and the steps are known."""
+
+    objective: str | None
+    data: dict[str, int | None]
+    """The rows of each training set, or None for one that was streamed."""
+    steps: int
+    has_adapter: bool | None
+    guards: list[str]
+    merged: NotRequired[list[list["Training"]]]
+    """For a merge, the stages of each of its models."""
+
+
+class Origin(TypedDict):
+    """The model that the first stage began with."""
+
+    name: str | None
+    """Its Hub id, or None for a local model."""
+    commit: str | None
+    license: dict[str, str]
+    """The fields of its model card that name its licence."""
+
+
+def as_training(stage: Stage) -> Training:
+    """Return what can be told of a stage whose record has no more than this."""
+    return Training(objective=stage["objective"], data={}, steps=stage["steps"], has_adapter=None, guards=[])
 
 
 @dataclass
@@ -52,6 +81,8 @@ class RunRecord:
     config: Settings = field(default_factory=dict)
     """The value of `model.config`."""
     quantize: str | None = None
+    score_head: StoredHead | None = None
+    """A classifier's outputs."""
 
     objective: str | None = None
     """The name of the objective's class."""
@@ -75,6 +106,30 @@ class RunRecord:
     """
     steps: int = 0
     """The number of steps after which the weights beside this record were saved."""
+
+    origin: Origin | None = None
+    earlier_training: list[Training] | None = None
+    """All that `stages` and `stages_in_memory` stand for, as a model card tells it."""
+    data_sets: dict[str, int | None] = field(default_factory=dict)
+    """The rows of each of this run's training sets, or None for one that was streamed."""
+    has_adapter: bool | None = None
+    replays: bool = False
+    merged: list[list[Training]] = field(default_factory=list)
+    """If the weights are a merge, the stages of each of its models."""
+
+    @property
+    def training(self) -> list[Training]:
+        """Every stage that has led to the weights beside this record."""
+        earlier = self.earlier_training
+        if earlier is None:
+            earlier = [as_training(stage) for stage in (*self.stages, *(self.stages_in_memory or []))]
+        guards = [*(self.guards or {}), *(["replay"] if self.replays else [])]
+        latest = Training(
+            objective=self.objective, data=self.data_sets, steps=self.steps, has_adapter=self.has_adapter, guards=guards
+        )
+        if self.merged:
+            latest["merged"] = self.merged
+        return [*earlier, latest]
 
     @property
     def stage(self) -> Stage:

@@ -3,6 +3,7 @@
 A subcommand's module is imported only once it has been chosen, so `lit-ft --help` doesn't wait for torch.
 """
 
+import atexit
 import gc
 import importlib
 import sys
@@ -32,6 +33,8 @@ _SUBCOMMANDS = {
     "plan": _Subcommand("plan", "Work out a fit's memory, steps and checkpoints, without loading weights"),
     "chat": _Subcommand("chat", "Talk to a model, an export or a run"),
     "export": _Subcommand("export", "Turn a checkpoint into a Hugging Face folder or GGUF; merge, blend or push it"),
+    "compare": _Subcommand("compare", "Set runs side by side: their options, scores, curves and answers"),
+    "merge": _Subcommand("merge", "Combine adapters or fine-tunes of one base model into one model"),
     "report": _Subcommand("report", "Write report.html for a run that is live, killed or finished"),
 }
 _MODULES_WITH_CONFIG_FILES = ("fit", "sequence", "preview", "plan")
@@ -103,10 +106,19 @@ def _import_main(module: str) -> Callable[[str, list[str]], None]:
         gc.disable()
     try:
         from lit_ft.common.console import quieten_dependencies
+        from lit_ft.common.versions import warn_of_untested_versions
 
         quieten_dependencies()
+        warn_of_untested_versions()  # before the imports, which are where such a version may fail
         return importlib.import_module(f"lit_ft.cli.{module}").main
     finally:
         if pauses_collector:
             gc.freeze()
             gc.enable()
+            atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    """Let the last collection free Triton's objects, since its bindings list each one that is left as a leak."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

@@ -1,6 +1,8 @@
 """`lit-ft export` turns a checkpoint into a Hugging Face folder, and can convert that to GGUF or push it to the Hub."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,7 +18,7 @@ from lit_ft.reporting import sequence_file
 from lit_ft.runs import gguf
 from lit_ft.runs.export import find_checkpoint, write_export
 
-_DTYPES = {
+DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -57,7 +59,7 @@ def main(command: str, options: list[str]) -> None:
     args.checkpoint = local_path(args.checkpoint, "checkpoint")
     _check_arguments(args)
 
-    checkpoint_path = find_checkpoint(args.checkpoint)
+    checkpoint_path = find_checkpoint(args.checkpoint, args.ckpt_path)
     _write_folder(checkpoint_path, args)
     log.info(f"Exported {checkpoint_path} to {args.folder}")
 
@@ -69,6 +71,9 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-ft export", description="Turn a checkpoint into a Hugging Face folder.")
     parser.add_argument("checkpoint", help="A checkpoint's path or URL, or a run's folder for its result.")
     parser.add_argument("folder", type=Path, help="The folder to write. It must be new or empty.")
+    parser.add_argument(
+        "--ckpt_path", choices=["best", "last"], help="Export this checkpoint of the run, not its result."
+    )
     parser.add_argument("--merge", action="store_true", help="Add the adapter into the base model.")
     parser.add_argument("--blend", type=float, metavar="X", help="Write the starting weights plus X times the change.")
     parser.add_argument(
@@ -81,7 +86,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--llama_cpp", type=Path, metavar="DIR", help="A clone of llama.cpp. The default is $LLAMA_CPP."
     )
-    parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="Of the written weights.")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="Of the written weights.")
     parser.add_argument("--pretrained", help="Where the base model is now, if it has moved.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Run code that comes with the base model.")
     parser.add_argument("--allow_pickle", action="store_true", help="Read base weights that are not safetensors.")
@@ -92,8 +97,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _check_arguments(args: argparse.Namespace) -> None:
     """Refuse a folder that is in use, and options that don't go together, before any weights are read."""
-    if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
-        raise UsageError(f"{args.folder} exists and is not an empty folder. Choose another.")
+    check_is_unused(args.folder)
     if args.blend is not None and not 0 <= args.blend <= 2:
         raise UsageError(f"--blend must be from 0, the starting model, to 2. The trained one is 1, not {args.blend}.")
     # `lit-ft sequence` trains on one task after another, each from the last one's result, so its folder has no single
@@ -115,22 +119,35 @@ def _write_folder(checkpoint_path: Path, args: argparse.Namespace) -> None:
     if args.pretrained:
         model_overrides["pretrained"] = args.pretrained
 
+    with new_folder(args.folder) as draft:
+        checkpoint = Checkpoint.open(checkpoint_path)
+        dtype = DTYPES[args.dtype]
+        write_export(
+            checkpoint, draft, args.merge, dtype, model_overrides, args.blend, merge_any_adapter=bool(args.gguf)
+        )
+        if convert_to_gguf is not None:
+            is_chat = bool(checkpoint.metadata["chat_template"])
+            convert_to_gguf(draft, is_chat, args.trust_remote_code)
+
+
+def check_is_unused(folder: Path) -> None:
+    """Refuse to write a model to a folder that has anything in it."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is not an empty folder. Choose another.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a draft to write a model to, which becomes `folder` once it is whole. No other process can write there."""
     try:
-        resolved_folder = args.folder.resolve()
+        resolved_folder = folder.resolve()
         lock_file = resolved_folder.with_name(f".{resolved_folder.name}.lock")
-        with write_lock(args.folder, lock_file, "choose another folder"), atomic(args.folder) as draft:
-            checkpoint = Checkpoint.open(checkpoint_path)
-            dtype = _DTYPES[args.dtype]
-            write_export(
-                checkpoint, draft, args.merge, dtype, model_overrides, args.blend, merge_any_adapter=bool(args.gguf)
-            )
-            if convert_to_gguf is not None:
-                is_chat = bool(checkpoint.metadata["chat_template"])
-                convert_to_gguf(draft, is_chat, args.trust_remote_code)
+        with write_lock(folder, lock_file, "choose another folder"), atomic(folder) as draft:
+            yield draft
     except UsageError:
         raise
     except OSError as error:
-        raise UsageError(f"Could not write {args.folder}: {first_line(error)}.") from None
+        raise UsageError(f"Could not write {folder}: {first_line(error)}.") from None
 
 
 def _push_to_hub(folder: Path, repository: str, private: bool) -> None:

@@ -17,6 +17,7 @@ from lit_ft.reporting import summary
 from lit_ft.runs.defaults import missing_prediction_writer
 from lit_ft.training.config import ParsedConfig, arguments_of
 from lit_ft.training.run import callbacks_of, run_of
+from lit_ft.training.score_files import scores_with_rows
 
 # The extra arguments of each Trainer method. Predictions go to files, and we print the scores ourselves.
 _TRAINER_METHOD_KWARGS: dict[str, dict[str, bool]] = {
@@ -138,7 +139,8 @@ class TrainerCommand(Command):
         trainer_method(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, **_TRAINER_METHOD_KWARGS[command])
 
         if command in ("validate", "test") and trainer.is_global_zero:
-            print(summary.format_score_table(run_of(trainer).scores))
+            stage = "val" if command == "validate" else "test"
+            print(summary.format_score_table(stage, scores_with_rows(run_of(trainer), stage)))
 
 
 def main(command: str, options: list[str]) -> None:

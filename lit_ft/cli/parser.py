@@ -1,6 +1,7 @@
 """The parser and the options that `fit`, `preview`, `plan` and the like share, built on `LightningCLI`."""
 
 import gc
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, cast
@@ -40,6 +41,16 @@ class Parser(LightningArgumentParser):
         # An abbreviation would stop working as soon as another option began with it.
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
+
+    def parse_args(self, args: Any = None, *positional: Any, **kwargs: Any) -> Any:
+        """Parse a command line, in which `null` is None however deep its option is nested.
+
+        jsonargparse loads the value of `--model.objective.server null`, and then formats it into a flag for a nested
+        parser, which would take Python's `None` for a string.
+        """
+        if args is not None and not self.exit_on_error:
+            args = [re.sub(r"^(--[^=]+)=None$", r"\1=null", flag) for flag in args]
+        return super().parse_args(args, *positional, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise a `UsageError` of one line, where argparse would print the whole usage text and exit."""

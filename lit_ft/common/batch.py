@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_ft.common.errors import UsageError
 
@@ -25,8 +26,8 @@ FILLER = ""
 
 Tensors = dict[str, Any]
 """A model's inputs by name: `input_ids`, `attention_mask` and any others. A collator's result has `labels` too."""
-FieldValue = float | Sequence[float]
-"""A value that only the loss reads: a number, a list of numbers for the sequence, or one number for each token."""
+FieldValue = float | Sequence[float] | str | Sequence[str]
+"""A value that only the loss reads: a number, a list of numbers for the sequence or its tokens, or class names."""
 Totals = dict[str, int]
 """The counts that a loss may be divided by, under names such as `tokens` or `pairs`."""
 
@@ -66,6 +67,8 @@ class Encoded:
     """The cells of the row that `Objective.columns` asks for, as JSON values. They are in no hash of the data."""
     query: Query | None = None
     """The row's prompt and target as text, if the sequence is only a prompt, for an objective that samples answers."""
+    text: str | None = None
+    """The text that the tokens were made from, if a classifier scores the sequence."""
 
 
 Group = list[Encoded]
@@ -124,6 +127,22 @@ class Batch:
             fields=fields if any(fields) else (),
         )
 
+    @classmethod
+    def from_sequences(cls, sequences: Sequence[Encoded]) -> Self:
+        """Pad sequences that have no inputs but their tokens, each a group of its own. With none, return a filler."""
+        if not sequences:
+            return cls.from_sequences([Encoded("", [0], [IGNORE])]).filler()
+
+        def padded(rows: Iterable[list[int]], value: int) -> Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+        collated = {
+            "input_ids": padded((sequence.input_ids for sequence in sequences), 0),
+            "attention_mask": padded(([1] * len(sequence.input_ids) for sequence in sequences), 0),
+            "labels": padded((sequence.labels for sequence in sequences), IGNORE),
+        }
+        return cls.from_collated(collated, [[sequence] for sequence in sequences])
+
     def __len__(self) -> int:
         """Return the number of sequences."""
         return len(self.labels)
@@ -168,17 +187,17 @@ class Batch:
 
     def sequence_field(self, name: str) -> Tensor:
         """Return a field's value for each sequence, on the host: (sequences,), or (sequences, size) for lists."""
-        return torch.tensor(self._field_values(name))
+        return torch.tensor(self.field_values(name))
 
     def token_field(self, name: str) -> Tensor:
         """Return a per-token field's values at the trained tokens, on the host and in the order of `targets`."""
         values = torch.zeros(self.labels.shape)
-        for index, token_values in enumerate(self._field_values(name)):
+        for index, token_values in enumerate(self.field_values(name)):
             kept = torch.tensor(token_values)[: self.labels.shape[1]]  # the sequence may have been cut
             values[index, : len(kept)] = kept
         return values[:, 1:][self.labels[:, 1:] != IGNORE]
 
-    def _field_values(self, name: str) -> list[FieldValue]:
+    def field_values(self, name: str) -> list[FieldValue]:
         """Return each sequence's value of a field, and refuse a field that some sequence lacks."""
         values = [fields[name] for fields in self.fields if name in fields]
         if len(values) != len(self):
@@ -296,6 +315,10 @@ class EvalBatch:
     """Whether the set counts in the loss over all sets."""
     scored: Batch | None = None
     """The sequences whose loss is computed, if any are."""
+    rows: list[int] = field(default_factory=list)
+    """For each group of `scored`, the number of the row that it comes from, if that is known."""
+    groups: dict[int, Group] | None = None
+    """For a classifier, the groups that `scored` was collated from, by their index in the set."""
     to_sample: dict[int, Encoded] | None = None
     """In place of `scored`, the prompts whose answers the objective samples and scores, by their index in the set."""
     prompts: Tensors | None = None
@@ -347,6 +370,29 @@ class Prediction:
     """Which of its row's `num_return_sequences` answers this is, from 0."""
     stop_token_id: int | None = None
     """The token that ended the prediction, if one did. It is not in `token_ids`."""
+
+
+@dataclass
+class ScoredRow:
+    """A classifier's or a reward model's result for one row, as `Trainer.predict` returns it."""
+
+    set: str
+    number: int
+    """The row's index in its set. A row that ranks several answers has one result for each pair."""
+    id: str | int
+    text: str
+    """What the model read. Of a pair, it is the start that both sides share."""
+    prediction: str | list[str] | float
+    """A class, the classes, a value or a reward. Of a pair, it is `chosen`, `rejected` or `tie`."""
+    target: str | list[str] | float | None = None
+    confidence: float | None = None
+    """The probability of the prediction, for classes and pairs."""
+    probabilities: dict[str, float] = field(default_factory=dict)
+    """The probability of each class."""
+    pair: dict[str, str | float] = field(default_factory=dict)
+    """Of a pair, the rest of the `chosen` and the `rejected` text, with `chosen_reward` and `rejected_reward`."""
+    columns: dict[str, object] = field(default_factory=dict)
+    """The row's other cells."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -85,12 +85,13 @@ def quieten_dependencies() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Format cells as an indented text table, with the first column aligned left and the others right."""
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """Format cells as an indented text table. The first columns are aligned left, and those with a heading right."""
     widths = [max(len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
+    alignments = [str.rjust if name and index >= text_columns else str.ljust for index, name in enumerate(header)]
     lines = []
     for cells in (header, *rows):
-        padded = [cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]
+        padded = [align(cell, width) for align, cell, width in zip(alignments, cells, widths, strict=True)]
         lines.append("  " + "  ".join(padded).rstrip())
     return "\n".join(lines)
 

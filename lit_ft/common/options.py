@@ -65,6 +65,31 @@ def to_serializable(value: object) -> Any:
     return f"<{name}{_PLACEHOLDER_ENDING}"
 
 
+def flatten_config(config: object, prefix: str = "") -> dict[str, object]:
+    """Return a config's values under the names of their flags, such as `model.optim.lr`.
+
+    A class is given by its short name. So is each entry of a list of classes, such as `trainer.callbacks`.
+    """
+    if (
+        isinstance(config, list)
+        and config
+        and all(isinstance(entry, dict) and "class_path" in entry for entry in config)
+    ):
+        names = [entry["class_path"].rpartition(".")[2] for entry in config]
+        arguments = {name: entry.get("init_args") or {} for name, entry in zip(names, config, strict=True)}
+        return {prefix: names, **flatten_config(arguments, prefix)}
+    if not isinstance(config, dict):
+        return {prefix: config}
+
+    options: dict[str, object] = {}
+    for key, value in config.items():
+        if key == "class_path":
+            options[prefix] = str(value).rpartition(".")[2]
+        else:
+            options |= flatten_config(value, prefix if key == "init_args" else f"{prefix}.{key}".removeprefix("."))
+    return options
+
+
 def is_placeholder(value: object) -> bool:
     """Return whether a value is a placeholder from `to_serializable`, or a dict or list with one inside it.
 

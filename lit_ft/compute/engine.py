@@ -19,12 +19,16 @@ from lit_ft.common.console import log
 from lit_ft.common.errors import Fp16Overflow, UsageError, check_shapes, first_line
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.budget import MemoryOptions
+from lit_ft.compute.classifier import ClassifierNetwork
 from lit_ft.compute.memory import MemoryConfig
 from lit_ft.compute.memory_plan import MemoryPlan, plan_memory
 from lit_ft.compute.network import Network, Route
 from lit_ft.compute.passes import split_into_passes
 from lit_ft.compute.routes import RouteChoice, choose_route, gradient_fault
 from lit_ft.compute.vision.network import VisionNetwork
+from lit_ft.models.classifier.head import ScoreHead
+from lit_ft.models.classifier.layers import change_head
+from lit_ft.models.classifier.source import ClassifierSource
 from lit_ft.models.factory import load_model
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.quantize import failed_weight_reader, prepare_for_sharding
@@ -48,7 +52,7 @@ class Engine:
     def __init__(self, loaded: LoadedModel, backend: Backend) -> None:
         self.loaded = loaded
         self.backend = backend
-        self.network = Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)
+        self.network = _network_for(loaded)
         self.memory_plan: MemoryPlan | None = None
         """How the present run uses the device's memory, once `prepare` has planned that."""
         self._sharded_by: str | None = None
@@ -109,6 +113,14 @@ class Engine:
         for name, size in unpacked_sizes.items():  # sharding has replaced the quantized parameters
             model.get_parameter(name).unpacked_size = size
         self._sharded_by = backend.name if backend.shards_weights else None
+
+    def change_score_head(self, head: ScoreHead) -> None:
+        """Give a loaded classifier other outputs, such as more classes for another fit. It keeps those that stay."""
+        present = self.spec.score_head
+        if self.is_sharded and present is not None and head.labels != present.labels:
+            raise UsageError("The head of a sharded model can't change. Load the run's model/ folder into a new one.")
+        change_head(self.loaded.model, present, head)
+        self.loaded = replace(self.loaded, spec=replace(self.spec, score_head=head))
 
     def put_weights_on_device(self) -> None:
         """Get the model ready to run outside a trainer, which leaves the weights on the CPU when it has finished.
@@ -288,3 +300,11 @@ class Engine:
         self.backend.load_weights(self.trainable(), weights)
         for name, buffer in buffers.items():
             buffer.copy_(weights[name])
+
+
+def _network_for(loaded: LoadedModel) -> Network:
+    """Return the network that runs this kind of model."""
+    source = loaded.spec.source
+    if isinstance(source, ClassifierSource):
+        return ClassifierNetwork(loaded.model, source.is_encoder)
+    return Network(loaded.model) if loaded.towers is None else VisionNetwork(loaded.model, loaded.towers)

@@ -1,8 +1,9 @@
 """Models that score batches and are never trained, such as a DPO reference or a distillation teacher."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -17,12 +18,14 @@ from lit_ft.compute.output import ModelOutput
 from lit_ft.models.spec import ModelSpec, Purpose
 from lit_ft.parallel import Shard
 
+_LORA_MATRIX = re.compile(r"\.lora_(embedding_)?[AB]\.")
+
 
 class FrozenModel(ABC):
     """A model whose predictions an objective compares with those of the model that is being trained.
 
-    Objectives see only this interface. Its weights are either a `Snapshot` of the trained model's, or those of a
-    `SeparateModel`.
+    Objectives see only this interface. Its weights are either a `Snapshot` of the trained model's, such as its
+    `OwnBase`, or those of a `SeparateModel`.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -49,7 +52,12 @@ class SeparateModel(FrozenModel):
 
     def __init__(self, spec: ModelSpec, beside: Engine) -> None:
         backend = beside.backend.for_another_model()
-        super().__init__(Engine.build(spec, backend, Purpose.ASSIST, beside.network.compute_dtype))
+        self._engine = Engine.build(spec, backend, Purpose.ASSIST, beside.network.compute_dtype)
+        super().__init__(self._engine)
+
+    def as_engine(self) -> AbstractContextManager[Engine]:
+        """Return a context with the model's engine, to generate with."""
+        return nullcontext(self._engine)
 
     def suits(self, engine: Engine) -> bool:
         """Return whether this model has the engine's device and compute dtype, so that it need not be loaded again."""
@@ -148,3 +156,28 @@ class Snapshot(FrozenModel):
             if self._is_sharded:
                 weight = self._backend.all_gather(self._trainable[name], weight)
             yield module, attribute, weight.to(getattr(module, attribute).dtype)
+
+
+class OwnBase(Snapshot):
+    """The model that the trained adapter sits on, which is the trained model with zeros for the adapter's matrices."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, {name: torch.zeros(shape) for name, shape in engine.shapes().items()})
+        self._engine = engine
+
+    @staticmethod
+    def is_reachable(engine: Engine) -> bool:
+        """Return whether the model trains nothing but such matrices. Which embeddings it trains is known only now."""
+        return all(_LORA_MATRIX.search(name) for name in engine.trainable())
+
+    @contextmanager
+    def as_engine(self) -> Iterator[Engine]:
+        """Set the adapter to zero, yield the trained model's engine, and put the adapter back."""
+        engine = self._engine
+        adapter = Snapshot(engine)._weights
+        buffers = {name: value for name, value in engine.weights().items() if name not in adapter}
+        engine.load_weights({**buffers, **self._weights}, "The base")  # type: ignore[dict-item]
+        try:
+            yield engine
+        finally:
+            engine.load_weights({**buffers, **adapter}, "The adapter")  # type: ignore[dict-item]

@@ -6,6 +6,8 @@ pass, and its logits are dropped. A loss that takes fp32 copies of them works th
 The backbone is the model without its LM head. The positions are those whose next token is trained.
 """
 
+import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -155,10 +157,10 @@ class NoHead:
 
     parameters: Sequence[Tensor] = ()
     loss_scale = None
-    share = _UNSHARED
 
-    def __init__(self, vocabulary: int) -> None:
+    def __init__(self, vocabulary: int, share: tuple[int, int] = _UNSHARED) -> None:
         self.vocabulary = vocabulary
+        self.share = share
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Return a copy of the logits, which the caller may overwrite."""
@@ -252,6 +254,30 @@ def sum_over_logits(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSu
             gradients.append(parameter_grads[parameter] if is_used else torch.zeros_like(parameter))
         total = _WithGradients.apply(total, gradients, hidden, *head.parameters)
     return total * unit, sums
+
+
+def sum_by_segment(head: Head | NoHead, hidden: Tensor, terms: Sequence[LogitSum], lengths: Sequence[int]) -> Tensor:
+    """Compute each term's weighted sum over each run of positions, without a gradient: (terms, segments).
+
+    `hidden` is (positions, hidden), and `lengths` has the number of positions of each segment.
+    """
+    sums = hidden.new_zeros((len(terms), len(lengths)), dtype=torch.float32)
+    ends = list(itertools.accumulate(lengths))
+    if not terms:
+        return sums
+
+    for chunk in chunk_slices(head, hidden):
+        logits = head(hidden[chunk])
+        targets = [term.targets(chunk) for term in terms]
+        block_starts = range(chunk.start, chunk.stop, _block_size(logits))
+        cuts = sorted({*block_starts, *(end for end in ends if chunk.start < end < chunk.stop), chunk.stop})
+        for start, stop in itertools.pairwise(cuts):
+            block = slice(start - chunk.start, stop - chunk.start)
+            for term_sums, term, term_targets in zip(sums, terms, targets, strict=True):
+                value = term.function(logits[block].to(torch.float32, copy=True), term_targets[block]).sum()
+                term_sums[bisect.bisect_right(ends, start)] += term.weight * value
+        del logits, targets  # before the next chunk's are computed
+    return sums
 
 
 def _weight_unit(head: Head | NoHead, terms: Sequence[LogitSum]) -> float:

@@ -4,6 +4,7 @@ The estimate decides the size of a pass, which is one forward and backward compu
 how many blocks use activation checkpointing. `budget.py` makes that choice.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class MemoryConfig:
         weight_copies: The number of further fp32 tensors for each trained weight, such as a DPO reference's copy.
         snapshots: How many of those copies run as frozen models.
         distills_from_snapshot: Whether a snapshot's logits are compared with the trained model's, as LwF does.
+        has_teacher: Whether the objective compares all its logits with another model's, loaded or not.
         other_models: Models that only run forward beside this one, such as a teacher.
         longest_tokens: The tokens of the largest group (the sequences of one row that a loss compares). A group is
             never split, so a pass must hold at least this many.
@@ -68,6 +70,7 @@ class MemoryConfig:
     weight_copies: int = 0
     snapshots: int = 0
     distills_from_snapshot: bool = False
+    has_teacher: bool = False
     other_models: list["MemoryEstimator"] = field(default_factory=list)
     longest_tokens: int = 0
     batch_tokens: int = 0
@@ -129,6 +132,8 @@ class MemoryEstimator:
         self._text_config = _text_config_of(model)
         self._hidden_size: int = getattr(self._text_config, "hidden_size", 0)
         self._vocab_size: int = getattr(self._text_config, "vocab_size", 0)
+        if not loaded.spec.generates:  # a few scores for each sequence take next to nothing
+            self._vocab_size = 0
         self._value_bytes = config.dtype.itemsize
         self._quantization = loaded.spec.quantize or ("nf4" if loaded.spec.source.quantized_by else None)
         self._is_full_fine_tune = loaded.has_master_weights and not self._quantization
@@ -209,6 +214,9 @@ class MemoryEstimator:
         counts = [size_of(trainable.parameter) for trainable in trainables]
         self._trained_count = sum(counts)
         self._largest_trained_count = max(counts, default=0)
+        largest_shards = sum(_largest_shard(trainable.parameter, self.config.sharding) for trainable in trainables)
+        self._trained_share = largest_shards / max(1, self._trained_count)
+        """The share of the trained weights that the fullest rank holds, if they are sharded."""
 
         self._trained_block_counts = [_count_trained(block) for block in self.blocks]
         head = head_of(loaded.model)
@@ -307,11 +315,12 @@ class MemoryEstimator:
         """Return the bytes that one rank holds of the weights, the gradients and the optimizer state."""
         config = self.config
         sharding = config.sharding
-        share = 1 / sharding.shards
+        share = self._trained_share
 
         weights = self.weight_bytes
         if sharding.shards_weights:  # each rank has all the scales of quantized weights
-            weights = (weights - self._scale_bytes) * share + self._scale_bytes
+            weights = (weights - self._scale_bytes) / sharding.shards + self._scale_bytes
+            weights += FP32_BYTES * self._trained_count * (share - 1 / sharding.shards)
 
         gradients: float = FP32_BYTES * self._trained_count
         if config.optim and config.optim.steps_in_backward:  # each gradient is applied and freed at once
@@ -424,7 +433,7 @@ class MemoryEstimator:
     def _distilled_tokens(self, tokens: int) -> int:
         """Return how many of a pass's tokens a teacher computes the logits of."""
         config = self.config
-        if config.other_models:
+        if config.has_teacher:
             return tokens
         return min(tokens, config.stream_tokens or tokens) if config.distills_from_snapshot else 0
 
@@ -479,6 +488,17 @@ def _text_config_of(model: nn.Module) -> object:
     """Return the transformers config of the model's language model, or None if it has none."""
     get_text_config = getattr(getattr(model, "config", None), "get_text_config", None)
     return get_text_config() if get_text_config else None
+
+
+def _largest_shard(parameter: nn.Parameter, sharding: Sharding) -> float:
+    """Return the most values of a parameter that one rank holds.
+
+    FSDP deals out whole rows, and an adapter may have fewer rows than there are ranks.
+    """
+    if sharding.flat_masters or not parameter.ndim:
+        return size_of(parameter) / sharding.shards
+    rows = max(1, parameter.shape[0])
+    return size_of(parameter) / rows * math.ceil(rows / sharding.shards)
 
 
 def _count_trained(module: nn.Module) -> int:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput as BackboneOutput
 
-from lit_ft.common.batch import Tensors, first_text_token, per_token_inputs, upload
+from lit_ft.common.batch import Batch, Tensors, first_text_token, per_token_inputs, upload
 from lit_ft.common.overrides import Override, overriding
 from lit_ft.compute.activation_checkpointing import checkpointing_overrides
 from lit_ft.compute.attention import Mask, MaskFunction, MaskMaker, SequenceParallelMask, attending_with
@@ -182,6 +182,10 @@ class Network(nn.Module):
                 return self._logits_from_model(inputs, wanted)
             return self._states_from_backbone(inputs, wanted, is_real, packs=route is Route.PACKED)
 
+    def trial_states(self, batch: Batch, route: Route) -> States:
+        """Return the states by whose logits a trial compares the routes, at each of a batch's trained positions."""
+        return self.states(batch.inputs, batch.trained, route)
+
     def _logits_from_model(self, inputs: Tensors, wanted: Tensor) -> States:
         """Run the model's own `forward`, which computes the logits of every position, and keep the wanted ones."""
         arguments = self.arguments_for(self.model, inputs)
@@ -210,12 +214,18 @@ class Network(nn.Module):
 
         group = self._sequence_group
         rank, ranks = (group.rank, group.size) if group else (0, 1)
-        head = Head(self.model, output, self._loss_scale, share=(rank, ranks))
+        head = self._head_for(output, share=(rank, ranks))
         self.computed.update(tokens=len(hidden) // ranks, positions=int(wanted.sum()) // ranks)
 
-        router_losses = self._router_losses(head, output, token_index, is_real) if self._router_loss_weight else None
+        router_losses = None
+        if self._router_loss_weight and isinstance(head, Head):
+            router_losses = self._router_losses(head, output, token_index, is_real)
         wanted_index = token_index[wanted]
         return States(self._select(hidden, wanted_index), head, token_index, router_losses, wanted_index)
+
+    def _head_for(self, output: BackboneOutput, share: tuple[int, int]) -> Head | NoHead:
+        """Return what turns the hidden states of a backbone's output into logits."""
+        return Head(self.model, output, self._loss_scale, share)
 
     def _select(self, tensor: Tensor, host_index: Tensor) -> Tensor:
         """Index a tensor on the device by indices on the host, without waiting for the device."""

@@ -11,6 +11,7 @@ small batch, and compared with the model's own forward pass. Every function here
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from lit_ft.common.batch import IGNORE, Batch
 from lit_ft.common.errors import Fp16Overflow, UsageError, as_usage_error, first_line
 from lit_ft.common.hardware import precisions_without_fp16
 from lit_ft.compute.attention import NotPackable
+from lit_ft.compute.classifier import ClassifierNetwork
 from lit_ft.compute.head import LogitSum, cross_entropy, sum_over_logits
 from lit_ft.compute.network import Network, Route, accepted
 from lit_ft.compute.vision.network import VisionNetwork
@@ -117,8 +119,8 @@ def _trial_gradient(network: Network, route: Route, gradient_of: GradientOf, rep
 
     def trial_loss() -> Tensor:
         with network.model.get_input_embeddings().register_forward_hook(change_embeddings):
-            states = network.states(trial.inputs, trial.trained, route)
-        targets = trial.targets.to(network.device)
+            states = network.trial_states(trial, route)
+        targets = trial.targets.to(network.device) % states.head.vocabulary
         return sum_over_logits(states.head, states.hidden, [LogitSum(cross_entropy, targets.__getitem__)])[0]
 
     return gradient_of(trial_loss, shift)
@@ -133,6 +135,8 @@ def _fastest_exact_route(network: Network, try_packing: bool) -> RouteChoice:
         trial = _image_trial_batch(network)
     else:
         trial = _trial_batch(network.config.vocab_size)
+    if isinstance(network, ClassifierNetwork) and (obstacle := network.obstacle_to_backbone(trial)):
+        return RouteChoice(Route.WHOLE, obstacle)
     expected = _logits(network, trial, Route.WHOLE)
     if network.compute_dtype == torch.float16:
         _check_fp16_range(model, expected)
@@ -246,7 +250,7 @@ def _image_trial_batch(network: VisionNetwork) -> Batch:
 
 def _logits(network: Network, batch: Batch, route: Route) -> Tensor:
     """Compute the fp32 logits at a batch's trained positions, by a route: (positions, vocabulary)."""
-    states = network.states(batch.inputs, batch.trained, route)
+    states = network.trial_states(batch, route)
     logits = states.hidden if route is Route.WHOLE else states.head(states.hidden)
     return logits.float()
 
@@ -308,7 +312,7 @@ def _leak_fault(network: Network) -> str | None:
     first_sequence_positions = int(trial.trained[0].sum())
 
     def states_of_others(input_ids: Tensor) -> Tensor:
-        states = network.states({**trial.inputs, "input_ids": input_ids}, trial.trained, Route.PACKED)
+        states = network.trial_states(replace(trial, inputs={**trial.inputs, "input_ids": input_ids}), Route.PACKED)
         return states.hidden[first_sequence_positions:].float()
 
     before = states_of_others(trial.inputs["input_ids"])

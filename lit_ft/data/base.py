@@ -11,9 +11,9 @@ from typing import Protocol, cast
 
 from transformers import TrainerState
 
-from lit_ft.common.batch import Batch
+from lit_ft.common.batch import Batch, Encoded
 from lit_ft.data.sampling.collate import Collator, pad_left, pad_right
-from lit_ft.data.sampling.loaders import EvalLoader, LoaderConfig, StepShare, TrainLoader
+from lit_ft.data.sampling.loaders import Concatenated, EvalLoader, LoaderConfig, StepShare, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sets import SequenceSet
 from lit_ft.data.staged import HasInputSpec, StagedData
@@ -21,6 +21,7 @@ from lit_ft.objectives.objective import Objective, PromptContents
 from lit_ft.parallel import PlannedStrategy
 
 _DEFAULT_REPLAY_SHARE = 0.25
+_ROWS_SCORED_AT_ONCE = 256
 
 
 class StepPreparer(Protocol):
@@ -52,6 +53,17 @@ class PlannedData(StagedData):
         if not self.sets.get("replay"):
             return 0
         return _DEFAULT_REPLAY_SHARE if self.replay_share is None else self.replay_share
+
+    @property
+    def eval_rows(self) -> int:
+        """The number of rows in one rank's batch of an evaluation.
+
+        A classifier's rows are often too short for a training batch to keep a device busy, so it takes many, in as
+        many passes as memory needs. Within a fit, the memory is planned for the training's batches.
+        """
+        is_fit = self.trainer is None or self.trainer.state.fn == "fit"
+        takes_many = self.spec.scored is not None and not is_fit
+        return self.eval_batch_size or (max(self.batch_size, _ROWS_SCORED_AT_ONCE) if takes_many else self.batch_size)
 
     def connect(self, model: HasInputSpec, default_tokenizer: str | None = None) -> None:
         """Learn what encoding needs to know of a model, and which tools its objective offers in prompts."""
@@ -143,9 +155,9 @@ class PlannedData(StagedData):
 
     def eval_loader(self, data: SequenceSet, stage: str = "val") -> EvalLoader:
         """Return a loader of a set's prompts and, unless the stage is `predict`, of its sequences to score."""
-        config = self.loader_config(self.eval_batch_size or self.batch_size)
+        config = self.loader_config(self.eval_rows)
         collator = None
-        if stage != "predict":
+        if stage != "predict" or self.spec.scored is not None:
             collator = self.eval_collator or pad_right
             objective = self._trained_module.objective
             if objective.has_own_counts and data.kind == objective.rows:
@@ -153,6 +165,7 @@ class PlannedData(StagedData):
 
         loader = EvalLoader(data, config, collator, self.test_collator or pad_left)
         loader.max_running = self.eval_batch_size
+        loader.gives_groups = self.spec.scored is not None
         loader.limit = getattr(self.trainer, f"limit_{stage}_batches")
         return loader
 
@@ -170,7 +183,15 @@ class PlannedData(StagedData):
             sets += self.read(self.sources["test"], "test")
 
         loaders = (self.example_loader(data) for data in sets if data.kind == kind)
-        return (batch.scored for loader in loaders for batch in loader if batch.scored)
+        yield from (batch.scored for loader in loaders for batch in loader if batch.scored)
+
+    def replayed_prompt(self, number: int) -> Encoded | None:
+        """Return a row of the replay memory, around which the numbers wrap, or None if nothing is replayed."""
+        if not self._replay_share:
+            return None
+        memory = Concatenated(self.sets["replay"])
+        [prompt] = memory.group_info(number % len(memory), epoch=0).read()
+        return prompt
 
     def prompt_contents(self) -> PromptContents:
         """Return what the loaded sets of prompts have beside the prompts. Of a stream, only the first rows count."""

@@ -12,16 +12,23 @@ from lit_ft.data.base import PlannedData
 from lit_ft.data.encoding.encode import Encoder
 from lit_ft.data.encoding.formats import COLUMNS
 from lit_ft.data.encoding.prepare import DatasetEncoder
+from lit_ft.data.encoding.scored import ScoredEncoder
+from lit_ft.data.encoding.scored_rows import ScoredRowsEncoder
 from lit_ft.data.encoding.values import normalize_name
 from lit_ft.data.io.readers import Row
 from lit_ft.data.io.sources import Source, find_sources
+from lit_ft.data.openings import Openings
 from lit_ft.data.sampling.collate import Collator
 from lit_ft.data.sampling.loaders import LoaderConfig, TrainLoader
 from lit_ft.data.sampling.plan import Plan
 from lit_ft.data.sampling.stream_record import StreamRecord
 from lit_ft.data.sampling.streaming import StreamingLoader, StreamingRows
+from lit_ft.data.self_questions import SELF_QUESTIONS, TURNS, beginning_prompts, question_prompts, read_rows
 from lit_ft.data.sets import SequenceSet
 from lit_ft.data.staged import SetsByStage
+from lit_ft.data.task_turns import sample_turns
+from lit_ft.generation.self_generated import QUESTIONS
+from lit_ft.processing.chat import Chat
 
 _DEFAULT_TEXT_WINDOW = 1024
 _NO_LENGTH_LIMIT = 2**31 - 1
@@ -31,13 +38,13 @@ _CLASS_NAMES_LOGGED = 20
 
 
 class FineTuneData(PlannedData):
-    """Dialogues, prompts with completions, or plain text.
+    """Dialogues, prompts with completions, plain text, preferences, or rows with a label.
 
     Args:
         train: A file, folder, glob or Hub data set; a list of them; or a map from name to one. From Python, also a
             list of rows or a `datasets.Dataset`. `self` is text that the starting model writes.
         val: Validation sets, given like `train`. Each is scored apart.
-        test: Test sets, given like `train`.
+        test: Test sets, given like `train`. A fit scores them with the starting model, and with its result.
         predict: Sets to generate answers for, given like `train`. Their rows need no targets.
         columns: Your names for our columns, such as `{prompt: mr, completion: ref}`.
         batch_size: Examples per device and micro-batch.
@@ -52,8 +59,8 @@ class FineTuneData(PlannedData):
         replay_share: The share of each step's examples that is replayed. The default is a quarter. In a sequence,
             setting it turns on the replay of earlier tasks.
         replay_memory: The most examples that are kept of each replay set, or a share of it if below 1.
-        replay_source: In a sequence, whether an earlier task's own `examples` are replayed, or rows that the model
-            has `generated` in their likeness.
+        replay_source: In a sequence, whether an earlier task's own `examples` are replayed, or it distils on rows
+            that the model has `generated` in their likeness.
         long_rows: What to do with a row that is longer than `max_length`. Cut and skipped rows are listed.
         bad_rows: What to do with a row that is broken or has nothing to train.
         raw_prompts: Join prompts and completions as they are, even if the model has a chat template.
@@ -118,11 +125,18 @@ class FineTuneData(PlannedData):
             if self._arguments[name]:
                 raise UsageError(f"data.streaming takes no data.{name}: {advice}.")
 
+    @property
+    def takes_scored_rows(self) -> bool:
+        """Whether the data module can read rows for a classifier or a reward model, which this one can."""
+        return True
+
     def read(self, sources: object, stage: str) -> list[SequenceSet]:
         """Check and encode the sets that the value of an option such as `train` names.
 
         Of streaming data, only the first rows are encoded here. They stand for it in checks, messages and hashes.
         """
+        if _is_named(sources, SELF_QUESTIONS) and stage == "replay" and self._distils_on_prompts:
+            sources = self._general_prompts()
         sources = self._with_self_generated_data(sources, stage)
         dataset_encoder = self._dataset_encoder(stage)
         is_streaming = self.streaming and stage == "train"
@@ -142,15 +156,32 @@ class FineTuneData(PlannedData):
     def _explain_class_labels(self, source: Source, data: SequenceSet) -> None:
         """Log what the numbers stand for in each column of class labels that a set has used."""
         for column, names in source.class_names().items():
-            if normalize_name(column) in data.summary.used_columns:
+            if normalize_name(column) in data.summary.used_columns and self.spec.scored is None:
                 meanings = [f"{number} = {name}" for number, name in enumerate(names[:_CLASS_NAMES_LOGGED])]
                 if len(names) > _CLASS_NAMES_LOGGED:
                     meanings.append(f"and {len(names) - _CLASS_NAMES_LOGGED:,} more")
                 self._log_once(f"In {data.name}, {column} is read as a number: {', '.join(meanings)}.")
 
+    @property
+    def _length_limit(self) -> int:
+        """The most tokens of a sequence."""
+        return self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
+
     def _dataset_encoder(self, stage: str) -> DatasetEncoder:
         """Return the encoder for the sets of a stage, such as `train` or `predict`."""
-        max_length = self.max_length or self.spec.context_length or _NO_LENGTH_LIMIT
+        max_length = self._length_limit
+        if (scored := self.spec.scored) is not None:
+            return ScoredRowsEncoder(
+                ScoredEncoder(self.spec, max_length, self.long_rows, self.raw_prompts),
+                self.columns,
+                skip_bad_rows=self.bad_rows == "skip",
+                prompts_only=stage == "predict",
+                is_scored=stage in ("val", "test"),
+                listed_labels=scored.labels,
+                scores_answers=scored.is_reward_model and stage == "predict",
+                keeps_other_cells=stage in ("test", "predict"),
+            )
+
         text_window = self.max_length or min(max_length, _DEFAULT_TEXT_WINDOW)
         # A callback's data is for that callback's own loss, and is not sampled from.
         row_kind = "examples" if self.spec.rows == "prompts" and stage not in self.sources else self.spec.rows
@@ -171,12 +202,34 @@ class FineTuneData(PlannedData):
         """
         sets = []
         for source in find_sources(self._with_self_generated_data(sources, option), option, cache=self.cache_dir):
-            if source.has_only_prompts(self.columns):
+            if self.spec.scored is None and source.has_only_prompts(self.columns):
                 [prompts] = self.read({source.name: source}, "predict")
                 sets += self.with_answers(prompts, option)
             else:
                 sets += super().read_reference({source.name: source}, option)
         return sets
+
+    def read_openings(self, option: str) -> list[SequenceSet]:
+        """Return `self:questions` as the reference data of a callback's `option`."""
+        generator = self.model.self_generator
+        if not generator.is_chat_model:
+            return self.read_reference("self", option)
+
+        questions = read_rows(self._note_generated(generator.questions_file(self)))
+        turns = sample_turns(self.sets["train"], self.spec.tokenizer, TURNS, self.seed)
+        return [Openings.compose(questions, turns, Chat(self.spec.tokenizer), self._length_limit, self.seed)]
+
+    def _general_prompts(self) -> dict[str, object]:
+        """Return `self:questions` as a named source of tokenized prompts."""
+        generator, tokenizer = self.model.self_generator, self.spec.tokenizer
+        if generator.is_chat_model:
+            questions = read_rows(self._note_generated(generator.questions_file(self)))
+            turns = sample_turns(self.read(self.sources["train"], "train"), tokenizer, TURNS, self.seed)
+            prompts = question_prompts(questions, turns, Chat(tokenizer), self._length_limit)
+        else:
+            documents = read_rows(self._note_generated(generator.general_text_file(self, held_out=False)))
+            prompts = beginning_prompts([row["text"] for row in documents], tokenizer)
+        return {QUESTIONS: [{"input_ids": prompt} for prompt in prompts]}
 
     def with_answers(self, prompts: SequenceSet, option: str) -> list[SequenceSet]:
         """Return a set of prompts as reference data for a callback's `option`, with the starting model's answers."""
@@ -185,8 +238,17 @@ class FineTuneData(PlannedData):
 
     def _with_self_generated_data(self, sources: object, stage: str) -> object:
         """Return an option's value with each `self` in it replaced by a file of text that the starting model writes."""
-        if isinstance(sources, str) and sources == "self":
-            if self.spec.rows == "prompts" and stage in ("train", "replay", "val", "test"):
+        if _is_named(sources, SELF_QUESTIONS):
+            raise UsageError(
+                f"{SELF_QUESTIONS} has no answers to train on or score. It can only be the whole of LwF.reference, or "
+                "of data.replay under an objective that distils on prompts alone. Use `self` instead."
+            )
+        if _is_named(sources, "self"):
+            if (
+                self.spec.rows == "prompts"
+                and not self._distils_on_prompts
+                and stage in ("train", "replay", "val", "test")
+            ):
                 raise UsageError(
                     f"data.{stage}=self is general text, which the objective's rewards can't score. Remove it. "
                     "`-c keep` guards against forgetting with such text, and the Drift callback measures it."
@@ -202,6 +264,12 @@ class FineTuneData(PlannedData):
         ):
             return [self._with_self_generated_data(source, stage) for source in sources]
         return sources
+
+    @property
+    def _distils_on_prompts(self) -> bool:
+        """Whether the objective samples answers that a teacher judges, so that any prompt suits it."""
+        objective = self._trained_module.objective
+        return objective.rows == "prompts" and not objective.has_rewards
 
     def _note_generated(self, path: Path) -> Path:
         """Record a file that the model has written in `self_generated_files`, and return its path."""
@@ -222,6 +290,8 @@ class FineTuneData(PlannedData):
 
         heads = (source.head(self.columns, _STREAMING_SAMPLE_ROWS) for source in sources)
         sets: list[SequenceSet] = [dataset_encoder.load(head, self.cache_dir) for head in heads]
+        if self.spec.scored is not None:  # a classifier takes whichever kind its first rows have
+            dataset_encoder = replace(dataset_encoder, row_kind=sets[0].kind)
         set_of_origin = {
             str(origin): index for index, source in enumerate(sources) for origin in (*source.files, source.name)
         }
@@ -276,3 +346,8 @@ class FineTuneData(PlannedData):
         if missing:
             present = dict.fromkeys(name for summary in summaries for name in summary.columns)
             raise UsageError(f"data.columns names {', '.join(missing)}, but the columns are {', '.join(present)}.")
+
+
+def _is_named(sources: object, name: str) -> bool:
+    """Return whether an option's value is this name. It may also be a data set, which `==` would compare row by row."""
+    return isinstance(sources, str) and sources == name

@@ -67,6 +67,8 @@ class Preview:
     """How many examples are shown of each training set. A preference pair counts as one. Other sets show one."""
     group: ShownGroup | NoSamples | None = None
     """The scored samples of one prompt, if the objective trains on rewards."""
+    trains_tokens: bool = True
+    """Whether the model learns tokens, and not a score for each sequence."""
 
     def text(self, color: bool = False) -> str:
         """Return the preview as text, with a terminal's colour codes if `color` is set."""
@@ -85,6 +87,8 @@ class Preview:
         paragraphs = [f"Trained tokens are {style.trained('marked like this')}."]
         if any(data.kind == "prompts" for data in self.sets["train"]):
             paragraphs[0] += " A prompt has none, since the model is trained on its own samples."
+        if not self.trains_tokens:
+            paragraphs = ["Each sequence is scored as a whole."]
         for stage, sets in self.sets.items():
             for data in sets:
                 paragraphs += self._render_set(stage, data, style)
@@ -115,7 +119,7 @@ class Preview:
         pieces = [style.plain(_title(sequence))]
         pieces += [style.image(image) for image in sequence.images]
         for is_trained, text in self._spans(sequence):
-            pieces.append(style.trained(text) if is_trained else style.plain(text))
+            pieces.append(style.trained(text) if is_trained and self.trains_tokens else style.plain(text))
         return "".join(pieces)
 
     def _spans(self, sequence: Encoded) -> Iterator[tuple[bool, str]]:
@@ -177,6 +181,9 @@ def _title(sequence: Encoded) -> str:
     if sequence.role:
         names.append(sequence.role)
     names += [f"{name}={value}" for name, value in sequence.fields.items() if isinstance(value, int | float)]
+    if sequence.text is not None:
+        label = f", label={sequence.fields['label']}" if "label" in sequence.fields else ""
+        return f"── {', '.join(names)}{label}: {len(sequence.input_ids)} tokens\n"
 
     trained = sum(label != IGNORE for label in sequence.labels)
     return f"── {', '.join(names)}: {len(sequence.input_ids)} tokens, {trained} trained\n"

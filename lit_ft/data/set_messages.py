@@ -7,7 +7,7 @@ from lit_ft.data.sets import SequenceSet, Summary
 _NOTES_LOGGED = 5
 
 
-def describe_set(data: SequenceSet, stage: str, is_stream: bool) -> str:
+def describe_set(data: SequenceSet, stage: str, is_stream: bool, trains_tokens: bool = True) -> str:
     """Return a set's size, its unused columns and its changed rows. Of a stream, `data` is only the first rows."""
     message = f"{stage} set {data.name}: "
     if is_stream:
@@ -17,6 +17,8 @@ def describe_set(data: SequenceSet, stage: str, is_stream: bool) -> str:
         message += f" in {format_count(len(data), 'sequence')}"
     if data.kind == "prompts":
         message += f", {format_count(int(data.lengths.sum()), 'token')} of prompts"
+    elif not trains_tokens:
+        message += f", {format_count(int(data.lengths.sum()), 'token')}"
     elif stage != "predict":
         message += f", {format_count(int(data.lengths.sum()), 'token')}, {data.trained.sum():,} trained"
     if unused := _unused_columns(data.summary):
@@ -29,7 +31,8 @@ def warn_of_unused_labels(data: SequenceSet) -> None:
     if "text" in data.summary.used_columns and "label" in _unused_columns(data.summary):
         log.warning(
             f"The rows of {data.name} are trained as plain text, and their label is not. To train the model "
-            "to answer with it, set data.columns='{prompt: text, completion: label}'."
+            "to answer with it, set data.columns='{prompt: text, completion: label}'. For a classifier, use "
+            "--model SequenceClassifier."
         )
     if bad_rows := sum(action == LABELLED_BAD for action, _, _ in data.summary.notes):
         log.warning(

@@ -13,11 +13,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lit_ft.common.batch import IGNORE, Encoded, Group, Query
+from lit_ft.data.encoding.labels import as_number
 from lit_ft.data.sampling.plan import overlap
 
 # Added to the seed, so that these two samples are independent of each other and of a split.
 _SAMPLE_OF_ONE_SET = 1
 _SAMPLE_OF_ALL_SETS = 2
+
+MAX_LABELS = 100_000
+"""How many different labels of a set are counted, and so the limit of a classifier's classes."""
 
 
 @dataclass
@@ -42,6 +46,22 @@ class Summary:
     """The id of the placeholder token, which stands in a sequence wherever an image's features go."""
     digest: str = ""
     """A hash of the tokens and labels alone, so it outlasts a moved file and a new version of lit-ft."""
+    source_digest: str = ""
+    """A hash of the rows as they were read, and of `data.columns`. It is the same under any tokenizer."""
+    label_counts: dict[str, int] = field(default_factory=dict)
+    """For a classifier, the number of rows that have each label."""
+    label_places: dict[str, str] = field(default_factory=dict)
+    """The first row that has each label."""
+    declared_labels: list[str] = field(default_factory=list)
+    """The names of the label's `ClassLabel` type, if it has one."""
+    has_label_lists: bool = False
+
+    def count_label(self, label: str, rows: int, place: str) -> None:
+        """Count some rows of a label. Past `MAX_LABELS`, as with real values, only the first name is added."""
+        room = MAX_LABELS - len(self.label_counts)
+        if room > 0 or label in self.label_counts or (room == 0 and as_number(label) is None):
+            self.label_counts[label] = self.label_counts.get(label, 0) + rows
+            self.label_places.setdefault(label, place)
 
 
 class GroupInfo(NamedTuple):
@@ -55,6 +75,8 @@ class GroupInfo(NamedTuple):
     """Each sequence's role: `chosen`, `rejected` or empty."""
     read: Callable[[], Group]
     """Returns the group's sequences."""
+    is_replayed: bool = False
+    """Whether the group is in a step as a row of the replay memory."""
 
     @classmethod
     def from_group(cls, group: Group) -> "GroupInfo":
@@ -156,6 +178,13 @@ class SequenceSet:
     def fingerprint(self) -> str:
         """A hash of the whole set's tokens, and of which of its groups this selection has."""
         return hashlib.sha256(self.summary.digest.encode() + self._records.tobytes()).hexdigest()
+
+    @property
+    def rows_fingerprint(self) -> str:
+        """A hash of the rows that this selection has, by which the scores of different models are matched."""
+        if not self.summary.source_digest:
+            return self.fingerprint
+        return hashlib.sha256(self.summary.source_digest.encode() + np.unique(self.rows).tobytes()).hexdigest()
 
     @property
     def roles_digest(self) -> str | None:

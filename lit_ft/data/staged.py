@@ -4,6 +4,7 @@ A *set* is one named data set, and a *stage* is the option that lists it, such a
 earlier or general data into every step, so that the model forgets less.
 """
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
@@ -47,6 +48,12 @@ class HasInputSpec(Protocol):
 
     def drop_restored_objective(self) -> bool:
         """Go back to the default objective if the present one came from a checkpoint, and return whether it did."""
+
+    def adapt_to_data(self, sets: Mapping[str, Sequence[SequenceSet]], is_streaming: bool) -> None:
+        """Choose whatever of the model follows from the sets of each stage, as a classifier's classes do."""
+
+    def check_sets(self, sets: Sequence[SequenceSet], stage: str) -> None:
+        """Refuse sets that the model, as the data has made it, can't score."""
 
     @property
     def self_generator(self) -> SelfGenerator:
@@ -123,11 +130,18 @@ class StagedData(LightningDataModule):
         """Learn what encoding needs to know of a model. This loads its tokenizer, and no weights."""
         self.spec = model.input_spec(default_tokenizer)
         self.model = model
+        if self.spec.scored is not None and (self.test_collator or not self.takes_scored_rows):
+            raise UsageError("A classifier takes its rows from a FineTuneData, with no data.test_collator.")
         context_length = self.spec.context_length
         if self.max_length and context_length and self.max_length > context_length:
             raise UsageError(
                 f"data.max_length is {self.max_length:,}, but the model takes {context_length:,} tokens at most."
             )
+
+    @property
+    def takes_scored_rows(self) -> bool:
+        """Whether the data module can read rows for a classifier or a reward model."""
+        return False
 
     def read(self, sources: Any, stage: str, /) -> list[SequenceSet]:
         """Check and encode the sets that the value of an option such as `train` names."""
@@ -176,9 +190,17 @@ class StagedData(LightningDataModule):
             raise UsageError("data.replay_source is for `lit-ft sequence`. For one fit, there is data.replay=self.")
         if stage == "fit" and self.replay_share is not None and not self.sets["replay"]:
             raise UsageError("data.replay_share has nothing to replay. Set data.replay, or use `lit-ft sequence`.")
-        for unused in ("test", "predict"):
-            if stage == "fit" and self.sources[unused] is not None:
-                log.info(f"A fit doesn't read data.{unused}. It is for `{unused}`, which you can run afterwards.")
+        if stage == "fit" and self.sources["predict"] is not None:
+            log.info("A fit doesn't read data.predict. It is for `predict`, which you can run afterwards.")
+
+    def load_for_fit(self, stage: str) -> None:
+        """Add the sets of another stage to those that a fit has loaded. They change nothing about its model."""
+        sets = self.read(self.sources[stage], stage)
+        self.model.check_sets(sets, stage)
+        self._leave_other_kinds_out_of_overall_loss(sets)
+        self.sets[stage] = sets
+        for data in sets:
+            self.log_set(stage, data)
 
     def load(self, model: HasInputSpec, stages: tuple[str, ...]) -> None:
         """Encode the sets of some stages for a model into `sets`, hold out and sample as the options say, and log."""
@@ -186,6 +208,9 @@ class StagedData(LightningDataModule):
         if self.val_split and stages == ("val",):
             stages = ("train", "val")
         loaded = {stage: self.read(self.sources[stage], stage) for stage in stages}
+        if self.spec.scored is not None and any(loaded.values()):
+            model.adapt_to_data(loaded, self.streaming)
+            self.connect(model)  # the rows have decided the objective
 
         has_other_kind = any(data.kind != self.spec.rows for data in loaded.get("train", []))
         if has_other_kind and model.drop_restored_objective():
@@ -232,7 +257,7 @@ class StagedData(LightningDataModule):
         if not stages:
             raise UsageError("There is nothing to preview: set data.train.")
         self.load(model, ("train", *(stage for stage in stages if stage != "train")))
-        return Preview(self.sets, self.spec.tokenizer, examples)
+        return Preview(self.sets, self.spec.tokenizer, examples, trains_tokens=self.spec.scored is None)
 
     def preview_group(self, may_use_gpu: bool = True) -> ShownGroup | NoSamples | None:
         """Have the model sample the first prompt of the loaded sets, if its objective trains on rewards."""
@@ -279,6 +304,7 @@ class StagedData(LightningDataModule):
         held_out, train = data.split(rows, self.seed)
         # Without the notes, because cut rows are reported with the training set.
         held_out.summary = Summary(rows, kinds=data.summary.kinds, placeholder=data.summary.placeholder)
+        held_out.summary.source_digest = data.summary.source_digest
         return train, [held_out]
 
     def _hold_out(self, train: list[SequenceSet], val: list[SequenceSet]) -> None:
@@ -312,7 +338,8 @@ class StagedData(LightningDataModule):
 
     def log_set(self, stage: str, data: SequenceSet) -> None:
         """Log a set's size, its unused columns and its changed rows, unless the same has been logged before."""
-        self._log_once(describe_set(data, stage, is_stream=self.streaming and stage == "train"))
+        is_stream = self.streaming and stage == "train"
+        self._log_once(describe_set(data, stage, is_stream, trains_tokens=self.spec.scored is None))
 
     def _log_once(self, message: str) -> None:
         """Log a message, unless an earlier run or loader of this data module has."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.picking import draw_globally, get_global_rng_state, set_global_rng_state
@@ -42,6 +43,7 @@ def sample_across_ranks(
     max_steps = SamplingParams.from_settings(settings).max_new_tokens
     continuations: list[list[int]] = []
 
+    progress = tqdm(desc="Writing", total=len(prompts), unit=" rows", leave=False, disable=ranks.rank > 0)
     while len(continuations) < len(prompts):
         own_prompts = prompts[len(continuations) + ranks.rank * CONTINUATION_BATCH_SIZE :][:CONTINUATION_BATCH_SIZE]
         if own_prompts and ranks.rank:
@@ -57,6 +59,8 @@ def sample_across_ranks(
             continuations += batch.continuations
             state = batch.end_state
         set_global_rng_state(device, state)
+        progress.update(len(continuations) - progress.n)
+    progress.close()
     return continuations
 
 

@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from filelock import BaseFileLock, FileLock
@@ -26,23 +26,29 @@ from lit_ft.compute.engine import Engine
 from lit_ft.compute.memory import MemoryConfig, MemoryEstimator
 from lit_ft.generation.across_ranks import sample_across_ranks
 from lit_ft.generation.picking import fork_global_rng
+from lit_ft.generation.questions import QuestionSizes, stand_in_questions, write_questions
 from lit_ft.generation.sampler import FinishReason
 from lit_ft.models.digest import digest_of_values
 from lit_ft.models.factory import load_skeleton
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.spec import ModelSpec, Purpose
-from lit_ft.parallel import Backend, PlannedBackend, Shard, backend_for, single_device
+from lit_ft.parallel import Backend, PlannedBackend, PlannedStrategy, Shard, backend_for, single_device
 from lit_ft.processing.chat import PROBE, Chat, Message, start_ids
 from lit_ft.processing.reasoning import Reasoning
 
 SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 """The generation settings that sample from a model's unchanged distribution."""
 
+QUESTIONS = "self_questions"
+"""The name of the file of a chat model's questions, without its suffix."""
+
 _VERSION = 1  # part of the cache's key
+_HELD_OUT = "self_held_out"
 _HELD_OUT_ROWS = 32
 _QUESTION_TOKENS = 40  # a question may have this many tokens, or half an answer's if that is more
 _SIZES = {"small": (192, 48), "large": (1024, 256)}
 """For each size of model, how many rows it writes, and the most tokens of an answer."""
+_QUESTION_SIZES = {"small": QuestionSizes(96, 24, 4, 32, 24), "large": QuestionSizes(1024, 64, 8, 256, 256)}
 _LARGE_MODEL_PARAMETERS = 1e9
 _MAX_WEIGHTS_SHARE = 0.8  # of the device's free memory
 
@@ -122,12 +128,31 @@ class SelfGenerator:
         self._run_folder = folder
         self._chat = Chat(spec.tokenizer)
 
-    def general_text_file(self, data: HasCacheDir, held_out: bool) -> Path:
-        """Return the file that `self` stands for: the rows for training, or with `held_out` others, for evaluation."""
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether the model that writes is one that answers questions."""
+        return self._spec.is_chat_model
+
+    def _check_writes_text(self) -> None:
         if self._spec.vision is not None or self._spec.source.pretrained is None:
             raise UsageError("`self` is text that a pretrained text model writes. Name a file instead.")
-        name = "self_held_out" if held_out else "self"
+
+    def general_text_file(self, data: HasCacheDir, held_out: bool) -> Path:
+        """Return the file that `self` stands for: the rows for training, or with `held_out` others, for evaluation."""
+        self._check_writes_text()
+        name = _HELD_OUT if held_out else "self"
         return self._cached_file(data.cache_dir, name, "", lambda: self._write_general_rows(held_out))
+
+    def questions_file(self, data: HasCacheDir) -> Path:
+        """Return a file of short general questions that a chat model has asked itself, and has begun to answer."""
+        self._check_writes_text()
+
+        def write_rows(engine: Engine) -> Rows:
+            sizes = _QUESTION_SIZES[_size_of(engine.loaded)]
+            log.info(f"The starting model asks itself {format_count(sizes.questions, 'question')}.")
+            return list(write_questions(engine, self._writers, sizes))
+
+        return self._cached_file(data.cache_dir, QUESTIONS, "", lambda: self.with_model(_TRAINING_OFFSET, write_rows))
 
     def answers_file(self, prompts: PromptSet, data: HasCacheDir) -> Path:
         """Return a file in which the starting model has answered the prompts. Empty answers are left out."""
@@ -200,7 +225,7 @@ class SelfGenerator:
         JSON of the prompts that the rows answer, or empty for general text. It goes into the cache's key.
         """
         if isinstance(self._backend, PlannedBackend):
-            return self._stand_in_file(name)
+            return self._stand_in_file(name, len(json.loads(prompts or "[]")))
         if (engine := self._changed_model) is not None:
             self._changed_weights = engine.backend.gather(engine.weights()) or {}
         keyed_path = cache_dir / self._cache_key(prompts) / f"{name}.jsonl"
@@ -237,21 +262,34 @@ class SelfGenerator:
         self._writers = backend_for(None)
         return backend.on_rank_zero(write_rows)
 
-    def _stand_in_file(self, name: str) -> Path:
+    def _stand_in_file(self, name: str, prompt_count: int) -> Path:
         """Return a file of rows for a run that is only planned, since writing real ones takes the weights.
 
-        They are as long as the model's may be, which the memory depends on.
+        They are as long as the model's may be, which the memory depends on. `prompt_count` is the number of the user's
+        prompts that the model would answer, or 0.
         """
         assert self._run_folder is not None
-        log.info(f"The model writes the set {name} when the run starts. Rows of the same length stand in for it here.")
-        row_count, token_count = _sizes_for(load_skeleton(self._spec.starting_model(), Purpose.ASSIST, self._dtype))
-        if self._spec.is_chat_model:
-            empty_turn = self._chat.render([{"role": "user", "content": PROBE}], to_reply=True)
-            token_count += _question_tokens(token_count) + len(self._encode(empty_turn))
+        skeleton = load_skeleton(self._spec.starting_model(), Purpose.ASSIST, self._dtype)
+        rows: Rows
+        if name == QUESTIONS:
+            sizes = _QUESTION_SIZES[_size_of(skeleton)]
+            rows = list(stand_in_questions(self._spec.tokenizer, sizes))
+            written_tokens = sizes.questions * sizes.question_tokens + sum(sizes.answer_tokens)
+        else:
+            row_count, token_count = _sizes_for(skeleton)
+            row_count = prompt_count or (_HELD_OUT_ROWS if name == _HELD_OUT else row_count)
+            asks_questions = self._spec.is_chat_model and not prompt_count
+            written_tokens = row_count * (token_count + asks_questions * _question_tokens(token_count))
+            if self._spec.is_chat_model:
+                empty_turn = self._chat.render([{"role": "user", "content": PROBE}], to_reply=True)
+                token_count += _question_tokens(token_count) + len(self._encode(empty_turn))
+            text = self._spec.tokenizer.decode(self._encode("Some text. " * token_count)[:token_count])
+            rows = [{"text": text}] * row_count
 
-        text = self._spec.tokenizer.decode(self._encode("Some text. " * token_count)[:token_count])
+        log.info(f"The model writes the set {name} when the run starts. Rows of the same length stand in for it here.")
+        cast(PlannedStrategy, self._backend.strategy).written_tokens[name] = written_tokens
         path = self._run_folder / f"{name}.jsonl"
-        write_text(path, f"{json.dumps({'text': text})}\n" * row_count)
+        write_text(path, "".join(f"{json.dumps(row)}\n" for row in rows))
         return path
 
     def _cache_key(self, prompts: str) -> str:
@@ -264,6 +302,7 @@ class SelfGenerator:
         # A model that was given as an object has no files to be known by, so a random value takes their place.
         token = spec.has_files or spec.nonce
         key = [_VERSION, model, token, self._chat.source, spec.source.overrides, run_seed(), prompts]
+        key += [_SIZES, _QUESTION_SIZES]
         if self._changed_weights:
             key += [spec.nonce, digest_of_values(self._changed_weights)]
         return _short_hash(json.dumps(key, default=str))
@@ -328,7 +367,11 @@ class SelfGenerator:
 
 def _sizes_for(model: LoadedModel) -> tuple[int, int]:
     """Return how many rows this model writes, and the most tokens of an answer."""
-    return _SIZES["large" if model.size >= _LARGE_MODEL_PARAMETERS else "small"]
+    return _SIZES[_size_of(model)]
+
+
+def _size_of(model: LoadedModel) -> str:
+    return "large" if model.size >= _LARGE_MODEL_PARAMETERS else "small"
 
 
 def _question_tokens(answer_tokens: int) -> int:

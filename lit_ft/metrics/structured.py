@@ -5,10 +5,13 @@ No option turns these scores on. Each is reported for any dataset whose targets 
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from lit_ft.common.batch import Prediction
+from lit_ft.metrics.intervals import values_of_macro_f1
 
 # Targets count as class labels only if there are at most this many different ones, each of at most this length.
 _MAX_LABELS = 200
@@ -23,9 +26,10 @@ class StructuredScores:
     """Counts, on one rank, how well the predictions for one dataset match targets that are calls, JSON or labels."""
 
     def __init__(self) -> None:
-        self._hits_by_score = Counter[str]()
-        self._rows_by_score = Counter[str]()
-        self._label_pairs: Confusion | None = Counter()  # None once the targets have turned out not to be labels
+        self._hits_by_score: dict[str, dict[int, bool]] = defaultdict(dict)
+        """Whether each row to which a score applies is right, by the row's number."""
+        self._label_pairs: dict[int, tuple[str, str]] | None = {}
+        """Each row's target and answer, or None once the targets have turned out not to be labels."""
         self._distinct_targets: set[str] = set()
         self._has_unparsed_calls = False
 
@@ -36,8 +40,8 @@ class StructuredScores:
 
         scores = score_structure(row)
         self._has_unparsed_calls |= row.has_unread_calls
-        self._hits_by_score.update({name: int(is_hit) for name, is_hit in scores.items()})
-        self._rows_by_score.update(scores.keys())
+        for name, is_hit in scores.items():
+            self._hits_by_score[name][row.number] = is_hit
 
         target = (row.target_answer or "").strip()
         self._distinct_targets.add(target)
@@ -46,29 +50,31 @@ class StructuredScores:
             self._distinct_targets = set()
         elif self._label_pairs is not None:
             answer = row.answer.strip()[: _MAX_LABEL_LENGTH + 1]  # enough to tell it from every label
-            self._label_pairs[target, answer] += 1
+            self._label_pairs[row.number] = (target, answer)
 
     @staticmethod
-    def compute(ranks: list["StructuredScores"]) -> dict[str, float]:
-        """Add up the counts of all the ranks, and return each score that applies, by name.
+    def measure(ranks: list["StructuredScores"]) -> dict[str, np.ndarray]:
+        """Join the rows of all the ranks, and return the row values of each score that applies.
 
-        Each score is between 0 and 1. If a target's own tool calls couldn't be parsed, the template's format of calls
-        is unknown, so no score is returned.
+        If a target's own tool calls couldn't be parsed, the template's format of calls is unknown, so no score is
+        returned.
         """
         if any(rank._has_unparsed_calls for rank in ranks):
             return {}
 
-        hits = sum((rank._hits_by_score for rank in ranks), Counter[str]())
-        rows = sum((rank._rows_by_score for rank in ranks), Counter[str]())
-        scores = {name: hits[name] / rows[name] for name in sorted(rows)}
+        scores = {}
+        for name in sorted({name for rank in ranks for name in rank._hits_by_score}):
+            hits = sorted(hit for rank in ranks for hit in rank._hits_by_score[name].items())
+            scores[name] = np.array([is_hit for _, is_hit in hits], dtype=float)
 
-        label_pairs: Confusion = Counter()
-        for rank in ranks:
-            if rank._label_pairs is None:
-                return scores
-            label_pairs += rank._label_pairs
-        if matrix := confusion(label_pairs.elements()):
-            scores |= label_scores(matrix)
+        if any(rank._label_pairs is None for rank in ranks):
+            return scores
+        pairs = [pair for _, pair in sorted(row for rank in ranks for row in (rank._label_pairs or {}).items())]
+        if confusion(pairs):
+            labels = {target for target, _ in pairs}
+            answers, targets = [[answer] for _, answer in pairs], [[target] for target, _ in pairs]
+            scores["macro_f1"] = values_of_macro_f1(answers, targets, labels)
+            scores["no_label"] = np.array([answer not in labels for _, answer in pairs], dtype=float)
         return scores
 
 
@@ -86,20 +92,6 @@ def confusion(pairs: Iterable[tuple[str, str | None]]) -> Confusion | None:
     if not 2 <= len(rows_by_label) <= max_labels or max(map(len, rows_by_label)) > _MAX_LABEL_LENGTH:
         return None
     return Counter((target, answer if answer in rows_by_label else None) for target, answer in pair_counts.elements())
-
-
-def label_scores(matrix: Confusion) -> dict[str, float]:
-    """Return the macro F1 of a confusion matrix, and the fraction of its answers that match no label."""
-    target_counts = Counter[str]()
-    answer_counts = Counter[str | None]()
-    for (target, answer), rows in matrix.items():
-        target_counts[target] += rows
-        answer_counts[answer] += rows
-
-    f1_scores = [
-        2 * matrix[label, label] / (target_counts[label] + answer_counts[label]) for label in sorted(target_counts)
-    ]
-    return {"macro_f1": sum(f1_scores) / len(f1_scores), "no_label": answer_counts[None] / matrix.total()}
 
 
 def score_structure(row: Prediction) -> dict[str, bool]:

@@ -33,6 +33,8 @@ class TextMetric(Metric):
         super().__init__()
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
         self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+        self.latest_scores: dict[int, float] = {}
+        """The score of each row of the latest batch that counts, by its index in that batch."""
 
     def score(self, prediction: str, target: str) -> float:
         """Return the score of one row's prediction."""
@@ -44,10 +46,12 @@ class TextMetric(Metric):
 
     def update(self, predictions: Sequence[str], targets: Sequence[str]) -> None:
         """Add the scores of a batch of rows."""
-        pairs = zip(predictions, targets, strict=True)
-        scores = [self.score(prediction, target) for prediction, target in pairs if self.applies_to(target)]
-        self.total += sum(scores)
-        self.rows += len(scores)
+        pairs = enumerate(zip(predictions, targets, strict=True))
+        self.latest_scores = {
+            index: self.score(text, target) for index, (text, target) in pairs if self.applies_to(target)
+        }
+        self.total += sum(self.latest_scores.values())
+        self.rows += len(self.latest_scores)
 
     def compute(self) -> Tensor:
         """Return the mean score of the rows so far."""

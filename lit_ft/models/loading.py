@@ -27,6 +27,8 @@ class Placement:
     """`nf4`, `int8` or None."""
     unquantized: list[str] = field(default_factory=list)
     """The names of modules that are not quantized, besides the LM head."""
+    unsharded: list[str] = field(default_factory=list)
+    """The names of modules that every rank reads whole, besides the embedding matrices."""
     future_shard_of: Callable[[Tensor], Tensor] | None = None
     """Under sharding, returns the view of a tensor that this rank will keep. The rest of a matrix is never read."""
     is_lazy: bool = False
@@ -68,7 +70,7 @@ class Placement:
             return
 
         is_embedding = isinstance(module, nn.Embedding) or module in embedding_matrices_of(model).values()
-        if self.quantize and not is_embedding and not self._is_kept_unquantized(path):
+        if self.quantize and not is_embedding and not _lies_in(path, self.unquantized):
             # These are the weights that transformers doesn't quantize: fused experts, and the linear layers of a
             # checkpoint that it has dequantized.
             if experts.is_fused_weight(module, attribute):
@@ -77,8 +79,9 @@ class Placement:
                 module = quantize.replace_linear(model, path, self.quantize, self.compute_dtype)
             weight = getattr(module, attribute)
 
-        if self.future_shard_of is None or is_embedding or not isinstance(weight, nn.Parameter):
-            stays_in_file = self.is_lazy and not is_embedding
+        stays_whole = is_embedding or _lies_in(path, self.unsharded)
+        if self.future_shard_of is None or stays_whole or not isinstance(weight, nn.Parameter):
+            stays_in_file = self.is_lazy and not stays_whole
             if weight.is_floating_point() and not stays_in_file:
                 weight.data = weight.data.to(dtype)
         elif weight.is_floating_point():
@@ -86,10 +89,6 @@ class Placement:
         else:  # quantized bytes, which are sharded as a column of the compute dtype
             column = quantize.shardable(weight.data, self.compute_dtype)
             weight.data = self._copy_local_shard(column, column.dtype).view(weight.dtype).view(weight.shape)
-
-    def _is_kept_unquantized(self, path: str) -> bool:
-        """Return whether the module at `path` is one of `unquantized`, or lies inside one."""
-        return any(f"{path}.".startswith(f"{name}.") for name in self.unquantized)
 
     def _copy_local_shard(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Return a tensor of the full shape in which only this rank's shard of `values` is filled in.
@@ -100,3 +99,8 @@ class Placement:
         full_tensor = torch.empty(values.shape, dtype=dtype)
         self.future_shard_of(full_tensor).copy_(self.future_shard_of(values))
         return full_tensor
+
+
+def _lies_in(path: str, module_names: list[str]) -> bool:
+    """Return whether the module at `path` is one of the named ones, or lies inside one."""
+    return any(f"{path}.".startswith(f"{name}.") for name in module_names)

@@ -321,16 +321,8 @@ def _short_names(names: Iterable[str]) -> set[str]:
 
 
 def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> PeftModel:
-    """Load the adapter saved in `folder` into the model for more training, with its trainable weights in fp32.
-
-    `lora` may be given too. It may then set the dropout, and must agree with the adapter's rank, scale and targets.
-    """
-    config = LoraConfig.from_pretrained(str(folder))
-    if lora is not None:
-        _check_options_agree(lora, config, folder)
-        if lora.dropout is not None:
-            config.lora_dropout = lora.dropout
-    config.inference_mode = False
+    """Load the adapter saved in `folder` into the model for more training, with its trainable weights in fp32."""
+    config = config_to_resume(folder, lora)
     if next(model.parameters()).is_meta:  # a model without values needs only the adapter's structure
         return get_peft_model(model, config)
 
@@ -342,6 +334,20 @@ def resume_adapter(model: PreTrainedModel, folder: Path, lora: LoRA | None) -> P
             parameter.data = parameter.data.float()
         adapter.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
     return adapter
+
+
+def config_to_resume(folder: Path, lora: LoRA | None) -> LoraConfig:
+    """Return the config with which the adapter saved in `folder` is trained on.
+
+    `lora` may be given too. It may then set the dropout, and must agree with the adapter's rank, scale and targets.
+    """
+    config = LoraConfig.from_pretrained(str(folder))
+    if lora is not None:
+        _check_options_agree(lora, config, folder)
+        if lora.dropout is not None:
+            config.lora_dropout = lora.dropout
+    config.inference_mode = False
+    return config
 
 
 def _check_options_agree(lora: LoRA, saved_config: LoraConfig, folder: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 import transformers
@@ -77,6 +77,8 @@ class ModelSource:
     auto_class: AutoClass = transformers.AutoModelForCausalLM
     option: str = "model.pretrained"
     pinned_commits: Commits = field(default_factory=dict)
+    generates: ClassVar[bool] = True
+    """Whether the model has an LM head and writes text, and not a score head."""
 
     @property
     def name(self) -> str:
@@ -134,13 +136,13 @@ class ModelSource:
         if self.adapter is None:
             return self.name, self.revision
 
-        adapter_config = self._adapter_config
+        adapter_config = self.adapter_config
         if not adapter_config.get("base_model_name_or_path"):
             raise UsageError(f"{self.adapter} doesn't name its base model. Load both with peft, and pass the object.")
         return adapter_config["base_model_name_or_path"], adapter_config.get("revision")
 
     @cached_property
-    def _adapter_config(self) -> dict[str, Any]:
+    def adapter_config(self) -> dict[str, Any]:
         """The contents of the adapter's `adapter_config.json`, which are empty if there is no adapter folder."""
         if self.adapter is None:
             return {}
@@ -182,7 +184,7 @@ class ModelSource:
     @property
     def adapter_scale(self) -> dict[str, object] | None:
         """The settings that scale the update of the adapter in the folder, or None if there is no such folder."""
-        return None if self.adapter is None else {key: self._adapter_config.get(key) for key in _ADAPTER_SCALE_KEYS}
+        return None if self.adapter is None else {key: self.adapter_config.get(key) for key in _ADAPTER_SCALE_KEYS}
 
     @cached_property
     def config(self) -> PreTrainedConfig | None:

@@ -10,6 +10,7 @@ from typing import Self
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.common.errors import UsageError, check_choice
+from lit_ft.models.classifier.head import ScoreHead
 from lit_ft.models.commits import Commits
 from lit_ft.models.lora import LoRA
 from lit_ft.models.source import ModelSource
@@ -97,6 +98,8 @@ class ModelSpec:
     """The commits on the Hub at which the objective reads its other models, if a checkpoint has recorded any."""
     nonce: str = field(default_factory=secrets.token_hex, repr=False)
     """A random cache key for the text that a model object generates. Unlike files, an object can't be identified."""
+    score_head: ScoreHead | None = None
+    """A classifier's outputs, once the data or a checkpoint has decided them. Without them, it keeps its own."""
 
     def __post_init__(self) -> None:
         is_from_scratch = self.source.pretrained is None
@@ -121,6 +124,11 @@ class ModelSpec:
     def vision(self) -> Vision | None:
         """The image processor and the token that holds an image's place in the text, or None for a text model."""
         return self.preprocessor.vision
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes text, as all but classifiers do."""
+        return self.source.generates
 
     @property
     def has_adapter(self) -> bool:
@@ -191,4 +199,7 @@ class ModelSpec:
         if self.lora is not None:
             arguments = self.lora.peft_arguments()
             identity["model.lora"] = {name: arguments[name] for name in ("r", "lora_alpha", "use_rslora")}
+        if self.score_head is not None:
+            identity["model.problem_type"] = self.score_head.problem
+            identity["model.labels"] = list(self.score_head.labels)
         return identity

@@ -28,6 +28,7 @@ from lit_ft.common.options import as_list, from_dict, to_serializable
 from lit_ft.compute.budget import MemoryOptions
 from lit_ft.compute.engine import Engine
 from lit_ft.data.preview import NoSamples
+from lit_ft.data.sets import SequenceSet
 from lit_ft.generation.generate import generation_settings
 from lit_ft.generation.sampler import answers_per_prompt
 from lit_ft.generation.self_generated import SelfGenerator
@@ -39,6 +40,7 @@ from lit_ft.models.vocabulary import TokenizerOptions
 from lit_ft.modules import previewing, refusals, reloading
 from lit_ft.modules.answering import Prompt, answer
 from lit_ft.objectives.objective import Objective, RunData
+from lit_ft.objectives.recover import Recover
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.optim.build import find_optimizer_spec
 from lit_ft.optim.options import Optim
@@ -69,8 +71,8 @@ class CausalLM(TrainableModule):
         packing: Compute no padding, and shared prefixes once. `auto` does so wherever it is exact.
         optim: The optimizer, its groups and its schedule.
         generation: Arguments of transformers' `GenerationConfig`. The default is greedy, for 256 tokens at most.
-        objective: What is minimised: `DPO`, `ORPO`, `SimPO`, `KTO`, `Distill` or your own. The default is the
-            cross-entropy of the trained tokens.
+        objective: What is minimised: `DPO`, `ORPO`, `SimPO`, `KTO`, `GRPO`, `Distill`, `Recover` or your own. The
+            default is the cross-entropy of the trained tokens.
         loss: A function from logits (tokens, vocabulary) and labels (tokens) to each token's loss.
         label_smoothing: Smoothing of the built-in cross-entropy. Validation loss is never smoothed.
         metrics: More scores for `test`, by name: torchmetrics that take lists of predictions and of targets.
@@ -280,11 +282,21 @@ class CausalLM(TrainableModule):
             self.objective.columns,
         )
 
+    def adapt_to_data(self, sets: Mapping[str, Sequence[SequenceSet]], is_streaming: bool) -> None:
+        """Do nothing, since no part of a language model follows from its data."""
+
+    def check_sets(self, sets: Sequence[SequenceSet], stage: str) -> None:
+        """Do nothing, since a language model can score any kind of rows."""
+
     @property
     def self_generator(self) -> SelfGenerator:
         """The writer of rows for the data source named `self`, which stands for text from the starting model."""
         trainer = trainer_of(self)
         run_folder = Path(trainer.default_root_dir) if trainer else None
+        if isinstance(self.objective, Recover):  # the starting model has lost what its text is to bring back
+            [original] = self.objective.other_models(self.spec)
+            return SelfGenerator(original, self._compute_dtype, backend_for(trainer), run_folder)
+
         run = active_run(trainer)
         starts_from_present_weights = run is not None and run.is_fit and run.resumed_from is None
         changed_model = self.engine if self.lineage.stages and starts_from_present_weights else None

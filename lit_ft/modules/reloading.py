@@ -13,7 +13,8 @@ from pathlib import Path
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.model_check import at_recorded_commits
-from lit_ft.checkpoints.record import FILE_NAME, RunRecord, Settings
+from lit_ft.checkpoints.provenance import record_of
+from lit_ft.checkpoints.record import RunRecord, Settings
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError, as_usage_error
 from lit_ft.common.remote import local_path
@@ -36,10 +37,7 @@ _KEYS_THAT_NAME_CODE = re.compile("implementation|auto_map")
 
 def adapter_record(spec: ModelSpec) -> RunRecord | None:
     """Return the record of the run that made the adapter which `model.pretrained` names, if there is one."""
-    if spec.source.adapter is None:
-        return None
-    spec.source.fetch_adapter_file(FILE_NAME)
-    return RunRecord.from_export(spec.source.adapter)
+    return None if spec.source.adapter is None else record_of(spec.source)
 
 
 @contextmanager
@@ -123,7 +121,7 @@ def open_checkpoint(location: object) -> Checkpoint | None:
 def recorded_objective(checkpoint: Checkpoint) -> Objective | None:
     """Build the objective of a checkpoint's run. Return None for the default one, or with a warning if that fails."""
     record = checkpoint.record
-    if record.objective in (None, "Supervised"):
+    if record.objective in (None, "Supervised") or record.score_head is not None:
         return None
 
     settings = dict(record.objective_settings or {})
@@ -142,7 +140,9 @@ def recorded_objective(checkpoint: Checkpoint) -> Objective | None:
 def _obstacle_to_objective(name: str | None, settings: Settings) -> str | None:
     """Return why a recorded objective can't be built, or None if it can."""
     if name == "GRPO":
-        return "whose rewards may be code and so are not recorded"
+        return "whose rewards may be code, which a checkpoint is not trusted to name"
+    if name == "Recover":
+        return "which is one repair and no loss to go on with"
     if name not in _REBUILT_OBJECTIVES:
         return "which is not lit-ft's own and so is not imported"
     if name != "Distill":

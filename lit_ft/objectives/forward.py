@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lit_ft.common.batch import MAIN, Batch, Totals, upload
 from lit_ft.common.errors import check_choice
+from lit_ft.compute.classifier import ClassifierNetwork, ClassifierOutput
 from lit_ft.compute.head import LogitSum
 from lit_ft.compute.network import Network, States
 from lit_ft.compute.output import ModelOutput
@@ -56,11 +57,12 @@ def forward(network: Network, batch: Batch, losses: Mapping[str, StreamLoss]) ->
     batch_states = cache(lambda: network.states(batch.inputs, batch.trained))
     loss = torch.zeros((), device=network.device)
     sums: list[Sum] = []
+    output_class = ClassifierOutput if isinstance(network, ClassifierNetwork) else ModelOutput
 
     for stream in dict.fromkeys(stream_loss.stream for stream_loss in losses.values()):
         in_stream = batch.streams == stream
         stream_batch = batch if in_stream.all() else batch.in_stream(stream)
-        output = ModelOutput(partial(_select_states, in_stream, batch, batch_states), stream_batch, network.device)
+        output = output_class(partial(_select_states, in_stream, batch, batch_states), stream_batch, network.device)
         terms = list(_terms_of_stream(losses, stream, output, stream_batch))
 
         totals = _totals_of_step(stream_batch, stream)

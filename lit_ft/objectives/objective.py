@@ -31,6 +31,8 @@ class Mean(NamedTuple):
 
     total: float
     size: int
+    by_prompt: Mapping[int, tuple[float, int]] | None = None
+    """Each prompt's own total and size, by its index in the set. With those, a validation's mean has an interval."""
 
 
 class Sampling(NamedTuple):
@@ -76,6 +78,9 @@ class RunData(Protocol):
     def all_batches(self, kind: str) -> Iterable[Batch]:
         """Return this rank's share of all the rows of one kind that a run or a later test will score."""
 
+    def replayed_prompt(self, number: int) -> Encoded | None:
+        """Return a row of the replay memory, around which the numbers wrap, or None if nothing is replayed."""
+
 
 class Objective:
     """What a run minimises. A subclass defines `__call__`, and says in `rows` what data it takes.
@@ -89,6 +94,8 @@ class Objective:
     """The columns whose cells are kept in `Encoded.columns`. `*` stands for all that don't become tokens."""
     dropout = True
     """Whether the model's dropout is on in training."""
+    has_rewards = False
+    """Whether rewards score its samples. Its loss then says nothing of how well it learns."""
     default_lrs: tuple[float, float] | None = None
     """The default learning rates with and without LoRA, if they are not those of supervised training."""
 

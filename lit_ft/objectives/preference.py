@@ -87,20 +87,31 @@ def split_by_role(values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 def preference_metrics(output: ModelOutput, batch: Batch, rewards: Tensor, is_paired: bool = True) -> Terms:
     """Return the terms that every preference loss reports, given each sequence's reward, (sequences,).
 
-    A pair counts as right if its chosen answer leads, and an unpaired answer if its reward has the right sign.
+    A pair counts as right if its chosen answer leads, and an unpaired answer if its reward has the right sign. A tie is
+    half right.
     """
     chosen, rejected = split_by_role(rewards.detach(), batch)
     terms: Terms = {"reward_margin": [(chosen, "chosen"), (-rejected, "rejected")]}
     if is_paired:
-        terms["reward_accuracy"] = (chosen - rejected > _TIE, "pairs")
+        terms["reward_accuracy"] = (_credit_for_leads(chosen - rejected), "pairs")
     else:
-        terms["reward_accuracy"] = (torch.cat([chosen > _TIE, rejected < -_TIE]), "rows")
+        terms["reward_accuracy"] = (_credit_for_leads(rewards.detach() * _signs_of_roles(batch, rewards)), "rows")
 
     for name, values in {"log_prob": output.sequence_log_probs.detach(), "length": output.lengths}.items():
         chosen_values, rejected_values = split_by_role(values, batch)
         terms[f"chosen_{name}"] = (chosen_values, "chosen")
         terms[f"rejected_{name}"] = (rejected_values, "rejected")
     return terms
+
+
+def _credit_for_leads(leads: Tensor) -> Tensor:
+    """Return 1 for each lead above zero, 0 for each below, and a half for each that is zero but for rounding."""
+    return ((leads > _TIE).float() + (leads >= -_TIE).float()) / 2
+
+
+def _signs_of_roles(batch: Batch, like: Tensor) -> Tensor:
+    """Return 1 for each good answer of a batch and -1 for each bad one, on the device of another tensor."""
+    return upload(torch.from_numpy(batch.roles == "chosen") * 2.0 - 1, like.device)
 
 
 class DPO(WithReference):
@@ -239,6 +250,7 @@ class KTO(WithReference):
     def _terms(self, output: ModelOutput, batch: Batch, baseline: Tensor | float) -> Terms:
         """Return the answers' loss against a baseline, and the preference metrics."""
         log_ratios = self.log_ratios(output, batch)
-        good, bad = split_by_role(self.beta * (log_ratios - baseline), batch)
-        losses = torch.cat([self.desirable_weight * (-good).sigmoid(), self.undesirable_weight * bad.sigmoid()])
+        signs = _signs_of_roles(batch, log_ratios)
+        weights = torch.where(signs > 0, self.desirable_weight, self.undesirable_weight)
+        losses = weights * (-signs * self.beta * (log_ratios - baseline)).sigmoid()
         return {"loss": (losses, "rows"), **preference_metrics(output, batch, self.beta * log_ratios, is_paired=False)}

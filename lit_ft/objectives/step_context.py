@@ -43,6 +43,8 @@ class StepContext:
     get_sampler: Callable[[], Sampler]
     repeat: int = 0
     """How many steps just before this one had the same groups, under `Objective.steps_per_batch`."""
+    are_replayed: list[bool] = field(default_factory=list)
+    """Whether each group that `prepare_step` is given comes from `data.replay`."""
     extra_totals: Counter[str] = field(default_factory=Counter)
     """Counts that this rank adds to the loss's divisors, for groups that it drops but that still count in the mean."""
 

@@ -21,6 +21,8 @@ class PlannedStrategy(SingleDeviceStrategy):
         super().__init__(precision_plugin=plugin)
         self.sharding = sharding
         self.world_size = world_size
+        self.written_tokens: dict[str, int] = {}
+        """The most tokens of each set that the model would write before the first step, which a dry run leaves out."""
 
 
 class PlannedBackend(Backend):

@@ -257,9 +257,18 @@ def builtin_template(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the ids of the special tokens that the tokenizer puts before a plain text."""
+    return _ids_around_text(tokenizer)[0]
+
+
+def end_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the ids of the special tokens that the tokenizer puts after a plain text, such as BERT's `[SEP]`."""
+    return _ids_around_text(tokenizer)[1]
+
+
+def _ids_around_text(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     text_ids = tokenizer.encode("a", add_special_tokens=False)
     all_ids = tokenizer.encode("a", add_special_tokens=True)
     for start in range(len(all_ids)):
         if all_ids[start : start + len(text_ids)] == text_ids:
-            return all_ids[:start]
-    return []
+            return all_ids[:start], all_ids[start + len(text_ids) :]
+    return [], []

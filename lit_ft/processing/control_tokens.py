@@ -1,13 +1,13 @@
 """Keeps a message from forging the tokens that structure a dialogue."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
-from lit_ft.processing.chat import any_of
+from lit_ft.processing.chat import Chat, any_of
 
 # The plain word that stands in for a control token inside a message. It holds the token's id.
 _STAND_IN = re.compile(r"Zq7token(\d+)qZ")
@@ -60,6 +60,12 @@ class ControlTokens:
         """Return a text with each stand-in replaced by the text of its control token."""
         return _STAND_IN.sub(lambda match: self._token_of_id.get(int(match[1]), match[0]), text)
 
+    def encode(self, text: str) -> list[int]:
+        """Tokenize a text that may have stand-ins, adding no special tokens."""
+        if has_stand_in(text):
+            return self.encode_with_stand_ins(text)
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
     def encode_with_stand_ins(self, text: str) -> list[int]:
         """Tokenize a text, writing each stand-in as the ordinary characters of its control token."""
         # transformers marks the tokens to spell out with two private-use characters. Marking no token at all changes
@@ -76,6 +82,23 @@ class ControlTokens:
             raise UnencodableText(
                 "has a control token in a message, and the tokenizer can't write that as text"
             ) from None
+
+
+def control_tokens_of(chat: Chat, stop_ids: Sequence[int], markers: Iterable[str]) -> ControlTokens:
+    """Return the tokens that a message must not forge: those that the template writes, and the start, end and pad ones.
+
+    The `markers` of images and of reasoning are not among them, since messages are meant to hold those.
+    """
+    tokenizer = chat.tokenizer
+    added_tokens = tokenizer.added_tokens_decoder
+    control_ids = dict(chat.markup_tokens)
+    for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *stop_ids):
+        if token_id in added_tokens:
+            control_ids[added_tokens[token_id].content] = token_id
+
+    for marker in markers:
+        control_ids.pop(marker, None)
+    return ControlTokens(tokenizer, control_ids)
 
 
 def has_stand_in(text: str) -> bool:

@@ -2,11 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from lit_ft.processing.images import Vision
 from lit_ft.processing.tool_turns import OfferedTools
+
+
+class ScoredInputs(NamedTuple):
+    """What decides how the rows of a classifier or a reward model are read."""
+
+    labels: Sequence[str]
+    """The classes, if the user has listed them."""
+    is_reward_model: bool
+    """Whether the model is one already."""
 
 
 @dataclass
@@ -27,3 +37,5 @@ class InputSpec:
     """The columns whose cells the objective wants in `Encoded.columns`. See `Objective.columns`."""
     offered_tools: OfferedTools | None = None
     """The tools that a data module's prompts show in place of their rows' own, if the objective runs the calls."""
+    scored: ScoredInputs | None = None
+    """It is set if the model has a score head, and generates nothing."""

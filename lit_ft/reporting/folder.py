@@ -12,6 +12,7 @@ from lit_ft.checkpoints import checkpoint_file, plugin
 from lit_ft.common.errors import UsageError
 from lit_ft.common.files import write_lock, write_text
 from lit_ft.reporting.history import History
+from lit_ft.reporting.mistakes import SetMistakes
 from lit_ft.reporting.rewards import ShownGroup
 
 RUN_VERSION = 1
@@ -31,7 +32,9 @@ class RunInfo(TypedDict, total=False):
     restarts: list[JsonObject]
     """An entry for each time that the run rolled back to an earlier checkpoint and went on from there."""
     cost: dict[str, float]
-    """`peak_bytes` of memory, and perhaps `tokens_per_second` and `mfu` (model FLOPs utilization)."""
+    """`peak_bytes` of memory, and perhaps the steps' `seconds`, `tokens_per_second` and `mfu` (FLOPs utilization)."""
+    best: JsonObject | None
+    """The `step` with the best `value` of the monitored `score`, beside the `result_step` and its `result_value`."""
     drift: JsonObject | None
     """The KL divergence from the starting model on general prompts as `value`, and some answers as `samples`."""
     leaks: dict[str, int]
@@ -42,6 +45,10 @@ class RunInfo(TypedDict, total=False):
     """The model's answers to a few rows, before and after training."""
     groups: list[ShownGroup]
     """If the run trains on rewards, a few prompts of its first step and of its latest, with their scored samples."""
+    score_head: JsonObject
+    """For a classifier or a reward model, its `problem` and its `labels`."""
+    mistakes: dict[str, SetMistakes]
+    """Its mistakes in the run's last validation, by set."""
 
 
 def choose_folder_and_checkpoint(

@@ -5,7 +5,7 @@ import itertools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
@@ -35,6 +35,8 @@ _RESTART_COLOR = "C3"
 _DARK_CELL = 0.55  # above this value, a heat map's cell is dark enough for white text
 _MAX_POINTS = 1500
 _MAX_NOISY_POINTS = 200  # a mean over one step's few prompts jumps so much that more points would be a band
+_MAX_OVERLAID_POINTS = 60  # one step's loss is noisy, and several such curves would hide each other
+_OVERLAID_SCORES = ("loss", "reward", "accuracy", "reward_accuracy", "exact_match", "correlation")
 _MAX_LABELS = 20
 _MAX_LABEL_CHARACTERS = 32
 _LOG_SCALE_RATIO = 15  # the largest value over the median, above which an axis is logarithmic
@@ -44,8 +46,10 @@ _STANDARD_TRAIN_METRICS = ("train/loss", "train/grad_norm", "train/tokens_per_se
 _PANEL_TITLE_BY_SUFFIX = {
     "reward_margin": "Reward margin",
     "reward_accuracy": "Share ranked right",
+    "/accuracy": "Accuracy",
     "_log_prob": "Log-probability of an answer",
     "_length": "Tokens of an answer",
+    "truncated": "Share of samples truncated",
 }
 
 Scale = Literal["positive", "signed", "share"]
@@ -81,7 +85,23 @@ def main_panel(records: Sequence[Record]) -> Panel:
     """Return the panel that shows how a run goes, in training and on each validation set: its loss, or its reward."""
     if rewards.trains_on_rewards(records):
         return Panel("Reward", _labels_of_stages(records, "reward"), "signed")
-    return Panel("Loss", _labels_of_stages(records, "loss"))
+    return Panel("Loss", _losses_by_unit(records)[0][1])
+
+
+def _losses_by_unit(records: Sequence[Record]) -> list[tuple[str, dict[str, str]]]:
+    """Return the losses' labels in groups that can share an axis, each with a title. Training's own group is first."""
+    names = {name for record in records for name in record}
+
+    def title_of(loss: str) -> str:
+        prefix = loss.removesuffix("loss")
+        if f"{prefix}accuracy_norm" in names:
+            return "Loss of a right choice, summed over its tokens"
+        return "Loss of a preference" if f"{prefix}reward_margin" in names else "Loss of a token"
+
+    groups: dict[str, dict[str, str]] = {}
+    for loss, label in _labels_of_stages(records, "loss").items():
+        groups.setdefault(title_of(loss), {})[loss] = label
+    return list(groups.items()) or [("Loss", {})]
 
 
 def detail_panels(records: Sequence[Record]) -> list[Panel]:
@@ -98,7 +118,8 @@ def detail_panels(records: Sequence[Record]) -> list[Panel]:
         labels_by_title: dict[str, dict[str, str]] = {}
         for name in other_metrics:
             labels_by_title.setdefault(_panel_title(name), {})[name] = name.removeprefix("train/")
-        panels = optimizer_panels + [Panel(title, labels) for title, labels in labels_by_title.items()]
+        panels = [Panel(title, labels) for title, labels in _losses_by_unit(records)[1:]]
+        panels += optimizer_panels + [Panel(title, labels) for title, labels in labels_by_title.items()]
     return [panel for panel in panels if panel.labels]
 
 
@@ -112,12 +133,14 @@ def _reward_panels(records: Sequence[Record], scores: Sequence[str]) -> list[Pan
     titles |= {score: (score, "signed") for score in scores if score not in ("reward", *functions, *_SAMPLING_PANELS)}
     panels = [Panel(title, _labels_of_stages(records, score), scale) for score, (title, scale) in titles.items()]
 
-    real_losses = {
-        name: label
-        for name, label in _labels_of_stages(records, "loss").items()
-        if not any(rewards.is_negated_reward(name, record) for record in records)
-    }
-    return [*panels, Panel("Loss on sets that are not sampled", real_losses)]
+    for title, labels in _losses_by_unit(records):
+        real_losses = {
+            name: label
+            for name, label in labels.items()
+            if not any(rewards.is_negated_reward(name, record) for record in records)
+        }
+        panels.append(Panel(f"{title}, on sets that are not sampled", real_losses))
+    return panels
 
 
 def _labels_of_stages(records: Sequence[Record], score: str) -> dict[str, str]:
@@ -135,6 +158,40 @@ def panel_figure(records: Sequence[Record], panel: Panel, is_main: bool = False)
     with _styled():
         figure = Figure(figsize=(9, 4) if is_main else (4.5, 2.8), layout="constrained")
         plot_curves(figure.subplots(), records, panel.labels, panel.title, explain_marks=is_main, scale=panel.scale)
+    return figure
+
+
+def overlay_panels(histories: Mapping[str, Sequence[Record]]) -> list[Panel]:
+    """Return a panel of one metric for each curve that several runs are compared by, with their names as its labels."""
+    records = [record for history in histories.values() for record in history]
+    main_score = "reward" if rewards.trains_on_rewards(records) else "loss"
+    metrics = [f"train/{main_score}"]
+    for name in _metric_names(records, "val/"):
+        is_of_a_set = name.count("/") > 1 and not any(rewards.is_negated_reward(name, record) for record in records)
+        if (is_of_a_set and name.rpartition("/")[2] in _OVERLAID_SCORES) or name == "val/drift":
+            metrics.append(name)
+    return [Panel(name, {name: ""}, "positive" if name.endswith(("loss", "drift")) else "signed") for name in metrics]
+
+
+def overlay_figure(histories: Mapping[str, Sequence[Record]], panel: Panel) -> Figure:
+    """Draw a panel's metric for each run, without the steps that a restart undid. Each run keeps its colour."""
+    [name] = panel.labels
+    with _styled():
+        figure = Figure(figsize=(4.5, 3), layout="constrained")
+        axes = figure.subplots()
+        styles = itertools.cycle(itertools.product(("-", "--", ":"), _CURVE_COLORS))
+        lines, values = {}, []
+        for (run, records), (dashes, color) in zip(histories.items(), styles, strict=False):
+            steps, curve = _points(_split_at_restarts(records)[0], name, _MAX_OVERLAID_POINTS)
+            if len(steps):
+                marker = "o" if name.startswith("val/") else ""
+                [lines[run]] = axes.plot(steps, curve, dashes, color=color, linewidth=1.2, marker=marker, markersize=3)
+                values += curve.tolist()
+
+        _set_y_scale(axes, values, panel.scale)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(title=panel.title, xlabel="step")
+        axes.legend(lines.values(), [run[-_MAX_LABEL_CHARACTERS:] for run in lines], fontsize=8)
     return figure
 
 
@@ -313,7 +370,7 @@ def _set_y_scale(axes: Axes, values: list[float], scale: Scale) -> None:
     if scale == "share":
         axes.set_ylim(-0.03, 1.03)
     elif scale == "positive" and positive and max(positive) > _LOG_SCALE_RATIO * np.median(positive):
-        axes.set_yscale("log")
+        axes.set_yscale("log", nonpositive="mask")  # drift starts at 0
         has_fine_ticks = max(positive) < _FINE_TICKS_RATIO * min(positive)
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if has_fine_ticks else (1,)))
         axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: ""))

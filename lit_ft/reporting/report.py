@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +15,11 @@ from lit_ft.common.errors import UsageError
 from lit_ft.common.files import atomic, write_text
 from lit_ft.metrics.structured import Confusion, confusion
 from lit_ft.processing.images import LazyImage
-from lit_ft.reporting import rewards, sequence_file, summary
-from lit_ft.reporting.folder import JsonObject, read_run
+from lit_ft.reporting import changes, rewards, sequence_file, summary
+from lit_ft.reporting.changes import Table
+from lit_ft.reporting.folder import JsonObject, RunInfo, read_run
 from lit_ft.reporting.history import History
+from lit_ft.reporting.mistakes import Mistakes, SetMistakes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,26 +54,35 @@ def _write_run_report(folder: Path) -> Path:
     run = read_run(folder)
     history = History.from_run_folder(folder)
     steps = history.fit_records
+    score_changes = changes.changes_of_run(folder, history, run.get("exported_step"))
     main_panel = plots.main_panel(steps)
     main_figure = plots.panel_figure(steps, main_panel, is_main=True)
     with atomic(folder / "loss.png") as draft:
         draft.write_bytes(plots.render(main_figure, "png"))
 
-    samples = [*run.get("samples", []), *_sample_predictions(folder)]
+    if "score_head" in run:
+        samples = []
+        mistakes = _mistakes_of_classifier(folder, run)
+        confusions = [(name, _as_confusion(of_set)) for name, of_set in mistakes.items() if of_set["confusion"]]
+    else:
+        samples = _samples_of(folder, run)
+        mistakes = {}
+        confusions = list(_confusions(folder))
     return _write_page(
         folder,
         "report.html.jinja",
         run=run,
         last_step=int(steps[-1]["step"]) if steps else 0,
         skipped_steps=[int(record["step"]) for record in steps if record.get("train/skipped")],
-        val_scores=summary.before_and_after(history, run.get("exported_step")),
-        test_scores=_test_scores(history),
-        findings=summary.findings(run, history),
+        outcome=run.get("status") and summary.describe_outcome(run, history, score_changes),
+        scores=score_changes and changes.table_of_changes(score_changes),
+        findings=summary.findings(folder, run, history, score_changes),
         main_title=main_panel.title,
-        main_image=_to_data_uri(main_figure),
-        details=[(panel.title, _to_data_uri(plots.panel_figure(steps, panel))) for panel in plots.detail_panels(steps)],
-        confusion_images=[_to_data_uri(plots.confusion_figure(name, counts)) for name, counts in _confusions(folder)],
-        samples=[{**sample, "prompt": _readable_prompt(sample)} for sample in samples],
+        main_image=to_data_uri(main_figure),
+        details=[(panel.title, to_data_uri(plots.panel_figure(steps, panel))) for panel in plots.detail_panels(steps)],
+        confusion_images=[to_data_uri(plots.confusion_figure(name, counts)) for name, counts in confusions],
+        mistakes=mistakes,
+        samples=[{**sample, "prompt": readable_prompt(sample)} for sample in samples],
     )
 
 
@@ -91,7 +103,7 @@ def _write_sequence_report(folder: Path) -> Path:
         folder,
         "sequence.html.jinja",
         sequence=sequence,
-        scores_image=_to_data_uri(figure),
+        scores_image=to_data_uri(figure),
         summary_metrics={name: sequence[name] for name in sequence_file.SUMMARY_METRICS},
         run_folders=relative_run_folders,
     )
@@ -101,45 +113,64 @@ def _write_page(folder: Path, template: str, **variables: object) -> Path:
     """Render a template to the folder's `report.html`, adding the folder's name and config, and return its path."""
     config_path = folder / "config.yaml"
     config_text = config_path.read_text(encoding="utf-8") if config_path.exists() else None
-    page = _TEMPLATES.get_template(template).render(
-        run_name=folder.resolve().name, config_text=config_text, **variables
-    )
+    page = render(template, run_name=folder.resolve().name, config_text=config_text, **variables)
     write_text(folder / "report.html", page)
     return folder / "report.html"
 
 
-def _test_scores(history: History) -> dict[str, float]:
-    """Return the latest value of each test set's scores, under names of the form `<set>/<score>`."""
-    return {
-        name.removeprefix("test/"): value
-        for record in history.records
-        for name, value in record.items()
-        if name.startswith("test/") and name != "test/loss"
-    }
+def render(template: str, **variables: object) -> str:
+    """Return the HTML of a template, in which every variable is escaped."""
+    return _TEMPLATES.get_template(template).render(**variables)
 
 
-def _prediction_files(folder: Path) -> list[Path]:
+def table_of_samples(folder: Path) -> Table:
+    """Return the answers that a run's report shows, or a classifier's most confident mistakes."""
+    run = read_run(folder)
+    if "score_head" in run:
+        by_set = _mistakes_of_classifier(folder, run)
+        samples = [{**line, "set": name, "prompt": line["text"]} for name in by_set for line in by_set[name]["worst"]]
+    else:
+        samples = [{**sample, "prompt": readable_prompt(sample)} for sample in _samples_of(folder, run)]
+    columns = ["set", "id", "prompt", "before", "prediction", "target"]
+    return Table(columns, [[readable_answer(sample.get(name)) for name in columns] for sample in samples])
+
+
+def readable_answer(value: object) -> str:
+    """Return an answer or a target as text. That of a classifier may be a list of classes, or a value."""
+    if isinstance(value, list):
+        return ", ".join(value)
+    return summary.number(value) if isinstance(value, float | None) else str(value)
+
+
+_TEMPLATES.filters["answer"] = readable_answer
+
+
+def prediction_files(folder: Path) -> list[Path]:
     """Return the run's files of predictions, each of which is named after its set."""
     return sorted((folder / "predictions").glob("*.jsonl"))
 
 
-def _read_predictions(path: Path, limit: int) -> Iterator[JsonObject]:
+def read_predictions(path: Path, limit: int) -> Iterator[JsonObject]:
     """Yield the first `limit` predictions of a file."""
     with path.open(encoding="utf-8") as lines:
         yield from map(json.loads, itertools.islice(lines, limit))
 
 
-def _sample_predictions(folder: Path) -> list[JsonObject]:
-    """Return the first few predictions of each file, with the name of their set and thumbnails of their images."""
-    samples = []
-    for path in _prediction_files(folder):
-        for prediction in _read_predictions(path, _SAMPLES_PER_FILE):
-            thumbnails = [LazyImage(image_path).thumbnail() for image_path in prediction.get("images", ())]
-            samples.append({"set": path.stem, **prediction, "thumbnails": thumbnails})
+def _samples_of(folder: Path, run: RunInfo) -> list[JsonObject]:
+    """Return a run's own samples, and the first few predictions of each file beside any of the starting model's."""
+    samples = list(run.get("samples", []))
+    for path in prediction_files(folder):
+        start_path = path.parent / "start" / path.name
+        of_start = read_predictions(start_path, _SAMPLES_PER_FILE) if start_path.exists() else []
+        before = {(line["id"], line["prompt"]): line["prediction"] for line in of_start}
+        for line in read_predictions(path, _SAMPLES_PER_FILE):
+            thumbnails = [LazyImage(image_path).thumbnail() for image_path in line.get("images", ())]
+            earlier = before.get((line["id"], line["prompt"]), "")
+            samples.append({"set": path.stem, **line, "before": earlier, "thumbnails": thumbnails})
     return samples
 
 
-def _readable_prompt(prediction: JsonObject) -> str:
+def readable_prompt(prediction: JsonObject) -> str:
     """Return a prediction's prompt for display. A dialogue is shown as its messages, without the template's tokens."""
     messages = prediction.get("input")
     if not messages:
@@ -151,10 +182,22 @@ def _readable_prompt(prediction: JsonObject) -> str:
 
 def _confusions(folder: Path) -> Iterator[tuple[str, Confusion]]:
     """Yield the name and the confusion counts of each set whose targets are a few labels, or calls of a few tools."""
-    for path in _prediction_files(folder):
-        predictions = _read_predictions(path, _MAX_CONFUSION_ROWS)
+    for path in prediction_files(folder):
+        predictions = read_predictions(path, _MAX_CONFUSION_ROWS)
         if counts := confusion(_target_and_answer(prediction) for prediction in predictions if "target" in prediction):
             yield path.stem, counts
+
+
+def _mistakes_of_classifier(folder: Path, run: RunInfo) -> dict[str, SetMistakes]:
+    """Return a classifier's mistakes in its last validation and in each file of predictions, by a title."""
+    mistakes = {f"{name}, at the last validation": of_set for name, of_set in run.get("mistakes", {}).items()}
+    for path in prediction_files(folder):
+        mistakes[f"predictions/{path.name}"] = Mistakes(read_predictions(path, _MAX_CONFUSION_ROWS)).summary()
+    return mistakes
+
+
+def _as_confusion(mistakes: SetMistakes) -> Confusion:
+    return Counter({(target, prediction): rows for target, prediction, rows in mistakes["confusion"]})
 
 
 def _target_and_answer(prediction: JsonObject) -> tuple[str, str]:
@@ -175,7 +218,7 @@ def _label_of_calls(tool_calls: list[JsonObject]) -> str:
     return ", ".join(sorted(call["name"] for call in tool_calls)) or "no call"
 
 
-def _to_data_uri(figure: "Figure") -> str:
+def to_data_uri(figure: "Figure") -> str:
     """Return a figure as an SVG data URI for an `<img>` tag, in which an SVG can run no script."""
     from lit_ft.reporting import plots
 

@@ -4,13 +4,16 @@ Drift is the KL divergence of the trained model from the starting one on general
 forgetting. A leaked row is a validation row that is also in the training data.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from lit_ft.common.console import format_count, format_table
-from lit_ft.reporting import rewards
-from lit_ft.reporting.folder import RunInfo, read_run
+from lit_ft.reporting import changes, rewards
+from lit_ft.reporting.changes import ScoreChange
+from lit_ft.reporting.folder import JsonObject, RunInfo, read_run
 from lit_ft.reporting.history import History, Record
+from lit_ft.reporting.row_scores import RowScores
 
 LARGE_DRIFT = 0.1
 """The KL divergence from the starting model, in nats a token, above which answers to general prompts visibly change."""
@@ -24,66 +27,56 @@ _LAST_STEPS = 5
 _SHORT_RUN_STEPS = 10  # up to this length, the start is the first step alone
 
 
-class ScoreChange(NamedTuple):
-    """One score of one validation set, before and after training."""
+class _DriftMeasure(NamedTuple):
+    """One of the figures of drift in `run.json`."""
 
-    set_name: str
-    score: str
-    """The score's name, such as `loss`."""
-    start: float | None
-    """The starting model's value, if it was measured."""
-    final: float
+    limit: float
+    """The value above which the summary warns."""
+    unit: str
 
 
-def before_and_after(history: History, exported_step: int | None) -> list[ScoreChange]:
-    """Return each validation set's scores for the starting model and for the exported one.
-
-    `exported_step` is the step of the exported weights, or None if they are the run's last. If no validation was run
-    at that step, the last validation is used. A set that rewards score has no loss here, since that only repeats its
-    reward.
-    """
-    validations = [record for record in history.fit_records if "val/loss" in record]
-    if not validations:
-        return []
-    start = validations[0] if validations[0]["step"] == 0 else {}
-    final = next((record for record in reversed(validations) if record["step"] == exported_step), validations[-1])
-
-    changes = []
-    for name, value in final.items():
-        is_of_one_set = name.startswith("val/") and name.count("/") > 1  # `val/<set>/<score>`
-        if is_of_one_set and not rewards.repeats_reward(name, final):
-            set_name, _, score = name.removeprefix("val/").rpartition("/")
-            changes.append(ScoreChange(set_name, score, start.get(name), value))
-    return changes
+_DRIFT_MEASURES = {
+    "value": _DriftMeasure(LARGE_DRIFT, "nats a token"),
+    "opening": _DriftMeasure(0.3, "at an answer's first token"),
+    "after_task": _DriftMeasure(0.5, "there after a turn of the task"),
+}
 
 
 def format_fit_summary(folder: Path) -> str:
     """Return the text that the console shows at the end of the fit whose files are in `folder`."""
     run = read_run(folder)
     history = History.from_run_folder(folder)
-    outcome = f"{run['status']}, and diverged" if _diverged_loss(run, history) else run["status"]
-    lines = [f"Run {outcome}."]
+    score_changes = changes.changes_of_run(folder, history, run["exported_step"])
+    lines = [describe_outcome(run, history, score_changes)]
     if num_skipped := sum(record.get("train/skipped", 0) for record in history.records):
         lines.append(f"{format_count(int(num_skipped), 'step')} skipped, because the loss or gradient was not finite.")
 
-    if changes := before_and_after(history, run["exported_step"]):
-        cells = [[f"{set_name} {score}", number(start), number(final)] for set_name, score, start, final in changes]
-        lines.append(format_table(["validation", "start", "final"], cells))
+    if score_changes:
+        lines.append(format_table(*changes.table_of_changes(score_changes), text_columns=2))
     elif losses := [record["train/loss"] for record in _steps_with_a_loss(history)]:
         lines.append(f"Training loss went from {number(losses[0])} to {number(losses[-1])}.")
 
-    lines += findings(run, history)
+    lines += findings(folder, run, history, score_changes)
     if run.get("cost"):
         lines.append(_describe_cost(run["cost"]))
     lines += [f"Model:  {folder / 'model'}", f"Report: {folder / 'report.html'}"]
     return "\n".join(lines)
 
 
-def findings(run: RunInfo, history: History) -> list[str]:
-    """Return sentences on what a user should know of the result: its reward, drift, divergence and leaked rows."""
-    sentences = rewards.describe_training(history, run.get("exported_step"))
+def describe_outcome(run: RunInfo, history: History, score_changes: Sequence[ScoreChange]) -> str:
+    """Return how a run has ended, and say so if it diverged, or lost on some set and gained on none."""
+    if _diverged_loss(run, history):
+        return f"Run {run['status']}, and diverged."
+    verdicts = {change.is_better for change in changes.deciding_changes(score_changes)}
+    return f"Run {run['status']}{', and is worse than its starting model' if verdicts == {False} else ''}."
+
+
+def findings(folder: Path, run: RunInfo, history: History, score_changes: Sequence[ScoreChange]) -> list[str]:
+    """Return sentences on what a user should know: where the result is worse, its reward, drift and leaked rows."""
+    sentences = [*changes.describe_losses(score_changes), *changes.describe_best_step(folder, run)]
+    sentences += rewards.describe_training(history, run.get("exported_step"))
     if drift := run.get("drift"):
-        sentences.append(_describe_drift(drift["value"]))
+        sentences.append(_describe_drift(drift))
     if diverged_loss := _diverged_loss(run, history):
         start, final = diverged_loss
         sentences.append(
@@ -98,14 +91,29 @@ def findings(run: RunInfo, history: History) -> list[str]:
     return sentences
 
 
-def _describe_drift(drift: float) -> str:
-    """Return a reassurance or a warning about how far the model has moved from the starting one on general prompts."""
-    amount = f"(drift {drift:.3f} nats a token)"
-    if drift <= LARGE_DRIFT:
-        return f"General behaviour is close to the starting model's {amount}."
+def _describe_drift(drift: JsonObject) -> str:
+    """Return a reassurance about how far the model has moved on general prompts, or a warning if any figure is high."""
+    measured = {name: measure for name, measure in _DRIFT_MEASURES.items() if name in drift}
+    amounts = ", ".join(f"{drift[name]:.3f} {measure.unit}" for name, measure in measured.items())
+    is_close = all(drift[name] <= measure.limit for name, measure in measured.items())
+
+    if is_close:
+        origin = "original" if drift.get("is_from_original") else "starting"
+        return f"General behaviour is close to the {origin} model's (drift {amounts})."
+    if drift.get("is_from_original"):
+        return (
+            f"Warning: general behaviour is still far from the original model's (drift {amounts}). "
+            "Raise trainer.max_steps."
+        )
+    if drift["value"] <= LARGE_DRIFT:
+        finding = (
+            f"the model's answers to general questions begin differently (drift {amounts}), and a user will notice"
+        )
+    else:
+        finding = f"the model's general behaviour has moved far (drift {amounts}), so it has probably lost abilities"
     return (
-        f"Warning: the model's general behaviour has moved far {amount}, so it has probably lost abilities. The "
-        "report shows its answers before and after. To keep them, add `-c keep`, or export with `--blend 0.5`."
+        f"Warning: {finding}. The report shows the answers that changed most. To keep them, add `-c keep` or raise its "
+        "strength. To get them back, train on with `-c recover`, or export with `--blend 0.5`."
     )
 
 
@@ -114,8 +122,12 @@ def _diverged_loss(run: RunInfo, history: History) -> tuple[float, float] | None
 
     The training loss is not judged if the exported weights come from a checkpoint, which may precede its rise.
     """
-    changes = before_and_after(history, run.get("exported_step"))
-    losses = [(start, final) for _, score, start, final in changes if score == "loss" and start is not None]
+    start_record = history.fit_records[0] if history.fit_records else {}
+    losses = [
+        (start_record[f"val/{name}"], score.value)
+        for name, score in changes.result_scores(None, history, "val", run.get("exported_step")).items()
+        if name.endswith("/loss") and f"val/{name}" in start_record
+    ]
 
     train_losses = [record["train/loss"] for record in _steps_with_a_loss(history) if not record.get("train/skipped")]
     if train_losses and run.get("exported_step") is None:
@@ -153,16 +165,12 @@ def by_set(scores: dict[str, float]) -> dict[str, dict[str, float]]:
     return sets
 
 
-def format_score_table(scores: dict[str, float]) -> str:
-    """Return scores named `<stage>/<set>/<score>` as a text table, with a line for each set."""
-    sets = by_set(scores)
-    columns = list(dict.fromkeys(score for set_scores in sets.values() for score in set_scores))
-    cells = [[name, *(number(set_scores.get(score)) for score in columns)] for name, set_scores in sets.items()]
-    return format_table(["set", *columns], cells)
+def format_score_table(stage: str, scores: RowScores) -> str:
+    """Return the scores of a validation or a test as a text table, each with its rows and its 95% interval."""
+    of_sets = [changes.compare(stage, name, None, score) for name, score in scores.items() if "/" in name]
+    return format_table(*changes.table_of_changes(of_sets), text_columns=2) if of_sets else ""
 
 
 def number(value: float | None) -> str:
-    """Format a score for a table: with four decimals, in scientific notation if it is huge, or as nothing for None."""
-    if value is None:
-        return ""
-    return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+    """Format a score for a table: with three decimals, for where its uncertainty isn't known."""
+    return changes.format_value(value, 3)

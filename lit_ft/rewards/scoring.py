@@ -13,8 +13,10 @@ from transformers import TrainerState
 from lit_ft.common import event_loop
 from lit_ft.common.errors import UsageError
 from lit_ft.common.user_code import describe_failure
+from lit_ft.compute.engine import Engine
 from lit_ft.generation.rollouts import Answer
 from lit_ft.rewards.functions import CallContext, Reward, RewardSpec, describe_rows, load_reward
+from lit_ft.rewards.model import RewardModel, names_reward_model
 
 
 @dataclass
@@ -54,7 +56,10 @@ class Rewards:
     """
 
     def __init__(self, specs: Sequence[RewardSpec], weights: Sequence[float] | None, option: str) -> None:
-        self._rewards = [load_reward(spec, option) for spec in specs]
+        self._rewards = [
+            RewardModel(str(spec), option) if names_reward_model(spec) else load_reward(spec, option) for spec in specs
+        ]
+        self._models = [reward for reward in self._rewards if isinstance(reward, RewardModel)]
         self._weights = [1.0] * len(specs) if weights is None else weights
 
         times_named = Counter[str]()
@@ -69,27 +74,38 @@ class Rewards:
         for reward in self._rewards:
             reward.check(columns, has_targets)
 
+    def load_models(self, beside: Engine) -> None:
+        """Load any reward models on the devices of the model that they score. All ranks call this together."""
+        for model in self._models:
+            model.load(beside)
+
     def score(
         self, answers: Sequence[Answer], columns: Collection[str], state: TrainerState
     ) -> tuple[list[Score], dict[str, float]]:
         """Return each answer's score, and the means of what the functions have passed to `log_metric`.
 
         Each function is called once with all the answers, and `async` ones run side by side. One that fails raises a
-        `UsageError` that names it and the row.
+        `UsageError` that names it and the row. With a reward model, all ranks must call this together.
 
         Args:
             answers: The samples. Those of one row are adjacent.
             columns: The columns that are passed to the functions.
             state: How far the run has come.
         """
+        # The models go first, because a function may fail on one rank, and the others would wait for it.
+        of_models: dict[Reward, object] = {model: model(answers) for model in self._models}
         if not answers:
             return [], {}
 
         log = _Log()
         context = _call_context(answers, columns, state, log)
-        futures = [_start(reward, answers, context) for reward in self._rewards]
+        futures = {reward: _start(reward, answers, context) for reward in self._rewards if reward not in of_models}
         values_by_name = {}
-        for reward, future in zip(self._rewards, futures, strict=True):
+        for reward in self._rewards:
+            if reward in of_models:
+                values_by_name[reward.name] = reward.read(of_models[reward], answers)
+                continue
+            future = futures[reward]
             if (error := future.exception()) is not None:
                 rows = _find_failing_row(reward, answers, columns, state)
                 raise UsageError(f"The reward {reward.name} failed on {rows}: {describe_failure(error)}.") from error

@@ -16,17 +16,19 @@ from lit_ft.checkpoints.model_check import at_recorded_commits, check_model
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.reporting import sequence_file
-from lit_ft.reporting.card import model_card
+from lit_ft.reporting.card import Trained, model_card
+from lit_ft.reporting.changes import ScoreChange, changes_of_run
 from lit_ft.reporting.folder import RunInfo, read_run
 from lit_ft.reporting.history import History
 from lit_ft.training.export import write_checkpoint
 
 
-def find_checkpoint(path: Path) -> Path:
+def find_checkpoint(path: Path, ckpt_path: str | None = None) -> Path:
     """Return the checkpoint that `path` stands for: a checkpoint, a run's folder or a task sequence's folder.
 
     A run's folder stands for the weights of its `model/`: the last ones, or the best if the run was stopped early.
-    A task sequence's folder stands for the run of the last task that has been scored.
+    A task sequence's folder stands for the run of the last task that has been scored. A `ckpt_path` of `best` or
+    `last` chooses another of the run's checkpoints.
     """
     if (path / sequence_file.NAME).is_file():
         sequence = sequence_file.read(path)
@@ -34,7 +36,11 @@ def find_checkpoint(path: Path) -> Path:
         path = sequence_file.run_folder(path, sequence["tasks"], num_trained)
 
     if not path.is_dir() or checkpoint_file.is_checkpoint(path):
+        if ckpt_path is not None:
+            raise UsageError(f"--ckpt_path chooses among the checkpoints in a run's folder, and {path} is none.")
         checkpoint = checkpoint_file.locate(str(path), path)
+    elif ckpt_path is not None:
+        checkpoint = checkpoint_file.locate(ckpt_path, path)
     else:
         checkpoint = _checkpoint_of_result(path)
     if checkpoint is None:
@@ -108,6 +114,8 @@ def write_export(
     module = getattr(lit_ft, checkpoint.model_class)(**options)
     spec = at_recorded_commits(module.spec, checkpoint.record)
 
+    if merge_any_adapter and not spec.generates:
+        raise UsageError("--gguf is for models that generate. Export a classifier with --merge.")
     merge = merge or spec.exports_merged or (merge_any_adapter and spec.has_adapter)
     check_model(checkpoint, spec, needs_start=blend is not None, way_out="Name the right one with --pretrained.")
     if merge and not spec.has_adapter:
@@ -124,8 +132,27 @@ def write_export(
     history = History(checkpoint.metadata["history"] if blend is None else "")
     facts = checkpoint.metadata.get("facts", {}) | {"blend": blend}
     is_adapter = spec.has_adapter and not merge
-    card = model_card(spec, is_adapter, checkpoint.step, history, facts, chat_template, options)
+    changes = [] if blend is not None else _scores_of(checkpoint, history)
+    listed_options = {"optim": checkpoint.contents["hyper_parameters"].get("optim"), **options}
+    trained = Trained(replace(checkpoint.record, steps=checkpoint.step), history, changes, facts, listed_options)
+    card = model_card(spec, is_adapter, chat_template, trained)
     (folder / "README.md").write_text(card, encoding="utf-8")
     # Without its data's hash, a blend isn't taken for the run's own weights.
     record = checkpoint.record if blend is None else replace(checkpoint.record, data=None)
     record.write(folder)
+
+
+def _scores_of(checkpoint: Checkpoint, history: History) -> list[ScoreChange]:
+    """Return the scores of a checkpoint's own weights, with any test of them that its run's folder has since got."""
+    run_folder = checkpoint.path.parent.parent
+    with suppress(UsageError):
+        later = History.from_run_folder(run_folder)
+        up_to_checkpoint = later.fit_records[: len(history.fit_records)]
+        is_same_run = up_to_checkpoint[-1:] == history.fit_records[-1:]
+        if is_same_run:
+            # Only a training step's record has an epoch, so the others are those of tests and validations.
+            history = History(history.text())
+            history.records += [record for record in later.records if "epoch" not in record]
+    was_validated = any(record["step"] == checkpoint.step and "val/loss" in record for record in history.fit_records)
+    changes = changes_of_run(run_folder, history, checkpoint.step)
+    return [change for change in changes if change.stage == "test" or was_validated]

@@ -4,7 +4,7 @@ Replay mixes rows of earlier tasks into a later task's training, so that the mod
 `data.replay_source=generated` the model makes those rows up, and the real ones need not be kept for it.
 
 A copy of the task's model, the prompt writer, briefly learns to write the task's prompts. The task's model then answers
-the prompts that the copy writes.
+the prompts that the copy writes. Later tasks distil on those rows.
 """
 
 import gc
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from transformers import PreTrainedTokenizerBase
 
+from lit_ft.callbacks.lwf import GeneratedReplay
 from lit_ft.common.batch import IGNORE
 from lit_ft.common.console import format_count, log, quiet
 from lit_ft.common.errors import UsageError
@@ -30,6 +31,7 @@ from lit_ft.generation.self_generated import SAMPLING, SelfGenerator
 from lit_ft.modules.causal import CausalLM
 from lit_ft.modules.refusals import compute_dtype
 from lit_ft.parallel import backend_for
+from lit_ft.runs.sequence_settings import global_batch_size
 
 FILE_NAME = "generated.jsonl"
 """The file of the generated rows, in the folder of their task's run."""
@@ -50,14 +52,16 @@ _WRITER_TRAINER_OPTIONS = {
 class _PromptFormat(NamedTuple):
     """How the prompt writer reads and writes a task's prompts."""
 
-    shared_ids: list[int]
+    prefix_ids: list[int]
     """The tokens that all the prompts begin with, which it doesn't write."""
+    suffix_ids: list[int]
+    """The tokens that they all end with, such as the cue for an answer. It doesn't write these either."""
     start_ids: list[int]
-    """The tokens that it is given: the shared ones, or the end token if there are none."""
+    """The tokens that it is given: the prefix, or the end token if there is none."""
     end_id: int
     """The token with which it ends a prompt."""
     max_tokens: int
-    """The length of the longest prompt with that end token."""
+    """The most tokens that it has to write for one of the real prompts, with that end token."""
 
 
 def check(task: SequenceSet, model: CausalLM) -> None:
@@ -69,6 +73,15 @@ def check(task: SequenceSet, model: CausalLM) -> None:
         )
     if model.spec.vision is not None or task.kind != "examples" or not task.has_query.any():
         raise UsageError(f"data.replay_source=generated needs text prompts with one answer each, unlike {task.name}.")
+
+
+def build_distillation(files: Mapping[str, object], share: float, step_size: int) -> GeneratedReplay:
+    """Return the callback that distils on the generated rows in these files.
+
+    It adds so many of them to a step's `step_size` examples that they are about `share` of all its rows.
+    """
+    examples_per_step = max(1, round(step_size * share / (1 - share)))
+    return GeneratedReplay(strength=1.0, temperature=4.0, reference=dict(files), examples_per_step=examples_per_step)
 
 
 def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, trainer: Mapping[str, Any]) -> None:
@@ -88,7 +101,7 @@ def write(folder: Path, task: SequenceSet, model: CausalLM, data: PlannedData, t
         remove(writer_folder)
 
     examples = task.select(task.has_query)  # the rows that have a prompt to answer
-    step_size = data.batch_size * writer_trainer.accumulate_grad_batches * writer_trainer.world_size
+    step_size = global_batch_size(data, trainer, writer_trainer.world_size)
     sample = examples.sample(_WRITER_STEPS * step_size, data.seed)
     sample_prompts = _prompts_of(sample)
     prompt_format = _format_of(sample_prompts, model.tokenizer)
@@ -127,9 +140,21 @@ def _prompts_of(examples: SequenceSet) -> list[list[int]]:
 
 def _format_of(prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> _PromptFormat:
     """Return the format in which a prompt writer can learn these prompts, which are lists of token ids."""
-    shared_ids = list(os.path.commonprefix(prompts))  # noqa: RUF071
-    start_ids = shared_ids or [tokenizer.eos_token_id]
-    return _PromptFormat(shared_ids, start_ids, _unused_token(tokenizer, prompts), max(map(len, prompts)) + 1)
+    prefix_ids = _common_prefix(prompts)
+    after_prefix = [prompt[len(prefix_ids) :] for prompt in prompts]
+    suffix_ids = _common_suffix(after_prefix)
+    start_ids = prefix_ids or [tokenizer.eos_token_id]
+    max_tokens = max(map(len, after_prefix)) - len(suffix_ids) + 1
+    return _PromptFormat(prefix_ids, suffix_ids, start_ids, _unused_token(tokenizer, prompts), max_tokens)
+
+
+def _common_prefix(sequences: list[list[int]]) -> list[int]:
+    return list(os.path.commonprefix(sequences))  # noqa: RUF071
+
+
+def _common_suffix(sequences: list[list[int]]) -> list[int]:
+    reversed_sequences = [sequence[::-1] for sequence in sequences]
+    return _common_prefix(reversed_sequences)[::-1]
 
 
 def _unused_token(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> int:
@@ -149,7 +174,8 @@ def _train_writer(
     start_ids = prompt_format.start_ids
     rows = []
     for prompt in prompts:
-        trained_ids = [*prompt[len(prompt_format.shared_ids) :], prompt_format.end_id]
+        middle_ids = prompt[len(prompt_format.prefix_ids) : len(prompt) - len(prompt_format.suffix_ids)]
+        trained_ids = [*middle_ids, prompt_format.end_id]
         rows.append({"input_ids": start_ids + trained_ids, "labels": [IGNORE] * len(start_ids) + trained_ids})
 
     cache_dir = getattr(data, "cache_dir", None)
@@ -171,7 +197,7 @@ def _write_prompts(
     written = writer.with_model(seed_offset=0, generate=lambda engine: continue_prompts(engine, starts, settings))
 
     finished = (ids for ids in written if 0 < len(ids) < prompt_format.max_tokens)
-    prompts = dict.fromkeys((*prompt_format.shared_ids, *ids) for ids in finished)
+    prompts = dict.fromkeys((*prompt_format.prefix_ids, *ids, *prompt_format.suffix_ids) for ids in finished)
     for index in range(len(examples)):  # so that no example of the task is stored
         _, example_prompt = examples.query(index, 0)
         prompts.pop(tuple(example_prompt.input_ids), None)

@@ -8,7 +8,7 @@ activation checkpointing, chosen for the memory that there is. A skeleton is a m
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -62,6 +62,7 @@ class PlanFigures(TypedDict):
 
     `host_bytes` and `device_bytes` are for each device. `steps` and `tokens` are the whole run's, or None if unknown.
     `sampling` has the fields of a `SamplingEstimate` if the devices sample. With samples, `tokens` is an upper bound.
+    `written_tokens` is the most that the model generates as its own data before the first step.
     """
 
     fits: bool
@@ -73,6 +74,7 @@ class PlanFigures(TypedDict):
     checkpoint_bytes: int
     steps: int | None
     tokens: int | None
+    written_tokens: int
     cheapest_change: str | None
 
 
@@ -240,6 +242,7 @@ class FitPlan:
             "checkpoint_bytes": self._estimator.checkpoint_bytes,
             "steps": steps,
             "tokens": tokens,
+            "written_tokens": sum(cast(PlannedStrategy, self.trainer.strategy).written_tokens.values()),
             "cheapest_change": None if budget.fits else self.cheapest_change(),
         }
 
@@ -256,6 +259,8 @@ class FitPlan:
         ]
         if self._sampling:
             lines.append(self._sampling.describe())
+        if written_tokens := figures["written_tokens"]:
+            lines.append(f"First the model writes up to {written_tokens:,} tokens of its own, unless they are cached.")
         steps, tokens = figures["steps"], figures["tokens"]
         if steps and tokens:
             bound = "at most " if self.model.objective.sampling else ""

@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lightning.pytorch import Callback, Trainer
 
@@ -32,14 +32,16 @@ from lit_ft.common.options import as_list
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
 from lit_ft.objectives.preference import Preference
+from lit_ft.objectives.recover import Recover
 from lit_ft.parallel import backend_for
 from lit_ft.reporting import report, sequence_file, summary
 from lit_ft.reporting.folder import holds_a_run, lock_folder, new_folder
 from lit_ft.runs import generated_replay
 from lit_ft.runs.defaults import default_epochs, missing_prediction_writer
-from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings
+from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings, global_batch_size
 from lit_ft.runs.tasks import Task, find_tasks
 from lit_ft.training.run import run_of
+from lit_ft.training.score_files import scores_with_rows
 
 TaskScores = dict[str, dict[str, float]]
 """One model's scores, by the name of the task and then of the metric."""
@@ -69,7 +71,8 @@ def run_sequence(
         tasks: Folders with `train.*`, `test.*` and perhaps `val.*`, or a map from name to folder.
         metric: `exact_match`, `rouge_l`, `token_accuracy`, or a name in the model's `metrics`. On preference rows,
             also `chosen_log_prob`, and `reward_accuracy` or `reward_margin` if the objective has no reference.
-            Under `GRPO`, also `reward`, or `reward_<name>` for one of its rewards.
+            Under `GRPO`, also `reward`, or `reward_<name>` for one of its rewards. For a `SequenceClassifier`, the
+            default stands for `accuracy`, and there are `macro_f1` and `correlation`.
         score_on: Which of each task's files is scored. Use `val` while you tune.
         ckpt_path: With `last`, the sequence goes on even if the options have changed.
         trainer: The arguments of each task's `Trainer`. `default_root_dir` is the sequence's folder.
@@ -102,12 +105,16 @@ class TaskSequence:
     config: str | None = None
     measured: list[TaskScores] = field(default_factory=list)
     folder: Path = field(default=Path(), init=False)
+    _began_with_generated_labels: bool = field(default=False, init=False)
+    """Whether the folder's sequence is from a release that trained on generated answers as labels."""
 
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
         """Do the training and scoring that the folder still lacks, and return what `sequence.json` holds.
 
         With `ckpt_path="last"`, a stopped sequence goes on even if its options have changed.
         """
+        if not self.model.spec.generates and self.metric == "exact_match":
+            self.metric = "accuracy"
         self._check_options(ckpt_path)
         self._check_task_data()
         self._digests = [task.digest(self.score_on) for task in self.tasks]
@@ -145,6 +152,8 @@ class TaskSequence:
             raise UsageError("A sequence resumes with ckpt_path=last and its trainer.default_root_dir.")
 
         objective = self.model.objective
+        if isinstance(objective, Recover):
+            raise UsageError("Recover repairs one trained model. Run it with `lit-ft fit` on the sequence's result.")
         if self.metric in _REWARD_METRICS and objective.compares_with_start and not self._is_reward(self.metric):
             raise UsageError(
                 f"A sequence scores each model by itself, without the reference that {self.metric} needs. "
@@ -153,6 +162,8 @@ class TaskSequence:
         if not (self._is_user_score(self.metric) or self._is_reward(self.metric)):
             check_choice("metric", self.metric, self._known_metrics)
 
+        if not self.model.spec.generates and (self._uses_generated_replay or self._lwf_wants_replay):
+            raise UsageError("Generated replay and LwF need a model that generates. Use EWC, or replay real rows.")
         if not isinstance(self.model.spec.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
         if self.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
@@ -178,12 +189,12 @@ class TaskSequence:
     @property
     def _known_metrics(self) -> list[str]:
         """The scores that the score matrix can hold, as far as their names are known before any is computed."""
-        objective_metrics = ["reward"] if self.model.objective.rows == "prompts" else self._preference_metrics
-        return [*self.model.evaluation.text_metrics, "token_accuracy", *objective_metrics]
+        objective_metrics = ["reward"] if self.model.objective.has_rewards else self._preference_metrics
+        return [*self.model.evaluation.ranking_scores, *objective_metrics]
 
     def _is_reward(self, name: str) -> bool:
         """Return whether a name may be that of the objective's summed reward, or of one of the rewards in the sum."""
-        return self.model.objective.rows == "prompts" and name.partition("_")[0] == "reward"
+        return self.model.objective.has_rewards and name.partition("_")[0] == "reward"
 
     def _is_user_score(self, name: str) -> bool:
         """Return whether a name may be one of several scores of a user's metric, which start with the metric's name."""
@@ -198,13 +209,15 @@ class TaskSequence:
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
 
-            is_replayed = task is not self.tasks[-1] and task.name in self._replay_sets(len(self.tasks))
+            is_replayed = task is not self.tasks[-1] and task.name in self._earlier_sets(len(self.tasks))
             if is_replayed:
                 data.replay_sample(sets["train"])  # called only for the errors that it may raise
                 if self._uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
 
             scored_set = sets[self.score_on]
+            if not self.model.spec.generates:
+                continue
             if scored_set.kind == "prompts" and not scored_set.has_targets and not self._is_reward(self.metric):
                 raise UsageError(
                     f"The task {task.name} has no targets, which {self.metric} needs. Use the metric reward."
@@ -249,6 +262,11 @@ class TaskSequence:
                     f"The files of {task.folder} have changed since {self.folder} began. {_USE_ANOTHER_FOLDER}"
                 )
 
+        for callback in self._callbacks():
+            # A sequence that `-c keep` of an earlier release began goes on with the rows that it had.
+            if isinstance(callback, LwF) and callback.wants_questions:
+                callback.reference = "self" if stored["settings"].get("LwF.reference") == "self" else callback.reference
+
         changed = changed_settings(stored["settings"], self._settings())
         added = {name.partition(".")[0] for name in changed if name not in stored["settings"]}
         changed_in_place = [name for name in changed if name in stored["settings"]]
@@ -262,6 +280,8 @@ class TaskSequence:
             if not allow_changed_options:
                 raise UsageError(f"{refusal} Or, for the tasks that are left, use ckpt_path=last.")
         self.measured = stored["measured"]
+        # The releases that trained on such labels didn't write this key.
+        self._began_with_generated_labels = self._uses_generated_replay and stored.get("generated_labels", True)
 
     @property
     def _task_names(self) -> list[str]:
@@ -271,6 +291,18 @@ class TaskSequence:
     def _uses_generated_replay(self) -> bool:
         """Whether later tasks replay rows that the model generated, in place of the earlier tasks' real rows."""
         return self.data.replay_source == "generated"
+
+    @property
+    def _lwf_wants_replay(self) -> bool:
+        return any(isinstance(callback, LwF) and callback.wants_replay for callback in self._callbacks())
+
+    @property
+    def _distills_generated_rows(self) -> bool:
+        """Whether generated rows are distilled on, and stay out of the replay memory, whose labels are trained.
+
+        They are in that memory if the user's LwF reads it, or if an earlier release began the sequence so.
+        """
+        return self._uses_generated_replay and not (self._lwf_wants_replay or self._began_with_generated_labels)
 
     def _settings(self) -> Settings:
         """Return the options that decide the result, as `sequence.json` stores them."""
@@ -319,6 +351,10 @@ class TaskSequence:
                 callback.state = self._run_folder(task_number - 1) / state_file.NAME
             if isinstance(callback, LwF) and callback.wants_replay and not self._replay_sets(task_number):
                 callbacks.remove(callback)  # there are no replayed rows to distil on yet
+        if self._distills_generated_rows and (files := self._earlier_sets(task_number)):
+            step_size = global_batch_size(self.data, options, self._world_size)
+            share = cast(float, self.data.replay_share)  # the data module refuses generated replay without one
+            callbacks.append(generated_replay.build_distillation(files, share, step_size))
 
         options["max_epochs"] = default_epochs(options)
         options.setdefault("logger", False)
@@ -332,10 +368,14 @@ class TaskSequence:
         return self.data.changed(**options)
 
     def _replay_sets(self, task_number: int) -> dict[str, object]:
-        """Return the sets that a task replays, by name: the user's, and the earlier tasks' if replay is turned on."""
+        """Return the sets of a task's replay memory, by name: the user's, and perhaps the earlier tasks'."""
         sets = _as_named_sets(self.data.sources["replay"], "reference")
-        lwf_wants_replay = any(isinstance(callback, LwF) and callback.wants_replay for callback in self._callbacks())
-        if self.data.replay_share is None and not lwf_wants_replay:
+        return sets if self._distills_generated_rows else sets | self._earlier_sets(task_number)
+
+    def _earlier_sets(self, task_number: int) -> dict[str, object]:
+        """Return the real or generated rows of the tasks before this one, by name, or none if replay is turned off."""
+        sets: dict[str, object] = {}
+        if self.data.replay_share is None and not self._lwf_wants_replay:
             return sets
 
         earlier_tasks = self.tasks[: max(0, task_number - 1)]
@@ -400,7 +440,7 @@ class TaskSequence:
             ]
             check_choice(f"metric, for the task {task.name}", self.metric, choices)
         self.measured[num_trained].update(task_scores)
-        log.info(summary.format_score_table(scores))
+        log.info(summary.format_score_table("test", scores_with_rows(run_of(trainer), "test")))
         backend_for(trainer).on_rank_zero(self._write_results)
 
     def _results(self) -> dict[str, Any]:
@@ -420,6 +460,7 @@ class TaskSequence:
             "digests": self._digests,
             "settings": self._settings(),
             "recipes_add_up": True,
+            "generated_labels": self._began_with_generated_labels,
         }
 
     def _write_results(self) -> None:
@@ -445,7 +486,7 @@ class TaskSequence:
             [label, *map(summary.number, scores)] for label, scores in zip(labels, results["scores"], strict=True)
         ]
         figures = [
-            f"{name.replace('_', ' ')} {results[name]:.4f}"
+            f"{name.replace('_', ' ')} {results[name]:.3f}"
             for name in sequence_file.SUMMARY_METRICS
             if results[name] is not None
         ]

@@ -36,6 +36,12 @@ _IGNORED_OPTIONS = (
 )
 
 
+def global_batch_size(data: PlannedData, trainer_options: Mapping[str, Any], world_size: int) -> int:
+    """Return the number of examples in one optimizer step, over all its micro-batches and ranks."""
+    micro_batches: int = trainer_options.get("accumulate_grad_batches", 1)
+    return data.batch_size * micro_batches * world_size
+
+
 def collect_settings(
     model: CausalLM, data: PlannedData, trainer_options: Mapping[str, Any], world_size: int
 ) -> Settings:
@@ -44,7 +50,7 @@ def collect_settings(
     Of callbacks and objectives, only lit-ft's own have their arguments listed one by one.
     """
     trainer = {name: trainer_options.get(name) for name in _TRAINER_OPTIONS}
-    trainer["global_batch_size"] = data.batch_size * trainer_options.get("accumulate_grad_batches", 1) * world_size
+    trainer["global_batch_size"] = global_batch_size(data, trainer_options, world_size)
 
     sections = {"model": model.options, "data": data.options, "trainer": trainer}
     for callback in as_list(trainer_options.get("callbacks")):

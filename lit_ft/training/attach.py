@@ -25,6 +25,7 @@ from lit_ft._compat.lightning.closures import MicroBatchRun, closure_override
 from lit_ft._compat.lightning.loop import step_loop
 from lit_ft.common.console import without_unactionable_warnings
 from lit_ft.common.overrides import Override, overriding
+from lit_ft.common.versions import warn_of_untested_versions
 from lit_ft.data.own_loaders import for_own_loaders
 from lit_ft.parallel import Backend
 from lit_ft.parallel.failure import FailureWatch
@@ -55,6 +56,7 @@ def attach(module: TrainableModule) -> list[Callback]:
     trainer = module.trainer
     if active_run(trainer) is not None:  # a subclass's `configure_callbacks` has called ours already
         return []
+    warn_of_untested_versions()
     parallel.adopt_strategy(trainer)
     lightning.set_rank_early(trainer)
     run = Run(module)

@@ -4,58 +4,31 @@ A set is one validation or test data set. A batch is computed in passes, which a
 pass may hold a filler: a dummy sequence that a rank without work computes to stay in step with the others.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torchmetrics import Metric
 
-from lit_ft.common.batch import MAIN, Batch, Encoded, EvalBatch, Prediction
+from lit_ft.common.batch import Batch, Encoded, EvalBatch, Prediction
 from lit_ft.common.options import run_seed
 from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
 from lit_ft.generation.sampler import Settings, answers_per_prompt
+from lit_ft.metrics.intervals import Measured, values_of_ratios
 from lit_ft.metrics.structured import StructuredScores
-from lit_ft.metrics.text import ExactMatch, RougeL
+from lit_ft.metrics.text import ExactMatch, RougeL, TextMetric
+from lit_ft.objectives.by_row import sums_by_group
 from lit_ft.objectives.choices import MultipleChoice
-from lit_ft.objectives.forward import StreamLoss, forward
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.parallel import Backend
+from lit_ft.training.set_sums import UNKNOWN_ROW, SetSums
 
-_ALL_SETS = ""
-"""The name under which the sums of the overall loss are kept."""
 _OBJECTIVES_BY_ROWS: dict[str, type[Objective]] = {"choices": MultipleChoice}
 """The objective for each kind of rows that the model's own doesn't take. The default is `Supervised`."""
-
-
-@dataclass
-class _ScoreSums:
-    """The sums of a set's scores, and the totals that they will be divided by, such as its number of tokens."""
-
-    sums: dict[tuple[str, str], float] = field(default_factory=dict)
-    """Each sum, by the name of its score and the name of its total."""
-    totals: Counter[str] = field(default_factory=Counter)
-
-    def add(self, sums: Iterable[tuple[tuple[str, str], float]], totals: Mapping[str, int]) -> None:
-        """Add the sums and totals of a pass, or of another rank."""
-        self.totals.update(totals)
-        for key, value in sums:
-            self.sums[key] = self.sums.get(key, 0.0) + value
-
-    def means(self) -> dict[str, float]:
-        """Return each score: its sums, each divided by its total, added up. A total of zero gives NaN."""
-        is_cross_entropy = ("token_accuracy", "tokens") in self.sums
-        means: dict[str, float] = {}
-        for (score, total), value in self.sums.items():
-            mean = value / self.totals[total] if self.totals[total] else torch.nan
-            means[score] = means.get(score, 0.0) + mean
-            if score == "loss" and is_cross_entropy:
-                # torch's `exp` gives infinity where Python's would raise.
-                means["perplexity"] = float(torch.tensor(means[score], dtype=torch.float64).exp())
-        return means
+_ROWS_BETWEEN_SETS = 2**32
 
 
 class Evaluation:
@@ -66,6 +39,8 @@ class Evaluation:
     Attributes:
         text_metrics: The metrics of generated text, by name. Each set gets its own copies.
         generates_in_validation: Whether validation generates answers too, as testing always does.
+        measured: The latest round's scores with their row values, by `<set>/<score>`, and `loss` over all sets.
+        token_scores: The names of those that are computed on tokens, and so depend on the tokenizer and the template.
     """
 
     def __init__(self, objective: Objective, metrics: Mapping[str, Metric], generation: Settings) -> None:
@@ -74,11 +49,24 @@ class Evaluation:
         self._generation = generation
         self.text_metrics = {"exact_match": ExactMatch(), "rouge_l": RougeL(), **metrics}
         self.generates_in_validation = False
+        self.measured: dict[str, Measured] = {}
+        self.token_scores: set[str] = set()
         self.reset()
+
+    @property
+    def ranking_scores(self) -> list[str]:
+        """The scores for which higher is better, as far as their names are known before any is computed."""
+        return [*self.text_metrics, "token_accuracy"]
+
+    def findings(self) -> dict[str, object]:
+        """Return what the latest validation adds to a fit's `run.json`, by key."""
+        return {}
 
     def reset(self) -> None:
         """Forget all that has been collected, for a new round."""
-        self._sums_by_set: dict[str, _ScoreSums] = defaultdict(_ScoreSums)
+        self._sums_by_set: dict[str, SetSums] = defaultdict(SetSums)
+        self._answer_sums_by_set: dict[str, SetSums] = defaultdict(SetSums)
+        self._sets_in_overall_loss: set[str] = set()
         self._text_metrics_by_set: dict[str, dict[str, Metric]] = {}
         self._structured_by_set: dict[str, StructuredScores] = defaultdict(StructuredScores)
         self._predictor: Predictor | None = None
@@ -88,6 +76,8 @@ class Evaluation:
 
         Only with `all_samples` does a prompt get more than the first of its `num_return_sequences` answers.
         """
+        if batch.in_overall_loss:
+            self._sets_in_overall_loss.add(batch.set)
         if batch.scored is not None:
             self._add_losses(engine, batch, batch.scored)
         if batch.to_sample is not None:
@@ -103,35 +93,39 @@ class Evaluation:
         return predictions
 
     def _add_losses(self, engine: Engine, batch: EvalBatch, sequences: Batch) -> None:
-        """Run the objective on the batch's `sequences`, and add its sums to those of their set and of all sets.
+        """Run the objective on the batch's `sequences`, and add each row's sums to those of their set.
 
         A set whose kind of rows the model's objective doesn't take is scored by an objective that does.
         """
         objective = self._objective
         if batch.kind != objective.rows:
             objective = _OBJECTIVES_BY_ROWS.get(batch.kind, Supervised)()
-        losses = {MAIN: StreamLoss(objective.validate)}
+        set_sums = self._sums_by_set[batch.set]
+        knows_rows = len(batch.rows) == len(set(sequences.groups))  # a user's collator may join or split sequences
 
         for pass_batch in engine.passes(sequences):
-            with engine.backend.inference(engine.network):
-                _, sums = engine.network(partial(forward, engine.network, pass_batch, losses))
-            values = [((score, total), float(value)) for score, _, total, value in sums]
-            without_fillers = pass_batch.select((pass_batch.streams == MAIN).nonzero()[0])
-            self._add_sums(batch, values, without_fillers.totals)
+            with engine.backend.inference(engine.network), torch.no_grad():
+                # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
+                work = partial(sums_by_group, engine.network, pass_batch, objective.validate)
+                [(groups, totals, terms)] = engine.network(lambda work=work: [work()])
+            for term in terms:
+                set_sums.declare(term.score, term.total)
+            for place, (group, group_totals) in enumerate(zip(groups, totals, strict=True)):
+                counted = set()  # two terms may be divided by the same total, which must count once
+                for score, total, sums, is_by_group in terms:
+                    row = batch.rows[group] if knows_rows and is_by_group else UNKNOWN_ROW
+                    count = 0 if (score, total) in counted else group_totals.get(total, 0)
+                    set_sums.add(score, total, row, float(sums[place]), count)
+                    counted.add((score, total))
 
     def _add_sampled(self, batch: EvalBatch, prompts: Mapping[int, Encoded], backend: Backend) -> None:
         """Have the objective sample and score answers to the batch's prompts, and add up its scores."""
-        means = self._objective.validate_prompts(prompts)
-        if backend.rank > 0:  # each rank has the scores of all
-            means = {}
-        sums = [((score, score), mean.total) for score, mean in means.items()]
-        self._add_sums(batch, sums, {score: mean.size for score, mean in means.items()})
-
-    def _add_sums(self, batch: EvalBatch, sums: list[tuple[tuple[str, str], float]], totals: Mapping[str, int]) -> None:
-        """Add sums and their totals to those of the batch's set and, if it counts there, of all sets."""
-        self._sums_by_set[batch.set].add(sums, totals)
-        if batch.in_overall_loss:
-            self._sums_by_set[_ALL_SETS].add(sums, totals)
+        set_sums = self._sums_by_set[batch.set]
+        for score, mean in self._objective.validate_prompts(prompts).items():
+            set_sums.declare(score, score)
+            if backend.rank == 0:  # each rank has the scores of all
+                for row, (total, size) in (mean.by_prompt or {UNKNOWN_ROW: (mean.total, mean.size)}).items():
+                    set_sums.add(score, score, row, total, size)
 
     def _add_predictions(self, set_name: str, predictions: list[Prediction], device: torch.device) -> None:
         """Compare the predictions with their targets: as text, and as tool calls, JSON or class labels.
@@ -146,42 +140,57 @@ class Evaluation:
             self._structured_by_set[set_name].update(prediction)
 
         with_targets = [prediction for prediction in predictions if prediction.target is not None]
-        if with_targets:
-            for metric in self._text_metrics_by_set[set_name].values():
-                answers = [prediction.answer_with_calls for prediction in with_targets]
-                targets = [prediction.target_answer for prediction in with_targets]
-                metric.update(answers, targets)
+        if not with_targets:
+            return
+        for name, metric in self._text_metrics_by_set[set_name].items():
+            answers = [prediction.answer_with_calls for prediction in with_targets]
+            metric.update(answers, [prediction.target_answer for prediction in with_targets])
+            if isinstance(metric, TextMetric):
+                for index, score in metric.latest_scores.items():
+                    self._answer_sums_by_set[set_name].add(name, "rows", with_targets[index].number, score, 1)
 
     def results(self, stage: str, backend: Backend) -> dict[str, float]:
         """Return the scores over all ranks, as `<stage>/<set>/<score>` and `<stage>/loss`.
 
         `stage` is `val` or `test`. All ranks call this together.
         """
-        gathered = backend.all_gather_object((self._sums_by_set, self._structured_by_set))
+        self.measured = self._measure(backend)
+        return {f"{stage}/{name}": score.value for name, score in self.measured.items()}
 
-        def means_of(set_name: str) -> dict[str, float]:
-            merged = _ScoreSums()
-            for sums_by_set, _ in gathered:
-                merged.add(sums_by_set[set_name].sums.items(), sums_by_set[set_name].totals)
-            return merged.means()
+    def _measure(self, backend: Backend) -> dict[str, Measured]:
+        """Return the scores of all ranks' rows, by `<set>/<score>`, and `loss` over all sets."""
+        gathered = backend.all_gather_object((self._sums_by_set, self._answer_sums_by_set, self._structured_by_set))
+        measured: dict[str, Measured] = {}
+        overall = SetSums()
+        self.token_scores = {"loss"}
+        for set_number, set_name in enumerate(list(self._sums_by_set)):
+            sums, answer_sums = SetSums(), SetSums()
+            for sums_by_set, answer_sums_by_set, _ in gathered:
+                sums.merge(sums_by_set[set_name])
+                answer_sums.merge(answer_sums_by_set[set_name])
+            if set_name in self._sets_in_overall_loss:
+                overall.merge(sums, row_offset=set_number * _ROWS_BETWEEN_SETS)
 
-        results: dict[str, float] = {}
-        for set_name in [name for name in self._sums_by_set if name != _ALL_SETS]:
-            scores = means_of(set_name) | self._text_scores(set_name)
-            scores |= StructuredScores.compute([structured_by_set[set_name] for _, structured_by_set in gathered])
-            results |= {f"{stage}/{set_name}/{name}": float(value) for name, value in scores.items()}
+            of_objective = sums.measure()
+            if "accuracy_norm" not in of_objective and self._objective.sampling is None:
+                self.token_scores.update(f"{set_name}/{score}" for score in of_objective)
+            structured = StructuredScores.measure([structured_by_set[set_name] for *_, structured_by_set in gathered])
+            scores = of_objective | self._text_scores(set_name, answer_sums)
+            scores |= {name: Measured.mean_of(values) for name, values in structured.items()}
+            measured |= {f"{set_name}/{name}": score for name, score in scores.items()}
 
-        if _ALL_SETS in self._sums_by_set:
-            results[f"{stage}/loss"] = means_of(_ALL_SETS)["loss"]
-        return results
+        if overall.ratios:
+            measured["loss"] = overall.measure()["loss"]
+        return measured
 
-    def _text_scores(self, set_name: str) -> dict[str, float]:
+    def _text_scores(self, set_name: str, answer_sums: SetSums) -> dict[str, Measured]:
         """Return the values of a set's text metrics. One that computes a dict gives a score for each of its keys."""
-        scores: dict[str, float] = {}
+        scores: dict[str, Measured] = {}
         for name, metric in self._text_metrics_by_set.get(set_name, {}).items():
             computed = metric.compute()
             if isinstance(computed, dict):
-                scores |= {f"{name}_{key}": float(value) for key, value in computed.items()}
+                scores |= {f"{name}_{key}": Measured(float(value)) for key, value in computed.items()}
             else:
-                scores[name] = float(computed)
+                ratio = answer_sums.ratios.get((name, "rows"))
+                scores[name] = Measured(float(computed), values_of_ratios([ratio]) if ratio else None)
         return scores

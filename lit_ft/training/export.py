@@ -22,6 +22,7 @@ from lit_ft.compute.engine import Engine
 from lit_ft.generation.exported import exported_generation_config
 from lit_ft.generation.sampler import Settings
 from lit_ft.models import base_files, blending, multimodal_export, saving
+from lit_ft.models.classifier.source import write_head_files
 from lit_ft.models.loaded import LoadedModel
 from lit_ft.models.merging import merged_weights
 from lit_ft.models.spec import ModelSpec, Purpose
@@ -55,7 +56,7 @@ def write_trained(
 
     def write(chunks: Chunks) -> None:
         with atomic(folder) as draft:
-            _write_folder(draft, loaded, chunks, chat_template, generation, _file_bytes(engine))
+            write_folder(draft, loaded, chunks, chat_template, generation, _file_bytes(engine))
             (draft / "README.md").write_text(card, encoding="utf-8")
             record.write(draft)
 
@@ -126,7 +127,7 @@ def write_checkpoint(
             for chunk in _exported_chunks(loaded)
         )
     cast_chunks = ({name: tensor.to(dtype) for name, tensor in chunk.items()} for chunk in chunks)
-    _write_folder(folder, loaded, cast_chunks, chat_template, generation, FILE_BYTES)
+    write_folder(folder, loaded, cast_chunks, chat_template, generation, FILE_BYTES)
 
 
 def _file_bytes(engine: Engine) -> float:
@@ -151,7 +152,7 @@ def _exported_chunks(loaded: LoadedModel) -> Iterator[dict[str, nn.Parameter]]:
     return iter(chunks.values())
 
 
-def _write_folder(
+def write_folder(
     folder: Path,
     loaded: LoadedModel,
     chunks: Chunks,
@@ -181,8 +182,10 @@ def _write_folder(
             for path in filter(None, map(spec.source.file, multimodal_export.PROCESSOR_FILES)):
                 shutil.copyfile(path, folder / path.name)
     saving.make_weights_readable(folder)
+    if not spec.generates:
+        write_head_files(folder, model, is_adapter=adapter is not None)
 
-    if getattr(model, "generation_config", None) is not None:
+    if spec.generates and getattr(model, "generation_config", None) is not None:
         stop_ids = Chat(spec.tokenizer).stop_ids(model)
         saving.write_generation_config(
             folder, exported_generation_config(model.generation_config, generation, stop_ids)

@@ -4,6 +4,8 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
 
+from lit_ft.common.batch import EvalBatch, Prediction
+
 
 class Extension:
     """A mixin for the callbacks that lit-ft offers to users.
@@ -23,6 +25,17 @@ class Extension:
     def distills_from_snapshot(self) -> bool:
         """Whether one of those copies runs as a teacher in each training pass, for the memory estimate."""
         return False
+
+
+@runtime_checkable
+class KeepsTestAnswers(Protocol):
+    """A callback that is given the answers of the tests within a fit, which are no loops of Lightning's."""
+
+    def add_test_answers(self, trainer: Trainer, batch: EvalBatch, answers: list[Prediction], is_start: bool) -> None:
+        """Take a batch's answers, of the starting model or of the result. All ranks call this together."""
+
+    def finish_test_answers(self, trainer: Trainer) -> None:
+        """Act once all the sets have been answered."""
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ checkpoint's run started, because a preference loss compares the model with thos
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lit_ft.checkpoints.record import RunRecord, Stage
+from lit_ft.checkpoints.record import RunRecord, Stage, Training, as_training
 from lit_ft.models.digest import digest_of_values
 from lit_ft.objectives.objective import Objective
 
@@ -18,6 +18,8 @@ class Lineage:
 
     stages: list[Stage] = field(default_factory=list)
     """It is empty while the weights are as they were loaded."""
+    training: list[Training] | None = None
+    """All the weights' stages as a model card tells them, those of their files too, once any are in memory."""
     _objective: Objective | None = None
     _stages_at_reference: list[Stage] | None = None
 
@@ -26,10 +28,12 @@ class Lineage:
         self.stages = list(record.stages_in_memory or [])
         if record.steps:
             self.stages.append(record.stage)
+        self.training = record.training if record.steps else record.training[:-1]
 
     def note_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Note that the weights now come from a state dict, of which nothing is known but its values."""
         self.stages = [Stage(objective=None, data=digest_of_values(state_dict), steps=0)]
+        self.training = [as_training(self.stages[0])]
 
     def start_of(self, record: RunRecord) -> list[Stage]:
         """Return the stages after which a run started.

@@ -22,6 +22,7 @@ from lit_ft.data.own_loaders import OwnLoaders
 from lit_ft.data.sets import SequenceSet
 from lit_ft.generation.memory import SamplingLoad
 from lit_ft.models.factory import load_skeleton
+from lit_ft.models.own_base import is_own_base
 from lit_ft.models.spec import Purpose
 from lit_ft.objectives.objective import Sampling
 from lit_ft.optim.options import Optim
@@ -39,7 +40,7 @@ def memory_config_of(run: Run) -> MemoryConfig:
         device=backend.device.type,
         dtype=module.engine.network.compute_dtype,
         sharding=backend.sharding,
-        splits_batches=obstacle_to_passes(module.optim, backend) is None,
+        splits_batches=not run.is_fit or obstacle_to_passes(module.optim, backend) is None,
     )
     return with_other_models(config, module)
 
@@ -60,7 +61,7 @@ def build_memory_config(
     evaluates. `assumed_length` is the number of tokens of a row if nothing else tells it.
     """
     longest_main = _longest_main_group(data, trains) or assumed_length
-    batch_size = data.batch_size if trains else (data.eval_batch_size or data.batch_size)
+    batch_size = data.batch_size if trains else data.eval_rows
     main_tokens = batch_size * longest_main
     if trains and (sampling := module.objective.sampling):
         longest_main, sample_tokens = _with_sample(longest_main, sampling, data)
@@ -156,10 +157,22 @@ def with_other_models(config: MemoryConfig, module: TrainableModule) -> MemoryCo
     """Return a copy of `config` that counts the models that the objective runs beside the trained one.
 
     Such a model, a teacher for one, is frozen. It is measured on a skeleton, which has its shapes and no weights.
+    The trained adapter's own base is not loaded again, and runs as one more snapshot.
     """
-    forward_only = replace(config, optim=None, weight_copies=0, snapshots=0, distills_from_snapshot=False)
+    specs = module.objective.other_models(module.spec)
+    own_bases = sum(is_own_base(spec, module.spec) for spec in specs)
+    config = replace(
+        config,
+        weight_copies=config.weight_copies + own_bases,
+        snapshots=config.snapshots + own_bases,
+        has_teacher=any(spec.generates for spec in specs),
+    )
+
+    forward_only = replace(
+        config, optim=None, weight_copies=0, snapshots=0, distills_from_snapshot=False, has_teacher=False
+    )
     skeletons = [
-        load_skeleton(spec, Purpose.ASSIST, config.dtype) for spec in module.objective.other_models(module.spec)
+        load_skeleton(spec, Purpose.ASSIST, config.dtype) for spec in specs if not is_own_base(spec, module.spec)
     ]
     estimators = [MemoryEstimator(skeleton, forward_only) for skeleton in skeletons]
     return replace(config, other_models=estimators)

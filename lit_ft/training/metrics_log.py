@@ -9,6 +9,7 @@ from lit_ft.common.console import log
 from lit_ft.reporting.history import History
 from lit_ft.training.record import stages_of_export
 from lit_ft.training.run import Run, RunCallback
+from lit_ft.training.score_files import write_row_scores
 
 
 class MetricsLog(RunCallback):
@@ -90,10 +91,16 @@ class MetricsLog(RunCallback):
         run = self.run
         if run.is_fit and not trainer.sanity_checking:
             self._copy_user_step_metrics()
-        if run.writes and not run.is_fit:
+        if not (run.writes and run.scores):
+            return
+
+        step = trainer.global_step
+        if not run.is_fit:
             history = History.from_run_folder(run.folder)
-            history.records.append({"step": _scored_step(run, history), **run.scores})
+            step = int(_scored_step(run, history))
+            history.records.append({"step": step, **run.scores})
             history.write(run.folder / "metrics.csv")
+        write_row_scores(run, "test" if trainer.testing else "val", step)
 
     on_test_end = on_validation_end
 

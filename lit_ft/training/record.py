@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from lit_ft.checkpoints import provenance
 from lit_ft.checkpoints.record import VERSION, RunRecord, Settings, Stage
 from lit_ft.common.console import log
 from lit_ft.common.options import is_placeholder, to_serializable
@@ -12,7 +13,7 @@ from lit_ft.training.extension import Extension
 from lit_ft.training.run import Run, callbacks_of
 
 # These say where something is, which may change, or hold a user's rows. Hashes and saved state cover their contents.
-_LOCATION_ARGUMENTS = ("teacher", "reference", "state")
+_LOCATION_ARGUMENTS = ("teacher", "original", "reference", "state")
 
 
 def build_record(run: Run) -> RunRecord:
@@ -22,6 +23,12 @@ def build_record(run: Run) -> RunRecord:
     extensions = [callback for callback in callbacks_of(run.trainer) if isinstance(callback, Extension)]
     teachers = [spec.source for spec in module.objective.other_models(module.spec)]
     train_hash = run.data.identity().get("train_hash") if run.is_fit else None
+
+    exported = provenance.record_of(source)
+    earlier_training = module.lineage.training
+    if earlier_training is None:
+        earlier_training = exported.training if exported else []
+    train_sets = run.data.sets.get("train", [])
 
     return RunRecord(
         version=VERSION,
@@ -33,16 +40,22 @@ def build_record(run: Run) -> RunRecord:
         adapter_scale=source.adapter_scale,
         config=to_serializable(source.overrides),
         quantize=module.spec.quantize,
+        score_head=module.spec.score_head.to_stored() if module.spec.score_head else None,
         objective=type(module.objective).__name__,
-        objective_settings=_settings_of(module.objective),
+        objective_settings=settings_of(module.objective),
         teacher=teachers[0].name if teachers else None,
         teacher_commits={key: commit for teacher in teachers for key, commit in teacher.commits.items()},
         teacher_digests=[digest for teacher in teachers for digest in (teacher.base_digest, teacher.adapter_digest)],
-        guards={guard.guard_name: _settings_of(guard) for guard in extensions if guard.guard_name},
+        guards={guard.guard_name: settings_of(guard) for guard in extensions if guard.guard_name},
         optim=to_serializable(module.optim),
         data=to_serializable(train_hash),
         stages=stages_of_export(source.name),
         stages_in_memory=list(module.lineage.stages),
+        origin=provenance.origin_of(source),
+        earlier_training=earlier_training,
+        data_sets={data.name: None if run.data.streaming else data.row_count for data in train_sets},
+        has_adapter=module.spec.has_adapter,
+        replays=bool(run.data.sets.get("replay")) and run.data.replay_share != 0,
     )
 
 
@@ -59,7 +72,7 @@ def stages_of_export(name: str) -> list[Stage]:
     return [*record.stages, *(record.stages_in_memory or []), record.stage]
 
 
-def _settings_of(instance: object) -> Settings:
+def settings_of(instance: object) -> Settings:
     """Return the constructor arguments that an objective or a callback keeps, as far as they are plain values."""
     names = [name for name in inspect.signature(type(instance)).parameters if name not in _LOCATION_ARGUMENTS]
     values = {name: getattr(instance, name) for name in names if hasattr(instance, name)}

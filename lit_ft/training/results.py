@@ -1,5 +1,6 @@
 """The callback that writes the files that describe a run, and at its end the model and the report."""
 
+import math
 import time
 from contextlib import suppress
 from typing import NotRequired, TypedDict
@@ -14,10 +15,13 @@ from lit_ft.data.sets import SequenceSet
 from lit_ft.generation.checks import check_can_generate
 from lit_ft.generation.predictor import Predictor
 from lit_ft.reporting import folder, report, summary
-from lit_ft.reporting.card import model_card
+from lit_ft.reporting.card import Trained, model_card
+from lit_ft.reporting.changes import changes_of_run
+from lit_ft.training import trackers
 from lit_ft.training.checkpoints import checkpoints_of
 from lit_ft.training.config import config_text
 from lit_ft.training.export import write_trained
+from lit_ft.training.fit_test import load_test_sets, score_test_sets
 from lit_ft.training.memory import measure_cost
 from lit_ft.training.record import record_at
 from lit_ft.training.run import Run, RunCallback
@@ -51,20 +55,37 @@ class Results(RunCallback):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._next_update = 0.0
+        self._scores_test_sets = False
 
     def setup(self, *_: object, stage: str) -> None:
-        """Refuse generation settings that can't work, if a fit will generate, before any weights load."""
+        """Refuse generation settings that can't work, if a fit will generate, and read its test sets."""
         run = self.run
         if stage == "fit" and run.keeps_files and any(rows.has_query.any() for rows in _rows_to_sample(run)):
             check_can_generate(run.module.generation)
+        self._scores_test_sets = stage == "fit" and load_test_sets(run)
 
     def on_fit_start(self, *_: object) -> None:
-        """Generate the starting model's answers, which the report shows beside the trained model's.
+        """Log the options, and generate the starting model's answers, which the report shows beside the result's.
 
         This works for a resumed run too, because its checkpoint's weights are loaded only in `on_train_start`.
         """
+        if self.run.writes and self.run.trainer.loggers:
+            # TensorBoard keeps only the first options that it gets, and Lightning logs the module's next.
+            trackers.log_options(self.run.trainer.loggers, config_text(self.run))
+
         is_pretrained = self.run.module.spec.source.pretrained is not None
         self._starting_samples = _generate_samples(self.run) if self.run.keeps_files and is_pretrained else []
+        if self._scores_test_sets:
+            self._test_starting_model()
+
+    def _test_starting_model(self) -> None:
+        """Add the starting model's test scores to the history, unless a resumed run has them or has lost that model."""
+        run = self.run
+        [start, *_] = run.history.fit_records
+        has_scores = any(name.startswith("test/") for name in start)
+        has_other_weights = run.resumed_from is not None and run.module.lineage.stages
+        if not (has_scores or has_other_weights):
+            start.update(score_test_sets(run, step=0, is_start=True))
 
     def on_train_start(self, *_: object) -> None:
         """Write the config, any data that the starting model generated, and a `run.json` with the status `running`."""
@@ -104,21 +125,30 @@ class Results(RunCallback):
         if not run.keeps_files:
             return
 
-        self._export_model()
+        step = run.export_from.step if run.export_from else trainer.global_step
+        self._export_model(step)  # first, so that nothing that goes wrong in the test can cost the model
+        if self._scores_test_sets:
+            run.history.records.append({"step": step, **score_test_sets(run, step, is_start=False)})
+            run.backend.on_rank_zero(write_text, run.folder / "model/README.md", self._model_card(step))
         self._samples = _generate_samples(run)
-        run.findings["cost"] = measure_cost(run.module)
+        seconds = {"seconds": run.training_seconds} if math.isfinite(run.training_seconds) else {}
+        run.findings["cost"] = measure_cost(run.module) | seconds
+        run.findings["best"] = _best_step(run, step)
         for sample, before in zip(self._samples, self._starting_samples, strict=False):
             sample["before"] = before["prediction"] + ("…" if before["cut"] else "")
 
-    def _export_model(self) -> None:
+    def _model_card(self, step: int) -> str:
+        """Return the card of the weights after a step."""
+        run, spec = self.run, self.run.module.spec
+        is_adapter = spec.has_adapter and not spec.exports_merged
+        changes = changes_of_run(run.folder, run.history, step)
+        trained = Trained(record_at(run, step), run.history, changes, run.facts(), run.module.options)
+        return model_card(spec, is_adapter, run.data.chat_template, trained)
+
+    def _export_model(self, step: int) -> None:
         """Write the trained model or adapter, with its model card, to `model/`."""
         run = self.run
-        spec = run.module.spec
-        step = run.export_from.step if run.export_from else run.trainer.global_step
-        is_adapter = spec.has_adapter and not spec.exports_merged
-        template = run.data.chat_template
-        card = model_card(spec, is_adapter, step, run.history, run.facts(), template, run.module.options)
-
+        template, card = run.data.chat_template, self._model_card(step)
         try:
             write_trained(
                 run.module.engine, run.folder / "model", template, run.module.generation, card, record_at(run, step)
@@ -133,7 +163,9 @@ class Results(RunCallback):
             write_text(run.folder / "metrics.csv", run.history.text())
             write_run_json(run, self._samples)
             report.write_report(run.folder)
-            log.info(summary.format_fit_summary(run.folder))
+            text = summary.format_fit_summary(run.folder)
+            log.info(text)
+            trackers.log_results(run.trainer.loggers, run.folder, run.trainer.global_step, text)
 
     def teardown(self, *_: object, **__: object) -> None:
         """After a validation, test or prediction in an earlier fit's folder, write that fit's report again."""
@@ -167,12 +199,29 @@ def write_run_json(run: Run, samples: list[Sample] | None = None) -> None:
         "exported_step": run.export_from and run.export_from.step,
         "restarts": run.restarts,
         **run.module.objective.findings(),
+        **run.module.evaluation.findings(),
         **run.findings,
         "leaks": run.data.leaked_rows(),
         "data": data_sets,
         "samples": samples or [],
     }
     folder.write_run(run.folder, contents)
+
+
+def _best_step(run: Run, result_step: int) -> dict[str, object] | None:
+    """Return the step with the best monitored score, beside the result's step and score, if any step was scored."""
+    checkpoints = checkpoints_of(run)
+    if checkpoints is None or checkpoints.best_step is None:
+        return None
+    score = checkpoints.monitor or "val/loss"
+    values = [record[score] for record in run.history.fit_records if record["step"] == result_step and score in record]
+    return {
+        "score": score,
+        "step": checkpoints.best_step,
+        "value": checkpoints.best_model_score,
+        "result_step": result_step,
+        "result_value": values[-1] if values else None,
+    }
 
 
 def _refuse_if_all_steps_skipped(run: Run) -> None:
@@ -188,12 +237,16 @@ def _refuse_if_all_steps_skipped(run: Run) -> None:
 
 def _rows_to_sample(run: Run) -> list[SequenceSet]:
     """Return the first rows of a few validation sets, or of training sets if there are none."""
+    if not run.module.spec.generates:
+        return []
     sets = run.data.sets["val"] or run.data.sets["train"]
     return [data.first(_SAMPLES_PER_SET) for data in sets[:_SAMPLED_SETS]]
 
 
 def _generate_samples(run: Run) -> list[Sample]:
     """Return the model's answers to the rows that the report shows. All ranks call this together."""
+    if not run.module.spec.generates:
+        return []
     max_tokens = min(_SAMPLE_TOKENS, run.module.generation["max_new_tokens"])
     predictor = Predictor(run.module.engine, {**run.module.generation, "max_new_tokens": max_tokens}, run_seed())
 

@@ -27,6 +27,7 @@ from lit_ft.training.config import our_class
 from lit_ft.training.module import TrainableModule
 from lit_ft.training.record import build_record, log_changes, record_at
 from lit_ft.training.run import Run, RunCallback, run_of
+from lit_ft.training.score_files import copy_row_scores
 from lit_ft.training.signals import requeued_job
 from lit_ft.training.starting_model import check_starting_model, pin_commits, restore_objective
 from lit_ft.training.weight_average import UNAVERAGED_KEY, weight_average_of
@@ -81,6 +82,7 @@ class Resume(RunCallback):
         self._checkpoint = Checkpoint.open(path, from_plugin if path == ckpt_path else None)
         run.resumed_from = path.resolve().parent.parent
         run.untrained_tokens = self._checkpoint.metadata.get("unlearnt", [])
+        run.score_head = self._checkpoint.record.score_head
         pin_commits(run.module, self._checkpoint.record)
 
     def setup(self, *_: object, stage: str) -> None:
@@ -125,6 +127,8 @@ class Resume(RunCallback):
         if checkpoint.check_run(run.identity()):
             _warn_of_other_tokens(run, checkpoint)
         run.record = replace(record, stages_in_memory=run.module.lineage.start_of(checkpoint.record))
+        if checkpoint.record.earlier_training is not None:  # the module may have lost what was done to it in memory
+            run.record.earlier_training = checkpoint.record.earlier_training
         log_changes(checkpoint.record, record, checkpoint.path)
 
         checkpoints = checkpoints_of(run)
@@ -133,6 +137,9 @@ class Resume(RunCallback):
             if 0 in checkpoints.needed and 0 not in run.checkpointer.steps():
                 checkpoints.save(run, rotate=False)  # a restart may go back to the starting weights
 
+        if run.writes and run.resumed_from is not None:
+            copy_row_scores(run.resumed_from, run.folder, checkpoint.step)
+        run.earlier_seconds = checkpoint.metadata.get("seconds", math.nan)
         run.history = History(checkpoint.metadata["history"])
         run.restarts = checkpoint.metadata["restarts"]
         run.skipped_in_a_row = checkpoint.metadata["skipped_in_a_row"]
@@ -268,6 +275,7 @@ def _metadata(run: Run) -> dict[str, object]:
         "stream": loader and loader.position(module.global_step),  # how far streamed data has been read
         "unlearnt": module.spec.untrained_tokens,  # tokens that pretraining never saw, which the adapter trains
         "history": run.history.text(),
+        "seconds": run.training_seconds,
         "restarts": run.restarts,
         "skipped_in_a_row": run.skipped_in_a_row,
         "best_step": None if checkpoints is None else checkpoints.best_step,

@@ -13,6 +13,7 @@ from lit_ft.checkpoints.checkpoint import Checkpoint
 from lit_ft.checkpoints.checkpointer import Checkpointer
 from lit_ft.checkpoints.record import RunRecord
 from lit_ft.data.base import PlannedData
+from lit_ft.models.classifier.head import StoredHead
 from lit_ft.parallel import backend_for
 from lit_ft.reporting.history import History
 from lit_ft.training.extension import Extension
@@ -67,6 +68,8 @@ class Run:
         self.skipped_in_a_row = 0
         """How many of the latest steps were skipped, because their loss or gradient was not finite."""
 
+        self.earlier_seconds = 0.0
+        """How long the steps before a resume took, or NaN if their checkpoint doesn't say."""
         self.resumed_from: Path | None = None
         """The folder of the run whose checkpoint this one starts from."""
         self.renews_objective = self.is_fit
@@ -75,6 +78,8 @@ class Run:
         """What a fit is, once it has started."""
         self.untrained_tokens: list[int] | None = None
         """The tokens that pretraining never saw, whose embeddings the adapter in that checkpoint trains."""
+        self.score_head: StoredHead | None = None
+        """The outputs of the classifier in that checkpoint."""
         self.export_from: Checkpoint | None = None
         """A checkpoint whose weights are to be exported in place of the last ones."""
 
@@ -107,6 +112,12 @@ class Run:
         """Whether the run predicts and a callback has rewards for that, so that rows are read as prompts for those."""
         scorers = [callback for callback in callbacks_of(self.trainer) if isinstance(callback, HasRewards)]
         return self.trainer.state.fn == "predict" and any(scorer.rewards_predictions for scorer in scorers)
+
+    @property
+    def training_seconds(self) -> float:
+        """How long all of a fit's steps have taken, without its validations and saves."""
+        step = vars(self.module).get("step") if self.is_fit else None
+        return self.earlier_seconds + (step.totals["seconds"] if step else 0.0)
 
     @property
     def is_stuck(self) -> bool:

@@ -56,6 +56,7 @@ class StepPreparation:
             engine=self._engine,
             get_sampler=self._get_sampler,
             repeat=share.repeat,
+            are_replayed=[share.step_groups[position].is_replayed for position in share.positions],
         )
         groups = self._objective.prepare_step([share.read_group(position) for position in share.positions], context)
         self._check_groups(groups)

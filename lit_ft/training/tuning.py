@@ -30,7 +30,7 @@ class Tuning:
         if not self.run.backend.is_replicated:
             raise UsageError(f"The Tuner can't search under {self.run.backend.name}. Use one device or ddp for it.")
         finds_lr = any(isinstance(callback, LearningRateFinder) for callback in callbacks)
-        if finds_lr and self.run.module.objective.sampling is not None:
+        if finds_lr and self.run.module.objective.has_rewards:
             raise UsageError(
                 f"The Tuner finds a learning rate by how the loss falls, and {type(self.run.module.objective).__name__}"
                 "'s stays near 0 however well it learns. Compare the reward of a few short runs instead."
@@ -87,7 +87,7 @@ class Tuning:
         assert engine.memory_plan is not None
         row_tokens = engine.memory_plan.estimator.config.longest_tokens
         if (sampling := run.module.objective.sampling) is not None:
-            row_tokens += sampling.samples * sampling.max_tokens
+            row_tokens += (sampling.samples - 1) * sampling.max_tokens  # the longest sequence has one already
         batch_size = min(upper_bound, max(1, engine.pass_tokens // row_tokens))
         if mode == "power":
             batch_size = 2 ** (batch_size.bit_length() - 1)

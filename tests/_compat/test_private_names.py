@@ -105,7 +105,7 @@ def test_no_other_package_uses_a_private_name():
             continue
         uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         allowed = {node.attr for node in uses if ast.unparse(node.value) in ("self", "cls", "super()")}
-        allowed |= {"_asdict", "_replace", "_exit"}  # public names of NamedTuple and os
+        allowed |= {"_asdict", "_fields", "_replace", "_exit"}  # public names of NamedTuple and os
         private = {node.attr for node in uses if node.attr.startswith("_") and not node.attr.endswith("__")}
         offences |= {(str(path), name) for name in private - allowed}
 

@@ -52,6 +52,7 @@ def restarts(folder="run"):
     return [(r["at_step"], r["to_step"]) for r in json.loads(Path(folder, "run.json").read_text())["restarts"]]
 
 
+@pytest.mark.slow
 def test_a_restart_goes_back_with_a_lower_learning_rate_and_a_new_order(llama, capsys):
     script = Scripted([5, 4, 3, 3.01, 9, 3, 9, 9], [1])
     module = run(llama, script, lr_factor=0.1)
@@ -228,6 +229,7 @@ def test_added_on_a_resume_it_can_go_back_to_the_starting_weights(llama):
     assert not any(weights.any() for name, weights in script.weights[1, 0].items() if "lora_B" in name)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_continued_in_another_folder_can_go_back_before_its_start(llama):
     with pytest.raises(Killed):
         run(llama, Scripted([5, 4, 3, 9]), KillAt(3), folder="old")

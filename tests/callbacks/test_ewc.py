@@ -69,6 +69,7 @@ def assert_close(actual, expected):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_fisher_is_the_mean_of_squared_gradients_of_single_examples(
     saved, family, lora, options, by_layer, monkeypatch
 ):
@@ -123,6 +124,7 @@ def test_the_penalty_equals_the_plain_loops_and_comes_before_clipping(llama, lor
     assert penalties[-1] > 1e-2
 
 
+@pytest.mark.slow
 def test_at_strength_zero_the_run_is_the_plain_one(llama):
     runs = [helpers.fit(llama, None, callbacks) for callbacks in ([], [EWC(0, OTHERS), LwF(0, reference=OTHERS)])]
     assert tiny.largest_difference(*map(tiny.weights, runs)) == 0
@@ -167,6 +169,7 @@ def test_all_three_methods_resume_exactly_even_on_a_model_that_has_moved_on(llam
     assert helpers.history("broken") == helpers.history("whole")
 
 
+@pytest.mark.slow
 def test_a_state_that_does_not_fit_is_refused_by_name(llama, saved, capsys):
     fit(llama, [EWC()], "run", lora={"r": 2})
     save_file({"x": torch.ones(1)}, "new.safetensors", {"lit_ft_ewc": json.dumps({"version": 99})})

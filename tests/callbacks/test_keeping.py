@@ -8,28 +8,26 @@ import torch
 
 from lit_ft import EWC, CausalLM, Checkpoints, Drift, FineTuneData, LwF, UsageError
 from lit_ft.generation import self_generated
+from lit_ft.generation.questions import QuestionSizes
 from tests import reference, tiny
 from tests.training.helpers import KillAt, Killed, history
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 ROWS, SHORT = tiny.rows(8), {"generation": {"max_new_tokens": 1}}
-TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
-)
 
 
 @pytest.fixture(autouse=True)
 def few_rows(monkeypatch):
     monkeypatch.setitem(self_generated._SIZES, "small", (16, 6))
     monkeypatch.setattr(self_generated, "_QUESTION_TOKENS", 4)
+    monkeypatch.setitem(self_generated._QUESTION_SIZES, "small", QuestionSizes(8, 4, 2, 6, 2))
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
 @pytest.mark.slow
 def test_self_is_seeded_kept_with_the_run_and_not_trained_to_end_where_it_was_cut(is_chat, tmp_path):
     folder = tiny.save("llama", "base")
-    tiny.tokenizer(chat_template=TEMPLATE if is_chat else None).save_pretrained(folder)
+    tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE if is_chat else None).save_pretrained(folder)
     for name in "ab":
         data = FineTuneData(ROWS, val="self", replay="self", cache_dir=tmp_path / f"cache_{name}")
         tiny.trainer(name).fit(CausalLM(folder, lora={"r": 2} if name == "a" else None, **SHORT), data)

@@ -21,6 +21,7 @@ def large(no_plots):
         yield
 
 
+@pytest.mark.slow
 def test_a_damaged_part_is_passed_over_and_the_run_ends_bit_equal(llama, capsys):
     with pytest.raises(Killed):
         fit(llama, "run", [KillAt(9)], FULL)

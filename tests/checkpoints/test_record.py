@@ -115,6 +115,7 @@ def test_a_base_with_one_changed_tensor_is_refused_everywhere(cli, capsys):
         pytest.param(lambda: DPO(precompute=True), PAIRS, None, "validate", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_look_at_a_checkpoint_does_not_make_it_the_reference(llama, objective, rows, lora, look):
     fit(module_of(llama, lora=lora, objective=objective()), rows)
     if look == "load":
@@ -218,6 +219,7 @@ def test_another_teacher_is_named_and_a_moved_one_is_not(llama, capsys):
 
 
 @pytest.mark.parametrize("is_released", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_checkpoint_is_scored_with_its_objective_under_its_own_step(cli, llama, is_released):
     pairs = tiny.write_jsonl("pairs.jsonl", PAIRS)
     fit(module_of(llama, objective=DPO(beta=0.7)), pairs, epochs=2, val=pairs, callbacks=[Checkpoints(keep=3)])

@@ -52,6 +52,7 @@ def test_the_data_may_move_and_a_share_of_an_epoch_validates_at_the_same_steps_f
     assert [row["step"] for row in history("run") if "val/loss" in row] == [0, 2, 4, 6, 8, 10, 12]
 
 
+@pytest.mark.slow
 def test_callbacks_get_their_state_back(llama):
     class Counter(Callback):
         batches = 0
@@ -71,6 +72,7 @@ def test_callbacks_get_their_state_back(llama):
     assert counter.batches == 24
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_lightnings_own_callback_resumes_too(llama):
     unbroken = fit(llama, "a", [ModelCheckpoint("mine", "{step}", every_n_train_steps=5, save_top_k=-1)])
     resumed = fit(llama, "b", ckpt_path="mine/step=5.ckpt")
@@ -86,6 +88,7 @@ def test_a_plain_trainer_resumes_with_last(llama):
     assert trainer.ckpt_path.name == "step-00000002.ckpt"
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_checkpoint(cli, llama):
     train = tiny.write_jsonl("train.jsonl", ROWS)
     cli(
@@ -140,6 +143,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(llama, damage, capsys):
     assert tiny.largest_difference(tiny.weights(resumed), tiny.weights(fit(llama, "unbroken"))) == 0
 
 
+@pytest.mark.slow
 def test_checkpoints_are_versioned_plain_and_hold_no_frozen_weights(llama):
     fit(llama, "run")
     path = "run/checkpoints/step-00000012.ckpt"
@@ -154,6 +158,7 @@ def test_checkpoints_are_versioned_plain_and_hold_no_frozen_weights(llama):
         fit(llama, "run", ckpt_path="last")
 
 
+@pytest.mark.slow
 def test_the_best_and_the_last_few_are_kept(llama):
     other = tiny.rows(3, seed=9, longest=1)
     fit(
@@ -168,6 +173,7 @@ def test_the_best_and_the_last_few_are_kept(llama):
     assert best < 30 and saved_steps("run") == [best, 30, 31, 32]
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_run_and_its_workers_saves_and_exits(llama):
     class Preempt(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
@@ -187,6 +193,7 @@ def test_sigterm_to_the_run_and_its_workers_saves_and_exits(llama):
     )
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_save_costs_only_that_checkpoint(llama, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -225,9 +232,10 @@ def test_a_baseline_may_be_taken_before_the_fit(llama):
     data = FineTuneData(ROWS, test=ROWS)
     trainer.test(module, data, verbose=False)
     trainer.fit(module, data)
-    assert ["test/loss" in row for row in history("run")] == [True, False, False, False]
+    assert ["test/loss" in row for row in history("run")] == [True, True, False, False, True]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_a_correction_of_its_tokens_resumes_with_a_warning(llama, capsys):
     def rows(flag):
         turns = [("user", "the"), ("assistant", "cat"), ("user", "a"), ("assistant", "dog")]

@@ -31,6 +31,7 @@ class NoteDtypes(Callback):
         Path("dtypes").write_text(" ".join({str(weight.dtype) for weight in module.parameters()}))
 
 
+@pytest.mark.slow
 def test_scoring_a_full_model_holds_no_masters(cli, options):
     options += ["--data.val=dev.jsonl", "--trainer.precision=bf16-mixed", '--model.freeze=["*norm*"]']
     options += [f"--trainer.callbacks={__name__}.NoteDtypes"]
@@ -61,6 +62,7 @@ def test_fit_test_and_predict(cli, options):
         "metrics.csv",
         "run.json",
         "checkpoints",
+        "scores",
         "model",
         "loss.png",
         "report.html",
@@ -75,14 +77,18 @@ def test_fit_test_and_predict(cli, options):
     again = ["-c", run / "config.yaml", "--model.pretrained", run / "model", "--trainer.default_root_dir", run]
     status, table, _ = cli("test", *again, "--data.test=dev.jsonl")
     assert status == 0
-    assert table.split()[:7] == ["set", "loss", "perplexity", "token_accuracy", "exact_match", "rouge_l", "dev"]
-    assert float(table.split()[7]) == pytest.approx(float(rows[2]["val/dev/loss"]), abs=1e-4)
+    header, *lines = (line.split() for line in table.splitlines())
+    assert header == ["set", "score", "rows", "value"]
+    assert [line[2] for line in lines] == ["loss", "perplexity", "token_accuracy", "exact_match", "rouge_l"]
+    *names, value, _, margin = lines[0]
+    assert names == ["test", "dev", "loss", "3"]
+    assert float(value) == pytest.approx(float(rows[2]["val/dev/loss"]), abs=float(margin) / 3)
     assert cli("predict", *again, "--data.predict=train.jsonl")[0] == 0
     assert [len(tiny.read_jsonl(run / "predictions" / f"{name}.jsonl")) for name in ("dev", "train")] == [3, 8]
 
     best = ["--ckpt_path=best", "--trainer.default_root_dir", run]
     _, best_table, _ = cli("validate", *best, "--data.val=dev.jsonl", "--trainer.precision=32-true")
-    assert best_table.split()[5] == table.split()[7]
+    assert best_table.splitlines()[1].split()[2:] == lines[0][2:]
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ def test_an_export_gives_the_trained_logits(cli, saved, family, options, merge):
     assert torch.allclose(reference.logits(loaded), trained, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_dtype_is_chosen(cli, llama):
     fit(llama, lora={})
     cli("export", "run", "out", "--merge", "--dtype=bfloat16")
@@ -50,6 +51,7 @@ def test_the_dtype_is_chosen(cli, llama):
     assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
 
 
+@pytest.mark.slow
 def test_a_moved_base_is_named_and_another_one_is_refused(cli, llama, saved):
     shutil.copytree(llama, "base")
     trained = fit("base", lora={})
@@ -62,6 +64,7 @@ def test_a_moved_base_is_named_and_another_one_is_refused(cli, llama, saved):
     assert "is not an empty folder" in cli("export", "run", "out")[2]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cannot_ask_for_code_to_be_run(cli, llama):
     fit(llama)
     path = "run/checkpoints/step-00000003.ckpt"
@@ -72,6 +75,7 @@ def test_a_checkpoint_cannot_ask_for_code_to_be_run(cli, llama):
     assert cli("export", path, "out")[0] == 0
 
 
+@pytest.mark.slow
 def test_load_from_checkpoint(llama):
     trained = fit(llama, lora={"r": 2})
     assert torch.equal(
@@ -92,7 +96,7 @@ def test_a_push_uploads_the_folder_with_a_model_card(llama):
     assert server.created.get("private") or server.created["visibility"] == "private"
     assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     card = server.files["README.md"].decode()
-    assert "library_name: peft" in card and "| a&#124;&#60;b&#62; | loss |" in card and llama not in card
+    assert "library_name: peft" in card and "| validation a&#124;&#60;b&#62; | loss |" in card and llama not in card
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ def test_a_recipes_callbacks_add_up_with_the_others(cli, line, expected):
 def test_a_flag_changes_the_callback_that_was_named_last(cli):
     line = "-c keep --trainer.callbacks.strength 7 --trainer.callbacks EWC --trainer.callbacks.strength 2"
     arguments = callbacks(cli, line)
-    assert (arguments["LwF"]["reference"], arguments["LwF"]["strength"], arguments["EWC"]["strength"]) == ("self", 7, 2)
+    assert arguments["LwF"]["reference"] == "self:questions"
+    assert (arguments["LwF"]["strength"], arguments["EWC"]["strength"]) == (7, 2)
 
 
 def test_among_a_users_files_the_later_list_wins_and_a_lost_guard_is_named(cli):
@@ -94,3 +95,11 @@ def test_a_bad_option_gets_one_line_with_its_cause(cli, llama, line, message):
 def test_chat_refuses_a_negative_temperature_before_it_looks_for_the_model(cli):
     status, _, messages = cli("chat", "./absent", "--temperature=-1")
     assert status == 2 and "temperature must be a number above 0" in messages
+
+
+@pytest.mark.parametrize(("option", "value"), [("server", "http://localhost:1"), ("epsilon_high", "0.3")])
+def test_null_unsets_an_option_of_the_objective(cli, option, value):
+    flags = [f"--model.objective.{option}={text}" for text in (value, "null")]
+    status, printed, messages = cli("fit", "-c", "grpo", *flags, "--print_config")
+    assert status == 0, messages
+    assert yaml.safe_load(printed)["model"]["init_args"]["objective"]["init_args"][option] is None

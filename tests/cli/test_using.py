@@ -42,6 +42,7 @@ def test_chat_answers_each_line_of_a_pipe_with_the_starting_model_beside_it(run,
     ]
 
 
+@pytest.mark.slow
 def test_an_adapters_start_is_its_base(llama, cli, monkeypatch, no_plots):
     tiny.trainer("run").fit(CausalLM(llama, lora={"r": 2}, optim={"lr": 0.1}), FineTuneData(tiny.rows(8)))
     outputs = []
@@ -52,6 +53,7 @@ def test_an_adapters_start_is_its_base(llama, cli, monkeypatch, no_plots):
     assert start != final and outputs[0] == f"[this model] {final}[at the start] {start}" * 2
 
 
+@pytest.mark.slow
 def test_calls_are_scored_and_a_file_of_predictions_trains_the_same_tokens(run, llama, cli):
     rows = [calling("sun"), calling("moon"), calling("sun"), calling("moon")]
     rows[3]["messages"][0]["content"] = SUN
@@ -80,7 +82,8 @@ def test_the_report_and_the_card_describe_the_run(run):
         sample["before"] != sample["prediction"] for sample in json.loads((run / "run.json").read_text())["samples"]
     )
     assert all(
-        phrase in card for phrase in ("pipeline(", "calls: 2", "built-in chat template", "| same | loss |", "0.01")
+        phrase in card
+        for phrase in ("pipeline(", "calls: 2", "built-in chat template", "| validation same | loss |", "0.01")
     )
 
 

@@ -39,6 +39,8 @@ def release(request, isolated_folder):
 
 def assert_same_history(folder, expected):
     for row, wanted in zip(history(folder), history(expected), strict=False):
+        # These releases counted a tie as a wrong pair, where it is half of one.
+        wanted = {name: value for name, value in wanted.items() if not name.endswith("reward_accuracy")}
         assert {name: row[name] for name in wanted} == pytest.approx(
             wanted, rel=1e-4, abs=1e-6
         ) or "epoch" not in wanted
@@ -83,6 +85,7 @@ def test_a_checkpoint_exports_and_loads(cli, release, run):
 
 @RELEASES
 @pytest.mark.parametrize(("run", "shown"), [("lora", "finished after 8 steps"), ("sequence", "1 of 1 tasks")])
+@pytest.mark.slow
 def test_a_run_is_reported(cli, release, run, shown):
     assert cli("report", run)[0] == 0
     assert shown in Path(run, "report.html").read_text(encoding="utf-8")
@@ -101,6 +104,7 @@ def test_a_sequence_takes_another_task_under_its_ewc_state(cli, release):
 
 
 @RELEASES
+@pytest.mark.slow
 def test_an_ewc_state_holds_the_next_run(release):
     def moved(strength):
         module = CausalLM("lora/model", optim={"lr": 0.01})
@@ -135,6 +139,9 @@ def test_public_names_keep_their_arguments_order_and_defaults(release):
         ("chat", "system tools compare raw_prompts max_new_tokens temperature quantize trust_remote_code allow_pickle"),
         ("plan", "device_memory json ckpt_path"),
         ("fit", "drift"),
+        ("export", "ckpt_path"),
+        ("compare", "json page"),
+        ("merge", "method weights density seed base dtype trust_remote_code allow_pickle"),
     ],
 )
 def test_commands_keep_their_flags(cli, command, flags):
@@ -175,4 +182,6 @@ def test_a_recipe_keeps_its_name_and_its_meaning(cli, recipe):
         status, output, messages = cli("fit", "-c", config, *required, "--print_config")
         assert status == 0, messages
         printed.append(yaml.safe_load(output))
+    if recipe.stem == "keep":  # it guards a chat model with other rows of the model's own, under the same options
+        printed[0]["trainer"]["callbacks"][0]["init_args"]["reference"] = "self:questions"
     assert printed[0] == printed[1]

@@ -108,12 +108,14 @@ def small_device(limit, in_backward):
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_memory_is_redone_with_the_same_result(llama, in_backward, capsys):
     module = fit(small_device(30, in_backward), accumulation=2)
     assert "Out of memory. The step starts again" in capsys.readouterr().err
     assert tiny.largest_difference(tiny.weights(module), plain_loop(llama)) < 1e-5
 
 
+@pytest.mark.slow
 def test_otherwise_the_error_names_what_would_help():
     with pytest.raises(
         torch.OutOfMemoryError, match=r"2.00 GiB. These take less.*checkpointing.*lora.*nf4.*max_length"
@@ -160,6 +162,7 @@ def test_the_heads_gradient_is_scaled_in_fp16_and_a_fused_optimizer_clips_the_un
 
 
 @pytest.mark.parametrize("pass_tokens", [None, 20])
+@pytest.mark.slow
 def test_what_a_subclass_does_to_the_loss_holds_for_every_pass(llama, pass_tokens):
     class Scaled(CausalLM):
         def training_step(self, batch, batch_idx):
@@ -194,6 +197,7 @@ def plan(cli):
     return run
 
 
+@pytest.mark.slow
 def test_plan_needs_no_weights_and_counts_what_each_recipe_keeps(plan):
     full = plan("--json", "--device_memory=80GB", "--trainer.devices=8", "--trainer.strategy=deepspeed_stage_3")
     assert full["fits"] and full["checkpoint_bytes"] == 12 * 8_030_261_248

@@ -70,6 +70,7 @@ def in_batches(rows, size):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_row_gets_the_answer_that_it_would_alone(saved, alone, passes, family, settings):
     stops, expected = alone(family, **settings)
     module = CausalLM(saved(family), generation={"max_new_tokens": LIMIT, "eos_token_id": stops, **settings})
@@ -85,6 +86,7 @@ def test_each_row_gets_the_answer_that_it_would_alone(saved, alone, passes, fami
     ],
 )
 @pytest.mark.parametrize("settings", [{}, {"min_new_tokens": 2}], ids=["continuous", "static"])
+@pytest.mark.slow
 def test_each_row_of_a_hybrid_gets_the_answer_that_it_would_alone(family, settings, passes):
     folder = architectures.save(family, "base")
     texts = [row["prompt"] for row in ROWS[:6]]

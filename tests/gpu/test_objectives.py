@@ -1,12 +1,12 @@
 """Every objective gives the CPU's update. To add one, add an entry to `CASES`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import pytest
 
 import lit_ft
-from lit_ft import DPO, GRPO, KTO, ORPO, CausalLM, Distill, FineTuneData, LwF, SimPO
+from lit_ft import DPO, GRPO, KTO, ORPO, CausalLM, Distill, FineTuneData, LwF, Recover, SimPO
 from tests import tiny
 from tests.gpu.test_runs import LORA, SGD, nothing_falls_back, runs  # noqa: F401
 from tests.objectives.best_of_two import BestOfTwo
@@ -40,6 +40,7 @@ class Case(NamedTuple):
     callbacks: Callable = list
     samples: bool = False
     """Whether it trains on the model's own samples, which are others after rounding to 16 bits."""
+    data: Mapping = {}
 
 
 CASES = {
@@ -50,6 +51,14 @@ CASES = {
     "KTO": Case(lambda teacher: KTO(), as_good_and_bad),
     "Distill": Case(Distill),
     "Distill, jsd": Case(lambda teacher: Distill(teacher, "jsd")),
+    "Distill, on-policy": Case(
+        lambda teacher: Distill(teacher, "reverse", on_policy=0.5, max_completion_length=6), samples=True
+    ),
+    "Recover": Case(
+        lambda teacher: Recover(teacher, max_completion_length=6, general_length=6),
+        samples=True,
+        data={"replay": tiny.rows(4), "replay_share": 0.3},
+    ),
     "keep": Case(lambda teacher: None, callbacks=lambda: [LwF(3, reference=tiny.rows(4), examples_per_step=1)]),
     "GRPO": Case(
         lambda teacher: GRPO(length_reward, num_generations=4, max_completion_length=10, beta=0.1),
@@ -66,7 +75,7 @@ def fit(runs, name, device, precision):  # noqa: F811
     module = CausalLM(runs.folder("llama"), lora=LORA, optim=SGD, objective=case.objective(runs.folder("qwen3")))
     module.engine.load_weights(runs.plain_update("llama", True)[0], "The start")
     trainer = tiny.trainer(accelerator=device, devices=1, precision=precision, callbacks=case.callbacks())
-    trainer.fit(module, FineTuneData(case.rows(runs.rows), batch_size=6, shuffle=False))
+    trainer.fit(module, FineTuneData(case.rows(runs.rows), batch_size=6, shuffle=False, **case.data))
     return tiny.weights(module)
 
 

@@ -17,7 +17,7 @@ def scores(*rows):
             row.tool_calls, target_calls = calls
             row.request = {"target_calls": target_calls, "tools": [{"name": "a"}, {"name": "b"}]}
         ranks[index % 2].update(row)
-    return StructuredScores.compute(ranks)
+    return {name: values.mean() for name, values in StructuredScores.measure(ranks).items()}
 
 
 def call(name, **arguments):

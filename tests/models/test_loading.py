@@ -51,6 +51,7 @@ def test_an_adapter_gives_the_trained_logits_in_plain_peft(saved, family, option
     assert not torch.allclose(reference.logits(reference.load(saved(family))), trained, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_an_exported_adapter_trains_on(llama):
     first = fit(llama, lora={"r": 4})
     second = CausalLM("run/model")
@@ -100,6 +101,7 @@ def test_an_undeclared_end_token_must_be_named_and_adds_no_row(llama):
     assert module.model.get_input_embeddings().num_embeddings == len(tiny.tokenizer())
 
 
+@pytest.mark.slow
 def test_the_builtin_template_is_exported_if_it_was_used(llama):
     fit(llama, folder="pairs")
     assert transformers.AutoTokenizer.from_pretrained("pairs/model").chat_template is None
@@ -112,6 +114,7 @@ def test_the_builtin_template_is_exported_if_it_was_used(llama):
 
 
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.slow
 def test_the_bases_stop_tokens_are_exported_and_its_temperature_is_not(llama, lora):
     shutil.copytree(llama, "base")
     Path("base/generation_config.json").write_text('{"temperature": 0.9, "eos_token_id": 7}')
@@ -121,6 +124,7 @@ def test_the_bases_stop_tokens_are_exported_and_its_temperature_is_not(llama, lo
 
 
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.slow
 def test_a_vision_tower_that_comes_with_the_model_is_left_alone(lora):
     text = {**tiny.FAMILIES["llama"], "head_dim": 8, "vocab_size": len(tiny.tokenizer())}
     vision = {
@@ -136,6 +140,7 @@ def test_a_vision_tower_that_comes_with_the_model_is_left_alone(lora):
     assert module.engine.trainable() and all("language_model" in name for name in module.engine.trainable())
 
 
+@pytest.mark.slow
 def test_pickled_weights_are_read_only_when_asked(llama):
     shutil.copytree(llama, "old", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(tiny.model().state_dict(), "old/pytorch_model.bin")

@@ -81,6 +81,7 @@ def export(merge, **options):
 
 
 @pytest.mark.parametrize(("family", "merge"), CASES)
+@pytest.mark.slow
 def test_a_whole_export_has_the_bases_tensors_and_the_trained_logits(family, merge):
     auto_class = save_base(family)
     trained = export(merge)

@@ -105,6 +105,7 @@ def test_resume_and_merge(wide, quantize, tolerance, cli):
     assert (reference.logits(reference.load("merged")) - reference.logits(resumed.model)).abs().max() < tolerance
 
 
+@pytest.mark.slow
 def test_a_base_that_is_stored_quantized_follows_the_same_rules(wide, cli):
     CausalLM(wide, quantize="nf4").model.save_pretrained("stored")
     tiny.tokenizer().save_pretrained("stored")

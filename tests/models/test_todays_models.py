@@ -143,6 +143,7 @@ def test_an_adapter_that_peft_made_after_a_resize_trains_on_and_exports(family, 
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.slow
 def test_template_tokens_that_the_base_never_learnt_are_trained(family, cli, capsys):
     tokenizer = with_template("qwen2_5")
     model = tiny.model(family, vocab_size=len(tokenizer) + 2)

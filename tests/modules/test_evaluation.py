@@ -57,6 +57,7 @@ class Length(TextMetric):
         return len(target)
 
 
+@pytest.mark.slow
 def test_a_learnt_answer_is_an_exact_match_and_the_model_stops(llama):
     rows = [{"prompt": "the sun is", "completion": " red"}, {"prompt": "the moon is", "completion": " very blue"}]
     tested = [rows[0], {**rows[1], "completion": " not blue"}]
@@ -122,6 +123,7 @@ def test_a_prompt_beyond_the_context_gets_no_answer_and_fails_no_other(saved):
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.slow
 def test_sampled_answers_follow_the_distribution_and_depend_on_the_seed_and_the_row_alone(saved, family, monkeypatch):
     def answers(rows, size, **settings):
         module = CausalLM(saved(family), generation={"do_sample": True, "top_k": 3, "temperature": 0.1, **settings})

@@ -164,6 +164,7 @@ def test_checkpointing_repeats_each_blocks_forward_pass():
 
 
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.slow
 def test_bf16_keeps_fp32_masters_and_follows_the_fp32_run(llama, lora):
     start = tiny.weights(fit(llama, lora=lora, optim={**SGD, "lr": 0.0}))
     runs = [fit(llama, lora=lora, trainer={"precision": precision}) for precision in ("32-true", "bf16-mixed")]

@@ -154,6 +154,7 @@ def test_a_plain_module_trains_on_text_and_answers_greedily():
     [f"--model.config={json.dumps(CONFIGS['mamba'])}", "--model.pretrained={class_path: tests.own_model.Own}"],
     ids=["config", "class"],
 )
+@pytest.mark.slow
 def test_the_commands_train_it_and_fill_in_from_its_checkpoint(cli, model):
     write_families("set")
     Path("ask.fa").write_text(">a\nMK??V\n")

@@ -26,6 +26,7 @@ def plain_weights(folder, rows=ROWS, **options):
 
 
 @pytest.mark.parametrize("pass_tokens", [None, 20])
+@pytest.mark.slow
 def test_a_subclass_may_scale_the_loss_add_a_term_and_log(llama, pass_tokens):
     class Own(CausalLM):
         def training_step(self, batch, batch_idx):
@@ -89,6 +90,7 @@ def loader(rows=ROWS, side="right", batch_size=2, **options):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.slow
 def test_an_own_loader_gives_the_plain_loops_weights(llama, side, capsys):
     module = CausalLM(llama, optim=SGD)
     tiny.trainer("run", accumulate_grad_batches=3).fit(module, loader(ROWS[:9], side), loader(ROWS[:3]))
@@ -96,6 +98,7 @@ def test_an_own_loader_gives_the_plain_loops_weights(llama, side, capsys):
     assert "With a FineTuneData you would also get" in capsys.readouterr().err and "val/loss" in history("run")[-1]
 
 
+@pytest.mark.slow
 def test_an_own_data_module_that_shuffles_resumes_exactly(llama):
     class Own(LightningDataModule):
         def setup(self, stage):

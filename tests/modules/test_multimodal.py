@@ -192,6 +192,7 @@ def test_a_composed_model_exports_as_a_standard_llava(saved, family, options):
     assert Path("run/report.html").read_text().count("data:image/jpeg") == 3
 
 
+@pytest.mark.slow
 def test_ewc_and_lwf_work_on_images(no_plots):
     module = native("llava")
     fit(module, "run", callbacks=[EWC(1, reference=ROWS[:3], labels="empirical", decay=0), LwF()])

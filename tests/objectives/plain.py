@@ -44,6 +44,14 @@ def kto(model, start, rows):
     return torch.stack(losses).mean()
 
 
+def divergences(name, logits, teacher_logits, heat=1.0, beta=0.5):
+    """Return the divergence at each position, times the square of the temperature."""
+    q, p = (logits / heat).softmax(-1), (teacher_logits.detach() / heat).softmax(-1)
+    m = beta * p + (1 - beta) * q
+    pairs = {"forward": [(1, p, q)], "reverse": [(1, q, p)], "jsd": [(beta, p, m), (1 - beta, q, m)]}[name]
+    return heat**2 * sum(share * (a * (a / b).log()).sum(-1) for share, a, b in pairs)
+
+
 def distill(divergence, model, teacher, rows, heat=2.0, weight=0.7):
     total, tokens = 0, 0
     for row in rows:
@@ -51,10 +59,7 @@ def distill(divergence, model, teacher, rows, heat=2.0, weight=0.7):
         trained, size = labels[0, 1:] != -100, model.config.vocab_size
         logits = model(input_ids=ids).logits[0, :-1][trained]
         wanted = teacher(input_ids=ids).logits[0, :-1][trained]
-        q, p = (logits / heat).softmax(-1), (wanted[:, :size].detach() / heat).softmax(-1)
-        m = (p + q) / 2
-        pairs = {"forward": [(1, p, q)], "reverse": [(1, q, p)], "jsd": [(0.5, p, m), (0.5, q, m)]}[divergence]
-        total += weight * heat**2 * sum(share * (a * (a / b).log()).sum() for share, a, b in pairs)
+        total += weight * divergences(divergence, logits, wanted[:, :size], heat).sum()
         total += (1 - weight) * torch.nn.functional.cross_entropy(logits, labels[0, 1:][trained], reduction="sum")
         tokens += int(trained.sum())
     return total / tokens

@@ -21,6 +21,7 @@ SGD = {"name": "sgd", "lr": 0.1, "schedule": "constant"}
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_objective_over_pairs_equals_the_plain_loop_however_a_step_is_divided(saved, family, accumulation, options):
     plain, expected = reference.load(saved(family)), []
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)

@@ -51,6 +51,7 @@ def test_worked_values(objective, expected):
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.slow
 def test_a_run_equals_the_plain_loop_however_a_step_is_divided(llama, name):
     rows, model = verdicts(8) if name == "kto" else pairs(8), reference.load(llama)
     start, lr = copy.deepcopy(model), 0.002 if name == "ipo" else 0.05
@@ -89,6 +90,7 @@ def test_dpo_gives_trls_update(llama, loss_type):
     assert tiny.update_error(start, tiny.weights(module), reference.trained(model)) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_adapter_that_the_fit_found(llama):
     tiny.trainer("first").fit(CausalLM(llama, lora={"r": 2}, optim={"lr": 0.05}, **SHORT), FineTuneData(tiny.rows(8)))
     model = reference.load("first/model")
@@ -179,6 +181,7 @@ def test_a_cut_that_leaves_two_answers_equal_is_reported(llama):
     )
 
 
+@pytest.mark.slow
 def test_pairs_may_have_images(tmp_path):
     folder, rows = tiny_vision.save("llava", tmp_path / "llava"), tiny_vision.rows(4)
     rows = [
@@ -214,6 +217,7 @@ def test_each_recipe_runs_and_its_checkpoint_exports(llama, cli, name):
     assert ("rejected" in cli("preview", *options)[1]) == (name != "distill")
 
 
+@pytest.mark.slow
 def test_a_resumed_second_fit_has_its_own_reference_and_a_precomputed_one_serves_the_test(llama):
     def script(prefix, *more):
         module = CausalLM(llama, objective=DPO(precompute=True), optim=SGD, **SHORT)

@@ -93,6 +93,7 @@ def test_training_on_samples_equals_the_plain_loop_on_the_same_samples(llama):
     ],
     ids=["padded_passes", "one_by_one", "workers", "streaming", "own_loader"],
 )
+@pytest.mark.slow
 def test_the_samples_and_weights_are_the_same_however_a_step_is_loaded_and_divided(llama, accumulation, options, data):
     two_steps = {"max_steps": 2}
     expected = fit(llama, BestOfTwo(), trainer=two_steps)
@@ -100,6 +101,7 @@ def test_the_samples_and_weights_are_the_same_however_a_step_is_loaded_and_divid
     assert tiny.update_error(reference.trained(reference.load(llama)), weights, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_replay_and_reference_data_is_the_unbroken_one(llama):
     def run(folder, *callbacks):
         callbacks = [Checkpoints(every_steps=1), LwF(reference=tiny.rows(3, seed=2)), *callbacks]
@@ -114,6 +116,7 @@ def test_a_resumed_run_with_replay_and_reference_data_is_the_unbroken_one(llama)
     assert max(row["train/lwf"] for row in history("unbroken")[1:]) > 0
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_memory_is_not_sampled_again(llama, capsys):
     objective = Recorded()
     model = limit_memory(reference.load(llama), tokens=30, in_backward=True)
@@ -194,6 +197,7 @@ def test_a_total_with_a_built_in_name_and_a_result_that_is_no_groups_are_refused
         fit(llama, Prepared(lambda groups, context: [sequence for [sequence] in groups]))
 
 
+@pytest.mark.slow
 def test_kto_has_its_baseline_on_streaming_data(llama):
     rows = verdicts(6)
     model = reference.load(llama)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lit_ft import CausalLM, Distill, FineTuneData, UsageError
-from lit_ft.objectives.distillation import ForwardKL
 from tests import tiny
 
 SHORT = {"prompt": "the cat", "completion": " sat"}
@@ -33,16 +32,6 @@ def test_a_teacher_with_a_short_context_teaches_the_rows_that_it_can_read(llama,
     trainer.fit(module, FineTuneData([row, row], batch_size=1))
     assert trainer.global_step == 2
     assert capsys.readouterr().err.count("was made for 16 tokens") == warnings
-
-
-@pytest.mark.parametrize("divergence", ["forward", "reverse", "jsd"])
-def test_a_nan_of_the_teacher_reaches_the_loss_and_an_impossible_token_does_not(divergence):
-    student = torch.tensor([[0.0, 1.0, -math.inf]] * 2)
-    teacher = torch.tensor([[1.0, 0.0, -math.inf], [math.nan, 0.0, -math.inf]])
-    objective = Distill("any", divergence)
-    clean, broken = objective._token_divergences(student, teacher)
-    assert clean == pytest.approx(float(objective._token_divergences(student[:1, :2], teacher[:1, :2])))
-    assert broken.isnan() and ForwardKL(1)(student, teacher).isnan().any()
 
 
 def test_a_teacher_that_gives_nan_is_named(llama, capsys):

@@ -44,6 +44,7 @@ def split(model):
 
 
 @pytest.mark.parametrize("in_bf16", [True, False])
+@pytest.mark.slow
 def test_muon_equals_torchs_muon_beside_adamw(llama, in_bf16, monkeypatch):
     monkeypatch.setattr("lit_ft.optim.muon.has_native_bf16", lambda device: in_bf16)
     plain = reference.load(llama)
@@ -65,6 +66,7 @@ def test_lora_plus_equals_pefts_optimizer(llama):
 
 
 @pytest.mark.parametrize("name", ["galore", "galore_adafactor"])
+@pytest.mark.slow
 def test_galore_equals_its_authors_package(llama, name):
     galore_torch = pytest.importorskip("galore_torch")
     plain = reference.load(llama)
@@ -114,6 +116,7 @@ def test_an_optimizer_takes_its_own_arguments(llama, optim, make):
         ({"name": "muon"}, {"in_backward": True}),
     ],
 )
+@pytest.mark.slow
 def test_a_step_in_backward_equals_the_ordinary_step_and_holds_few_gradients(saved, ordinary, in_backward):
     model = reference.load(saved("qwen3"), attn_implementation="sdpa")  # with a tied head
     held = []
@@ -133,6 +136,7 @@ def test_a_step_in_backward_skips_what_is_not_finite(llama):
 
 
 @pytest.mark.parametrize("name", ["adamw_8bit", "paged_adamw_8bit", "galore_8bit"])
+@pytest.mark.slow
 def test_8bit_optimizers_keep_32_bits_for_the_embeddings(tmp_path, name):
     pytest.importorskip("bitsandbytes")
     wide = tiny.save("llama", tmp_path / "wide", hidden_size=128, intermediate_size=128)

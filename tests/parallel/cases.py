@@ -35,13 +35,15 @@ from lit_ft import (
     MultimodalLM,
     PredictionWriter,
     ProteinData,
+    Recover,
+    SequenceClassifier,
     UsageError,
     run_sequence,
 )
 from lit_ft.checkpoints import checkpointer
 from lit_ft.reporting import report
 from lit_ft.training import export
-from tests import tiny, tiny_vision
+from tests import tiny, tiny_classifier, tiny_vision
 from tests.callbacks.test_early_stop import Poison, Scripted
 from tests.modules.test_lightning import loader
 from tests.objectives.best_of_two import BestOfTwo
@@ -74,6 +76,8 @@ class Setting:
         ranks = 1 if self.strategy is None or alone else 2 * nodes
         options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **case.trainer}
         options.update(accelerator=self.device, devices=1)
+        if case.run is not fit_test_and_predict:  # CI has no time for a test within every fit
+            options["limit_test_batches"] = 0
         if ranks > 1:
             options.update(strategy=case.strategy(self.strategy), devices=2, num_nodes=nodes)
         module, data = case.make(
@@ -101,8 +105,35 @@ def preferences(folder, options, batch_size):
     return text(folder, options, batch_size, rows=pairs(17))
 
 
+def classified(folder, options, batch_size):
+    """The rows have a class that the model's head lacks."""
+    rows = [*tiny_classifier.rows(16), {"text": "the moon", "label": "moon"}]
+    return text(folder, {**options, "generation": None}, batch_size, SequenceClassifier, rows)
+
+
+def ranked(folder, options, batch_size):
+    return text(folder, {**options, "generation": None}, batch_size, SequenceClassifier, pairs(17))
+
+
+def judged(folder, options, batch_size):
+    """Of the validation set, one rank gets no prompt, and must still run the reward model."""
+    module = CausalLM(folder, objective=grpo(str(folder.with_name("reward"))), **options)
+    return module, FineTuneData(ROWS[:5], ROWS[:1], batch_size=batch_size)
+
+
 def distilled(folder, options, batch_size):
     return text(folder, {**options, "objective": Distill(folder.with_name("qwen3"), "jsd")}, batch_size)
+
+
+def distilled_on_samples(folder, options, batch_size):
+    objective = Distill(folder.with_name("qwen3"), "reverse", on_policy=0.3, max_completion_length=3)
+    return text(folder, {**options, "objective": objective}, batch_size)
+
+
+def recovered(folder, options, batch_size):
+    """In the short step, one rank has nothing for either teacher. Of the validation set, one gets no prompt."""
+    module = CausalLM(folder, objective=Recover(max_completion_length=2, general_length=3), **options)
+    return module, FineTuneData(ROWS[:7], ROWS[:1], replay="self:questions", replay_share=0.25, batch_size=batch_size)
 
 
 def own_loader(folder, options, batch_size):
@@ -272,6 +303,12 @@ CASES = {
     "own_objective": Case({**FULL, "objective": Ranking(), "pass_tokens": 40}, resume, make=preferences),
     "sampled": Case({**FULL, "objective": BestOfTwo(), "pass_tokens": 40}, resume),
     "grpo": Case({**FULL, "objective": grpo(scale_rewards="batch"), "pass_tokens": 40}, resume),
+    "classifier": Case(LORA, fit_test_and_predict, "classes", classified),
+    "encoder": Case({"optim": ADAMW}, family="distilbert", make=classified),
+    "reward_model": Case(
+        {**FULL, "pass_tokens": 40}, resume, "reward", ranked, callbacks=lambda ranks: [EWC(examples=3)]
+    ),
+    "grpo_judged": Case({"optim": ADAMW}, make=judged),
     "grpo_iterated": Case(
         {**LORA, "objective": grpo(num_iterations=2, beta=0.1, temperature=0.8)}, resume, trainer={"max_steps": 5}
     ),
@@ -297,6 +334,11 @@ CASES = {
     "dpo_precomputed": Case({**LORA, "objective": DPO(precompute=True)}, make=preferences),
     "kto": Case({**LORA, "objective": KTO(), "pass_tokens": 10}, make=partial(text, rows=verdicts(17))),
     "distill": Case({**FULL, "pass_tokens": 40}, make=distilled),
+    "on_policy": Case({**FULL, "pass_tokens": 40}, resume, make=distilled_on_samples, trainer={"max_steps": 5}),
+    "recover": Case({"optim": ADAMW}, family="chat_adapter", make=recovered, callbacks=lambda ranks: [Drift()]),
+    "openings": Case(
+        LORA, family="chat", trainer={"max_epochs": 1}, callbacks=lambda ranks: [LwF(reference="self:questions")]
+    ),
     "own_text": Case(LORA, callbacks=lambda ranks: [LwF(reference="self"), Drift()]),
     "lr_find": Case(
         {"optim": {"name": "sgd", "args": {"momentum": 0.9}}},
@@ -399,6 +441,7 @@ ON_TWO_NODES = {
     **relay("qlora_fsdp", QLORA, None, "fsdp"),
     **relay("qlora_hsdp", QLORA, "qlora_fsdp", "hsdp", on_ranks=SHARING),
     **relay("all_share", SINKS, None, "fsdp", family="gpt_oss", on_ranks={"sequence_parallel": 4}),
+    **relay("shared_rewards", FULL, None, "fsdp", family="reward", make=ranked, on_ranks=SHARING),
     **relay("shared_pairs", {**FULL, "objective": Ranking()}, None, "ddp", make=preferences, on_ranks=SHARING),
 }
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from lit_ft.checkpoints import checkpoint_file, parts
 from lit_ft.parallel import StoredTensor
-from tests import tiny, tiny_vision
+from tests import tiny, tiny_classifier, tiny_vision
 from tests.data.test_protein import write_families
 from tests.objectives.grpo import caller
 from tests.parallel.cases import CASES, ON_TWO_NODES, STRATEGIES, Setting
@@ -24,13 +25,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("matrix"), pytest.mark.u
 ALL_CASES = CASES | ON_TWO_NODES
 EXACT = 1e-5
 """The tolerance of a run in fp32, where only the order of sums differs."""
+FRACTION = re.compile(r"(?<=: )-?\d+\.\d+(?:e-\d+)?")
+"""Matches a probability or a reward in a file of predictions."""
 
 # The whole matrix doesn't fit CI's time. ZeRO 1 runs the same code of ours as ZeRO 2, and ZeRO 3 is slow on a CPU.
-UNDER_ZERO_1 = {"full", "lora", "passes", "grpo", "bf16", "offload", "resume_full", "skipped_step", "ewc_full"}
-UNDER_ZERO_3 = UNDER_ZERO_1 | {"tied_checkpointed", "experts", "hybrid", "dpo", "distill", "images_lora", "grpo_tools"}
+UNDER_ZERO_1 = {"full", "lora", "passes", "bf16", "resume_full", "reward_model"}
+UNDER_ZERO_3 = UNDER_ZERO_1 | {
+    *("grpo", "offload", "ewc_full", "tied_checkpointed", "experts"),
+    *("dpo", "images_lora"),
+}
+NOT_UNDER_ZERO_2 = {
+    *("grpo_guarded", "dpo_precomputed", "recover", "images", "composed"),
+    *("classifier", "encoder", "grpo_judged", "ewc_experts", "lwf_full", "by_class_path"),
+    *("from_scratch", "added_tokens", "padded", "galore_adafactor", "paged_adamw_8bit"),
+}
+"""The cases that `fsdp` runs, and whose use of ZeRO is like another's."""
 UNDER_DDP_ALONE = {
     *("resume_lora", "ewc_lora", "lwf_lora", "lora_checkpointed", "continual_bf16", "images_continual"),
-    *("sampled", "own_objective", "streaming", "validation_by_the_clock", "sgd"),
+    *("sampled", "on_policy", "openings", "own_objective", "streaming", "validation_by_the_clock", "sgd"),
+    *("grpo_iterated", "grpo_tools", "passes_lora", "kto", "own_text"),
 }
 """The cases whose use of shards another case repeats."""
 
@@ -42,6 +55,8 @@ def is_run(strategy, name):
         return False
     if os.environ.get("WHOLE_MATRIX") or strategy == "ddp" or strategy in case.refused_by:
         return True
+    if strategy == "deepspeed_stage_2" and name in NOT_UNDER_ZERO_2:
+        return False
     by_stage = {"deepspeed_stage_1": UNDER_ZERO_1, "deepspeed_stage_3": UNDER_ZERO_3}
     return name in by_stage.get(strategy, CASES.keys() - UNDER_DDP_ALONE)
 
@@ -49,10 +64,15 @@ def is_run(strategy, name):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
-    for family in {case.family for case in ALL_CASES.values()} - {"wide", "caller"}:
+    made_below = {"wide", "caller", "chat", "chat_adapter", "classes", "reward", "distilbert"}
+    for family in {case.family for case in ALL_CASES.values()} - made_below:
         (tiny if family in tiny.FAMILIES else tiny_vision).save(family, root / family)
     tiny.save("llama", root / "wide", intermediate_size=512)  # large enough for fused blocks
+    tiny_classifier.save_with_head(root / "llama", root / "classes")
+    tiny_classifier.save_with_head(root / "llama", root / "reward", "reward")
+    tiny_classifier.save_encoder("distilbert", root / "distilbert")
     caller.save(root / "caller")
+    tiny.save_adapter(tiny.save_chat_model(root / "chat"), root / "chat_adapter")
     tiny_vision.save_encoder(root / "encoder")
     write_families(root / "proteins")
     (root / "ask.fa").write_text(">a\nMKLV\n>b\nM??V\n>c\nMKL?\n>d\n?K??\n")
@@ -110,6 +130,14 @@ def optimizer_tensors(checkpoint):
     return {f"{name}/{key}": torch.as_tensor(value) for name, state in states.items() for key, value in state.items()}
 
 
+def fractions_in(text):
+    return [float(fraction) for fraction in FRACTION.findall(text)]
+
+
+def predictions_in(run):
+    return {path.relative_to(run): path.read_text() for path in run.glob("predictions/**/*.jsonl")}
+
+
 def shapes_of(tensors):
     return {name: tensor.shape for name, tensor in tensors.items()}
 
@@ -124,8 +152,11 @@ def assert_same_run(folder, expected, tolerance=EXACT):
     if (expected / "ewc.safetensors").exists():
         states = [load_file(run / "ewc.safetensors") for run in (folder, expected)]
         assert tiny.largest_difference(*states) < tolerance * max(1, *(value.max() for value in states[1].values()))
-    dumps = [{path.name: path.read_text() for path in Path(run).glob("predictions/*")} for run in (folder, expected)]
-    assert dumps[0] == dumps[1]
+    dumps = [predictions_in(Path(run)) for run in (folder, expected)]
+    assert dumps[0].keys() == dumps[1].keys()
+    for name, text in dumps[1].items():
+        assert FRACTION.sub("", dumps[0][name]) == FRACTION.sub("", text)
+        assert fractions_in(dumps[0][name]) == pytest.approx(fractions_in(text), abs=10 * tolerance)
 
 
 @pytest.mark.parametrize(

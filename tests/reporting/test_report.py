@@ -31,6 +31,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_and_the_report_needs_no_other_file(llama):
     rows = [{"id": SCRIPT, "prompt": f"P{SCRIPT}", "completion": f"C{SCRIPT}", SCRIPT: 1}]
     fit(llama, "run", data={"train": {SCRIPT: [*rows, {"text": ""}]}, "val": {SCRIPT: rows}, "bad_rows": "skip"})
@@ -47,6 +48,7 @@ def test_users_text_stays_text_and_the_report_needs_no_other_file(llama):
     assert f"val/{SCRIPT}/loss" in history("run")[0]
 
 
+@pytest.mark.slow
 def test_a_killed_run_has_a_report(llama, cli):
     with pytest.raises(Killed):
         fit(llama, "run", [KillAt(6)])
@@ -72,6 +74,7 @@ def test_a_plain_trainer_is_enough(llama, cli, capsys):
     assert Path("again/model/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_lightning_logger_gets_the_same_figures_at_the_same_steps(llama, no_plots):
     fit(llama, "run", logger=CSVLogger("logs", version=0), log_every_n_steps=1)
     logged = History.from_run_folder(Path("logs/lightning_logs/version_0")).records

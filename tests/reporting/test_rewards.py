@@ -42,7 +42,7 @@ def test_the_summary_speaks_of_the_reward_and_not_of_the_loss():
 
 def test_a_large_reward_that_dips_is_no_divergence():
     text = summary_of(history_of([100, 96], [0, 0], val=(100, 96)))
-    assert "held reward" in text and "diverged" not in text and "loss" not in text
+    assert "held  reward" in text and "diverged" not in text and "loss" not in text
 
 
 def test_logits_that_are_not_finite_are_a_divergence():
@@ -54,7 +54,7 @@ def test_logits_that_are_not_finite_are_a_divergence():
 def test_steps_that_a_restart_undid_dont_count():
     history = history_of([0.1, 0.2, -9, -9, 0.7], [0, 0, 1, 1, 0])
     history.records[-1]["step"] = 2
-    assert summary.findings({}, history) == [
+    assert summary.findings(Path(), {}, history, []) == [
         "The training reward went from 0.1 to 0.7, between the first step and the last."
     ]
 

@@ -62,6 +62,7 @@ def test_a_dense_gemma_4_trains():
     assert tiny.largest_difference(start, tiny.weights(module)) > 0
 
 
+@pytest.mark.slow
 def test_plan_allocates_no_experts_however_large_they_are():
     architectures.config("mixtral", intermediate_size=2**40).save_pretrained("huge")
     assert figures("huge")["device_bytes"]["weights"] > 2**50

@@ -107,6 +107,8 @@ def test_the_command_writes_the_scores_and_a_report_in_which_names_stay_text(cli
 @pytest.mark.slow
 def test_generated_replay_keeps_no_example(llama, no_plots):
     tasks = [tiny.write_task(name, seed, 40) for seed, name in enumerate("ab")]
+    real_rows = [{**row, "prompt": f"{row['prompt']} dog and"} for row in tiny.read_jsonl("a/train.jsonl")]
+    tiny.write_jsonl("a/train.jsonl", real_rows)
     data = FineTuneData(replay_source="generated", replay_share=0.25, replay_memory=20)
     model = CausalLM(llama, optim={"lr": 0.01}, generation={"max_new_tokens": 1})
     run_sequence(model, data, tasks, default_root_dir="run", accelerator="cpu", enable_progress_bar=False)
@@ -115,6 +117,53 @@ def test_generated_replay_keeps_no_example(llama, no_plots):
     prompts = [tokenizer.decode(row["input_ids"][1 : row["labels"].count(-100)]) for row in rows]
     assert len(set(prompts)) >= 10 and not {row["prompt"] for row in tiny.read_jsonl("a/train.jsonl")} & {*prompts}
     assert sum(set(prompt.split()) <= set(tiny.WORDS) for prompt in prompts) > len(prompts) / 2
-    sets = json.loads(Path("run/tasks/2-b/run.json").read_text())["data"]
-    assert [data_set["rows"] for data_set in sets if data_set["stage"] == "replay"] == [len(rows)]
+    assert all(prompt.endswith(" dog and") for prompt in prompts)
     assert not Path("run/tasks/1-a/prompt_writer").exists()
+
+
+def run_on_generated_rows(llama, tasks, folder, *callbacks):
+    """Run a sequence, and write its first task's generated rows, so that extending it trains no prompt writer."""
+    rows = [{"input_ids": [1, 5 + number, 9, 2], "labels": [-100, -100, 9, 2]} for number in range(5)]
+    options = {"default_root_dir": folder, "accelerator": "cpu", "enable_progress_bar": False}
+    model = CausalLM(llama, lora={"r": 2}, optim={"lr": 0.03}, generation={"max_new_tokens": 1})
+    data = FineTuneData(replay_source="generated", replay_share=0.5, batch_size=3)
+    run_sequence(model, data, tasks, callbacks=list(callbacks), **options)
+    tiny.write_jsonl(Path(folder, "tasks/1-a/generated.jsonl"), rows)
+
+
+@pytest.mark.slow
+def test_generated_rows_are_distilled_on_through_a_resume(llama, tasks, cli, no_plots):
+    run_on_generated_rows(llama, tasks[:1], "run", Checkpoints(every_steps=1))
+    with pytest.raises(Killed):
+        run_on_generated_rows(llama, tasks[:2], "run", Checkpoints(every_steps=1), KillIn("2-b"))
+    run_on_generated_rows(llama, tasks[:2], "run", Checkpoints(every_steps=1))
+
+    model = CausalLM("run/tasks/1-a/model", lora={"r": 2}, optim={"lr": 0.03})
+    lwf = LwF(strength=1, temperature=4, reference="run/tasks/1-a/generated.jsonl", examples_per_step=3)
+    tiny.trainer("by_hand", callbacks=[lwf]).fit(model, FineTuneData("b/train.jsonl", batch_size=3))
+    assert any(row.get("train/replay") for row in history("run/tasks/2-b"))
+    assert tiny.largest_difference(tiny.exported("run"), tiny.exported("by_hand")) < 1e-6
+
+    assert cli("fit", "-c", "run/tasks/2-b/config.yaml", "--trainer.default_root_dir=again")[0] == 0
+    assert tiny.largest_difference(tiny.exported("run"), tiny.exported("again")) < 1e-6
+
+
+@pytest.mark.slow
+def test_generated_rows_go_beside_the_users_own_lwf(llama, tasks, no_plots):
+    for count in (1, 2):
+        run_on_generated_rows(llama, tasks[:count], "run", LwF(reference="c/train.jsonl"))
+    [*_, last_step] = (row for row in history("run/tasks/2-b") if "train/loss" in row)
+    assert 0 < last_step["train/replay"] != last_step["train/lwf"] > 0
+
+
+@pytest.mark.slow
+def test_a_sequence_that_began_with_generated_labels_goes_on_with_them(llama, tasks, no_plots):
+    run_on_generated_rows(llama, tasks[:1], "run")
+    path = Path("run/sequence.json")
+    as_released = {key: value for key, value in json.loads(path.read_text()).items() if key != "generated_labels"}
+    path.write_text(json.dumps(as_released))
+    run_on_generated_rows(llama, tasks[:2], "run")
+
+    sets = json.loads(Path("run/tasks/2-b/run.json").read_text())["data"]
+    assert [data_set["rows"] for data_set in sets if data_set["stage"] == "replay"] == [5]
+    assert json.loads(path.read_text())["generated_labels"]

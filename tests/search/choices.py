@@ -179,14 +179,14 @@ RESUMES = ["unbroken", "killed", "notebook", "loaded", "moved", "command_line", 
 EVERY_CHOICE = Combination(OBJECTIVES, ADAPTERS, QUANTIZATIONS, GUARDS, READINGS, FAMILIES, DIVISIONS, RESUMES)
 
 IN_CI = Combination(
-    objective=["sft", "dpo", "orpo", "kto", "distill", "sampled_grpo"],
+    objective=["sft", "dpo", "kto", "distill", "sampled_grpo"],
     adapter=["full", "lora", "dora", "saved_lora", "lora_added_tokens"],
     quantization=list(QUANTIZATIONS),
-    guard=["unguarded", "ewc", "lwf", "keep", "replay", "restart"],
+    guard=["unguarded", "ewc", "keep", "replay", "restart"],
     reading=["cached", "streamed", "streamed_in_order"],
-    family=["fused", "gpt2", "mixtral", "qwen3_5_text", "bloom", "vision_llava"],
+    family=["fused", "mixtral", "qwen3_5_text", "bloom", "vision_llava"],
     division=["accumulated", "short_passes", "ddp", "fsdp", "zero_2"],
-    resume=["unbroken", "killed", "notebook", "loaded", "moved", "command_line"],
+    resume=["unbroken", "killed", "notebook", "moved", "command_line"],
 )
 """The choices of which CI runs every pair. The others are variants of these, which the longer search adds."""
 

@@ -12,6 +12,7 @@ CELLS = [
     "alone/lora/grpo/split",
     "ddp/sgd/plain/accumulated",
     "fsdp/qlora/teacher/split",
+    "fsdp/lora/plain/split",
 ]
 
 pytestmark = [

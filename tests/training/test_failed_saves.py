@@ -28,6 +28,7 @@ def fail_saves(monkeypatch, step, times):
 
 
 @pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.slow
 def test_the_end_of_a_fit_tries_a_failed_save_again(llama, monkeypatch, in_background):
     if in_background:
         monkeypatch.setitem(checkpointer.ONE_FILE_BYTES, "replicated", 0)
@@ -37,6 +38,7 @@ def test_the_end_of_a_fit_tries_a_failed_save_again(llama, monkeypatch, in_backg
     assert saved_steps("run")[-1] == checkpoints.best_step == 4
 
 
+@pytest.mark.slow
 def test_an_earlier_step_is_exported_only_by_name(llama, monkeypatch, cli):
     fail_saves(monkeypatch, step=4, times=2)
     fit(llama, "run", [Checkpoints(every_steps=3)], max_epochs=1)
@@ -54,5 +56,5 @@ def test_an_unfinished_run_exports_its_newest_checkpoint_and_says_so(llama, cli)
 
 def test_a_run_that_exported_step_0_is_not_judged_by_its_later_losses():
     history = History("step,epoch,train/loss\n1,0,2\n2,0,90\n")
-    assert summary.findings({"exported_step": None}, history)
-    assert not summary.findings({"exported_step": 0}, history)
+    assert summary.findings(Path(), {"exported_step": None}, history, [])
+    assert not summary.findings(Path(), {"exported_step": 0}, history, [])

@@ -72,6 +72,7 @@ def test_the_trainer_then_serves_another_module(llama):
     assert StrategyRegistry["fsdp"]["strategy"] is FSDPStrategy
 
 
+@pytest.mark.slow
 def test_arguments_that_equal_lightnings_defaults_are_the_users_choice(llama):
     class CountSanityBatches(Callback):
         batches = 0
@@ -93,6 +94,7 @@ def test_arguments_that_equal_lightnings_defaults_are_the_users_choice(llama):
     assert Path("model").is_dir()
 
 
+@pytest.mark.slow
 def test_a_subclass_may_override_hooks_without_calling_ours(llama):
     class Subclass(CausalLM):
         def configure_callbacks(self):

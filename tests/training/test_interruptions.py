@@ -83,11 +83,13 @@ def test_sigterm_ends_generation_and_leaves_the_earlier_file(llama, stage):
     assert [path.read_bytes() for path in Path("run/predictions").iterdir()] == [before]
 
 
+@pytest.mark.slow
 def test_last_without_a_checkpoint_says_that_it_starts_anew(llama, capsys):
     fit(llama, "run", ckpt_path="last", max_epochs=1)
     assert "has no checkpoint yet, so the run starts from the beginning" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_file_of_predictions_have_one_writer(llama):
     def refused(second):
         """Return callbacks that start `second` in the middle of a run, and check that it is refused."""
@@ -114,6 +116,7 @@ def test_a_folder_and_a_file_of_predictions_have_one_writer(llama):
     assert not list(Path("run").rglob(".*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_without_a_traceback(llama, cli):
     fit(llama, "run", max_epochs=1)
     answer(llama)

@@ -44,6 +44,7 @@ def plain_average(llama):
     return model
 
 
+@pytest.mark.slow
 def test_the_average_is_scored_saved_and_exported_also_after_a_resume(llama):
     with pytest.raises(Killed):
         fit(llama, "run", EMAWeightAveraging(decay=0.5), KillAt(3))
@@ -191,6 +192,6 @@ def test_an_async_checkpoint_is_written_during_later_steps_with_the_weights_of_i
     assert len(logger.uploaded) == 3
 
 
-def test_a_fit_says_that_it_does_not_score_the_test_set(llama, capsys):
+def test_a_fit_without_files_says_that_it_does_not_score_the_test_set(llama, capsys):
     fit(llama, None, data={"test": ROWS}, max_steps=1)
-    assert "A fit doesn't read data.test" in capsys.readouterr().err
+    assert "doesn't read data.test" in capsys.readouterr().err

@@ -6,6 +6,7 @@ tasks. `backend.master(parameter)` is this rank's shard of the weights that the 
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,6 +24,7 @@ from lit_ft.common.console import format_count, log
 from lit_ft.common.errors import UsageError, check_choice, check_shapes
 from lit_ft.compute.engine import Engine
 from lit_ft.data.sets import SequenceSet, sample_across_sets
+from lit_ft.models.classifier.layers import output_layers
 from lit_ft.models.spec import ModelSpec
 from lit_ft.modules.causal import CausalLM
 from lit_ft.parallel import Shard
@@ -101,12 +103,16 @@ class EWC(Extension, Callback):
             raise UsageError("EWC samples the training rows, which it can't from a DataLoader. Pass a FineTuneData.")
         if pl_module.optim.steps_in_backward:
             raise UsageError("EWC adds its gradient after the backward pass. Turn off the step in backward.")
+        head = pl_module.spec.score_head
+        if head is not None and head.problem == "reward" and self.labels == "empirical":
+            raise UsageError("One side of a pair has no label of its own. For a reward model, use EWC.labels=sampled.")
 
         state_path = self._state_path_for(pl_module)
         self._state_file = None if state_path is None else state_file.EWCStateFile(Path(state_path))
         self._reference_sets: list[SequenceSet] = []
         if self._state_file is not None:
             self._state_file.check_model(_adapter_identity(pl_module.spec))
+            self._state_file.check_classes(head.labels if head else ())
         elif self.reference is not None:
             self._reference_sets = run_of(trainer).data.read_reference(self.reference, "EWC.reference")
 
@@ -150,11 +156,27 @@ class EWC(Extension, Callback):
         if self._shards:  # a checkpoint has supplied them
             return
         if self._state_file is not None:
-            self._load_shards(self._state_file.load_tensors(), self._state_file.path)
+            stored = self._state_file.load_tensors()
+            self._load_shards({kind: self._with_new_classes(stored[kind]) for kind in stored}, self._state_file.path)
             self._warn_if_far_from_anchor(self._state_file.path)
         elif self._reference_sets:
             fisher = self._estimate_fisher(trainer, self._reference_sets)
             self._shards = {"fisher": fisher, "anchor": self._fp32_weights(copy=True)}
+
+    def _with_new_classes(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a stored Fisher or anchor with zeros for the classes that a classifier's head has gained since."""
+        grown = dict(tensors)
+        if self._engine.spec.generates:
+            return grown
+
+        output_parameters = set(output_layers(self._engine.loaded.model)[-1].parameters())
+        shapes = self._engine.shapes()
+        for name, parameter in self._engine.trainable().items():
+            if parameter in output_parameters and name in tensors:
+                stored = tensors[name]
+                new_classes = shapes[name][0] - len(stored)
+                grown[name] = torch.cat([stored, stored.new_zeros(new_classes, *stored.shape[1:])])
+        return grown
 
     def _warn_if_far_from_anchor(self, state_path: Path) -> None:
         """Warn if the model does not start from the weights that the state file was written for."""
@@ -241,7 +263,9 @@ class EWC(Extension, Callback):
         fisher_shards = backend.shards(trainable, fisher).values()
         anchor_shards = backend.shards(trainable).values()
         whole_tensors = map(backend.gather, [*fisher_shards, *anchor_shards])  # lazy: one is gathered at a time
-        write = partial(state_file.write, path, self._engine.shapes(), _adapter_identity(pl_module.spec))
+        head = pl_module.spec.score_head
+        identity = _adapter_identity(pl_module.spec) | ({state_file.CLASSES: list(head.labels)} if head else {})
+        write = partial(state_file.write, path, self._engine.shapes(), identity)
         backend.feed_rank_zero(write, whole_tensors)
         self._last_fit = _FinishedFit(weakref.ref(pl_module), path)
 
@@ -267,4 +291,5 @@ def _adapter_identity(spec: ModelSpec) -> dict[str, object]:
     """
     if not spec.has_adapter:
         return {}
-    return {option: value for option, value in spec.identity().items() if option != "model.lora" or value}
+    identity = replace(spec, score_head=None).identity()  # a classifier may gain classes
+    return {option: value for option, value in identity.items() if option != "model.lora" or value}

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ft.callbacks.ewc.by_layer import can_square_by_layer, square_gradients_by_layer
+from lit_ft.callbacks.ewc.score_likelihood import data_targets, score_gradient
 from lit_ft.callbacks.ewc.squared_gradients import (
     BatchLoss,
     ParameterMap,
@@ -30,6 +31,7 @@ from lit_ft.common.options import run_seed
 from lit_ft.common.overrides import in_eval_mode
 from lit_ft.compute.engine import Engine
 from lit_ft.compute.head import CrossEntropy, LogitSum, cross_entropy
+from lit_ft.models.classifier.head import ScoreHead
 
 SquaringMethod = Callable[[ParameterMap, Batch, BatchLoss], SquaredGradients]
 """A way to square the gradients of a batch's examples. It may yield a parameter several times, to be summed."""
@@ -48,7 +50,8 @@ def estimate_fisher(engine: Engine, batches: Iterable[Batch], sample_labels: boo
     the model, which gives the true Fisher. Otherwise they are the data's, which gives the empirical one.
     """
     backend = engine.backend
-    likelihood = _FisherLikelihood(sample_labels)
+    head = engine.spec.score_head
+    likelihood = _FisherLikelihood(sample_labels) if head is None else _ScoreLikelihood(sample_labels, head)
     loss_of = partial(likelihood.loss_of, engine.network.device)
     parameters = ParameterMap(engine)
 
@@ -111,6 +114,8 @@ def _choose_method(parameters: ParameterMap, batch: Batch) -> SquaringMethod:
     # The batched method keeps each layer's input, which is the memory that activation checkpointing is there to save.
     if parameters.network.settings.checkpointed_blocks or not can_square_by_layer(parameters):
         return _square_one_by_one
+    if not parameters.engine.spec.generates:  # a score head's weights are read without calling its layer
+        return _square_one_by_one
 
     trial = batch.select(range(min(_TRIAL_EXAMPLES, len(batch))))
     expected = _sum_trial_squares(_square_one_by_one, parameters, trial)
@@ -166,8 +171,31 @@ class _FisherLikelihood(CrossEntropy):
         return loss, grad
 
 
-def _uniform_draws(batch: Batch) -> Tensor:
-    """Draw a uniform number in [0, 1) for each trained position, shaped `(trained tokens,)`.
+class _ScoreLikelihood(_FisherLikelihood):
+    """The same for a classifier or a reward model, whose labels are those of whole sequences."""
+
+    def __init__(self, sample_labels: bool, head: ScoreHead) -> None:
+        super().__init__(sample_labels)
+        self._head = head
+
+    def loss_of(self, device: torch.device, batch: Batch) -> LogitSum:
+        """Return this loss over the scored sequences of `batch`."""
+        outputs = len(self._head.labels)
+        if self.sample_labels:
+            targets = _uniform_draws(batch, outputs).view(-1, outputs)
+        else:
+            targets = data_targets(self._head, batch)
+        return LogitSum(self, upload(targets, device).__getitem__)
+
+    def with_gradient(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return zero, since only the gradient is used, and the gradient, whose square is added to the running sum."""
+        grad = score_gradient(self._head, logits, targets, self.sample_labels)
+        self.squared_logit_gradient = self.squared_logit_gradient + grad.square().sum()
+        return grad.new_zeros(()), grad
+
+
+def _uniform_draws(batch: Batch, per_position: int = 1) -> Tensor:
+    """Draw uniform numbers in [0, 1) for each trained position, shaped `(trained tokens × per_position,)`.
 
     An example's numbers follow from the run's seed and its own tokens, and not from its batch or its rank.
     """
@@ -179,5 +207,5 @@ def _uniform_draws(batch: Batch) -> Tensor:
     for token_ids, mask, trained_count in zip(input_ids, attention_mask, trained_counts, strict=True):
         example_seed = zlib.crc32(token_ids[mask == 1].tobytes())
         rng = np.random.default_rng([run_seed(), example_seed])
-        draws.append(rng.random(trained_count, dtype=np.float32))
+        draws.append(rng.random(trained_count * per_position, dtype=np.float32))
     return torch.from_numpy(np.concatenate(draws))

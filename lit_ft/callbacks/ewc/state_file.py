@@ -8,7 +8,7 @@ The file holds `fisher/<parameter>` and `anchor/<parameter>` as unsharded fp32 t
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +21,8 @@ from lit_ft.common.files import DiskFullError, atomic
 
 NAME = "ewc.safetensors"
 VERSION = 1
+CLASSES = "classes"
+"""The key of a classifier's outputs among the model's options in the file."""
 _METADATA_KEY = "lit_ft_ewc"
 _KINDS = ("fisher", "anchor")
 _HEADER_ALIGNMENT = 8
@@ -92,6 +94,15 @@ class EWCStateFile:
                 raise UsageError(
                     f"{self.path} does not fit: {change}. Give the model/ folder of its run as model.pretrained."
                 )
+
+    def check_classes(self, labels: Sequence[str]) -> None:
+        """Refuse a classifier whose outputs don't begin with those that the file was written for."""
+        stored = self._metadata["model"].get(CLASSES, [])
+        if list(labels[: len(stored)]) != stored:
+            raise UsageError(
+                f"{self.path} does not fit: it was written for other outputs, the first of which is {stored[0]}. "
+                "Give the model/ folder of its run as model.pretrained, and keep its classes first in model.labels."
+            )
 
     def load_tensors(self) -> dict[str, dict[str, Tensor]]:
         """Return the unsharded tensors by parameter name, under the keys `fisher` and `anchor`.

@@ -83,6 +83,20 @@ class Dialogue:
             return self._render_turn(list(range(index)), index, check_from=previous.index + 1)
         return self._join_turn(index, previous)
 
+    def render_whole(self) -> str:
+        """Render all the messages with no generation prompt after them, as a classifier reads them."""
+        *history, last = self._messages
+        text = self._render(self._messages, self._kwargs)
+        reply = last if last["role"] == "assistant" else None
+        if reply is None:
+            history.append(last)
+
+        for cause in self._coverage.check(history, len(history), reply, self._tools, text):
+            self._note(LEFT_OUT, cause)
+        if reply is not None and not appears_in(text, self._reasoning_of(reply)):
+            self._note(LEFT_OUT, "the chat template leaves out its reasoning")
+        return text
+
     def confirm_joins(self, last_turn: Turn | None) -> None:
         """Raise `JoinMismatch` if a joined turn differs from a rendering of the whole dialogue up to it.
 

@@ -105,6 +105,10 @@ class Encoder:
 
     def for_sampling(self, example: Example) -> EncodedRow:
         """Encode an example's prompt as a sequence without labels, for an objective that samples its answers."""
+        has_environment = self.offered_tools is not None  # whose first observation may be the whole prompt
+        if example.is_completion and not example.messages[0]["content"].strip() and not has_environment:
+            raise RowError("the prompt is empty")
+
         row = self.for_generation(example)
         assert row.prompt is not None
         if example.role == "rejected" or not row.target:  # a format writes an empty reply where the row has none

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lit_ft.common.batch import Encoded
+from lit_ft.common.batch import Encoded, FieldValue
 from lit_ft.processing.chat import Message, Tool
 
 
@@ -51,6 +51,8 @@ class Example:
 
     role: str = ""
     """`chosen` or `rejected`, if the row is an unpaired preference: one answer that is labelled good or bad."""
+    fields: dict[str, FieldValue] = field(default_factory=dict)
+    """What a classifier's loss reads of the row: its `label`, or a pair's `margin`."""
     choices: list[tuple[str, bool]] = field(default_factory=list)
     """For a multiple-choice row, each continuation of `text` and whether it is the right one."""
     is_cut_off: bool = False

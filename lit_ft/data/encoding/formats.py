@@ -266,5 +266,6 @@ COLUMNS = (
     "image",
     "images",
     "labels",
+    "margin",
 )
 """Our column names, to which `data.columns` can map the user's."""

@@ -116,8 +116,8 @@ class DatasetEncoder:
 
         error = RowError(f"model.objective takes {self.row_kind}, not {summary.kinds[0]}")
         if not self.skip_bad_rows:
-            raise RowRefused(_place_of(row), str(error), _advice_for(error))
-        return [], Summary(notes=[("skipped", _place_of(row), str(error))])
+            raise RowRefused(place_of(row), str(error), _advice_for(error))
+        return [], Summary(notes=[("skipped", place_of(row), str(error))])
 
     def _first_rows_are_all_bad(self, source: Source) -> bool:
         """Return whether skipping bad rows would leave none of a source's first rows, as with wrong column names."""
@@ -133,24 +133,22 @@ class DatasetEncoder:
         with suppress(OSError):  # the lock will fail too, and say why
             cache.mkdir(parents=True, exist_ok=True)
         writable_cache = cache if os.access(cache, os.W_OK) else None
-        folder = cache / self._cache_key(source, writable_cache)
+        fingerprint = source.fingerprint(writable_cache)
+        folder = cache / self._cache_key(source, fingerprint)
 
         try:
             # Of the processes that share this cache, the first encodes. The others wait here, and then read its result.
             with FileLock(f"{folder}.lock"):
                 if not folder.exists() or _images_have_changed(folder):
-                    self._write_cache_folder(source, folder)
+                    self._write_cache_folder(source, fingerprint, folder)
         except OSError as error:
             raise UsageError(
                 f"Can't write to the cache {cache}: {error.strerror or 'no room'}. Set data.cache_dir."
             ) from None
         return EncodedSet(source.name, folder)
 
-    def _cache_key(self, source: Source, cache: Path | None) -> str:
-        """Return a hash of the rows, the tokenizer and every option that decides how the rows are encoded.
-
-        The hashes of large files are remembered in `cache`, if it is given.
-        """
+    def _cache_key(self, source: Source, fingerprint: str) -> str:
+        """Return a hash of the rows' fingerprint, the tokenizer and every option that decides how they are encoded."""
         encoder = self.encoder
         tokenizer = encoder.tokenizer
         fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
@@ -163,7 +161,7 @@ class DatasetEncoder:
         key_inputs = [
             store.VERSION,
             lit_ft.__version__,
-            source.fingerprint(cache),
+            fingerprint,
             [str(path) for path in source.files] or source.name,  # the stored notes quote these names
             fast_tokenizer.to_str() if fast_tokenizer else sorted(tokenizer.get_vocab().items()),
             tokenizer.special_tokens_map,
@@ -173,14 +171,20 @@ class DatasetEncoder:
             [self.columns, self.skip_bad_rows, self.prompts_only, self.row_kind, self.is_scored],
             list(self.kept_columns),
             repr(encoder.offered_tools),  # as text, since the order of a schema's keys counts
+            *self._other_key_inputs(source),
         ]
         key_text = json.dumps(key_inputs, sort_keys=True, default=str)
         return hashlib.sha256(key_text.encode()).hexdigest()[:_CACHE_KEY_LENGTH]
 
-    def _write_cache_folder(self, source: Source, folder: Path) -> None:
+    def _other_key_inputs(self, source: Source) -> list[object]:
+        """Return whatever else decides the rows of a subclass."""
+        return []
+
+    def _write_cache_folder(self, source: Source, fingerprint: str, folder: Path) -> None:
         """Encode a source into a folder of the cache, which appears whole or not at all."""
         vision = self.encoder.vision
         summary = Summary(placeholder=vision.placeholder if vision else None)
+        summary.source_digest = f"{fingerprint} {json.dumps(self.columns, sort_keys=True)}"
         image_stamps: FileStamps = {}
         with atomic(folder) as draft:
             store.write(draft, self._encode_source(source, summary, image_stamps), summary, image_stamps)
@@ -241,7 +245,7 @@ class DatasetEncoder:
         A row that can't be used gives None if the options allow it to be skipped, and raises `RowRefused` otherwise.
         A row whose answers are all tied gives None too.
         """
-        place = _place_of(row)
+        place = place_of(row)
         try:
             example, kept = self._read_example(row, summary)
             self._read_images(example, row, image_stamps)
@@ -258,13 +262,17 @@ class DatasetEncoder:
                 sequence.columns = kept
 
         summary.notes += [(action, place, cause) for action, cause in (*example.notes, *encoded.notes)]
-        if not encoded.groups and not self.prompts_only:
+        if not encoded.groups and encoded.prompt is None:
             return None  # a tie, of which a note tells
 
+        self._note_example(example, row, summary)
         summary.used_template |= encoded.used_template
         _add_distinct(summary.columns, encoded.unused_fields)
         _add_distinct(summary.kinds, [self._kind_of(example)])
         return encoded
+
+    def _note_example(self, example: Example, row: Row, summary: Summary) -> None:
+        """Add to `summary` what a subclass counts of the rows that are used."""
 
     def _kind_of(self, example: Example) -> str:
         """Return the kind of row that an example is to the objective. If that takes prompts, any row with one is."""
@@ -293,7 +301,7 @@ class DatasetEncoder:
 
     def _read_example(self, row: Row, summary: Summary) -> tuple[Example, dict[str, object]]:
         """Return a row as an example, with the cells that are kept for the objective. Note its columns in `summary`."""
-        named_cells = _named_cells(row)
+        named_cells = cells_by_name(row)
         if row.unlabelled and self.prompts_only:
             named_cells = {name: cell for name, cell in named_cells.items() if name not in row.unlabelled}
         takes_prompts = self.row_kind == "prompts"
@@ -310,15 +318,11 @@ class DatasetEncoder:
         if example.id == "":
             example.id = f"{Path(row.origin).name}:{row.number}"
 
-        _add_distinct(
-            summary.columns, [normalize_name(name) for name, value in named_cells.items() if value is not None]
-        )
         if takes_prompts:
             kept = all_cells(named_cells, image_cell=cells.get("images", "image"))
         else:
             kept = kept_cells(named_cells, self.kept_columns, cells.read)
-        _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
-        _add_distinct(summary.mapped_columns, cells.mapped)
+        note_columns(summary, named_cells, cells, kept)
         if takes_prompts and self.encoder.offered_tools is not None and example.text is None:
             offer_tools(example, self.encoder.offered_tools, kept)
         return example, kept
@@ -328,17 +332,17 @@ class DatasetEncoder:
         vision = self.encoder.vision
         if vision is not None:
             check_image_markers(example, vision, self.encoder.tokenizer)
-            read_images(example, vision, row.folder, _place_of(row), image_stamps)
+            read_images(example, vision, row.folder, place_of(row), image_stamps)
         elif example.images:
             raise RowError("has an image, which this model can't see (MultimodalLM can)")
 
 
-def _place_of(row: Row) -> str:
+def place_of(row: Row) -> str:
     """Return a row's place as messages give it, such as `train.jsonl row 41`."""
     return f"{row.origin} row {row.number}"
 
 
-def _named_cells(row: Row) -> Mapping[str, object]:
+def cells_by_name(row: Row) -> Mapping[str, object]:
     """Return a row's cells by column name, or raise a `RowError` if it has none. A bare dialogue is its `messages`."""
     if isinstance(row.cells, RowError):
         raise row.cells  # the reader could not parse this row
@@ -347,6 +351,13 @@ def _named_cells(row: Row) -> Mapping[str, object]:
     if not isinstance(row.cells, Mapping):
         raise RowError(f"must be an object with named fields, not {type(row.cells).__name__}")
     return row.cells
+
+
+def note_columns(summary: Summary, named_cells: Mapping[str, object], cells: Cells, kept: Iterable[str]) -> None:
+    """Add to a summary the columns that a row has, and those that were read, kept or mapped."""
+    _add_distinct(summary.columns, [normalize_name(name) for name, value in named_cells.items() if value is not None])
+    _add_distinct(summary.used_columns, [*cells.read, *map(normalize_name, kept)])
+    _add_distinct(summary.mapped_columns, cells.mapped)
 
 
 def _hide_structured_answers(cells: Cells) -> None:
@@ -403,6 +414,10 @@ def _merge_summary(total: Summary, chunk: Summary) -> None:
     _add_distinct(total.used_columns, chunk.used_columns)
     _add_distinct(total.mapped_columns, chunk.mapped_columns)
     _add_distinct(total.kinds, chunk.kinds)
+    total.has_label_lists |= chunk.has_label_lists
+    total.declared_labels = total.declared_labels or chunk.declared_labels
+    for label, rows in chunk.label_counts.items():
+        total.count_label(label, rows, chunk.label_places[label])
 
 
 def _add_distinct(values: list[T], new_values: Iterable[T]) -> None:

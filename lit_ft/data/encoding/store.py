@@ -28,7 +28,7 @@ from lit_ft.data.io.images import FileStamps
 from lit_ft.data.sets import GroupInfo, SequenceSet, Summary
 from lit_ft.processing.images import LazyImage
 
-VERSION = 9
+VERSION = 11
 """The version of the format, which is in the cache's key. Raise it when the schema or a row's tokens change."""
 
 _TOKEN_IDS = pa.list_(pa.int32())
@@ -52,6 +52,7 @@ _SCHEMA = pa.schema(
         "labels": pa.list_(_TOKEN_IDS),  # (sequences, tokens)
         "roles": pa.list_(pa.string()),  # (sequences,): `chosen`, `rejected` or empty
         "fields": pa.large_string(),  # JSON, with each sequence's values for the loss; null if none has any
+        "texts": pa.list_(pa.large_string()),  # (sequences,): what a classifier reads; null for other models
         "columns": pa.large_string(),  # JSON of the row's cells that the objective asks for; null if there are none
         "images": pa.list_(_IMAGE),  # all of the row's, of which a sequence or a prompt has the first few
         # The rest is set on the last group of each row that generation can answer.
@@ -101,6 +102,7 @@ def _record_of_group(group: Group, row: EncodedRow, row_index: int) -> dict[str,
         "labels": [sequence.labels for sequence in group],
         "roles": [sequence.role for sequence in group],
         "fields": json.dumps(fields) if any(fields) else None,
+        "texts": None if group[0].text is None else [sequence.text for sequence in group],
         "columns": json.dumps(row.columns) if row.columns else None,
         "images": [_image_record(image) for image in row.images],
     }
@@ -235,6 +237,8 @@ class EncodedSet(SequenceSet):
             for sequence, sequence_fields in zip(sequences, json.loads(fields), strict=True):
                 sequence.fields = sequence_fields
 
+        for sequence, text in zip(sequences, self._value(index, "texts") or (), strict=False):
+            sequence.text = text
         for sequence in sequences:
             self._attach_images(sequence, index)
         if self.kind == "prompts":

@@ -19,7 +19,7 @@ from lit_ft.data.encoding.images import expand_image_markers
 from lit_ft.data.encoding.prefill import move_prefill_to_prompt
 from lit_ft.data.encoding.tokens import BoundaryTokens, IncrementalTokenizer
 from lit_ft.processing.chat import QUESTION, REPLY, Chat
-from lit_ft.processing.control_tokens import ControlTokens
+from lit_ft.processing.control_tokens import ControlTokens, control_tokens_of
 from lit_ft.processing.images import IMAGE_MARKER
 from lit_ft.processing.inputs import InputSpec
 from lit_ft.processing.reasoning import Reasoning
@@ -50,23 +50,11 @@ class TemplatedEncoder:
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
-        """The tokens that a message must not forge: those that the template writes, and the start, end and pad tokens.
-
-        The markers of images and of reasoning are not among them, since messages are meant to hold those.
-        """
-        tokenizer = self._tokenizer
-        added_tokens = tokenizer.added_tokens_decoder
-        control_ids = dict(self._chat.markup_tokens)
-        for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self._stop_ids):
-            if token_id in added_tokens:
-                control_ids[added_tokens[token_id].content] = token_id
-
+        """The tokens that a message must not forge."""
         markers = {IMAGE_MARKER, *self._reasoning.markers}
         if self._vision:
             markers.add(self._vision.marker)
-        for marker in markers:
-            control_ids.pop(marker, None)
-        return ControlTokens(tokenizer, control_ids)
+        return control_tokens_of(self._chat, self._stop_ids, markers)
 
     @cached_property
     def _tool_call_tags(self) -> list[str]:
@@ -88,7 +76,7 @@ class TemplatedEncoder:
 
         The last index is that of the reply which generation is asked for. It may be one past the last message.
         """
-        template_kwargs = {name: value for name, value in example.template_kwargs.items() if self._chat.reads(name)}
+        template_kwargs = self._used_kwargs(example)
         dialogue, escaped_tokens = self._escaped_dialogue(example, template_kwargs)
 
         tokenizer = IncrementalTokenizer(self._control_tokens, self._max_length, has_stand_ins=bool(escaped_tokens))
@@ -98,8 +86,38 @@ class TemplatedEncoder:
             dialogue.joins_turns = False
             row = self._encode_replies(example, dialogue, reply_indices, tokenizer)
 
-        row.used_template = True
         row.request = _request_of(example, reply_indices[-1], template_kwargs)
+        self._finish_row(row, example, dialogue, template_kwargs, escaped_tokens)
+        if reply_indices[-1] < len(example.messages) - 1:
+            row.notes.append((LEFT_OUT, "the turns after the last trained reply are not used"))
+        return row
+
+    def encode_whole(self, example: Example) -> tuple[EncodedRow, list[int]]:
+        """Return a dialogue's token ids as `apply_chat_template` gives them, and a row with its text and its notes."""
+        template_kwargs = self._used_kwargs(example)
+        dialogue, escaped_tokens = self._escaped_dialogue(example, template_kwargs)
+        tokenizer = IncrementalTokenizer(self._control_tokens, self._max_length, has_stand_ins=bool(escaped_tokens))
+        text = dialogue.render_whole()
+        ids = tokenizer.encode(text)
+
+        row = EncodedRow(prompt_text=text, is_partly_tokenized=tokenizer.stopped_early)
+        self._finish_row(row, example, dialogue, template_kwargs, escaped_tokens)
+        return row, ids
+
+    def _used_kwargs(self, example: Example) -> dict[str, object]:
+        """Return those of a row's template variables that the template reads."""
+        return {name: value for name, value in example.template_kwargs.items() if self._chat.reads(name)}
+
+    def _finish_row(
+        self,
+        row: EncodedRow,
+        example: Example,
+        dialogue: Dialogue,
+        template_kwargs: dict[str, object],
+        escaped_tokens: set[str],
+    ) -> None:
+        """Add to a row what rendering has left out or changed, and put quoted control tokens back into its texts."""
+        row.used_template = True
         row.unused_fields = self._unused_fields(example, template_kwargs)
         row.notes += dialogue.notes
         if escaped_tokens:
@@ -107,9 +125,6 @@ class TemplatedEncoder:
             row.prompt_text = self._control_tokens.unescape(row.prompt_text)
             if row.target:
                 row.target = self._control_tokens.unescape(row.target)
-        if reply_indices[-1] < len(example.messages) - 1:
-            row.notes.append((LEFT_OUT, "the turns after the last trained reply are not used"))
-        return row
 
     def _escaped_dialogue(self, example: Example, template_kwargs: dict[str, object]) -> tuple[Dialogue, set[str]]:
         """Return the example's dialogue with stand-ins for the control tokens that it quotes, and those tokens."""

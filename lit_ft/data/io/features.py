@@ -9,7 +9,7 @@ from lit_ft.data.io.readers import Row, file_kind
 from lit_ft.data.io.text import READ_ERRORS
 
 ClassNames = dict[str, list[str]]
-"""For each column of the type `ClassLabel`, what its numbers from 0 stand for."""
+"""For each column of the type `ClassLabel`, or of lists of that, what its numbers from 0 stand for."""
 
 _UNLABELLED = -1
 
@@ -20,7 +20,8 @@ def class_names(features: Mapping[str, object] | None) -> ClassNames:
         return {}
     from datasets import ClassLabel
 
-    return {column: feature.names for column, feature in features.items() if isinstance(feature, ClassLabel)}
+    entries = {column: getattr(feature, "feature", feature) for column, feature in features.items()}  # of any list
+    return {column: entry.names for column, entry in entries.items() if isinstance(entry, ClassLabel)}
 
 
 def class_names_of_file(path: Path) -> ClassNames:
@@ -37,8 +38,9 @@ def class_names_of_file(path: Path) -> ClassNames:
     return {}
 
 
-def mark_unlabelled(row: Row, classes: ClassNames) -> Row:
-    """Return the row with those of its class columns noted in which -1 says that it has no label."""
+def with_classes(row: Row, classes: ClassNames) -> Row:
+    """Return the row with the names of its classes, and the columns noted in which -1 says that it has no label."""
     if not classes or not isinstance(row.cells, Mapping):
         return row
-    return row._replace(unlabelled=tuple(column for column in classes if row.cells.get(column) == _UNLABELLED))
+    unlabelled = tuple(column for column in classes if row.cells.get(column) == _UNLABELLED)
+    return row._replace(unlabelled=unlabelled, classes=classes)

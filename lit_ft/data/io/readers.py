@@ -45,6 +45,8 @@ class Row(NamedTuple):
     """About how many characters the row has."""
     unlabelled: tuple[str, ...] = ()
     """The columns of class labels in which the row has -1, which stands for no label."""
+    classes: Mapping[str, list[str]] = {}
+    """For each column of class labels, what its numbers stand for."""
 
 
 def file_kind(path: Path) -> str | None:

@@ -30,7 +30,7 @@ from lit_ft.data.encoding.formats import to_example
 from lit_ft.data.encoding.messages import is_dialogue
 from lit_ft.data.encoding.values import Cells
 from lit_ft.data.io.arrow import json_fields, plain_value
-from lit_ft.data.io.features import ClassNames, class_names, class_names_of_file, mark_unlabelled
+from lit_ft.data.io.features import ClassNames, class_names, class_names_of_file, with_classes
 from lit_ft.data.io.folders import files_in, option_of, without_other_splits
 from lit_ft.data.io.hub import ExactRows, HubDataset
 from lit_ft.data.io.images import image_to_bytes
@@ -68,7 +68,7 @@ class Source:
         for path in self.files:
             classes = class_names_of_file(path)
             for row in read_file(path, columns, self.whole_files):
-                yield mark_unlabelled(row, classes)
+                yield with_classes(row, classes)
 
         if _is_dataset(self.objects) or _is_iterable_dataset(self.objects):
             yield from self._rows_of_dataset()
@@ -89,7 +89,7 @@ class Source:
 
         classes = class_names(features)
         for number, cells in enumerate(all_cells, 1):
-            yield mark_unlabelled(make_row(self.name, number, cells), classes)
+            yield with_classes(make_row(self.name, number, cells), classes)
 
     def class_names(self) -> ClassNames:
         """Return what the numbers stand for in each column of class labels."""

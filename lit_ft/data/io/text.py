@@ -1,7 +1,6 @@
 """Read text files, compressed or not, line by line and within limits on size."""
 
 import bz2
-import codecs
 import gzip
 import io
 import itertools
@@ -12,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-import chardet
+import charset_normalizer
 import pyarrow as pa
 
 from lit_ft.common.console import log
@@ -32,7 +31,9 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     ".zst": lambda path: pa.input_stream(path, "zstd"),
 }
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_UNMARKED_UTF_16 = ["utf_16_le", "utf_16_be"]
+_ANY_TEXT = 1000.0  # data may look like anything, so no encoding is ruled out for how messy its text is
 _MAX_SEARCHED_BLOCKS = 1024
 _MAX_SEARCHED_COMPRESSED_BLOCKS = 256  # a compressed file may unpack to thousands of times its size
 _BLANK_CHARACTERS = " \t\r\n,;|"  # an empty row of a spreadsheet is saved as its delimiters
@@ -48,17 +49,18 @@ def uncompressed(path: Path) -> Path:
 class TextFile:
     """A text file in UTF-8, UTF-16, UTF-32 or Windows-1252, perhaps compressed, which can be read more than once.
 
-    chardet decides the encoding. Almost any bytes are valid Windows-1252, so it can't tell that from another code page,
-    and a warning shows how the words of such a file come out.
+    charset-normalizer decides the encoding. Almost any bytes are valid Windows-1252, so that can't be told from another
+    code page, and a warning shows how the words of such a file come out.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         sample = self._read_sample()
-        detected = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=BLOCK_SIZE)
-        # chardet names no encoding for what looks binary. `check_text` then names the first row that isn't UTF-8.
-        self._encoding = detected["encoding"] or "utf-8"
-        if codecs.lookup(self._encoding).name == "cp1252":
+        # Only text with NULs can be UTF-16 without a byte order mark. Any other is valid UTF-8 or else Windows-1252.
+        candidates = [*_UNICODE, *_UNMARKED_UTF_16] if b"\0" in sample else _UNICODE
+        detected = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_ANY_TEXT).best()
+        self._encoding = "cp1252" if detected is None else detected.encoding.replace("utf_8", "utf_8_sig")
+        if detected is None:
             words = _non_ascii_words(sample.decode(self._encoding, errors="replace"))
             log.warning(
                 f"{path} is not UTF-8, so it is read as Windows-1252, with words such as {words}. "
@@ -66,7 +68,7 @@ class TextFile:
             )
 
     def _read_sample(self) -> bytes:
-        """Return the bytes for chardet to judge: those that lead up to and include the first line that isn't ASCII.
+        """Return the bytes that the encoding is judged by: those up to the end of the first line that isn't ASCII.
 
         ASCII says nothing about the encoding. Later lines are left out, because one damaged byte in them would make
         UTF-8 look like Windows-1252, when it should be reported with its row.

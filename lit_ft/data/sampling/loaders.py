@@ -265,7 +265,11 @@ class TrainLoader:
 
     def _main_groups(self, step: int) -> list[GroupInfo]:
         """Return the groups that the whole step trains the objective on."""
-        return [self.examples.group_info(number, self._epoch) for number in self.plan.step(self._order, step)]
+        first_replayed = sum(self.plan.sizes)
+        return [
+            self.examples.group_info(number, self._epoch)._replace(is_replayed=number >= first_replayed)
+            for number in self.plan.step(self._order, step).tolist()
+        ]
 
     def _stream_groups(self, stream: Stream, step: int) -> list[GroupInfo]:
         """Return the groups of a callback's stream that go along with the whole step."""
@@ -322,6 +326,8 @@ class EvalLoader:
         self._query_numbers = np.cumsum(data.has_query) - 1
         self.max_running: int | None = None
         """How many queries may be answered at once. The default is what fits."""
+        self.gives_groups = False
+        """Whether a batch has the groups that it was collated from, with their texts and columns."""
         self.limit: float = 1.0
         """The trainer's `limit_*_batches`: a number of batches if it is an int, and otherwise a fraction of them."""
 
@@ -329,9 +335,14 @@ class EvalLoader:
         """Return the number of batches that each rank gets."""
         return math.ceil(len(self.data) / (self.config.batch_size * self.config.ranks))
 
+    @property
+    def limited_length(self) -> int:
+        """The number of batches that `limit` leaves."""
+        return min(self.limit, len(self)) if isinstance(self.limit, int) else int(self.limit * len(self))
+
     def __iter__(self) -> Iterator[EvalBatch]:
         """Yield this rank's batches, each with a way to look ahead at the prompts of those that follow."""
-        taken = min(self.limit, len(self)) if isinstance(self.limit, int) else int(self.limit * len(self))
+        taken = self.limited_length
         batches = load_in_order(self, range(len(self)), self.config.usable_workers, self.config.vision)
         for index, batch in enumerate(batches):
             yield replace(batch, upcoming_batches=partial(map, self._batch_of_prompts, range(index + 1, taken)))
@@ -348,6 +359,8 @@ class EvalLoader:
         else:
             like = self.data.group(0)[0]
             batch.scored = self.config.collate(self.collator, list(groups.values()), [MAIN] * len(groups), like)
+            batch.rows = self.data.rows[list(groups)].tolist()
+            batch.groups = groups if self.gives_groups else None
         return batch
 
     def _group_indices(self, index: int) -> range:

@@ -1,14 +1,15 @@
 """Drawing and scoring a group of samples for each prompt, on all ranks together."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from transformers import TrainerState
 
 from lit_ft.common.batch import Encoded
-from lit_ft.generation.rollouts import Rollout, RolloutSampler, Seeds
+from lit_ft.generation.rollouts import Answer, Rollout, RolloutSampler, Seeds
 from lit_ft.objectives.objective import Mean
 from lit_ft.objectives.step_context import StopBetweenSteps
 from lit_ft.parallel import Backend
@@ -58,15 +59,17 @@ class GroupSampler:
         rank_columns = [name for prompt in prompts.values() for name in prompt.columns]
         columns = sorted({name for names in self._backend.all_gather_object(set(rank_columns)) for name in names})
 
-        draws = self._backend.on_all_ranks(lambda: self._draw_on_rank(prompts, seeds, columns, state), StopBetweenSteps)
-        return _merge(draws)
+        # No rank scores before all have sampled, because a reward model may need them all.
+        sampled: list[tuple[Rollout, Answer]] = []
+        on_all_ranks = partial(self._backend.on_all_ranks, error_type=StopBetweenSteps)
+        on_all_ranks(lambda: sampled.extend(self._rollouts.sample(prompts, self._group_size, seeds)))
+        return _merge(on_all_ranks(lambda: self._score_on_rank(prompts, sampled, columns, state)))
 
-    def _draw_on_rank(
-        self, prompts: Mapping[int, Encoded], seeds: Seeds, columns: list[str], state: TrainerState
+    def _score_on_rank(
+        self, prompts: Iterable[int], sampled: list[tuple[Rollout, Answer]], columns: list[str], state: TrainerState
     ) -> Draw:
-        """Sample and score this rank's prompts."""
+        """Score the samples of this rank's prompts, which are given by their keys."""
         size = self._group_size
-        sampled = self._rollouts.sample(prompts, size, seeds)
         scores, logged = self._rewards.score([answer for _, answer in sampled], columns, state)
 
         samples = [Sample(rollout, score) for (rollout, _), score in zip(sampled, scores, strict=True)]

@@ -39,6 +39,7 @@ from lit_ft.processing.chat import Chat
 from lit_ft.processing.tool_turns import OfferedTools, ToolTurns
 from lit_ft.reporting.rewards import ShownGroup
 from lit_ft.rewards.environments import EnvironmentReward
+from lit_ft.rewards.model import names_reward_model, reward_model_spec
 from lit_ft.rewards.scoring import Rewards
 
 # A training sample's seed includes its step. Validation puts this number there, which no run's steps reach.
@@ -52,8 +53,9 @@ class GRPO(Objective):
     `data.batch_size` counts prompts. The arguments have the names and meanings of TRL's.
 
     Args:
-        reward_funcs: One reward or several. Each is a function in TRL's form, its import path, `file.py:name`, or the
-            name of a built-in score, such as `exact_match` or `math`. An environment's `get_reward` is one more.
+        reward_funcs: One reward or several. Each is a function in TRL's form, its import path, `file.py:name`, the
+            name of a built-in score such as `exact_match` or `math`, or a reward model's folder or Hub id. An
+            environment's `get_reward` is one more.
         reward_weights: The weight of each reward in their sum. By default all are 1.
         num_generations: The number of samples of each prompt.
         max_completion_length: The most tokens of a sample, with all its turns and tools' results.
@@ -80,6 +82,7 @@ class GRPO(Objective):
 
     rows = "prompts"
     dropout = False
+    has_rewards = True
     default_lrs = (1e-4, 1e-6)
 
     def __init__(
@@ -177,10 +180,11 @@ class GRPO(Objective):
         return self.num_iterations
 
     def other_models(self, spec: ModelSpec) -> list[ModelSpec]:
-        """Refuse a model that the server can't sample for. No other model runs in this process."""
+        """Return the specs of any reward models, and refuse a model that the server can't sample for."""
         if self.server is not None:
             adapters.check_spec(spec)
-        return []
+        names = [str(reward) for reward in self.reward_funcs if names_reward_model(reward)]
+        return [reward_model_spec(name, "GRPO.reward_funcs", spec) for name in names]
 
     @cached_property
     def _toolbox(self) -> Toolbox | None:
@@ -223,6 +227,7 @@ class GRPO(Objective):
         if self.server is not None:
             lengths = (self.max_completion_length, data.max_length)
             sampler = trial.connect(self.server, engine, data.run_folder(), self.temperature, *lengths)
+        vars(self).pop("_sampler", None)  # an earlier run's reward models go before the new ones load
         self._sampler = self._group_sampler(sampler, engine, data)
         self._trainer_state = data.trainer_state
         self._signal_watch = SignalWatch()
@@ -246,7 +251,9 @@ class GRPO(Objective):
             max_length = data.max_length or engine.spec.source.context_length
             limits = TurnLimits(self.max_tool_calling_iterations, self.tool_timeout or None)
             rollouts = EpisodeSampler(sampler, tokenizer, params, max_length, self._toolbox, limits, engine.backend)
-        return GroupSampler(rollouts, self.load_rewards(data), self.num_generations, engine.backend)
+        rewards = self.load_rewards(data)
+        rewards.load_models(engine)
+        return GroupSampler(rollouts, rewards, self.num_generations, engine.backend)
 
     def sample_group(self, engine: Engine, data: RunData, prompt: Encoded) -> ShownGroup:
         """Sample and score one prompt in this process, for a preview. It needs no `setup`, and changes no state."""
@@ -362,10 +369,17 @@ class GRPO(Objective):
         The seeds are the same in every validation, so a change of the score comes from the weights alone.
         """
         draw = self._sampler.draw(prompts, _validation_seed, self._trainer_state())
+        by_prompt = {index: statistics_of(Draw({index: group}, {})) for index, group in draw.groups.items()}
         scores = statistics_of(draw)
+        for name in scores.keys() - draw.logged.keys():
+            shares = {index: of_prompt.get(name, Mean(0.0, 0))[:2] for index, of_prompt in by_prompt.items()}
+            scores[name] = scores[name]._replace(by_prompt=shares)
+
         are_logits_finite = math.isfinite(scores["entropy"].total)
-        loss = -scores["reward"].total if are_logits_finite else math.nan
-        return {**scores, "loss": Mean(loss, scores["reward"].size)}
+        sign = -1 if are_logits_finite else math.nan
+        reward = scores["reward"]
+        losses = {index: (sign * total, size) for index, (total, size) in (reward.by_prompt or {}).items()}
+        return {**scores, "loss": Mean(sign * reward.total, reward.size, losses)}
 
     def step_metrics(self) -> dict[str, float]:
         """Return the statistics of all the step's samples, including those that took no pass."""

@@ -63,6 +63,7 @@ def test_control_tokens_in_a_message_are_characters_as_transformers_writes_them(
 
 @pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss"])
+@pytest.mark.slow
 def test_a_model_that_has_learnt_its_answer_scores_1(name):
     tokenizer, rows = with_template(name), [dialogue("Colour of grass?", "green")]
     model = tiny.model(vocab_size=len(tokenizer), num_hidden_layers=1)

@@ -40,6 +40,7 @@ def trained_ids(llama, **options):
     return [name for name in seen if name.startswith("old")], data
 
 
+@pytest.mark.slow
 def test_the_memory_is_bounded_and_seeded(llama):
     replayed, _ = trained_ids(llama, replay_memory=0.1)
     assert (len(replayed), len(set(replayed))) == (20, 4)

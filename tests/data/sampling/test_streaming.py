@@ -40,6 +40,7 @@ def test_a_stream_has_the_steps_of_the_whole_set_or_a_seeded_order_of_them(llama
         assert sorted(itertools.chain(*first[6:])) == sorted(itertools.chain(*whole))
 
 
+@pytest.mark.slow
 def test_sets_are_mixed_by_weight_and_an_endless_one_is_not_read_to_its_end(llama):
     endless = datasets.IterableDataset.from_generator(
         lambda: ({"id": "x", "text": "the cat"} for _ in itertools.count())

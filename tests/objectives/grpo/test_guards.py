@@ -211,3 +211,9 @@ def test_a_sequences_figure_shows_rewards_outside_0_to_1():
     _, over_time = plots.sequence_figure(["a"], [[-4.0], [7.0]], "reward").axes
     bottom, top = over_time.get_ylim()
     assert bottom < -4 and top > 7
+
+
+def test_a_row_with_an_empty_prompt_is_named(llama):
+    Path("rows.csv").write_text("prompt,answer\nthe cat,sat\n ,ran\n")
+    with pytest.raises(UsageError, match=r"rows\.csv row \d: the prompt is empty"):
+        fit(llama, objective(graded), "rows.csv")

@@ -7,11 +7,12 @@ import re
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.tuner import Tuner
 
 from lit_ft import CausalLM, FineTuneData
 from lit_ft.generation.vllm.client import VllmClient
 from tests import tiny
-from tests.objectives.grpo.helpers import SGD, objective
+from tests.objectives.grpo.helpers import PROMPTS, SGD, objective
 from tests.objectives.grpo.rewards import alternating
 from tests.stand_in import cards
 
@@ -109,3 +110,10 @@ def test_memory_does_not_run_out_when_answers_have_grown(caplog):
     assert lengths == [1, SAMPLE_TOKENS]
     assert "Out of memory" not in caplog.text and "may not fit" not in caplog.text
     assert module.engine.pass_tokens < 64 * SAMPLE_TOKENS
+
+
+def test_the_tuner_counts_a_prompt_once_and_each_of_its_samples(llama):
+    rows = PROMPTS[:1] * 8
+    group_tokens = len(tiny.tokenizer().encode(rows[0]["prompt"])) + 4 * 5
+    module = CausalLM(llama, objective=objective(alternating), pass_tokens=3 * group_tokens)
+    assert Tuner(tiny.trainer()).scale_batch_size(module, FineTuneData(rows), mode="binsearch") == 3

@@ -95,6 +95,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(talker, tmp_path, options):
     ],
     ids=["raises", "too_few"],
 )
+@pytest.mark.slow
 def test_a_failing_reward_stops_the_run_with_a_checkpoint(talker, tmp_path, fault, message):
     def flaky(id, **kwargs):
         return fault(sparse(**kwargs)) if "r4" in id else sparse(**kwargs)
@@ -171,7 +172,8 @@ def test_the_command_line_takes_rewards_from_a_file(talker, cli, tmp_path):
     status, _, errors = cli("fit", "-c", "lora", "-c", "grpo", *options)
     assert status == 0, errors
 
-    last = History.from_run_folder(tmp_path / "run").records[-1]
+    *_, last, tested = History.from_run_folder(tmp_path / "run").records
+    assert tested["test/rows/reward"] == pytest.approx(last["val/rows/reward"])  # the rows and the seeds are the same
     assert last["val/rows/reward"] == pytest.approx(last["val/rows/reward_short"] + last["val/rows/reward_rouge_l"])
     status, output, errors = cli("test", "-c", "run/config.yaml", "--ckpt_path", "last")
     assert status == 0 and "exact_match" in output + errors and "reward_short" in output + errors

@@ -32,6 +32,7 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(ModelSource, "model", only_skeletons)
 
 
+@pytest.mark.slow
 def test_a_preview_shows_a_groups_rewards_by_function_and_keeps_no_weights(talker):
     first, second = Recorded(), Recorded(graded)
     module = CausalLM(talker, lora={}, objective=objective([first, second], reward_weights=[1, 10], beta=0.1))

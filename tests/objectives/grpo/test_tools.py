@@ -94,7 +94,7 @@ def test_the_command_line_names_an_environment_that_is_the_only_reward(base, cli
     status, _, errors = cli("fit", "-c", "grpo", *options)
     assert status == 0, errors
 
-    last = History.from_run_folder(tmp_path / "run").records[-1]
+    last = History.from_run_folder(tmp_path / "run").fit_records[-1]
     assert last["val/rows/reward"] == last["val/rows/reward_Walk"] and last["val/rows/tool_calls"] > 0
     status, output, errors = cli("test", "-c", "run/config.yaml", "--ckpt_path", "last")
     assert status == 0 and "tool_calls" in output + errors, errors
