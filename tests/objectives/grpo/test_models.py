@@ -40,7 +40,8 @@ def assert_updates_as_the_plain_loop(base, model=None, **trainer):
         ("llama", {"lora": {**LORA, "use_dora": True, "dropout": 0.5}, "activation_checkpointing": True}),
         ("lfm2", {}),
         ("mamba", {}),
-        ("qwen3_5_text", {"lora": LORA}),
+        # At the default scale, one rounding error moves the plain loop's own two steps by more than the tolerance.
+        ("qwen3_5_text", {"lora": {**LORA, "alpha": 3}}),
         ("mixtral", {"lora": {**LORA, "experts": True}, "config": {"output_router_logits": False}}),
         ("llama", {"optim": {**SGD, "name": "lomo"}}),
     ],
