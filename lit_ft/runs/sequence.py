@@ -3,42 +3,31 @@
 Each task is an ordinary run that starts from the export of the one before. So a task sequence holds nothing in memory
 between tasks, and what is left to do follows from `sequence.json` alone.
 
-Throughout, `num_trained` identifies a model by how many tasks it has been trained on: 0 is the starting model.
-`task_number` counts from 1, so training on task number n gives the model with `num_trained` n.
-
-Three methods against forgetting reach from one task to the next. Replay mixes rows of earlier tasks into a later one.
-EWC (elastic weight consolidation) penalizes changes to the weights that mattered to earlier tasks. LwF (learning
-without forgetting) distils from the model that a task started with, perhaps on the replayed rows.
+`num_trained` identifies a model by how many tasks it has been trained on: 0 is the starting model.
 """
 
-import copy
-import gc
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-from lightning.pytorch import Callback, Trainer
-
-from lit_ft.callbacks.ewc import state_file
 from lit_ft.callbacks.ewc.callback import EWC
 from lit_ft.callbacks.lwf import LwF
 from lit_ft.common.console import format_table, log
 from lit_ft.common.errors import UsageError, check_choice
 from lit_ft.common.files import atomic, write_text
-from lit_ft.common.options import as_list
 from lit_ft.data.base import PlannedData
 from lit_ft.modules.causal import CausalLM
-from lit_ft.objectives.preference import Preference
 from lit_ft.objectives.recover import Recover
 from lit_ft.parallel import backend_for
 from lit_ft.reporting import report, sequence_file, summary
 from lit_ft.reporting.folder import holds_a_run, lock_folder, new_folder
 from lit_ft.runs import generated_replay
-from lit_ft.runs.defaults import default_epochs, missing_prediction_writer
-from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings, global_batch_size
+from lit_ft.runs.sequence_metric import check_metric, check_scored_set, is_metric
+from lit_ft.runs.sequence_settings import Settings, changed_settings, collect_settings
+from lit_ft.runs.task_runs import TaskRuns
 from lit_ft.runs.tasks import Task, find_tasks
 from lit_ft.training.run import run_of
 from lit_ft.training.score_files import scores_with_rows
@@ -46,8 +35,6 @@ from lit_ft.training.score_files import scores_with_rows
 TaskScores = dict[str, dict[str, float]]
 """One model's scores, by the name of the task and then of the metric."""
 
-_NUM_BUILT_IN_TEXT_METRICS = 2  # exact_match and rouge_l, which come before the user's metrics
-_REWARD_METRICS = ("reward_accuracy", "reward_margin")
 _USE_ANOTHER_FOLDER = "Set another trainer.default_root_dir."
 
 
@@ -93,7 +80,6 @@ class TaskSequence:
         trainer_options: The arguments of each task's `Trainer`.
         config: The text of `config.yaml`, if the command line has one.
         measured: The scores so far, indexed by the number of tasks that the model had been trained on.
-        folder: Where everything is written. `run` chooses it.
     """
 
     model: CausalLM
@@ -104,9 +90,14 @@ class TaskSequence:
     trainer_options: dict[str, Any]
     config: str | None = None
     measured: list[TaskScores] = field(default_factory=list)
-    folder: Path = field(default=Path(), init=False)
-    _began_with_generated_labels: bool = field(default=False, init=False)
-    """Whether the folder's sequence is from a release that trained on generated answers as labels."""
+
+    def __post_init__(self) -> None:
+        self._runs = TaskRuns(self.model, self.data, self.tasks, self.trainer_options)
+
+    @property
+    def folder(self) -> Path:
+        """Where everything is written. `run` chooses it."""
+        return self._runs.folder
 
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
         """Do the training and scoring that the folder still lacks, and return what `sequence.json` holds.
@@ -118,7 +109,7 @@ class TaskSequence:
         self._check_options(ckpt_path)
         self._check_task_data()
         self._digests = [task.digest(self.score_on) for task in self.tasks]
-        self.folder = self._choose_folder()
+        self._runs.folder = self._choose_folder()
 
         with lock_folder(self.folder) if self._is_rank_zero() else nullcontext():
             self._load_progress(allow_changed_options=ckpt_path is not None)
@@ -134,8 +125,8 @@ class TaskSequence:
         for num_trained in range(len(self.tasks) + 1):
             if num_trained == len(self.measured):
                 if num_trained > 0:
-                    self._generate_replay(task_number=num_trained - 1)
-                    self._train(task_number=num_trained)
+                    self._runs.generate_replay(task_number=num_trained - 1)
+                    self._runs.train(task_number=num_trained)
                 self.measured.append({})
             if unscored_tasks := self._unscored_tasks(self.measured[num_trained]):
                 self._score(num_trained, unscored_tasks)
@@ -154,19 +145,13 @@ class TaskSequence:
         objective = self.model.objective
         if isinstance(objective, Recover):
             raise UsageError("Recover repairs one trained model. Run it with `lit-ft fit` on the sequence's result.")
-        if self.metric in _REWARD_METRICS and objective.compares_with_start and not self._is_reward(self.metric):
-            raise UsageError(
-                f"A sequence scores each model by itself, without the reference that {self.metric} needs. "
-                "Use the metric chosen_log_prob, or one of generated answers, such as exact_match."
-            )
-        if not (self._is_user_score(self.metric) or self._is_reward(self.metric)):
-            check_choice("metric", self.metric, self._known_metrics)
+        check_metric(self.model, self.metric)
 
-        if not self.model.spec.generates and (self._uses_generated_replay or self._lwf_wants_replay):
+        if not self.model.spec.generates and (self._runs.uses_generated_replay or self._runs.lwf_wants_replay):
             raise UsageError("Generated replay and LwF need a model that generates. Use EWC, or replay real rows.")
         if not isinstance(self.model.spec.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
-        if self.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self._callbacks()):
+        if self.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self._runs.callbacks):
             raise UsageError(
                 "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
             )
@@ -178,29 +163,6 @@ class TaskSequence:
                 "A sequence needs each task's files and checkpoints. Remove the option that turns them off."
             )
 
-    @property
-    def _preference_metrics(self) -> list[str]:
-        """The scores of the objective's preference rows that mean something without a reference model."""
-        objective = self.model.objective
-        if not isinstance(objective, Preference):
-            return []
-        return ["chosen_log_prob"] if objective.compares_with_start else [*_REWARD_METRICS, "chosen_log_prob"]
-
-    @property
-    def _known_metrics(self) -> list[str]:
-        """The scores that the score matrix can hold, as far as their names are known before any is computed."""
-        objective_metrics = ["reward"] if self.model.objective.has_rewards else self._preference_metrics
-        return [*self.model.evaluation.ranking_scores, *objective_metrics]
-
-    def _is_reward(self, name: str) -> bool:
-        """Return whether a name may be that of the objective's summed reward, or of one of the rewards in the sum."""
-        return self.model.objective.has_rewards and name.partition("_")[0] == "reward"
-
-    def _is_user_score(self, name: str) -> bool:
-        """Return whether a name may be one of several scores of a user's metric, which start with the metric's name."""
-        user_metrics = list(self.model.evaluation.text_metrics)[_NUM_BUILT_IN_TEXT_METRICS:]
-        return any(name.startswith(f"{metric}_") for metric in user_metrics)
-
     def _check_task_data(self) -> None:
         """Read every task's files, so that a bad row in the last task is reported before the first is trained."""
         for task in self.tasks:
@@ -209,34 +171,24 @@ class TaskSequence:
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
 
-            is_replayed = task is not self.tasks[-1] and task.name in self._earlier_sets(len(self.tasks))
+            is_replayed = task is not self.tasks[-1] and task.name in self._runs.earlier_sets(len(self.tasks))
             if is_replayed:
                 data.replay_sample(sets["train"])  # called only for the errors that it may raise
-                if self._uses_generated_replay:
+                if self._runs.uses_generated_replay:
                     generated_replay.check(sets["train"], self.model)
 
-            scored_set = sets[self.score_on]
-            if not self.model.spec.generates:
-                continue
-            if scored_set.kind == "prompts" and not scored_set.has_targets and not self._is_reward(self.metric):
-                raise UsageError(
-                    f"The task {task.name} has no targets, which {self.metric} needs. Use the metric reward."
-                )
-            is_of_objective = scored_set.kind == self.model.objective.rows
-            loss_metrics = (is_of_objective and self._preference_metrics) or ["token_accuracy"]
-            if self.metric not in loss_metrics and not scored_set.has_query.any():
-                raise UsageError(f"The task {task.name} has no prompts to answer. Use the metric {loss_metrics[0]}.")
+            check_scored_set(self.model, self.metric, task.name, sets[self.score_on])
 
     def _choose_folder(self) -> Path:
-        """Return the folder that the user named, or a new one, and store the number of ranks in `_world_size`."""
-        backend = backend_for(self._build_trainer(0))
+        """Return the folder that the user named, or a new one, and note the runs' number of ranks."""
+        backend = backend_for(self._runs.build_trainer(0))
         if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
-        self._world_size = backend.world_size
+        self._runs.world_size = backend.world_size
 
         if root_dir := self.trainer_options.get("default_root_dir"):
             return Path(root_dir)
-        if self._world_size > 1:
+        if self._runs.world_size > 1:
             raise UsageError(
                 "On several ranks, a sequence needs a folder that all share. Set trainer.default_root_dir."
             )
@@ -262,7 +214,7 @@ class TaskSequence:
                     f"The files of {task.folder} have changed since {self.folder} began. {_USE_ANOTHER_FOLDER}"
                 )
 
-        for callback in self._callbacks():
+        for callback in self._runs.callbacks:
             # A sequence that `-c keep` of an earlier release began goes on with the rows that it had.
             if isinstance(callback, LwF) and callback.wants_questions:
                 callback.reference = "self" if stored["settings"].get("LwF.reference") == "self" else callback.reference
@@ -281,163 +233,27 @@ class TaskSequence:
                 raise UsageError(f"{refusal} Or, for the tasks that are left, use ckpt_path=last.")
         self.measured = stored["measured"]
         # The releases that trained on such labels didn't write this key.
-        self._began_with_generated_labels = self._uses_generated_replay and stored.get("generated_labels", True)
+        had_generated_labels = stored.get("generated_labels", True)
+        self._runs.began_with_generated_labels = self._runs.uses_generated_replay and had_generated_labels
 
     @property
     def _task_names(self) -> list[str]:
         return [task.name for task in self.tasks]
 
-    @property
-    def _uses_generated_replay(self) -> bool:
-        """Whether later tasks replay rows that the model generated, in place of the earlier tasks' real rows."""
-        return self.data.replay_source == "generated"
-
-    @property
-    def _lwf_wants_replay(self) -> bool:
-        return any(isinstance(callback, LwF) and callback.wants_replay for callback in self._callbacks())
-
-    @property
-    def _distills_generated_rows(self) -> bool:
-        """Whether generated rows are distilled on, and stay out of the replay memory, whose labels are trained.
-
-        They are in that memory if the user's LwF reads it, or if an earlier release began the sequence so.
-        """
-        return self._uses_generated_replay and not (self._lwf_wants_replay or self._began_with_generated_labels)
-
     def _settings(self) -> Settings:
         """Return the options that decide the result, as `sequence.json` stores them."""
-        return collect_settings(self.model, self.data, self.trainer_options, self._world_size)
-
-    def _callbacks(self) -> list[Callback]:
-        """Return the callbacks among the trainer's options, as a list."""
-        return as_list(self.trainer_options.get("callbacks"))
+        return collect_settings(self.model, self.data, self.trainer_options, self._runs.world_size)
 
     def _is_rank_zero(self) -> bool:
         """Return whether this process is the one that writes files, which only a `Trainer` can tell."""
-        return self._build_trainer(0).is_global_zero
-
-    def _run_folder(self, num_trained: int) -> Path:
-        """Return the folder of the run that made and scored the model after `num_trained` tasks."""
-        return sequence_file.run_folder(self.folder, self._task_names, num_trained)
-
-    def _build_model(self, num_trained: int) -> CausalLM:
-        """Return a new module that loads the model as it was after `num_trained` tasks."""
-        gc.collect()  # a trainer and its model refer to each other, and the last task's must be freed first
-        objective = copy.copy(self.model.arguments["objective"])  # an objective may hold on to a task's model
-        if num_trained == 0:
-            return self.model.changed(objective=objective)
-
-        # For a model trained from scratch, `config` describes the whole architecture, and the export has that already.
-        config = self.model.arguments["config"] if self.model.spec.source.pretrained else None
-        return self.model.changed(
-            pretrained=self._run_folder(num_trained) / "model",
-            revision=None,
-            tokenizer=None,
-            config=config,
-            objective=objective,
-        )
-
-    def _build_trainer(self, task_number: int) -> Trainer:
-        """Return a new `Trainer` for one task's run, with copies of the callbacks.
-
-        With `task_number` 0, it is the trainer that scores the starting model.
-        """
-        options: dict[str, Any] = copy.deepcopy({**self.trainer_options, "callbacks": self._callbacks()})
-        callbacks = options["callbacks"]
-        callbacks += missing_prediction_writer(callbacks)
-        for callback in list(callbacks):
-            if isinstance(callback, EWC) and task_number > 1:  # it goes on from the state that the last task saved
-                callback.reference = None
-                callback.state = self._run_folder(task_number - 1) / state_file.NAME
-            if isinstance(callback, LwF) and callback.wants_replay and not self._replay_sets(task_number):
-                callbacks.remove(callback)  # there are no replayed rows to distil on yet
-        if self._distills_generated_rows and (files := self._earlier_sets(task_number)):
-            step_size = global_batch_size(self.data, options, self._world_size)
-            share = cast(float, self.data.replay_share)  # the data module refuses generated replay without one
-            callbacks.append(generated_replay.build_distillation(files, share, step_size))
-
-        options["max_epochs"] = default_epochs(options)
-        options.setdefault("logger", False)
-        options["default_root_dir"] = self._run_folder(task_number)
-        return Trainer(**options)
-
-    def _build_data(self, **options: object) -> PlannedData:
-        """Return a copy of the data module with `options` changed, for one task's run."""
-        if self._uses_generated_replay:
-            options["replay_source"] = "examples"  # to one run, the generated rows are an ordinary file
-        return self.data.changed(**options)
-
-    def _replay_sets(self, task_number: int) -> dict[str, object]:
-        """Return the sets of a task's replay memory, by name: the user's, and perhaps the earlier tasks'."""
-        sets = _as_named_sets(self.data.sources["replay"], "reference")
-        return sets if self._distills_generated_rows else sets | self._earlier_sets(task_number)
-
-    def _earlier_sets(self, task_number: int) -> dict[str, object]:
-        """Return the real or generated rows of the tasks before this one, by name, or none if replay is turned off."""
-        sets: dict[str, object] = {}
-        if self.data.replay_share is None and not self._lwf_wants_replay:
-            return sets
-
-        earlier_tasks = self.tasks[: max(0, task_number - 1)]
-        for earlier_number, task in enumerate(earlier_tasks, 1):
-            if self._uses_generated_replay:
-                sets[task.name] = str(self._run_folder(earlier_number) / generated_replay.FILE_NAME)
-            else:
-                sets[task.name] = str(task.folder)
-        return sets
-
-    def _generate_replay(self, task_number: int) -> None:
-        """Have a finished task's model write the rows that later tasks replay, if they are wanted and still missing."""
-        if not self._uses_generated_replay or task_number == 0:
-            return
-        run_folder = self._run_folder(task_number)
-        if (run_folder / generated_replay.FILE_NAME).exists():
-            return
-
-        model = self._build_model(num_trained=task_number)
-        data = self._build_data()
-        data.connect(model)
-        [train_set] = data.read(self.tasks[task_number - 1].as_set(), "train")
-        generated_replay.write(run_folder, train_set, model, data, self.trainer_options)
-
-    def _train(self, task_number: int) -> None:
-        """Train the previous task's model on this task, from the run's last checkpoint if it has one."""
-        task = self.tasks[task_number - 1]
-        log.info(f"\nTask {task_number} of {len(self.tasks)}: {task.name}")
-
-        val_sets = _as_named_sets(self.data.sources["val"], "val")
-        if task.has("val") and not self.data.val_split:
-            val_sets |= task.as_set()
-
-        replay_sets = self._replay_sets(task_number)
-        replay_share = self.data.replay_share
-        if not replay_sets:
-            replay_share = None
-        elif replay_share is None and self.data.sources["replay"] is None:
-            replay_share = 0.0  # only LwF reads the earlier tasks' rows
-
-        data = self._build_data(
-            train=task.as_set(), val=val_sets or None, replay=replay_sets or None, replay_share=replay_share
-        )
-        trainer = self._build_trainer(task_number)
-        trainer.fit(self._build_model(num_trained=task_number - 1), datamodule=data, ckpt_path="last")
+        return self._runs.build_trainer(0).is_global_zero
 
     def _score(self, num_trained: int, tasks: list[Task]) -> None:
         """Score the model after `num_trained` tasks on `tasks`, and save the scores to `sequence.json`."""
-        test_sets = {task.name: task.files(self.score_on) for task in tasks}
-        data = self._build_data(test=test_sets, val=None, replay=None, replay_share=None)
-        trainer = self._build_trainer(num_trained)
-        trainer.test(self._build_model(num_trained), datamodule=data, verbose=False)
-
-        scores = run_of(trainer).scores
-        task_scores = summary.by_set(scores)
+        trainer = self._runs.test(num_trained, tasks, self.score_on)
+        task_scores = summary.by_set(run_of(trainer).scores)
         for task in tasks:
-            names = task_scores.get(task.name, {})
-            choices = [
-                name
-                for name in names
-                if name in self._known_metrics or self._is_user_score(name) or self._is_reward(name)
-            ]
+            choices = [name for name in task_scores.get(task.name, {}) if is_metric(self.model, name)]
             check_choice(f"metric, for the task {task.name}", self.metric, choices)
         self.measured[num_trained].update(task_scores)
         log.info(summary.format_score_table("test", scores_with_rows(run_of(trainer), "test")))
@@ -460,7 +276,7 @@ class TaskSequence:
             "digests": self._digests,
             "settings": self._settings(),
             "recipes_add_up": True,
-            "generated_labels": self._began_with_generated_labels,
+            "generated_labels": self._runs.began_with_generated_labels,
         }
 
     def _write_results(self) -> None:
@@ -472,7 +288,7 @@ class TaskSequence:
 
     def _copy_last_outputs(self) -> None:
         """Copy the last task's model and predictions to the top of the sequence's folder."""
-        last_run = self._run_folder(len(self.tasks))
+        last_run = self._runs.run_folder(len(self.tasks))
         for name in ("model", "predictions"):
             if (last_run / name).is_dir():
                 with atomic(self.folder / name) as draft:
@@ -498,16 +314,3 @@ class TaskSequence:
             f"Report: {self.folder / 'report.html'}",
         ]
         log.info("\n".join(lines))
-
-
-def _as_named_sets(sets: Any, default_name: str) -> dict[str, object]:
-    """Return the value of a data option, such as `data.val`, as a new map from name to set.
-
-    The tasks' sets can then be added to it. Sets without a name get `default_name`, with a number if there are several.
-    """
-    if sets is None or type(sets) is dict:  # a subclass of dict, such as a `DatasetDict`, is one set
-        return dict(sets or {})
-    is_list_of_sets = isinstance(sets, list | tuple) and not isinstance(sets[0], Mapping)  # or else a list of rows
-    if is_list_of_sets:
-        return {f"{default_name}_{number}": source for number, source in enumerate(sets, 1)}
-    return {default_name: sets}
