@@ -20,10 +20,10 @@ _HARMLESS_CONFIG_KEYS = re.compile("drop|use_cache|implementation|router_|initia
 """The keys of a config that regularize, or set limits and speed. Trained weights keep their meaning if these change."""
 
 
-def at_recorded_commits(spec: ModelSpec, record: RunRecord) -> ModelSpec:
-    """Return the spec with the model and its teacher at the commits on the Hub that a run has used.
+def as_recorded(spec: ModelSpec, record: RunRecord) -> ModelSpec:
+    """Return the spec with what a run's options left open set as it was in that run.
 
-    A classifier also gets the run's head, which came from its data.
+    That is the commits on the Hub of the model and its teacher, and a classifier's head, which came from the data.
     """
     if record.score_head is not None and not spec.generates:
         spec = replace(spec, score_head=ScoreHead.from_stored(record.score_head))

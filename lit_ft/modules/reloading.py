@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.checkpoints.model_check import at_recorded_commits
+from lit_ft.checkpoints.model_check import as_recorded
 from lit_ft.checkpoints.provenance import record_of
 from lit_ft.checkpoints.record import RunRecord, Settings
 from lit_ft.common.console import log
@@ -56,7 +56,7 @@ def loading_checkpoint(checkpoint: Checkpoint) -> Iterator[None]:
 def at_trained_commits(spec: ModelSpec) -> ModelSpec:
     """Return the spec at the commits on the Hub that its adapter, or a checkpoint being loaded, was trained on."""
     if (record := _record_being_loaded.get()) is not None:
-        return at_recorded_commits(spec, record)
+        return as_recorded(spec, record)
 
     # Only the base is pinned. The adapter's run may have started from an older commit of this very adapter.
     record = adapter_record(spec)

@@ -12,7 +12,7 @@ from lightning.pytorch import seed_everything
 import lit_ft
 from lit_ft.checkpoints import checkpoint_file
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.checkpoints.model_check import at_recorded_commits, check_model
+from lit_ft.checkpoints.model_check import as_recorded, check_model
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
 from lit_ft.reporting import sequence_file
@@ -112,7 +112,7 @@ def write_export(
             f"{checkpoint.path} was trained from a model object. Save that model, and name it with --pretrained."
         )
     module = getattr(lit_ft, checkpoint.model_class)(**options)
-    spec = at_recorded_commits(module.spec, checkpoint.record)
+    spec = as_recorded(module.spec, checkpoint.record)
 
     if merge_any_adapter and not spec.generates:
         raise UsageError("--gguf is for models that generate. Export a classifier with --merge.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from lit_ft.checkpoints.checkpoint import Checkpoint
-from lit_ft.checkpoints.model_check import at_recorded_commits, check_model
+from lit_ft.checkpoints.model_check import as_recorded, check_model
 from lit_ft.checkpoints.record import RunRecord, Stage
 from lit_ft.common.console import log
 from lit_ft.common.errors import UsageError
@@ -18,7 +18,7 @@ def pin_commits(module: TrainableModule, record: RunRecord) -> None:
     """Have a module read the Hub at a run's commits. Weights that it has loaded already stay, and are checked."""
     if module.is_loaded:
         record = replace(record, commits={})
-    module.spec = at_recorded_commits(module.spec, record)
+    module.spec = as_recorded(module.spec, record)
 
 
 def check_starting_model(run: Run, checkpoint: Checkpoint, stage: str) -> None:
