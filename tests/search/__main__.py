@@ -26,8 +26,8 @@ _ROUND = 40
 """How many combinations share one launch of two ranks. The clock is read between rounds."""
 
 
-def _rounds(seed, minutes):
-    combinations = draw.at_random(EVERY_CHOICE, seed)
+def _rounds(seed, minutes, only):
+    combinations = draw.at_random(EVERY_CHOICE, seed, only)
     end = time.monotonic() + 60 * minutes
     while time.monotonic() < end:
         yield list(dict.fromkeys(islice(combinations, _ROUND)))
@@ -38,7 +38,10 @@ def main():
     parser.add_argument("names", nargs="*", help="Combinations to run, in place of drawn ones.")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", default=[], help="Choices to draw from, in place of all on their axes.")
     options = parser.parse_args()
+    if unknown := set(options.only).difference(*EVERY_CHOICE):
+        parser.error(f"No choice is named {min(unknown)}.")
 
     root = Path(tempfile.mkdtemp(prefix="lit-ft-search-"))
     os.environ.update(LIT_FT_CACHE=str(root / "cache"), PL_GLOBAL_SEED="0", OMP_NUM_THREADS="1")
@@ -49,7 +52,7 @@ def main():
     counts = Counter()
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):
-        for combinations in [named] if named else _rounds(options.seed, options.minutes):
+        for combinations in [named] if named else _rounds(options.seed, options.minutes, options.only):
             for combination, verdict in compare.verdicts(root, combinations):
                 kind = next((kind for kind in _SOUND if verdict.startswith(kind)), "faulty")
                 counts[kind] += 1

@@ -47,7 +47,8 @@ class Combination(NamedTuple):
 class Loss:
     """An objective, built from the `Material`, and the kind of rows that it trains on."""
 
-    build: Callable
+    build: Callable | None
+    """None stands for a `SequenceClassifier`, whose rows decide its loss."""
     rows: str = "completions"
 
 
@@ -85,7 +86,16 @@ OBJECTIVES = {
     "simpo": Loss(lambda material: SimPO(), "pairs"),
     "sampled_grpo": Loss(lambda material: _grpo()),
     "sampled_grpo_iterated": Loss(lambda material: _grpo(num_iterations=3, beta=0.1, temperature=0.8)),
+    "distill_on_policy": Loss(
+        lambda material: Distill(material.teacher, "reverse", on_policy=0.5, max_completion_length=3)
+    ),
+    "classifier": Loss(None, "single_label_classification"),
+    "multi_label": Loss(None, "multi_label_classification"),
+    "regressor": Loss(None, "regression"),
+    "reward_model": Loss(None, "pairs"),
 }
+CLASSIFIERS = [name for name, loss in OBJECTIVES.items() if loss.build is None]
+DISTILLATIONS = [name for name in OBJECTIVES if name.startswith("distill")]
 
 _LORA = {"r": 3}
 _ADDED_TOKENS = {"special_tokens": {"extra": [" cat sat", " dog ran"]}}
@@ -199,11 +209,13 @@ _REFUSALS = [
     (["int8"], ["fsdp"], "quantized"),
     (_STREAMS, ["replay", "all_guards"], "replay"),
     (_STREAMS, _VISION, "stream"),
-    (["distill"], _VISION, "images"),
-    (["distill"], [name for name in ADAPTERS if name.endswith("added_tokens")], "tokenizer"),
+    (DISTILLATIONS, _VISION, "images"),
+    (DISTILLATIONS, [name for name in ADAPTERS if name.endswith("added_tokens")], "tokenizer"),
     (["dpo_precomputed"], _STREAMS, "read ahead"),
     (["sampled_grpo_iterated"], _STREAMS, "num_iterations"),
     (["keep"], _VISION, "text model"),
+    (CLASSIFIERS, ["lwf", "keep", "all_guards"], "LwF"),
+    (CLASSIFIERS, _VISION, "image"),
 ]
 REFUSED = {pair: reason for first, second, reason in _REFUSALS for pair in product(first, second)}
 """Pairs of choices that can't be honoured, each with a word that its refusal must have."""

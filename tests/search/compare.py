@@ -47,12 +47,13 @@ class UpdateSize(Callback):
 
 
 class Nudge(Callback):
-    """Changes the trained weights by about one rounding error before the first step."""
+    """Changes the weights by about one rounding error before the first step. Frozen layers round too."""
 
     @torch.no_grad()
     def on_train_start(self, trainer, module):
-        for weight in module.engine.trainable().values():
-            weight += torch.finfo().eps * weight * torch.randn_like(weight)
+        for weight in module.model.parameters():
+            if weight.dtype == torch.float32:
+                weight += torch.finfo().eps * weight * torch.randn_like(weight)
 
 
 def _assert_export_is_the_model(run, module):

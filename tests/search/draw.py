@@ -54,8 +54,12 @@ def with_a_refused_pair(axes, seed=0):
     return {_completed(pair, axes, set(), rng): word for pair, word in REFUSED.items() if frozenset(pair) in pairs}
 
 
-def at_random(axes, seed):
-    """Yield combinations without end, none with a pair that is known to be refused."""
+def at_random(axes, seed, only=()):
+    """Yield combinations without end. An axis that has choices in `only` gets one of those.
+
+    No other choice is part of a pair that is known to be refused.
+    """
     rng = random.Random(seed)
+    narrowed_axes = [[choice for choice in axis if choice in only] for axis in axes]
     while True:
-        yield _completed((), axes, set(), rng)
+        yield _completed([rng.choice(axis) for axis in narrowed_axes if axis], axes, set(), rng)

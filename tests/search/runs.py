@@ -16,7 +16,7 @@ from lightning import Callback
 from lit_ft import Checkpoints, FineTuneData, UsageError
 from lit_ft.cli import main
 from lit_ft.reporting import report
-from tests import tiny
+from tests import tiny, tiny_classifier
 from tests.parallel.cases import as_if_large
 from tests.search import choices
 from tests.search.choices import STEP_ROWS, STEPS, Combination
@@ -57,13 +57,18 @@ class Run:
     def objective(self):
         return choices.OBJECTIVES[self.combination.objective].build(self.material)
 
+    def loss_options(self):
+        if not self.material.is_classifier:
+            return {"objective": self.objective(), "generation": {"max_new_tokens": 3}}
+        needs_classes = self.material.kind.endswith("classification") and self.combination.reading != "cached"
+        return {"labels": tiny_classifier.CLASSES} if needs_classes else {}
+
     def module(self):
         return self.material.module_class(
             self.material.start,
-            objective=self.objective(),
             quantize=choices.QUANTIZATIONS[self.combination.quantization],
             optim=_OPTIM,
-            generation={"max_new_tokens": 3},
+            **self.loss_options(),
             **choices.ADAPTERS[self.combination.adapter],
             **self.division.model,
         )
@@ -81,7 +86,8 @@ class Run:
     def callbacks(self):
         # Under int8's rounding, a label that the Fisher samples may fall either way, and it has few of them.
         labels = "empirical" if self.combination.quantization == "int8" else "sampled"
-        ewc_options = {"reference": self.material.general, "examples": 3, "labels": labels}
+        reference = self.material.replay if self.material.is_classifier else self.material.general
+        ewc_options = {"reference": reference, "examples": 3, "labels": labels}
         return [*self.guard.callbacks(ewc_options), Checkpoints(every_steps=1)]
 
     def trainer(self, callbacks, steps=STEPS):
