@@ -34,6 +34,8 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 _UNICODE = ["utf_8", "utf_16", "utf_32"]
 _UNMARKED_UTF_16 = ["utf_16_le", "utf_16_be"]
 _ANY_TEXT = 1000.0  # data may look like anything, so no encoding is ruled out for how messy its text is
+_STRAY_NUL_SHARE = 0.003  # of the bytes; in UTF-16, spaces and line ends alone make more
+_LOOK_AHEAD = 4096  # so that a letter at a block's very end is judged with what follows it
 _MAX_SEARCHED_BLOCKS = 1024
 _MAX_SEARCHED_COMPRESSED_BLOCKS = 256  # a compressed file may unpack to thousands of times its size
 _BLANK_CHARACTERS = " \t\r\n,;|"  # an empty row of a spreadsheet is saved as its delimiters
@@ -55,9 +57,11 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        sample = self._read_sample()
-        # Only text with NULs can be UTF-16 without a byte order mark. Any other is valid UTF-8 or else Windows-1252.
-        candidates = [*_UNICODE, *_UNMARKED_UTF_16] if b"\0" in sample else _UNICODE
+        block = self._read_telling_block()
+        sample = _sample_of(block)
+        # Almost any bytes are valid UTF-16. Without a byte order mark, only the NULs of its ASCII speak for it.
+        may_be_utf_16 = block.count(0) > _STRAY_NUL_SHARE * len(block)
+        candidates = [*_UNICODE, *_UNMARKED_UTF_16] if may_be_utf_16 else _UNICODE
         detected = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_ANY_TEXT).best()
         self._encoding = "cp1252" if detected is None else detected.encoding.replace("utf_8", "utf_8_sig")
         if detected is None:
@@ -67,20 +71,14 @@ class TextFile:
                 "If those look wrong, the file is damaged or has another encoding. Save it as UTF-8."
             )
 
-    def _read_sample(self) -> bytes:
-        """Return the bytes that the encoding is judged by: those up to the end of the first line that isn't ASCII.
-
-        ASCII says nothing about the encoding. Later lines are left out, because one damaged byte in them would make
-        UTF-8 look like Windows-1252, when it should be reported with its row.
-        """
+    def _read_telling_block(self) -> bytes:
+        """Return the first block of bytes that isn't plain ASCII, which would say nothing about the encoding."""
         is_compressed = uncompressed(self.path) != self.path
         max_blocks = _MAX_SEARCHED_COMPRESSED_BLOCKS if is_compressed else _MAX_SEARCHED_BLOCKS
         with self._open_bytes() as file:
             for block in itertools.islice(iter(partial(file.read, BLOCK_SIZE), b""), max_blocks):
-                if b"\0" in block:  # as in UTF-16, whose bytes can't be cut into lines before they are decoded
-                    return block
-                if not block.isascii():
-                    return _through_first_non_ascii_line(block)
+                if b"\0" in block or not block.isascii():
+                    return block + file.read(_LOOK_AHEAD)
         return b""
 
     def _open_bytes(self) -> IO[bytes]:
@@ -116,8 +114,19 @@ class TextFile:
             raise UsageError(f"{self.path} row {row_number}: not valid UTF-8. Save the file as UTF-8.") from None
 
 
-def _through_first_non_ascii_line(block: bytes) -> bytes:
-    """Return `block` up to the end of its first line that has a byte outside ASCII."""
+def _sample_of(block: bytes) -> bytes:
+    """Return the bytes that the encoding is judged by: those up to the end of the first line that isn't ASCII.
+
+    Later lines are left out, because one damaged byte in them would make UTF-8 look like Windows-1252, when it should
+    be reported with its row.
+    """
+    if len(block) == BLOCK_SIZE + _LOOK_AHEAD:  # the file goes on, and half a character would rule out its encoding
+        # In UTF-8, UTF-16 and UTF-32 alike, two ASCII bytes that end at a multiple of four end a character.
+        ends = (end for end in range(len(block), 0, -4) if block[end - 2 : end].isascii())
+        block = block[: next(ends, 0)]
+    if b"\0" in block:  # as in UTF-16, whose bytes can't be cut into lines before they are decoded
+        return block
+
     lines = []
     for line in block.splitlines(keepends=True):
         lines.append(line)

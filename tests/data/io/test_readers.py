@@ -16,6 +16,7 @@ from lit_ft import UsageError
 from lit_ft.data.encoding import prepare
 from lit_ft.data.encoding import workers as parallel
 from lit_ft.data.io import json_files, readers
+from lit_ft.data.io.text import BLOCK_SIZE, TextFile
 from tests import tiny
 from tests.data.helpers import load, marked, sequences
 
@@ -126,6 +127,30 @@ def test_the_first_letter_outside_ascii_may_come_late(name, encoding):
     content = "\n".join(lines).encode(encoding)
     Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     assert [row.cells["text"] for row in readers.read_file(Path(name), {})] == lines
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize(
+    ("start", "repeated", "encoding"),
+    [
+        ("", "你好", "utf-8"),
+        ("", "你好", "utf-8-sig"),
+        ("a stray \0\n", "你好世界\n", "utf-8"),
+        ("hi\n", "😀😀😀 ", "utf-16"),
+        ("hi\n", "😀😀😀 ", "utf-16-be"),
+        ("hi\n", "😀😀😀 ", "utf-32"),
+        ("a" * (BLOCK_SIZE - 4), "😀 ", "utf-8"),
+        ("a" * (BLOCK_SIZE - 4), "é cat ", "cp1252"),
+        ("a stray \0\n", "the café\n", "cp1252"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_large_file_is_read_right_wherever_its_sample_ends(start, repeated, encoding, shift):
+    text = "a" * shift + start + repeated * (2 * BLOCK_SIZE // len(repeated.encode(encoding)))
+    Path("a.txt").write_bytes(text.encode(encoding))
+    with TextFile(Path("a.txt")).open() as file:
+        is_same = file.read() == text  # pytest would take minutes to show how two such texts differ
+    assert is_same
 
 
 def test_a_short_first_line_is_enough_for_windows_1252():
