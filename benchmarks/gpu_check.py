@@ -31,7 +31,7 @@ from packaging.requirements import Requirement
 TEST_FILES = ["test_kernels.py", "test_decoding.py", "test_objectives.py", "test_runs.py"]  # these start first
 MOST_TEST_PROCESSES = 12  # most of the tests' time is the host's, so several share the device
 PINNED_PACKAGES = ("transformers", "peft")  # lit-ft relies on their code, so no other version will do
-NEEDED_PACKAGES = ("jsonargparse", "chardet", "pyarrow", "pytest-xdist")  # those that a GPU's image may well lack
+NEEDED_PACKAGES = ("jsonargparse", "charset-normalizer", "pyarrow", "pytest-xdist")  # a GPU's image may lack these
 RECORDED_PACKAGES = (*PINNED_PACKAGES, "torch", "triton", "lightning", "bitsandbytes", "liger-kernel")
 FALLBACK_MESSAGE = re.compile(r".* (?:is|are) not used, and slower code is.*")
 BAD_OUTCOMES = ("failed", "missed", "cut off")

@@ -32,6 +32,14 @@ def test_a_stage_measures_what_its_checks_need(script, name, check_count, monkey
     assert "slower code" not in messages
 
 
+def test_an_install_for_development_has_the_packages_that_the_check_asks_for(script):
+    gpu_check = script("gpu_check")
+    pyproject = Path(ROOT, "pyproject.toml").read_text(encoding="utf-8")
+    # A package that is no longer a dependency would still be in an old venv.
+    assert [name for name in gpu_check.NEEDED_PACKAGES if f'"{name}' not in pyproject] == []
+    gpu_check.require_packages()
+
+
 @pytest.mark.slow
 def test_a_stage_that_runs_out_of_time_keeps_its_results(script):
     gpu_check = script("gpu_check")
