@@ -11,6 +11,7 @@ from lit_ft.cli.parser import Command
 from lit_ft.common.options import as_list
 from lit_ft.reporting import sequence_file
 from lit_ft.runs.sequence import TaskSequence
+from lit_ft.runs.task_runs import TaskRuns
 from lit_ft.runs.tasks import find_tasks
 
 
@@ -63,8 +64,8 @@ class SequenceCommand(Command):
         user_callbacks = as_list(options.get("callbacks"))
         options["callbacks"] = [*user_callbacks, *self.default_callbacks(user_callbacks)]
 
-        self._sequence = TaskSequence(self.model, self.datamodule, tasks, config.metric, config.score_on, options)
-        self._sequence.config = self.config_text()
+        runs = TaskRuns(self.model, self.datamodule, tasks, options)
+        self._sequence = TaskSequence(runs, config.metric, config.score_on, self.config_text())
         self._sequence.run(config.ckpt_path)
 
     def options_to_start_again(self) -> list[str]:

@@ -64,7 +64,8 @@ def run_sequence(
         ckpt_path: With `last`, the sequence goes on even if the options have changed.
         trainer: The arguments of each task's `Trainer`. `default_root_dir` is the sequence's folder.
     """
-    return TaskSequence(model, data, find_tasks(tasks, score_on), metric, score_on, trainer).run(ckpt_path)
+    runs = TaskRuns(model, data, find_tasks(tasks, score_on), trainer)
+    return TaskSequence(runs, metric, score_on).run(ckpt_path)
 
 
 @dataclass
@@ -72,44 +73,35 @@ class TaskSequence:
     """A continual-learning run, which trains on each task in turn and scores all tasks after each.
 
     Attributes:
-        model: The starting model and the options of every task. It is copied for each task, and never trained itself.
-        data: The options of every task's data, copied in the same way.
-        tasks: The tasks, in the order of training.
+        runs: The tasks, with the options of the runs that train on them and score them.
         metric: The name of the score that the score matrix holds.
         score_on: Which of each task's files is scored: `test` or `val`.
-        trainer_options: The arguments of each task's `Trainer`.
         config: The text of `config.yaml`, if the command line has one.
         measured: The scores so far, indexed by the number of tasks that the model had been trained on.
     """
 
-    model: CausalLM
-    data: PlannedData
-    tasks: list[Task]
+    runs: TaskRuns
     metric: str
     score_on: str
-    trainer_options: dict[str, Any]
     config: str | None = None
     measured: list[TaskScores] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._runs = TaskRuns(self.model, self.data, self.tasks, self.trainer_options)
 
     @property
     def folder(self) -> Path:
         """Where everything is written. `run` chooses it."""
-        return self._runs.folder
+        return self.runs.folder
 
     def run(self, ckpt_path: str | None) -> dict[str, Any]:
         """Do the training and scoring that the folder still lacks, and return what `sequence.json` holds.
 
         With `ckpt_path="last"`, a stopped sequence goes on even if its options have changed.
         """
-        if not self.model.spec.generates and self.metric == "exact_match":
+        if not self.runs.model.spec.generates and self.metric == "exact_match":
             self.metric = "accuracy"
         self._check_options(ckpt_path)
         self._check_task_data()
-        self._digests = [task.digest(self.score_on) for task in self.tasks]
-        self._runs.folder = self._choose_folder()
+        self._digests = [task.digest(self.score_on) for task in self.runs.tasks]
+        self.runs.folder = self._choose_folder()
 
         with lock_folder(self.folder) if self._is_rank_zero() else nullcontext():
             self._load_progress(allow_changed_options=ckpt_path is not None)
@@ -122,41 +114,41 @@ class TaskSequence:
 
     def _train_and_score(self) -> None:
         """Train each model of the sequence that has no scores yet, and take every score that is missing."""
-        for num_trained in range(len(self.tasks) + 1):
+        for num_trained in range(len(self.runs.tasks) + 1):
             if num_trained == len(self.measured):
                 if num_trained > 0:
-                    self._runs.generate_replay(task_number=num_trained - 1)
-                    self._runs.train(task_number=num_trained)
+                    self.runs.generate_replay(task_number=num_trained - 1)
+                    self.runs.train(task_number=num_trained)
                 self.measured.append({})
             if unscored_tasks := self._unscored_tasks(self.measured[num_trained]):
                 self._score(num_trained, unscored_tasks)
 
     def _unscored_tasks(self, scores: TaskScores) -> list[Task]:
         """Return the tasks for which one model's `scores` lack the sequence's metric."""
-        return [task for task in self.tasks if self.metric not in scores.get(task.name, {})]
+        return [task for task in self.runs.tasks if self.metric not in scores.get(task.name, {})]
 
     def _check_options(self, ckpt_path: str | None) -> None:
         """Raise a `UsageError` for an option that a task sequence can't work with."""
-        options = self.trainer_options
+        options = self.runs.trainer_options
         check_choice("score_on", self.score_on, ("test", "val"))
         if ckpt_path not in (None, "last") or (ckpt_path and not options.get("default_root_dir")):
             raise UsageError("A sequence resumes with ckpt_path=last and its trainer.default_root_dir.")
 
-        objective = self.model.objective
+        objective = self.runs.model.objective
         if isinstance(objective, Recover):
             raise UsageError("Recover repairs one trained model. Run it with `lit-ft fit` on the sequence's result.")
-        check_metric(self.model, self.metric)
+        check_metric(self.runs.model, self.metric)
 
-        if not self.model.spec.generates and (self._runs.uses_generated_replay or self._runs.lwf_wants_replay):
+        if not self.runs.model.spec.generates and (self.runs.uses_generated_replay or self.runs.lwf_wants_replay):
             raise UsageError("Generated replay and LwF need a model that generates. Use EWC, or replay real rows.")
-        if not isinstance(self.model.spec.source.pretrained, str | None):
+        if not isinstance(self.runs.model.spec.source.pretrained, str | None):
             raise UsageError("Each task loads the model anew. Give model.pretrained as a name or a folder.")
-        if self.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self._runs.callbacks):
+        if self.runs.model.spec.exports_merged and any(isinstance(callback, EWC) for callback in self.runs.callbacks):
             raise UsageError(
                 "This model's adapter is merged after each task, so EWC can't hold it. Start from an export."
             )
         for stage in ("train", "test", "predict"):
-            if self.data.sources[stage] is not None:
+            if self.runs.data.sources[stage] is not None:
                 raise UsageError(f"A sequence takes its sets from the tasks. Remove data.{stage}.")
         if options.get("barebones") or options.get("fast_dev_run") or options.get("enable_checkpointing") is False:
             raise UsageError(
@@ -165,30 +157,30 @@ class TaskSequence:
 
     def _check_task_data(self) -> None:
         """Read every task's files, so that a bad row in the last task is reported before the first is trained."""
-        for task in self.tasks:
-            data = self.data.changed(replay=None)
-            data.connect(self.model)
+        for task in self.runs.tasks:
+            data = self.runs.data.changed(replay=None)
+            data.connect(self.runs.model)
             stages = [stage for stage in ("train", "val", "test") if task.has(stage)]
             sets = {stage: data.read(task.as_set(), stage)[0] for stage in stages}
 
-            is_replayed = task is not self.tasks[-1] and task.name in self._runs.earlier_sets(len(self.tasks))
+            is_replayed = task is not self.runs.tasks[-1] and task.name in self.runs.earlier_sets(len(self.runs.tasks))
             if is_replayed:
                 data.replay_sample(sets["train"])  # called only for the errors that it may raise
-                if self._runs.uses_generated_replay:
-                    generated_replay.check(sets["train"], self.model)
+                if self.runs.uses_generated_replay:
+                    generated_replay.check(sets["train"], self.runs.model)
 
-            check_scored_set(self.model, self.metric, task.name, sets[self.score_on])
+            check_scored_set(self.runs.model, self.metric, task.name, sets[self.score_on])
 
     def _choose_folder(self) -> Path:
         """Return the folder that the user named, or a new one, and note the runs' number of ranks."""
-        backend = backend_for(self._runs.build_trainer(0))
+        backend = backend_for(self.runs.build_trainer(0))
         if backend.forks:
             raise UsageError("A sequence can't fork for each task. Run it as a script or a command, with strategy ddp.")
-        self._runs.world_size = backend.world_size
+        self.runs.world_size = backend.world_size
 
-        if root_dir := self.trainer_options.get("default_root_dir"):
+        if root_dir := self.runs.trainer_options.get("default_root_dir"):
             return Path(root_dir)
-        if self._runs.world_size > 1:
+        if self.runs.world_size > 1:
             raise UsageError(
                 "On several ranks, a sequence needs a folder that all share. Set trainer.default_root_dir."
             )
@@ -208,13 +200,13 @@ class TaskSequence:
                 f"{self.folder} holds the sequence {', '.join(stored_tasks)}, scored on {stored['score_on']}. "
                 f"To extend it, list those tasks first. Or: {_USE_ANOTHER_FOLDER}"
             )
-        for task, stored_digest, digest in zip(self.tasks, stored["digests"], self._digests, strict=False):
+        for task, stored_digest, digest in zip(self.runs.tasks, stored["digests"], self._digests, strict=False):
             if stored_digest != digest:
                 raise UsageError(
                     f"The files of {task.folder} have changed since {self.folder} began. {_USE_ANOTHER_FOLDER}"
                 )
 
-        for callback in self._runs.callbacks:
+        for callback in self.runs.callbacks:
             # A sequence that `-c keep` of an earlier release began goes on with the rows that it had.
             if isinstance(callback, LwF) and callback.wants_questions:
                 callback.reference = "self" if stored["settings"].get("LwF.reference") == "self" else callback.reference
@@ -234,26 +226,26 @@ class TaskSequence:
         self.measured = stored["measured"]
         # The releases that trained on such labels didn't write this key.
         had_generated_labels = stored.get("generated_labels", True)
-        self._runs.began_with_generated_labels = self._runs.uses_generated_replay and had_generated_labels
+        self.runs.began_with_generated_labels = self.runs.uses_generated_replay and had_generated_labels
 
     @property
     def _task_names(self) -> list[str]:
-        return [task.name for task in self.tasks]
+        return [task.name for task in self.runs.tasks]
 
     def _settings(self) -> Settings:
         """Return the options that decide the result, as `sequence.json` stores them."""
-        return collect_settings(self.model, self.data, self.trainer_options, self._runs.world_size)
+        return collect_settings(self.runs.model, self.runs.data, self.runs.trainer_options, self.runs.world_size)
 
     def _is_rank_zero(self) -> bool:
         """Return whether this process is the one that writes files, which only a `Trainer` can tell."""
-        return self._runs.build_trainer(0).is_global_zero
+        return self.runs.build_trainer(0).is_global_zero
 
     def _score(self, num_trained: int, tasks: list[Task]) -> None:
         """Score the model after `num_trained` tasks on `tasks`, and save the scores to `sequence.json`."""
-        trainer = self._runs.test(num_trained, tasks, self.score_on)
+        trainer = self.runs.test(num_trained, tasks, self.score_on)
         task_scores = summary.by_set(run_of(trainer).scores)
         for task in tasks:
-            choices = [name for name in task_scores.get(task.name, {}) if is_metric(self.model, name)]
+            choices = [name for name in task_scores.get(task.name, {}) if is_metric(self.runs.model, name)]
             check_choice(f"metric, for the task {task.name}", self.metric, choices)
         self.measured[num_trained].update(task_scores)
         log.info(summary.format_score_table("test", scores_with_rows(run_of(trainer), "test")))
@@ -262,7 +254,7 @@ class TaskSequence:
     def _results(self) -> dict[str, Any]:
         """Return the contents of `sequence.json`: the score matrix, its summary figures, and what a resume needs."""
         score_matrix = [  # (fully scored models, tasks)
-            [round(scores[task.name][self.metric], 6) for task in self.tasks]
+            [round(scores[task.name][self.metric], 6) for task in self.runs.tasks]
             for scores in self.measured
             if not self._unscored_tasks(scores)
         ]
@@ -276,7 +268,7 @@ class TaskSequence:
             "digests": self._digests,
             "settings": self._settings(),
             "recipes_add_up": True,
-            "generated_labels": self._runs.began_with_generated_labels,
+            "generated_labels": self.runs.began_with_generated_labels,
         }
 
     def _write_results(self) -> None:
@@ -288,7 +280,7 @@ class TaskSequence:
 
     def _copy_last_outputs(self) -> None:
         """Copy the last task's model and predictions to the top of the sequence's folder."""
-        last_run = self._runs.run_folder(len(self.tasks))
+        last_run = self.runs.run_folder(len(self.runs.tasks))
         for name in ("model", "predictions"):
             if (last_run / name).is_dir():
                 with atomic(self.folder / name) as draft:
