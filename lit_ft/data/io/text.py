@@ -57,7 +57,7 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        block = self._read_telling_block()
+        block = self._read_first_non_ascii_block()
         sample = _sample_of(block)
         # Almost any bytes are valid UTF-16. Without a byte order mark, only the NULs of its ASCII speak for it.
         may_be_utf_16 = block.count(0) > _STRAY_NUL_SHARE * len(block)
@@ -71,8 +71,11 @@ class TextFile:
                 "If those look wrong, the file is damaged or has another encoding. Save it as UTF-8."
             )
 
-    def _read_telling_block(self) -> bytes:
-        """Return the first block of bytes that isn't plain ASCII, which would say nothing about the encoding."""
+    def _read_first_non_ascii_block(self) -> bytes:
+        """Return the first block with a NUL or a byte outside ASCII, and a little of what follows it.
+
+        Earlier blocks say nothing about the encoding. If there is no such block, the result is empty.
+        """
         is_compressed = uncompressed(self.path) != self.path
         max_blocks = _MAX_SEARCHED_COMPRESSED_BLOCKS if is_compressed else _MAX_SEARCHED_BLOCKS
         with self._open_bytes() as file:
@@ -120,10 +123,9 @@ def _sample_of(block: bytes) -> bytes:
     Later lines are left out, because one damaged byte in them would make UTF-8 look like Windows-1252, when it should
     be reported with its row.
     """
-    if len(block) == BLOCK_SIZE + _LOOK_AHEAD:  # the file goes on, and half a character would rule out its encoding
-        # In UTF-8, UTF-16 and UTF-32 alike, two ASCII bytes that end at a multiple of four end a character.
-        ends = (end for end in range(len(block), 0, -4) if block[end - 2 : end].isascii())
-        block = block[: next(ends, 0)]
+    file_may_go_on = len(block) == BLOCK_SIZE + _LOOK_AHEAD
+    if file_may_go_on:
+        block = _through_whole_character(block)
     if b"\0" in block:  # as in UTF-16, whose bytes can't be cut into lines before they are decoded
         return block
 
@@ -133,6 +135,13 @@ def _sample_of(block: bytes) -> bytes:
         if not line.isascii():
             break
     return b"".join(lines)
+
+
+def _through_whole_character(block: bytes) -> bytes:
+    """Cut a block where a character surely ends, because half a character would rule out the right encoding."""
+    # In UTF-8, UTF-16 and UTF-32 alike, two ASCII bytes that end at a multiple of four end a character.
+    ends = (end for end in range(len(block), 0, -4) if block[end - 2 : end].isascii())
+    return block[: next(ends, 0)]
 
 
 def _non_ascii_words(text: str, max_words: int = 3, max_characters: int = 60) -> str:
