@@ -3,9 +3,7 @@
 No gradient goes through the sampling. An answer only chooses the positions at which the two models are compared.
 """
 
-import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +17,7 @@ from lit_ft.compute.engine import Engine
 from lit_ft.compute.output import ModelOutput
 from lit_ft.generation.local import LocalSampler
 from lit_ft.generation.sampler import Request, SamplingParams
+from lit_ft.metrics.set_sums import SetSums
 from lit_ft.objectives.by_row import PassSums, sums_by_group
 from lit_ft.objectives.objective import Mean, Terms
 from lit_ft.objectives.step_context import StepContext
@@ -90,20 +89,19 @@ class Student:
             # The result is in a list, because ZeRO 3 looks into whatever a forward pass returns.
             return [sums_by_group(engine.network, batch, terms)]
 
-        shares: list[tuple[str, int, float, int]] = []
+        on_rank = SetSums()
         for batch in engine.passes(Batch.from_sequences(sequences)):
             [pass_sums] = engine.infer(partial(sum_pass, batch))
             for term in pass_sums.terms:
                 for group, totals, value in zip(pass_sums.groups, pass_sums.totals, term.sums.tolist(), strict=True):
-                    shares.append((term.score, prompts[group], value, totals[term.total]))
+                    on_rank.add(term.score, term.score, prompts[group], value, totals[term.total])
 
-        by_score: dict[str, dict[int, tuple[float, int]]] = defaultdict(dict)
-        for score, prompt, value, count in itertools.chain(*engine.backend.all_gather_object(shares)):
-            earlier_value, earlier_count = by_score[score].get(prompt, (0.0, 0))
-            by_score[score][prompt] = (earlier_value + value, earlier_count + count)
+        on_all_ranks = SetSums()
+        for of_rank in engine.backend.all_gather_object(on_rank):
+            on_all_ranks.merge(of_rank)
 
         means = {}
-        for score, by_prompt in by_score.items():
+        for (score, _), by_prompt in on_all_ranks.ratios.items():
             values, counts = zip(*by_prompt.values(), strict=True)
             means[score] = Mean(sum(values), sum(counts), by_prompt)
         return means

@@ -17,6 +17,7 @@ from lit_ft.compute.engine import Engine
 from lit_ft.generation.predictor import Predictor
 from lit_ft.generation.sampler import Settings, answers_per_prompt
 from lit_ft.metrics.intervals import Measured, values_of_ratios
+from lit_ft.metrics.set_sums import UNKNOWN_ROW, SetSums
 from lit_ft.metrics.structured import StructuredScores
 from lit_ft.metrics.text import ExactMatch, RougeL, TextMetric
 from lit_ft.objectives.by_row import sums_by_group
@@ -24,11 +25,11 @@ from lit_ft.objectives.choices import MultipleChoice
 from lit_ft.objectives.objective import Objective
 from lit_ft.objectives.supervised import Supervised
 from lit_ft.parallel import Backend
-from lit_ft.training.set_sums import UNKNOWN_ROW, SetSums
 
 _OBJECTIVES_BY_ROWS: dict[str, type[Objective]] = {"choices": MultipleChoice}
 """The objective for each kind of rows that the model's own doesn't take. The default is `Supervised`."""
 _ROWS_BETWEEN_SETS = 2**32
+"""In the loss over all sets, each set's row numbers start this far after the last set's, so that none collide."""
 
 
 class Evaluation:

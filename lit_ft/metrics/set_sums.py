@@ -17,17 +17,17 @@ UNKNOWN_ROW = -1
 class SetSums:
     """For each term of each score, what every row adds to its sum and to the total that divides it."""
 
-    ratios: dict[tuple[str, str], dict[int, tuple[float, float]]] = field(default_factory=lambda: defaultdict(dict))
+    ratios: dict[tuple[str, str], dict[int, tuple[float, int]]] = field(default_factory=lambda: defaultdict(dict))
     """The rows of each term, by the name of its score and the name of its total."""
 
     def declare(self, score: str, total: str) -> None:
         """Note a term, so that it is reported even if no row adds to it."""
         self.ratios.setdefault((score, total), {})
 
-    def add(self, score: str, total: str, row: int, value: float, count: float) -> None:
+    def add(self, score: str, total: str, row: int, value: float, count: int) -> None:
         """Add to one row's share of a term."""
         ratio = self.ratios[score, total]
-        earlier_value, earlier_count = ratio.get(row, (0.0, 0.0))
+        earlier_value, earlier_count = ratio.get(row, (0.0, 0))
         ratio[row] = (earlier_value + value, earlier_count + count)
 
     def merge(self, other: "SetSums", row_offset: int = 0) -> None:
